@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kvkeep/attention_span.h"
+#include "kvkeep/kv_format.h"
 #include "kvkeep/result.h"
 
 namespace kvkeep {
@@ -21,14 +22,19 @@ struct LayerShape {
   int32_t value_dim = 0;
   bool value_in_key = false;  // MLA: only keys are stored; a value is their first `value_dim`.
   AttentionSpan span;
+  // A sequence's first block is at 16 bits whatever this says: most heads rest their attention on
+  // the first tokens, so errors there reach every output. With `value_in_key`, only `keys` counts.
+  KvFormat format;
 
-  int64_t bytes_per_token() const;
+  int64_t bytes_per_token() const;  // Scales included.
+  int64_t first_block_bytes_per_token() const;
 };
 
 // Layers with the same span. One block of a group holds `block_tokens` tokens of all its layers.
 struct LayerGroup {
   AttentionSpan span;
   int64_t block_bytes = 0;
+  int64_t first_block_bytes = 0;  // More than `block_bytes` only if a layer is quantised.
 };
 
 // Where a layer's `block_tokens * bytes_per_token()` bytes lie in each block of its group.
@@ -36,6 +42,7 @@ struct LayerPlacement {
   LayerShape shape;
   int32_t group = 0;
   int64_t offset_bytes = 0;
+  int64_t first_offset_bytes = 0;  // In a sequence's first block.
 };
 
 class Layout {
@@ -50,7 +57,13 @@ class Layout {
 
   int32_t BlocksFor(int32_t tokens) const;
 
-  // How many tokens `budget_bytes` holds in every layer at once.
+  // The size of block `index` of a sequence, in one group.
+  int64_t BlockBytes(int32_t group, int32_t index) const;
+
+  // One block of each group, other than a sequence's first.
+  int64_t RowBytes() const;
+
+  // How many tokens of one sequence `budget_bytes` holds in every layer at once.
   int64_t TokensThatFit(int64_t budget_bytes) const;
 
   // The most that one sequence holds on its way to `tokens`, at up to `step_tokens` a step.

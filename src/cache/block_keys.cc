@@ -18,6 +18,7 @@ Digest ModelKey(std::string_view identity, std::string_view numerics_id, const L
         .Add("bytes_per_token", shape.bytes_per_token())
         .Add("span_kind", static_cast<int64_t>(shape.span.kind))
         .Add("span_tokens", shape.span.tokens);
+    if (shape.format.quantised()) hasher.Add("format", KvFormatName(shape.format));
   }
   return hasher.Finish();
 }

@@ -1,5 +1,5 @@
-// One model's cache: a pool with a size class for each layer group. Sequences draw on it, and must
-// not outlive it. Not thread-safe.
+// One model's cache: a pool with a size class for each kind of block. Sequences draw on it, and
+// must not outlive it. Not thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -12,10 +12,22 @@
 
 namespace kvkeep {
 
+// Each group has a class. Where first blocks are larger than others, each has a second for those.
+inline bool HasLargerFirstBlocks(const Layout& layout) {
+  return layout.PeakBytes(1, 1) > layout.RowBytes();
+}
+
+inline int32_t SizeClassOf(const Layout& layout, int32_t group, int32_t index) {
+  const auto groups = static_cast<int32_t>(layout.groups().size());
+  return index == 0 && HasLargerFirstBlocks(layout) ? groups + group : group;
+}
+
 inline std::vector<int64_t> SizeClassBytes(const Layout& layout) {
   std::vector<int64_t> bytes;
-  bytes.reserve(layout.groups().size());
+  bytes.reserve(2 * layout.groups().size());
   for (const LayerGroup& group : layout.groups()) bytes.push_back(group.block_bytes);
+  if (!HasLargerFirstBlocks(layout)) return bytes;
+  for (const LayerGroup& group : layout.groups()) bytes.push_back(group.first_block_bytes);
   return bytes;
 }
 

@@ -86,15 +86,19 @@ bool Sequence::Reserve(int32_t count) {
   int64_t bytes = 0;
   for (int32_t group = 0; group < num_groups(); ++group) {
     const bool copies = continues_block && pool.holders(tables_[group][first].id()) > 1;
-    const int32_t blocks = std::max(end - num_blocks(), 0) + (copies ? 1 : 0);
-    bytes += blocks * layout.groups()[group].block_bytes;
+    if (copies) bytes += layout.BlockBytes(group, first);
+    for (int32_t index = num_blocks(); index < end; ++index) {
+      bytes += layout.BlockBytes(group, index);
+    }
   }
   if (bytes > pool.available_bytes()) return false;
 
   for (int32_t group = 0; group < num_groups(); ++group) {
     BlockTable& table = tables_[group];
     if (continues_block) pool.MakeWritable(table[first]);
-    while (std::ssize(table) < end) table.push_back(pool.Allocate(group));
+    for (auto index = static_cast<int32_t>(table.size()); index < end; ++index) {
+      table.push_back(pool.Allocate(SizeClassOf(layout, group, index)));
+    }
   }
   return true;
 }

@@ -127,9 +127,7 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
   }
   // Bytes that no mix of blocks can use would only ever count as free.
   int64_t unit_bytes = 0;
-  for (const LayerGroup& group : info.layout.groups()) {
-    unit_bytes = std::gcd(unit_bytes, group.block_bytes);
-  }
+  for (const int64_t bytes : SizeClassBytes(info.layout)) unit_bytes = std::gcd(unit_bytes, bytes);
   served.kv_cache_bytes -= served.kv_cache_bytes % unit_bytes;
   Result<PageArena> arena = PageArena::Create(SizeClassBytes(info.layout), options.kv_cache_bytes);
   if (!arena) return Fail(arena.error());

@@ -25,9 +25,8 @@ Result<PageArena> PageArena::Create(const std::vector<int64_t>& slot_bytes, int6
     }
     arena.regions_.push_back(
         {{static_cast<std::byte*>(data), Unmap{bytes}}, static_cast<size_t>(size)});
-    // Attention reads a little of many blocks, which huge pages make much cheaper. But they would
-    // also make discarded slots resident again, and slots are discarded when there are two classes.
-    madvise(data, bytes, slot_bytes.size() == 1 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+    // Attention reads a little of many blocks, which huge pages make much cheaper.
+    madvise(data, bytes, MADV_HUGEPAGE);
     // KV is derived from prompts, so it stays out of core dumps.
     madvise(data, bytes, MADV_DONTDUMP);
   }
@@ -42,6 +41,9 @@ std::span<std::byte> PageArena::Slot(int32_t size_class, int32_t slot) const {
 }
 
 void PageArena::Discard(int32_t size_class, int32_t slot) const {
+  // The system would make the slot resident again, to gather its neighbours into a huge page.
+  const auto& region = regions_[size_class].data;
+  madvise(region.get(), region.get_deleter().bytes, MADV_NOHUGEPAGE);
   const std::span<std::byte> memory = Slot(size_class, slot);
   const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   // Where pages are larger than a block's alignment, those shared with a neighbour must stay.

@@ -1,1 +1,1 @@
-kvkeep_library(layout SOURCES layout.cc PUBLIC kvkeep_base)
+kvkeep_library(layout SOURCES kv_format.cc layout.cc PUBLIC kvkeep_base)

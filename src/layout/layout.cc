@@ -9,7 +9,6 @@
 namespace kvkeep {
 namespace {
 
-constexpr int64_t kElementBytes = 2;
 constexpr int32_t kMinBlockTokens = 16;  // The kernels score 16 keys at a time.
 constexpr int32_t kMaxBlockTokens = 256;
 
@@ -22,11 +21,20 @@ bool IsValid(const LayerShape& layer) {
          layer.span.tokens >= 0;
 }
 
+bool CanBeQuantised(const LayerShape& layer) {
+  return layer.key_dim % kQuantisedDimMultiple == 0 && layer.value_dim % kQuantisedDimMultiple == 0;
+}
+
+int64_t TokenBytes(const LayerShape& layer, KvFormat format) {
+  return layer.kv_heads * (VectorBytes(format.keys, layer.key_dim) +
+                           (layer.value_in_key ? 0 : VectorBytes(format.values, layer.value_dim)));
+}
+
 }  // namespace
 
-int64_t LayerShape::bytes_per_token() const {
-  return kElementBytes * kv_heads * (key_dim + (value_in_key ? 0 : value_dim));
-}
+int64_t LayerShape::bytes_per_token() const { return TokenBytes(*this, format); }
+
+int64_t LayerShape::first_block_bytes_per_token() const { return TokenBytes(*this, KvFormat()); }
 
 Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t block_tokens) {
   if (block_tokens < kMinBlockTokens || block_tokens > kMaxBlockTokens ||
@@ -39,20 +47,32 @@ Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t blo
   Layout layout;
   layout.block_tokens_ = block_tokens;
   std::vector<LayerGroup>& groups = layout.groups_;
-  for (const LayerShape& layer : layers) {
+  for (LayerShape layer : layers) {
     if (!IsValid(layer)) {
       return Fail(ErrorCode::kInvalidArgument,
                   fmt::format("layer {} has an impossible shape", layout.layers_.size()));
+    }
+    if (layer.value_in_key) layer.format.values = layer.format.keys;
+    if (layer.format.quantised() && !CanBeQuantised(layer)) {
+      return Fail(ErrorCode::kUnsupported,
+                  fmt::format("{} KV needs heads whose size is a multiple of {}, but layer {} has "
+                              "keys of {} and values of {}",
+                              KvFormatName(layer.format), kQuantisedDimMultiple,
+                              layout.layers_.size(), layer.key_dim, layer.value_dim));
     }
     auto group = std::ranges::find(groups, layer.span, &LayerGroup::span);
     if (group == groups.end()) group = groups.insert(group, {.span = layer.span});
     layout.layers_.push_back({.shape = layer,
                               .group = static_cast<int32_t>(group - groups.begin()),
-                              .offset_bytes = group->block_bytes});
+                              .offset_bytes = group->block_bytes,
+                              .first_offset_bytes = group->first_block_bytes});
     group->block_bytes += block_tokens * layer.bytes_per_token();
+    group->first_block_bytes += block_tokens * layer.first_block_bytes_per_token();
   }
   for (LayerGroup& group : groups) {
-    group.block_bytes = DivideUp(group.block_bytes, kBlockAlignmentBytes) * kBlockAlignmentBytes;
+    for (int64_t* bytes : {&group.block_bytes, &group.first_block_bytes}) {
+      *bytes = DivideUp(*bytes, kBlockAlignmentBytes) * kBlockAlignmentBytes;
+    }
   }
   return layout;
 }
@@ -61,8 +81,19 @@ int32_t Layout::BlocksFor(int32_t tokens) const {
   return static_cast<int32_t>(DivideUp(tokens, block_tokens_));
 }
 
+int64_t Layout::BlockBytes(int32_t group, int32_t index) const {
+  return index == 0 ? groups_[group].first_block_bytes : groups_[group].block_bytes;
+}
+
+int64_t Layout::RowBytes() const {
+  int64_t bytes = 0;
+  for (const LayerGroup& group : groups_) bytes += group.block_bytes;
+  return bytes;
+}
+
 int64_t Layout::TokensThatFit(int64_t budget_bytes) const {
-  return budget_bytes / PeakBytes(1, 1) * block_tokens_;
+  const int64_t rest_bytes = budget_bytes - PeakBytes(1, 1);
+  return rest_bytes < 0 ? 0 : (1 + rest_bytes / RowBytes()) * block_tokens_;
 }
 
 int64_t Layout::PeakBytes(int32_t tokens, int32_t step_tokens) const {
@@ -74,7 +105,7 @@ int64_t Layout::PeakBytes(int32_t tokens, int32_t step_tokens) const {
       const int64_t visible = int64_t{group.span.tokens} - 1 + step_tokens;
       blocks = std::min(blocks, 1 + DivideUp(visible - 1, block_tokens_));
     }
-    bytes += blocks * group.block_bytes;
+    if (blocks > 0) bytes += group.first_block_bytes + (blocks - 1) * group.block_bytes;
   }
   return bytes;
 }

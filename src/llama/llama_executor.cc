@@ -32,7 +32,7 @@ class TrialSequence {
       tokens_[index] = (first + 97 * index) % info.vocab_size;
     }
     for (const LayerGroup& group : info.layout.groups()) {
-      pages_.push_back(blocks_.emplace_back(group.block_bytes).bytes().data());
+      pages_.push_back(blocks_.emplace_back(group.first_block_bytes).bytes().data());
     }
     for (std::byte* const& page : pages_) tables_.emplace_back(&page, 1);
   }

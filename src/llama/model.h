@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <vector>
 
 #include "kvkeep/executor.h"
 #include "kvkeep/layout.h"
@@ -21,6 +22,7 @@ struct ExecutorOptions {
   // hold in `kv_cache_bytes`, because some models choose their RoPE factors by the served context.
   int32_t max_model_len = 0;
   int64_t kv_cache_bytes = 0;
+  std::vector<KvFormat> kv_formats;  // One for all layers, or one for each. None is 16 bits.
 };
 
 // Use it from one thread at a time; its vocabulary and its executors are independent of that.

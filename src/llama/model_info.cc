@@ -24,6 +24,18 @@ Status CheckRange(std::string_view what, int32_t value, int32_t limit) {
               fmt::format("{} must be from 1 to {}, not {}", what, limit, value));
 }
 
+Result<Layout> MakeLayout(std::vector<LayerShape> layers, const ExecutorOptions& options) {
+  const std::vector<KvFormat>& formats = options.kv_formats;
+  if (formats.size() > 1 && formats.size() != layers.size()) {
+    return Fail(ErrorCode::kInvalidArgument, fmt::format("{} KV formats were given for {} layers",
+                                                         formats.size(), layers.size()));
+  }
+  for (size_t layer = 0; layer < layers.size() && !formats.empty(); ++layer) {
+    layers[layer].format = formats[layer % formats.size()];
+  }
+  return Layout::Create(layers, options.block_tokens);
+}
+
 Result<int32_t> ServedTokens(const Layout& layout, int32_t trained_tokens,
                              const ExecutorOptions& options) {
   const int32_t wanted = options.max_model_len == 0 ? trained_tokens : options.max_model_len;
@@ -73,7 +85,7 @@ Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOpt
     if (!status) return Fail(status.error());
   }
   const llama_model* model = prepared.model.get();
-  Result<Layout> layout = Layout::Create(prepared.survey.layers, options.block_tokens);
+  Result<Layout> layout = MakeLayout(prepared.survey.layers, options);
   if (!layout) return Fail(layout.error());
   const Result<int32_t> served = ServedTokens(*layout, llama_model_n_ctx_train(model), options);
   if (!served) return Fail(served.error());

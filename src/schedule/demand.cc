@@ -58,18 +58,22 @@ int32_t DemandModel::ExpectedGrowth(const Job& job) const {
 
 Demand DemandModel::From(const Job& job, int32_t held_blocks, int64_t adjustment_bytes) const {
   const Layout& layout = cache_.layout();
-  const auto bytes = [&](int32_t blocks) {
-    return layout.PeakBytes(std::max(blocks, 0) * layout.block_tokens(), step_tokens_);
+  // Of blocks [first, end).
+  const auto bytes = [&](int32_t first, int32_t end) -> int64_t {
+    if (first >= end) return 0;
+    const int64_t from_start =
+        layout.PeakBytes((end - first) * layout.block_tokens(), step_tokens_);
+    return first == 0 ? from_start : from_start - layout.PeakBytes(1, 1) + layout.RowBytes();
   };
   const int32_t known_tokens = job.sequence().num_tokens();
   const int32_t final_tokens = job.prompt_tokens() + job.generated_tokens() + ExpectedGrowth(job);
   // Each further branch has its own blocks from the one that it shares last.
-  const int32_t branch_blocks =
-      layout.BlocksFor(final_tokens) - known_tokens / layout.block_tokens();
-  const int64_t known = bytes(layout.BlocksFor(known_tokens) - held_blocks);
+  const int64_t branch =
+      bytes(known_tokens / layout.block_tokens(), layout.BlocksFor(final_tokens));
+  const int64_t known = bytes(held_blocks, layout.BlocksFor(known_tokens));
   const int64_t expected =
-      bytes(layout.BlocksFor(final_tokens) - held_blocks) +
-      std::min((job.shape().width - 1) * bytes(branch_blocks), cache_.pool().capacity_bytes() / 4);
+      bytes(held_blocks, layout.BlocksFor(final_tokens)) +
+      std::min((job.shape().width - 1) * branch, cache_.pool().capacity_bytes() / 4);
   return {std::max<int64_t>(known + adjustment_bytes, 0),
           std::max<int64_t>(expected + adjustment_bytes, 0)};
 }

@@ -119,7 +119,7 @@ int64_t Scheduler::UnfilledBytes() const {
       tokens += 1.0 * unfilled / cache_.pool().holders(branch.block_tables()[0].back().id());
     }
   }
-  return static_cast<int64_t>(tokens * layout.PeakBytes(1, 1)) / layout.block_tokens();
+  return static_cast<int64_t>(tokens * layout.RowBytes()) / layout.block_tokens();
 }
 
 Job& Scheduler::Own(Job job) {

@@ -52,7 +52,7 @@ std::vector<ClientMetric> ByState(const EngineStats& stats, double unit_bytes) {
 }
 
 std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& engine) {
-  const int64_t block_bytes = engine.layout().PeakBytes(1, 1);  // In every layer.
+  const int64_t block_bytes = engine.layout().RowBytes();
   const MetricLabels config = {
       {"block_size", fmt::to_string(engine.layout().block_tokens())},
       {"cache_dtype", "auto"},

@@ -1,1 +1,1 @@
-kvkeep_test(layout SOURCES layout_test.cc LIBRARIES kvkeep_layout)
+kvkeep_test(layout SOURCES kv_format_test.cc layout_test.cc LIBRARIES kvkeep_layout)

@@ -22,6 +22,7 @@ struct NeededBlock {
 
   BlockKey key{};
   int32_t size_class = 0;
+  int64_t bytes = 0;
   int32_t index = 0;  // In its block table.
   Source source = Source::kPool;
   SlowTier* tier = nullptr;  // With kSlowTier.

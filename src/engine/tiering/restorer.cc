@@ -120,7 +120,8 @@ Restorer::Plan Restorer::PlanFrom(const Sequence& sequence, const Lookup& lookup
   sequence.ForEachNeededBlock(prefix_blocks,
                               [&](int32_t group, int32_t index, const BlockKey& key) {
                                 NeededBlock& block = plan.blocks.emplace_back(located.at(key));
-                                block.size_class = group;
+                                block.size_class = SizeClassOf(layout_, group, index);
+                                block.bytes = layout_.BlockBytes(group, index);
                                 block.index = index;
                               });
   plan.saves = kCreditedShare * compute_per_token_.value_or(kAssumedComputePerToken) *
@@ -139,7 +140,7 @@ Restorer::Plan Restorer::PlanWorthwhile(const Sequence& sequence, Lookup& lookup
     const auto too_slow = std::ranges::find_if(tiers, [&](const SlowTier* tier) {
       int64_t bytes = 0;
       for (const NeededBlock& block : plan.blocks) {
-        if (block.tier == tier) bytes += layout_.groups()[block.size_class].block_bytes;
+        if (block.tier == tier) bytes += block.bytes;
       }
       const Seconds wait(tier->seconds_per_byte * static_cast<double>(bytes));
       return now < tier->pace_known_until && wait > std::max(plan.saves, context_.negligible_wait);
@@ -158,7 +159,7 @@ int64_t Restorer::BytesToHold(const Plan& plan) const {
   int64_t bytes = 0;
   for (const NeededBlock& block : plan.blocks) {
     if (block.source == Source::kPool && pool.holders(*pool.Find(block.key)) > 0) continue;
-    bytes += layout_.groups()[block.size_class].block_bytes;
+    bytes += block.bytes;
   }
   return bytes;
 }
