@@ -26,6 +26,8 @@ struct StepSequence {
   int32_t first_position = 0;
   std::span<const PageTable> page_tables;  // [layer group]
   bool wants_logits = false;               // For the last of `tokens`.
+  // With `wants_logits`: for how many of the last tokens. The engine never asks for more than one.
+  int32_t logit_rows = 1;
 };
 
 struct ModelInfo {

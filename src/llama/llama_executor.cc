@@ -106,6 +106,9 @@ class LlamaExecutor final : public Executor {
       if (sequence.tokens.empty() || sequence.first_position < 0 || end > info_.max_model_len) {
         return Fail(ErrorCode::kInvalidArgument, "a sequence is empty or outside the context");
       }
+      if (sequence.logit_rows < 1 || sequence.logit_rows > std::ssize(sequence.tokens)) {
+        return Fail(ErrorCode::kInvalidArgument, "a sequence wants logits of tokens that it lacks");
+      }
       const auto covers = [&](PageTable table) {
         return std::ssize(table) >= info_.layout.BlocksFor(static_cast<int32_t>(end));
       };

@@ -1,5 +1,6 @@
 #include "llama/step_context.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "llama/runtime.h"
@@ -53,7 +54,7 @@ Status StepContext::Decode(std::span<const StepSequence> step, const Observer& o
       row_sequences_.push_back(&sequence_ids_[index]);
       wants_logits_.push_back(0);
     }
-    wants_logits_.back() = step[index].wants_logits ? 1 : 0;
+    if (step[index].wants_logits) std::fill_n(wants_logits_.rbegin(), step[index].logit_rows, 1);
   }
   const llama_batch batch{.n_tokens = static_cast<int32_t>(tokens_.size()),
                           .token = tokens_.data(),

@@ -38,7 +38,7 @@ class StepContext {
   // libllama's sequence i. Page tables are not looked at.
   Status Decode(std::span<const StepSequence> step, const Observer& observer);
 
-  // The last step's, for each sequence that wanted them.
+  // The last step's, for each token that wanted them.
   std::vector<std::span<const float>> Logits() const;
 
   // What libllama has reserved for a step's tensors and logits. Known after the first step.
