@@ -31,6 +31,7 @@ if(KVKEEP_BUILD_PROGRAM)
   add_subdirectory(src/server/gate)
   add_subdirectory(src/report)
   add_subdirectory(src/bench)
+  add_subdirectory(src/quality)
   add_subdirectory(src/cli)
 endif()
 

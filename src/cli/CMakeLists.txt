@@ -12,5 +12,7 @@ add_executable(kvkeep main.cc bench_command.cc bench_output.cc gate_command.cc l
 kvkeep_set_flags(kvkeep)
 target_link_libraries(kvkeep PRIVATE kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_server CLI11::CLI11
                       indicators::indicators spdlog::spdlog)
+target_sources(kvkeep PRIVATE kv_choice.cc quality_command.cc quality_text.cc)
+target_link_libraries(kvkeep PRIVATE kvkeep_quality)
 set_target_properties(kvkeep PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set_property(SOURCE main.cc PROPERTY COMPILE_DEFINITIONS KVKEEP_VERSION="${PROJECT_VERSION}")

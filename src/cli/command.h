@@ -79,5 +79,6 @@ Command ServeCommand();
 Command PullCommand();
 Command BenchCommand();
 Command GateCommand();
+Command QualityCommand();
 
 }  // namespace kvkeep

@@ -1,0 +1,38 @@
+// From --kv-cache-dtype and --kv-max-kl to the formats of a model's layers, with their loss
+// measured and logged.
+#pragma once
+
+#include <string>
+
+#include "cli/command.h"
+#include "llama/model.h"
+#include "quality/formats.h"
+#include "quality/progress.h"
+
+namespace kvkeep {
+
+struct KvChoice {
+  std::string dtype = "auto";
+  double max_kl = -1;  // Negative if it was not given.
+
+  bool is_fit() const;
+};
+
+Argument MaxKlArgument(double& max_kl, std::string help);
+
+// All that can be checked without the model.
+Status CheckKvChoice(const KvChoice& choice);
+
+// Runs the model, the first time that a lossy setting is chosen for it, and refuses a setting that
+// loses too much. `options` are those of the executor that will serve.
+Result<quality::Formats> ChooseKvFormats(Model& model, const KvChoice& choice,
+                                         const ExecutorOptions& options);
+
+// Makes executors for measuring, with the threads, blocks and context of `options`. Borrows
+// `model`.
+quality::ExecutorFactory MeasuringExecutors(Model& model, ExecutorOptions options);
+
+// Logs the first report at once, and then one every few seconds.
+quality::Progress LoggedProgress();
+
+}  // namespace kvkeep
