@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.25)
 project(kvkeep VERSION 0.1.0 LANGUAGES CXX)
 
-option(KVKEEP_BUILD_PROGRAM "Build the kvkeep program, which needs llama.cpp and Boost" ON)
+option(KVKEEP_BUILD_PROGRAM "Build the kvkeep program, which needs llama.cpp and Boost"
+       ${PROJECT_IS_TOP_LEVEL})
+option(KVKEEP_BUILD_PYTHON "Build the Python extension, which needs nanobind" OFF)
 option(KVKEEP_BUILD_TESTS "Build the tests and benchmarks" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -13,6 +15,7 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
+include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 
 # Each folder depends only on folders that come before it.
@@ -23,6 +26,8 @@ add_subdirectory(src/kernels)
 add_subdirectory(src/schedule)
 add_subdirectory(src/tiers)
 add_subdirectory(src/engine)
+add_subdirectory(src/paged)
+include(cmake/Package.cmake)
 if(KVKEEP_BUILD_PROGRAM)
   add_subdirectory(src/llama)
   add_subdirectory(src/chat)

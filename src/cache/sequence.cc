@@ -103,6 +103,10 @@ bool Sequence::Reserve(int32_t count) {
   return true;
 }
 
+void Sequence::Unreserve() {
+  for (BlockTable& table : tables_) table.resize(cache_->layout().BlocksFor(num_computed_tokens_));
+}
+
 void Sequence::Commit(int32_t count) {
   const int32_t computed = num_computed_tokens_ + count;
   KVKEEP_CHECK(computed <= num_tokens() && computed <= num_blocks() * block_tokens());

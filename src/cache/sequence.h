@@ -72,6 +72,9 @@ class Sequence {
   // Gets writable blocks for the next `count` tokens, or changes nothing and returns false.
   bool Reserve(int32_t count);
 
+  // Lets go of blocks that were reserved and hold nothing computed.
+  void Unreserve();
+
   // The next `count` tokens are computed: publishes full blocks, and lets go of unseen ones.
   void Commit(int32_t count);
 

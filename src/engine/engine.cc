@@ -95,14 +95,17 @@ Status CheckRequest(const Request& request, int32_t max_model_len, int32_t vocab
 
 }  // namespace
 
-Result<std::unique_ptr<Engine>> Engine::Create(Executor& executor, const EngineOptions& options) {
+Result<TierBackends> EngineFactory::OpenTiers(const ModelInfo& info, const EngineOptions& options) {
   if (Status valid = CheckOptions(options); !valid) return Fail(valid.error());
-  const ModelInfo& info = executor.info();
   const std::string& numerics_id =
       options.numerics_id.empty() ? info.numerics_id : options.numerics_id;
-  Result<TierBackends> backends =
-      OpenBackends(options.tiers, {options.cache_ttl, numerics_id.substr(0, kMaxNumericsIdChars)},
-                   SizeClassBytes(info.layout));
+  return OpenBackends(options.tiers,
+                      {options.cache_ttl, numerics_id.substr(0, kMaxNumericsIdChars)},
+                      SizeClassBytes(info.layout));
+}
+
+Result<std::unique_ptr<Engine>> Engine::Create(Executor& executor, const EngineOptions& options) {
+  Result<TierBackends> backends = EngineFactory::OpenTiers(executor.info(), options);
   if (!backends) return Fail(backends.error());
   return EngineFactory::Create(executor, options, std::move(*backends));
 }

@@ -1,4 +1,4 @@
-// What a simulation needs in order to run the shipped engine.
+// The steps of making an engine, which a simulation and PagedCache take apart.
 #pragma once
 
 #include <memory>
@@ -9,6 +9,9 @@
 namespace kvkeep {
 
 struct EngineFactory {
+  // Checks the options, and opens the stores that they name.
+  static Result<TierBackends> OpenTiers(const ModelInfo& info, const EngineOptions& options);
+
   // Engine::Create, with tiers that the caller has made. Of `options.tiers`, only the timeout
   // counts.
   static Result<std::unique_ptr<Engine>> Create(Executor& executor, const EngineOptions& options,

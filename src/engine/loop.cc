@@ -25,7 +25,7 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max
       mailbox_(kMaxSurplusArrivals + options.admission.max_waiting_requests),
       pages_(std::move(arena)),
       cache_(executor.info().layout, options.kv_cache_bytes, pages_),
-      tiering_(executor, options, std::move(backends), cache_, pages_,
+      tiering_(executor.info(), options, std::move(backends), cache_, pages_,
                {.wake = [this] { mailbox_.Wake(); },
                 .on_retire =
                     [this](const std::shared_ptr<const Owner>& owner) {

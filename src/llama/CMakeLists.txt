@@ -1,4 +1,8 @@
-find_package(llama REQUIRED)
+find_package(llama QUIET)
+if(NOT llama_FOUND)
+  message(FATAL_ERROR "The kvkeep program needs llama.cpp, which ./dev installs. "
+                      "To build only the library, add -DKVKEEP_BUILD_PROGRAM=OFF.")
+endif()
 find_package(Threads REQUIRED)
 
 kvkeep_library(llama

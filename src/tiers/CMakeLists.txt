@@ -1,13 +1,8 @@
 add_subdirectory(disk)
 add_subdirectory(remote)
 
-find_package(Threads REQUIRED)
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-
 kvkeep_library(tiers
   SOURCES backends.cc cache_key.cc cipher.cc erasure_ledger.cc keyring.cc load.cc owner.cc ram_store.cc
           secret_record.cc staging.cc thread_queue.cc tier_link.cc tier_reader.cc tier_writer.cc
   PUBLIC kvkeep_cache kvkeep_memory kvkeep_disk_store kvkeep_remote_store Threads::Threads
-  PRIVATE ${XXHASH_LIBRARY})
-target_include_directories(kvkeep_tiers SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  PRIVATE kvkeep::xxhash)

@@ -5,4 +5,6 @@ kvkeep_test(engine
 target_compile_definitions(engine_test
   PRIVATE KVKEEP_DISK_SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/disk_samples")
 
-kvkeep_test(threads SOURCES threads_test.cc LIBRARIES kvkeep_fakes kvkeep_valkey_server)
+kvkeep_test(threads
+  SOURCES threads_test.cc ../paged/paged_threads_test.cc
+  LIBRARIES kvkeep_fakes kvkeep_paged kvkeep_valkey_server)

@@ -34,7 +34,7 @@ std::vector<SlowTier*> Borrow(const std::vector<std::unique_ptr<SlowTier>>& tier
 
 }  // namespace
 
-Tiering::Tiering(const Executor& executor, const EngineOptions& options, TierBackends backends,
+Tiering::Tiering(const ModelInfo& info, const EngineOptions& options, TierBackends backends,
                  KvCache& cache, const Pages& pages, Hooks hooks)
     : timeout_(options.tiers.timeout),
       ttl_(options.cache_ttl),
@@ -48,7 +48,7 @@ Tiering::Tiering(const Executor& executor, const EngineOptions& options, TierBac
                options.on_notice ? options.on_notice : [](std::string_view) {}},
       ram_(std::move(backends.ram)),
       tiers_(MakeTiers(backends, context_, cache.pool(), pages)),
-      lookups_(executor.info(), options, context_, Borrow(tiers_), backends),
+      lookups_(info, options, context_, Borrow(tiers_), backends),
       restorer_({cache.pool(), pages, ram_.get(), ram_stats_, context_, timeout_ / 5.0},
                 cache.layout(), Borrow(tiers_), std::bind_front(&Tiering::OnRestored, this)),
       erasures_(ram_ != nullptr, Borrow(tiers_)) {

@@ -31,7 +31,7 @@ class Tiering {
     Keyring::RetireListener on_retire;  // Must lead to Retire, on the engine's thread.
   };
 
-  Tiering(const Executor& executor, const EngineOptions& options, TierBackends backends,
+  Tiering(const ModelInfo& info, const EngineOptions& options, TierBackends backends,
           KvCache& cache, const Pages& pages, Hooks hooks);
 
   // Writes out what the tiers still lack, as far as their health allows.

@@ -1,9 +1,5 @@
-find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
-find_library(XXHASH_LIBRARY xxhash REQUIRED)
-
 kvkeep_library(disk_store
   SOURCES catalog.cc data_files.cc disk_store.cc file.cc folder.cc index_file.cc record.cc
           secret_files.cc space.cc volume.cc volume_load.cc
   PUBLIC kvkeep_base
-  PRIVATE kvkeep_memory ${XXHASH_LIBRARY})
-target_include_directories(kvkeep_disk_store SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+  PRIVATE kvkeep_memory kvkeep::xxhash)

@@ -1,8 +1,5 @@
-find_package(hiredis REQUIRED)
-find_package(Threads REQUIRED)
-
 kvkeep_library(remote_store
   SOURCES batch.cc command.cc connection.cc connection_pool.cc format.cc owner_eraser.cc
           remote_store.cc reply.cc resolver.cc slot_map.cc url.cc
   PUBLIC kvkeep_base
-  PRIVATE hiredis::hiredis Threads::Threads)
+  PRIVATE kvkeep::hiredis Threads::Threads)

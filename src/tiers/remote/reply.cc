@@ -1,6 +1,6 @@
 #include "tiers/remote/reply.h"
 
-#include <hiredis/read.h>
+#include <hiredis/hiredis.h>
 
 #include <utility>
 
@@ -43,7 +43,9 @@ struct ReplyParser::Builder {
     return Add(task, std::move(reply));
   }
 
-  static void* Array(const redisReadTask* task, size_t size) noexcept {
+  template <typename Size>  // It is int before hiredis 1.0.
+  static void* Array(const redisReadTask* task, Size elements) noexcept {
+    const auto size = static_cast<size_t>(elements);
     ReplyParser& parser = Parser(task);
     if (task->type != REDIS_REPLY_ARRAY || parser.reader_->ridx >= kMaxDepth) return nullptr;
     if (size > kMaxElements - parser.num_elements_) return nullptr;
@@ -62,9 +64,13 @@ struct ReplyParser::Builder {
       .createString = String,
       .createArray = Array,
       .createInteger = Integer,
+#if HIREDIS_MAJOR >= 1
       .createDouble = [](const redisReadTask*, double, char*, size_t) -> void* { return nullptr; },
       .createNil = Nil,
       .createBool = [](const redisReadTask*, int) -> void* { return nullptr; },
+#else
+      .createNil = Nil,
+#endif
   };
 };
 

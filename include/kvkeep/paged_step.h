@@ -1,0 +1,63 @@
+// One forward pass over some sequences of a PagedCache: for each layer in turn, Append and then
+// Attend; at the end, Commit. Move-only, and safe from any thread. It may outlive its cache, and
+// then only returns errors.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kvkeep/executor.h"
+#include "kvkeep/result.h"
+#include "kvkeep/tensor.h"
+
+namespace kvkeep {
+
+struct AttendOptions {
+  std::optional<float> scale;  // Of scores. The default is 1 / sqrt(key_dim).
+  float soft_cap = 0;          // If not 0, a score s becomes soft_cap * tanh(s / soft_cap).
+  float max_alibi_bias = 0;    // If above 0, scores then fall with distance, at a slope per head.
+  std::vector<float> sinks;    // [head] If given, one more score, whose value is zero.
+};
+
+class PagedStep {
+ public:
+  // A step that was moved from may only be assigned to or destroyed.
+  PagedStep(PagedStep&& other) noexcept;
+  PagedStep& operator=(PagedStep&& other) noexcept;
+  ~PagedStep();  // Aborts, unless it has committed.
+
+  // The tokens of all its sequences together. Tensors have this many rows, in the step's order.
+  int32_t rows() const;
+
+  // Each sequence's tokens, first position and page tables. Valid until the step ends.
+  std::span<const StepSequence> sequences() const;
+
+  // Stores keys [row][kv_heads][key_dim], after RoPE, and values [row][kv_heads][value_dim]. A
+  // layer with `value_in_key` takes no values.
+  Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values = {});
+
+  // Causal attention of queries [row][head][key_dim] over all that the layer's span sees, into
+  // outputs [row][head][value_dim]. Neighbouring heads share a KV head. The layer must be appended.
+  Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
+                const AttendOptions& options = {});
+
+  // Ends the step, once every layer is appended. Its tokens now count as computed, and full blocks
+  // can be reused and go to the tiers.
+  Status Commit();
+
+  // Ends the step as if it had never begun. Does nothing if it has ended.
+  void Abort();
+
+ private:
+  friend class PagedCache;
+  struct State;
+
+  explicit PagedStep(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace kvkeep

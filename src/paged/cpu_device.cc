@@ -1,0 +1,164 @@
+#include <algorithm>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "base/digest.h"
+#include "cache/kv_cache.h"
+#include "kernels/attention.h"
+#include "kernels/buffer.h"
+#include "kernels/numerics.h"
+#include "paged/float_rows.h"
+#include "paged/page_device.h"
+#include "paged/thread_team.h"
+
+namespace kvkeep {
+namespace {
+
+// Less work than this is over before another thread could wake: elements to store, and products.
+constexpr int64_t kMinSharedElements = 1 << 16;
+constexpr int64_t kMinSharedProducts = 1 << 20;
+
+struct Workspace {
+  kernels::Buffer scratch;
+  std::vector<float> inputs;
+  std::vector<float> outputs;
+};
+
+class CpuDevice final : public PageDevice {
+ public:
+  CpuDevice(const Layout& layout, PageArena arena, int32_t threads)
+      : layout_(layout), pages_(std::move(arena)), team_(threads) {}
+
+  Pages& pages() override { return pages_; }
+
+  std::string numerics_id() const override {
+    const Digest digest = Hasher()
+                              .Add("kernel version", kernels::kKernelVersion)
+                              .Add("instruction set", kernels::TargetName())
+                              .Finish();
+    return ToHex(std::span(digest).first(8));
+  }
+
+  Result<std::unique_ptr<DeviceStep>> Prepare(std::span<const StepSequence> step,
+                                              void* stream) override;
+
+ private:
+  class Step;
+
+  // Each open step has one, and leaves it for the next.
+  Workspace TakeWorkspace() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(spare_, {});
+  }
+
+  void LeaveWorkspace(Workspace workspace) {
+    const std::scoped_lock lock(mutex_);
+    spare_ = std::move(workspace);
+  }
+
+  const Layout& layout_;
+  Pages pages_;
+  ThreadTeam team_;
+  std::mutex mutex_;
+  Workspace spare_;
+};
+
+class CpuDevice::Step final : public DeviceStep {
+ public:
+  Step(CpuDevice& device, std::span<const StepSequence> step)
+      : device_(device),
+        workspace_(device.TakeWorkspace()),
+        sequences_(device.layout_.groups().size()) {
+    int32_t rows = 0;
+    for (const StepSequence& sequence : step) {
+      const auto tokens = static_cast<int32_t>(sequence.tokens.size());
+      for (size_t group = 0; group < sequences_.size(); ++group) {
+        sequences_[group].push_back({.pages = sequence.page_tables[group],
+                                     .first_position = sequence.first_position,
+                                     .tokens = tokens,
+                                     .first_row = rows});
+      }
+      rows += tokens;
+      longest_ = std::max(longest_, sequence.first_position + tokens);
+    }
+  }
+
+  ~Step() override { device_.LeaveWorkspace(std::move(workspace_)); }
+
+  Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values) override {
+    Store(layer, keys, kernels::AppendKeys);
+    if (values.data != nullptr) Store(layer, values, kernels::AppendValues);
+    return {};
+  }
+
+  Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
+                const AttendOptions& options) override {
+    const LayerPlacement& placement = device_.layout_.layers()[layer];
+    const kernels::Attention attention{
+        .layer = Paged(layer),
+        .span = placement.shape.span,
+        .heads = static_cast<int32_t>(queries.heads),
+        .scale = *options.scale,
+        .soft_cap = options.soft_cap,
+        .max_alibi_bias = options.max_alibi_bias,
+        .sinks = options.sinks.empty() ? nullptr : options.sinks.data(),
+        .sequences = sequences_[placement.group],
+        .queries = ReadAsFloats(queries, workspace_.inputs),
+        .outputs = FloatsFor(outputs, workspace_.outputs)};
+    const int64_t bytes = kernels::AttentionScratchBytes(attention.layer, attention.heads, longest_,
+                                                         device_.team_.threads());
+    if (std::ssize(workspace_.scratch.bytes()) < bytes) workspace_.scratch = kernels::Buffer(bytes);
+    device_.team_.Run(queries.rows * queries.heads * queries.dim >= kMinSharedProducts / longest_,
+                      [&](kernels::Worker worker) {
+                        kernels::Attend(attention, workspace_.scratch.bytes(), worker);
+                      });
+    RoundInto(outputs, workspace_.outputs);
+    return {};
+  }
+
+  Status Finish() override { return {}; }
+
+ private:
+  kernels::PagedLayer Paged(int32_t layer) const {
+    const LayerPlacement& placement = device_.layout_.layers()[layer];
+    return {.block_tokens = device_.layout_.block_tokens(),
+            .offset_bytes = placement.offset_bytes,
+            .kv_heads = placement.shape.kv_heads,
+            .key_dim = placement.shape.key_dim,
+            .value_dim = placement.shape.value_dim,
+            .value_in_key = placement.shape.value_in_key};
+  }
+
+  void Store(int32_t layer, const InputTensor& tensor, decltype(kernels::AppendKeys)& append) {
+    const kernels::PagedLayer paged = Paged(layer);
+    const auto& sequences = sequences_[device_.layout_.layers()[layer].group];
+    const kernels::HeadsView<const float> rows = ReadAsFloats(tensor, workspace_.inputs);
+    device_.team_.Run(tensor.rows * tensor.heads * tensor.dim >= kMinSharedElements,
+                      [&](kernels::Worker worker) { append(paged, sequences, rows, worker); });
+  }
+
+  CpuDevice& device_;
+  Workspace workspace_;
+  std::vector<std::vector<kernels::PagedSequence>> sequences_;  // [layer group]
+  int32_t longest_ = 0;
+};
+
+Result<std::unique_ptr<DeviceStep>> CpuDevice::Prepare(std::span<const StepSequence> step,
+                                                       void* stream) {
+  if (stream != nullptr) {
+    return Fail(ErrorCode::kInvalidArgument, "a cache on the CPU takes no stream", "stream");
+  }
+  return std::make_unique<Step>(*this, step);
+}
+
+}  // namespace
+
+Result<std::unique_ptr<PageDevice>> OpenCpuDevice(const Layout& layout,
+                                                  const PagedCacheOptions& options) {
+  Result<PageArena> arena = PageArena::Create(SizeClassBytes(layout), options.kv_cache_bytes);
+  if (!arena) return Fail(arena.error());
+  return std::make_unique<CpuDevice>(layout, std::move(*arena), options.threads);
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,67 @@
+#include "paged/open_step.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "paged/tensor_checks.h"
+
+namespace kvkeep {
+namespace {
+
+Status NotAppended(int64_t layer) {
+  return Fail(ErrorCode::kInvalidArgument,
+              fmt::format("layer {} has not been appended in this step", layer), "layer");
+}
+
+}  // namespace
+
+OpenStep::OpenStep(const Layout& layout, Location location, std::vector<Chunk> chunks, Instant now)
+    : layout_(layout),
+      location_(location),
+      chunks_(std::move(chunks)),
+      began_at_(now),
+      appended_(layout.layers().size()) {
+  for (const Chunk& chunk : chunks_) rows_ += chunk.tokens;
+}
+
+Status OpenStep::Prepare(const BlockPool& pool, PageDevice& device, void* stream) {
+  sequences_ = views_.Build(chunks_, pool, device.pages());
+  return device.Prepare(sequences_, stream).map([this](std::unique_ptr<DeviceStep> kernels) {
+    kernels_ = std::move(kernels);
+  });
+}
+
+Status OpenStep::Append(int32_t layer, const InputTensor& keys, const InputTensor& values) {
+  if (Status known = CheckLayer(layer); !known) return known;
+  return CheckAppend({layout_.layers()[layer].shape, rows_, location_}, keys, values)
+      .and_then([&] { return kernels_->Append(layer, keys, values); })
+      .map([&] { appended_[layer] = true; });
+}
+
+Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
+                        AttendOptions options) {
+  if (Status known = CheckLayer(layer); !known) return known;
+  if (!appended_[layer]) return NotAppended(layer);
+  const LayerShape& shape = layout_.layers()[layer].shape;
+  if (!options.scale) options.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
+  return CheckAttend({shape, rows_, location_}, queries, outputs, options).and_then([&] {
+    return kernels_->Attend(layer, queries, outputs, options);
+  });
+}
+
+Status OpenStep::Finish() {
+  const auto missing = std::find(appended_.begin(), appended_.end(), false);
+  return missing == appended_.end() ? kernels_->Finish() : NotAppended(missing - appended_.begin());
+}
+
+Status OpenStep::CheckLayer(int32_t layer) const {
+  if (layer >= 0 && layer < std::ssize(appended_)) return {};
+  return Fail(ErrorCode::kInvalidArgument,
+              fmt::format("layer must be from 0 to {}, not {}", appended_.size() - 1, layer),
+              "layer");
+}
+
+}  // namespace kvkeep

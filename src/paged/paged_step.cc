@@ -1,0 +1,62 @@
+#include "kvkeep/paged_step.h"
+
+#include <tuple>
+#include <utility>
+
+#include "paged/shared_core.h"
+
+namespace kvkeep {
+
+PagedStep::PagedStep(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+PagedStep::PagedStep(PagedStep&& other) noexcept = default;
+
+PagedStep& PagedStep::operator=(PagedStep&& other) noexcept {
+  if (this != &other) {
+    Abort();
+    state_ = std::move(other.state_);
+  }
+  return *this;
+}
+
+PagedStep::~PagedStep() { Abort(); }
+
+int32_t PagedStep::rows() const { return state_->rows; }
+
+std::span<const StepSequence> PagedStep::sequences() const {
+  std::span<const StepSequence> sequences;
+  std::ignore = state_->With([&](PagedCore& /*core*/, const OpenStep& step) {
+    sequences = step.sequences();
+    return Status();
+  });
+  return sequences;
+}
+
+Status PagedStep::Append(int32_t layer, const InputTensor& keys, const InputTensor& values) {
+  return state_->With(
+      [&](PagedCore& /*core*/, OpenStep& step) { return step.Append(layer, keys, values); });
+}
+
+Status PagedStep::Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
+                         const AttendOptions& options) {
+  return state_->With([&](PagedCore& /*core*/, OpenStep& step) {
+    return step.Attend(layer, queries, outputs, options);
+  });
+}
+
+Status PagedStep::Commit() {
+  return state_->With([&](PagedCore& core, OpenStep& step) {
+    return step.Finish().map(
+        [&] { core.EndStep(*std::exchange(state_->open, nullptr), /*commit=*/true); });
+  });
+}
+
+void PagedStep::Abort() {
+  if (!state_) return;
+  std::ignore = state_->With([&](PagedCore& core, OpenStep& /*step*/) {
+    core.EndStep(*std::exchange(state_->open, nullptr), /*commit=*/false);
+    return Status();
+  });
+}
+
+}  // namespace kvkeep
