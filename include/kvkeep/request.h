@@ -49,6 +49,9 @@ class RequestListener {
 
   // The last call. The request's blocks are released, and Engine::stats shows that already.
   virtual void Finish(const Outcome& outcome) = 0;
+
+  // The prompt is computed, and the first token is about to be chosen. The count is the outcome's.
+  virtual void Prefilled(int32_t /*cached_tokens*/) {}
 };
 
 // Chooses the tokens of one reply.

@@ -174,11 +174,12 @@ void Engine::Loop::Execute(std::span<const Chunk> plan) {
 }
 
 void Engine::Loop::Decode(Job& job, Logits logits) {
+  Client& client = clients_.at(job.id());
   if (job.generated_tokens() == 0) {
+    client.ForEachListener([&](RequestListener& each) { each.Prefilled(job.CachedTokens()); });
     stats_.prefix_cache_queries += job.prompt_tokens();
     stats_.prefix_cache_hits += job.CachedTokens();
   }
-  Client& client = clients_.at(job.id());
   if (client.beam_decoder) return DecodeBeams(job, logits);
 
   std::vector<Job*> jobs = {&job};
