@@ -18,6 +18,7 @@
 
 #include "kvkeep/admission.h"
 #include "kvkeep/executor.h"
+#include "kvkeep/explanation.h"
 #include "kvkeep/request.h"
 #include "kvkeep/result.h"
 #include "kvkeep/tiers.h"
@@ -71,6 +72,9 @@ struct EngineStats {
   int64_t prefix_cache_hits = 0;     // Those of them that came from the cache.
 
   std::vector<TierStats> tiers;  // Those that are on, the fastest first.
+
+  // The prompt tokens that were not hits, for every reason. They add up to queries less hits.
+  std::map<MissReason, int64_t> missed_tokens;
 };
 
 class Engine {
@@ -91,6 +95,11 @@ class Engine {
 
   // On success, each of the request's decoders gets exactly one Finish; on failure, no call.
   Result<RequestId> Submit(Request request);
+
+  // Says what the request would find in the cache now, and changes nothing there. It needs no
+  // decoder. On success `done` is called on the engine's thread, within a step and the tiers'
+  // timeout.
+  Status Explain(Request request, std::function<void(const Explanation&)> done);
 
   // Ends forks too. Takes effect before the next step. Does nothing if the request has ended.
   void Cancel(RequestId id);

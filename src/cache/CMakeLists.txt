@@ -1,3 +1,3 @@
 kvkeep_library(cache
-  SOURCES block_keys.cc block_pool.cc lru_policy.cc sequence.cc
+  SOURCES block_keys.cc block_pool.cc lru_policy.cc prompt_history.cc sequence.cc
   PUBLIC kvkeep_layout)

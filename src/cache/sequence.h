@@ -44,6 +44,8 @@ class Sequence {
   const std::vector<BlockTable>& block_tables() const { return tables_; }
   int32_t num_blocks() const { return static_cast<int32_t>(tables_.front().size()); }
 
+  const std::optional<CacheScope>& scope() const { return scope_; }
+
   // One for each full block of known tokens; none without a scope.
   std::span<const Digest> chain_keys() const { return chain_keys_; }
 

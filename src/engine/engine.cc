@@ -160,6 +160,12 @@ Result<RequestId> Engine::Submit(Request request) {
   return loop_->Submit(std::move(request));
 }
 
+Status Engine::Explain(Request request, std::function<void(const Explanation&)> done) {
+  return CheckRequest(request, loop_->max_model_len(), loop_->vocab_size()).and_then([&] {
+    return loop_->Explain(std::move(request), std::move(done));
+  });
+}
+
 void Engine::Cancel(RequestId id) { loop_->Cancel(id); }
 
 void Engine::Erase(const std::string& tenant, std::function<void(const ErasureReport&)> done) {

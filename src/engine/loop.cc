@@ -29,8 +29,9 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max
                {.wake = [this] { mailbox_.Wake(); },
                 .on_retire =
                     [this](const std::shared_ptr<const Owner>& owner) {
-                      mailbox_.Post([this, owner] { tiering_.Retire(*owner); });
+                      mailbox_.Post([this, owner] { Retire(*owner); });
                     }}),
+      explainer_(options, cache_.layout(), tiering_, std::bind_front(&Loop::MakeSequence, this)),
       scheduler_(cache_, {.max_running = options.max_num_seqs,
                           .step_tokens = options.max_num_batched_tokens,
                           .admission = options.admission,
@@ -45,6 +46,7 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max
 
 Engine::Loop::~Loop() {
   ReadMail();
+  explainer_.AnswerDue(now_, /*all=*/true);
   while (!looking_up_.empty()) Add(std::move(looking_up_.extract(looking_up_.begin()).mapped()));
   while (!clients_.empty()) {
     End(*scheduler_.Find(clients_.begin()->first), FinishReason::kCancelled);
@@ -56,6 +58,10 @@ Result<RequestId> Engine::Loop::Submit(Request request) {
   if (!options_.admission.enable_priorities) request.priority = 0;
   Lookup lookup = tiering_.lookups().Start(request);
   return mailbox_.Submit(std::move(request), std::move(lookup));
+}
+
+Status Engine::Loop::Explain(Request request, Explainer::Callback done) {
+  return explainer_.Ask(std::move(request), std::move(done)).map([this] { mailbox_.Wake(); });
 }
 
 void Engine::Loop::Cancel(RequestId id) {
@@ -70,7 +76,7 @@ void Engine::Loop::Cancel(RequestId id) {
 
 void Engine::Loop::Erase(const std::optional<std::string>& tenant, Erasures::Callback done) {
   mailbox_.Post([this, retired = tiering_.ReplaceSecrets(tenant), done = std::move(done)] {
-    for (const auto& owner : retired) tiering_.Retire(*owner);
+    for (const auto& owner : retired) Retire(*owner);
     tiering_.erasures().Watch(done, now_);
   });
 }
@@ -78,6 +84,7 @@ void Engine::Loop::Erase(const std::optional<std::string>& tenant, Erasures::Cal
 void Engine::Loop::ResetPrefixCache(std::function<void()> done) {
   mailbox_.Post([this, done = std::move(done)] {
     tiering_.ResetMemory();
+    explainer_.history().Clear();
     Report();
     done();
   });
@@ -90,6 +97,7 @@ bool Engine::Loop::Step(Instant now) {
   cache_.pool().set_time(now);
   ReadMail();
   tiering_.BeginStep(now);
+  explainer_.AnswerDue(now);
   scheduler_.Admit(now);
   while (const auto refusal = scheduler_.NextRefusal(now)) End(*refusal->job, refusal->reason);
   tiering_.StartLoads(scheduler_.running(), now);
@@ -108,6 +116,9 @@ void Engine::Loop::WaitForWork(const std::stop_token& stop, Instant now) {
   if (!looking_up_.empty()) {
     until = std::clamp(tiering_.lookups().DueAt(looking_up_.begin()->second.lookup), now,
                        std::max(now, *until));
+  }
+  if (const std::optional<Instant> due = explainer_.NextDeadline()) {
+    until = std::min(std::max(*due, now), until.value_or(Instant::max()));
   }
   mailbox_.WaitForMail(stop, until);
 }
@@ -143,12 +154,21 @@ void Engine::Loop::Add(Mailbox::Arrival arrival) {
                 .arrived_at = lookup.received_at,
                 .weight = prompt_tokens,
                 .group = std::move(request.group)};
-  Sequence sequence(cache_, tiering_.lookups().ScopeOf(lookup, request.cache_salt),
-                    std::move(request.prompt));
+  Sequence sequence = MakeSequence(request, lookup);
   tiering_.Add(scheduler_.Add(Job(std::move(ticket), std::move(sequence), shape)),
                std::move(lookup));
   clients_[id] = {id, std::move(request.decoder), std::move(request.beam_decoder),
                   std::move(request.forks)};
+}
+
+Sequence Engine::Loop::MakeSequence(Request& request, const Lookup& lookup) {
+  return {cache_, tiering_.lookups().ScopeOf(lookup, request.cache_salt),
+          std::move(request.prompt)};
+}
+
+void Engine::Loop::Retire(const Owner& owner) {
+  tiering_.Retire(owner);
+  explainer_.history().Forget(owner.cache_owner().id);
 }
 
 void Engine::Loop::Execute(std::span<const Chunk> plan) {
@@ -179,6 +199,7 @@ void Engine::Loop::Decode(Job& job, Logits logits) {
     client.ForEachListener([&](RequestListener& each) { each.Prefilled(job.CachedTokens()); });
     stats_.prefix_cache_queries += job.prompt_tokens();
     stats_.prefix_cache_hits += job.CachedTokens();
+    explainer_.OnPrefilled(job, now_);
   }
   if (client.beam_decoder) return DecodeBeams(job, logits);
 
@@ -226,6 +247,7 @@ void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
                                 .completion_tokens = job.generated_tokens(),
                                 .preemptions = job.preemptions(),
                                 .error = std::move(error)});
+  explainer_.OnEnded(job, now_);
   tiering_.Remove(job);
   scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength);
 }
@@ -248,6 +270,7 @@ void Engine::Loop::Report() {
   stats_.held_bytes = pool.held_bytes();
   stats_.unfilled_bytes = scheduler_.UnfilledBytes();
   stats_.tiers = tiering_.stats();
+  stats_.missed_tokens = explainer_.missed_tokens();
   mailbox_.Publish(stats_);
   for (const auto& [client, outcome] : std::exchange(endings_, {})) {
     client.ForEachListener([&](RequestListener& listener) { listener.Finish(outcome); });

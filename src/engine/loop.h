@@ -11,6 +11,7 @@
 
 #include "cache/kv_cache.h"
 #include "engine/client.h"
+#include "engine/explainer.h"
 #include "engine/mailbox.h"
 #include "engine/step_views.h"
 #include "engine/tiering/tiering.h"
@@ -29,6 +30,7 @@ class Engine::Loop {
 
   // These are safe from any thread.
   Result<RequestId> Submit(Request request);
+  Status Explain(Request request, Explainer::Callback done);
   void Cancel(RequestId id);
   void Erase(const std::optional<std::string>& tenant, Erasures::Callback done);
   void ResetPrefixCache(std::function<void()> done);
@@ -49,6 +51,8 @@ class Engine::Loop {
   void ReadMail();
   void AddThoseDue();
   void Add(Mailbox::Arrival arrival);
+  Sequence MakeSequence(Request& request, const Lookup& lookup);
+  void Retire(const Owner& owner);
   void Execute(std::span<const Chunk> plan);
   void Decode(Job& job, Logits logits);
   void DecodeOne(Job& job, std::span<const float> logits);
@@ -65,6 +69,7 @@ class Engine::Loop {
   Pages pages_;
   KvCache cache_;
   Tiering tiering_;
+  Explainer explainer_;
   Scheduler scheduler_;
   StepViews views_;
   std::map<RequestId, Mailbox::Arrival> looking_up_;  // Waiting for the remote tier.

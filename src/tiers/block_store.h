@@ -2,8 +2,8 @@
 // caller verifies all that it reads. Thread-safe: several threads read while one writes.
 //
 // Calls block. A store on a network returns by the deadline whatever its peer does. A store on a
-// disk cannot promise that, so it answers Contains, GetSecret and stats from memory, and holds no
-// lock that they need during I/O.
+// disk cannot promise that, so it answers Contains, Peek, GetSecret and stats from memory, and
+// holds no lock that they need during I/O.
 #pragma once
 
 #include <array>
@@ -62,6 +62,9 @@ class BlockStore : public SecretStore {
   // Also marks the blocks as used, for eviction: the first of `names` as the most recent.
   virtual Result<std::vector<bool>> Contains(std::span<const BlockName> names,
                                              Deadline deadline) = 0;
+
+  // The same answer, but it marks nothing.
+  virtual Result<std::vector<bool>> Peek(std::span<const BlockName> names, Deadline deadline) = 0;
 
   // Calls `found(i, block)` for each of `names` that it has, as soon as it has it. The payload
   // lasts only for that call. An absent block is no error.

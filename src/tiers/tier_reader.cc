@@ -27,7 +27,7 @@ void TierReader::RecheckSecret(const Digest& tenant_name, Deadline deadline) {
 }
 
 std::vector<bool> TierReader::Contains(const Owner& owner, std::span<const BlockKey> keys,
-                                       Deadline deadline) {
+                                       Deadline deadline, Recency recency) {
   std::vector<bool> found(keys.size());
   if (keys.empty() || !usable()) return found;
   // Staged blocks first: one that is written in between is then seen in the store.
@@ -37,7 +37,9 @@ std::vector<bool> TierReader::Contains(const Owner& owner, std::span<const Block
     found[i] = link_.staging().Find(keys[i]) != nullptr;
     names.push_back(owner.NameOf(keys[i]));
   }
-  const Result<std::vector<bool>> stored = link_.store().Contains(names, deadline);
+  const Result<std::vector<bool>> stored = recency == Recency::kRenew
+                                               ? link_.store().Contains(names, deadline)
+                                               : link_.store().Peek(names, deadline);
   if (!stored) Failed(stored.error());
   for (size_t i = 0; stored && i < keys.size(); ++i) found[i] = found[i] || (*stored)[i];
   return found;

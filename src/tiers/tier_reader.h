@@ -14,6 +14,9 @@
 
 namespace kvkeep {
 
+// Whether looking for a block counts as using it.
+enum class Recency { kRenew, kKeep };
+
 class TierReader {
  public:
   TierReader(TierLink& link, std::unique_ptr<TaskQueue> queue);
@@ -25,7 +28,8 @@ class TierReader {
   void RecheckSecret(const Digest& tenant_name, Deadline deadline);
 
   // Which of `keys` the tier has; none if it is not usable. Waits only for a store on a network.
-  std::vector<bool> Contains(const Owner& owner, std::span<const BlockKey> keys, Deadline deadline);
+  std::vector<bool> Contains(const Owner& owner, std::span<const BlockKey> keys, Deadline deadline,
+                             Recency recency = Recency::kRenew);
 
   // Wakes the engine when the load ends. Loads take turns, so a long one holds no other up.
   void Start(const std::shared_ptr<Load>& load);

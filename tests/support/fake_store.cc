@@ -32,8 +32,12 @@ class FakeStore final : public BlockStore {
     });
   }
 
-  Result<std::vector<bool>> Contains(std::span<const BlockName> names,
-                                     Deadline /*deadline*/) override {
+  Result<std::vector<bool>> Contains(std::span<const BlockName> names, Deadline deadline) override {
+    storage_->blocks_touched += std::ssize(names);
+    return Peek(names, deadline);
+  }
+
+  Result<std::vector<bool>> Peek(std::span<const BlockName> names, Deadline /*deadline*/) override {
     return Up().map([&] {
       std::vector<bool> found;
       for (const BlockName& name : names) found.push_back(storage_->blocks.contains(name.id));

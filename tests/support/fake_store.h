@@ -32,6 +32,7 @@ struct FakeStorage {
   bool erasure_fails = false;
   int64_t blocks_offered = 0;  // To Write, whether or not the store had them.
   int64_t blocks_read = 0;
+  int64_t blocks_touched = 0;  // Asked about in a way that counts as a use.
 };
 
 std::unique_ptr<BlockStore> OpenFakeStore(std::shared_ptr<FakeStorage> storage,

@@ -21,15 +21,15 @@ Lookups::Lookups(const ModelInfo& info, const EngineOptions& options, const Tier
   if (remote_ != nullptr) queue_ = backends.make_queue(Lane::kLookups);
 }
 
-Lookup Lookups::Start(const Request& request) {
+Lookup Lookups::Start(const Request& request, Recency recency) {
   const Instant now = context_.now();
   Lookup lookup{.received_at = request.received_at.value_or(now),
                 .tenant_name = context_.keyring.NameOf(request.tenant)};
   if (remote_ == nullptr || !remote_->reader.usable()) return lookup;
   lookup.probe = std::make_shared<RemoteProbe>(now);
   queue_->Post([this, probe = lookup.probe, name = lookup.tenant_name, prompt = request.prompt,
-                salt = request.cache_salt, deadline = now + timeout_] {
-    if (context_.now() < deadline) Ask(*probe, name, prompt, salt, deadline);
+                salt = request.cache_salt, deadline = now + timeout_, recency] {
+    if (context_.now() < deadline) Ask(*probe, name, prompt, salt, deadline, recency);
   });
   return lookup;
 }
@@ -70,14 +70,14 @@ std::optional<CacheScope> Lookups::ScopeOf(const Lookup& lookup,
 }
 
 void Lookups::Ask(RemoteProbe& probe, const Digest& tenant_name, std::span<const Token> prompt,
-                  std::string_view cache_salt, Deadline deadline) const {
+                  std::string_view cache_salt, Deadline deadline, Recency recency) const {
   remote_->reader.RecheckSecret(tenant_name, deadline);
   const std::shared_ptr<const Owner> owner = context_.keyring.Current(tenant_name);
   std::vector<Digest> chain;
   ExtendChain(RootKey(model_key_, owner->tenant_key(), cache_salt), prompt, layout_.block_tokens(),
               chain);
   const std::vector<BlockKey> keys = GroupKeys(chain, layout_);
-  const std::vector<bool> found = remote_->reader.Contains(*owner, keys, deadline);
+  const std::vector<bool> found = remote_->reader.Contains(*owner, keys, deadline, recency);
   for (size_t i = 0; i < keys.size(); ++i) {
     if (found[i]) probe.keys.insert(keys[i]);
   }

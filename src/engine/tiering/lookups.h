@@ -25,7 +25,7 @@ class Lookups {
           const std::vector<SlowTier*>& tiers, const TierBackends& backends);
 
   // From any thread. It does not wait.
-  Lookup Start(const Request& request);
+  Lookup Start(const Request& request, Recency recency = Recency::kRenew);
 
   // From any thread. Requests that were received before now must leave nothing behind, even if they
   // are not here yet.
@@ -40,7 +40,7 @@ class Lookups {
 
  private:
   void Ask(RemoteProbe& probe, const Digest& tenant_name, std::span<const Token> prompt,
-           std::string_view cache_salt, Deadline deadline) const;
+           std::string_view cache_salt, Deadline deadline, Recency recency) const;
 
   const Layout layout_;
   const Digest model_key_;

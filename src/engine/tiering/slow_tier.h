@@ -24,8 +24,8 @@ struct SlowTier {
   // A local tier says at once what it has. Another is asked once, before a request is queued.
   bool is_local() const { return link.reach() == Keyring::Reach::kLocal; }
 
-  bool HasLocally(const Owner& owner, const BlockKey& key) {
-    return reader.Contains(owner, {&key, 1}, Deadline::max()).front();
+  bool HasLocally(const Owner& owner, const BlockKey& key, Recency recency = Recency::kRenew) {
+    return reader.Contains(owner, {&key, 1}, Deadline::max(), recency).front();
   }
 
   TierLink link;

@@ -177,6 +177,25 @@ void Tiering::ResetMemory() {
   if (ram_) ram_->pool().DropAll();
 }
 
+std::vector<std::string> Tiering::Names() const {
+  std::vector<std::string> names = {"pool"};
+  if (ram_) names.push_back(ram_stats_.name);
+  for (const auto& tier : tiers_) names.push_back(tier->link.name());
+  return names;
+}
+
+std::optional<size_t> Tiering::Peek(const BlockKey& key, const Lookup& lookup) const {
+  if (cache_.pool().Find(key)) return 0;
+  if (ram_ && ram_->pool().Find(key)) return 1;
+  for (size_t i = 0; i < tiers_.size(); ++i) {
+    const bool has = tiers_[i]->is_local()
+                         ? tiers_[i]->HasLocally(*lookup.owner, key, Recency::kKeep)
+                         : lookup.remote_keys.contains(key);
+    if (has) return i + (ram_ ? 2 : 1);
+  }
+  return std::nullopt;
+}
+
 std::map<std::string, int32_t> Tiering::RestoredTokens(const Job& job) const {
   const int32_t block_tokens = cache_.layout().block_tokens();
   std::map<std::string, int32_t> tokens;

@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -64,6 +65,11 @@ class Tiering {
 
   // Empties the pool's cache and RAM.
   void ResetMemory();
+
+  // "pool" and the tiers that are on, the fastest first.
+  std::vector<std::string> Names() const;
+  // The first of those that has the block. It does not count as a use.
+  std::optional<size_t> Peek(const BlockKey& key, const Lookup& lookup) const;
 
   std::map<std::string, int32_t> RestoredTokens(const Job& job) const;
   int64_t swaps() const { return swaps_; }

@@ -22,6 +22,13 @@ std::vector<bool> Catalog::Touch(std::span<const BlockName> names) {
   return present;
 }
 
+std::vector<bool> Catalog::Peek(std::span<const BlockName> names) {
+  std::vector<bool> present(names.size());
+  const std::scoped_lock lock(mutex_);
+  for (size_t i = 0; i < names.size(); ++i) present[i] = FindVisible(names[i]) != nullptr;
+  return present;
+}
+
 Catalog::Block Catalog::Pin(const BlockName& name) {
   const std::scoped_lock lock(mutex_);
   Entry* entry = FindVisible(name);

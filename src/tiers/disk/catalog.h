@@ -29,6 +29,7 @@ class Catalog {
 
   // Which of `names` are here and unexpired. Those become the most recent, the first most of all.
   std::vector<bool> Touch(std::span<const BlockName> names);
+  std::vector<bool> Peek(std::span<const BlockName> names);  // Leaves their order as it is.
 
   // Null if the block is absent or expired. Otherwise Take waits until it is unpinned.
   Block Pin(const BlockName& name);

@@ -63,6 +63,10 @@ class DiskStore final : public BlockStore {
     return volume_.catalog().Touch(names);
   }
 
+  Result<std::vector<bool>> Peek(std::span<const BlockName> names, Deadline) override {
+    return volume_.catalog().Peek(names);
+  }
+
   Status Read(std::span<const BlockName> names, Deadline, const Found& found) override {
     for (size_t next = 0; next < names.size();) {
       Group group;

@@ -87,20 +87,11 @@ class RemoteStore final : public BlockStore {
   }
 
   Result<std::vector<bool>> Contains(std::span<const BlockName> names, Deadline deadline) override {
-    std::vector<Command> touches;
-    touches.reserve(names.size());
-    for (size_t i = names.size(); i-- > 0;)
-      touches.push_back(KeyCommand("TOUCH", BlockKey(names[i])));
-    std::vector<bool> present(names.size());
-    size_t num_answered = 0;
-    const Status status = RunBatch(servers_, touches, deadline, [&](size_t i, const Reply& reply) {
-      if (reply.kind != Kind::kInteger) return false;
-      present[names.size() - 1 - i] = reply.integer == 1;
-      ++num_answered;
-      return true;
-    });
-    if (!status && (num_answered == 0 || !servers_.slots.is_cluster())) return Fail(status.error());
-    return present;
+    return AskOfEach("TOUCH", names, deadline);
+  }
+
+  Result<std::vector<bool>> Peek(std::span<const BlockName> names, Deadline deadline) override {
+    return AskOfEach("EXISTS", names, deadline);
   }
 
   Status Read(std::span<const BlockName> names, Deadline deadline,
@@ -185,6 +176,25 @@ class RemoteStore final : public BlockStore {
   }
 
  private:
+  // Sends a command that answers 1 for a key that is there, for the last name first.
+  Result<std::vector<bool>> AskOfEach(const char* verb, std::span<const BlockName> names,
+                                      Deadline deadline) {
+    std::vector<Command> commands;
+    commands.reserve(names.size());
+    for (size_t i = names.size(); i-- > 0;)
+      commands.push_back(KeyCommand(verb, BlockKey(names[i])));
+    std::vector<bool> present(names.size());
+    size_t num_answered = 0;
+    const Status status = RunBatch(servers_, commands, deadline, [&](size_t i, const Reply& reply) {
+      if (reply.kind != Kind::kInteger) return false;
+      present[names.size() - 1 - i] = reply.integer == 1;
+      ++num_answered;
+      return true;
+    });
+    if (!status && (num_answered == 0 || !servers_.slots.is_cluster())) return Fail(status.error());
+    return present;
+  }
+
   Status RunOne(const Command& command, Deadline deadline, const BatchHandler& handler) {
     return RunBatch(servers_, {&command, 1}, deadline, handler);
   }

@@ -44,6 +44,15 @@ TEST_F(CapacityTest, DiskIsClaimedOnlyAsItIsUsed) {
   EXPECT_LE(FolderBytes(), 8 * kPageBytes);
 }
 
+TEST_F(CapacityTest, PeekingSavesNoBlock) {
+  Open(kMiB);
+  WriteEach({0, 1}, 90);
+  const std::vector names = {NameOf(0), NameOf(2)};
+  EXPECT_THAT(store->Peek(names, kNoDeadline).value(), ElementsAre(true, false));
+  WriteEach({2}, 90);
+  EXPECT_THAT(Read({0, 1, 2}), ElementsAre(1, 2));
+}
+
 TEST_F(CapacityTest, TheLeastRecentGoFirstWhateverTheirSizeAndAfterARestart) {
   Open(kMiB);
   WriteEach(Range(0, 50), 2);

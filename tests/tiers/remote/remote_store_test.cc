@@ -56,6 +56,15 @@ TEST_F(RemoteStoreTest, ContainsAnswersThousandsOfNamesInOrderWithOneCommandEach
   for (size_t i = 0; i < present.size(); ++i) ASSERT_EQ(present[i], i >= 1 && i <= 1000 && i != 7);
 }
 
+TEST_F(RemoteStoreTest, PeekingTouchesNothing) {
+  const Blocks blocks(3);
+  ASSERT_TRUE(store->Write(std::span(blocks.blocks).first(2), 0, Patiently()));
+  server.Call({"CONFIG", "RESETSTAT"});
+  EXPECT_THAT(store->Peek(blocks.names, Patiently()).value(), ElementsAre(true, true, false));
+  EXPECT_EQ(server.Stat("total_commands_processed:"), 3 + 1);
+  EXPECT_EQ(server.Stat("cmdstat_exists:calls="), 3);
+}
+
 TEST_F(RemoteStoreTest, APayloadThatTheServerHasIsNotSentAgain) {
   const Blocks some(2);
   const Blocks all(5);

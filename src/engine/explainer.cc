@@ -1,0 +1,107 @@
+#include "engine/explainer.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+namespace kvkeep {
+namespace {
+
+constexpr int64_t kHistoryBytes = int64_t{32} << 20;
+constexpr size_t kMaxQuestions = 256;
+// In the order of MissReason.
+constexpr std::array<std::string_view, 6> kReasonNames = {
+    "never_seen", "evicted", "expired", "diverged", "partial_block", "caching_off"};
+
+}  // namespace
+
+std::string_view NameOf(MissReason reason) { return kReasonNames.at(static_cast<size_t>(reason)); }
+
+Explainer::Explainer(const EngineOptions& options, const Layout& layout, Tiering& tiering,
+                     SequenceMaker make_sequence)
+    : enable_prefix_caching_(options.enable_prefix_caching),
+      block_tokens_(layout.block_tokens()),
+      tiering_(tiering),
+      make_sequence_(std::move(make_sequence)),
+      history_(block_tokens_, kHistoryBytes, options.cache_ttl) {
+  for (size_t i = 0; i < kReasonNames.size(); ++i) missed_tokens_[static_cast<MissReason>(i)] = 0;
+}
+
+Status Explainer::Ask(Request request, Callback done) {
+  const std::scoped_lock lock(mutex_);
+  if (questions_.size() >= kMaxQuestions) {
+    return Fail(ErrorCode::kOverloaded, "Too many explanations are under way.");
+  }
+  Lookup lookup = tiering_.lookups().Start(request, Recency::kKeep);
+  questions_.push_back({std::move(request), std::move(lookup), std::move(done)});
+  return {};
+}
+
+void Explainer::AnswerDue(Instant now, bool all) {
+  history_.Expire(now);
+  std::list<Question> due;
+  std::unique_lock lock(mutex_);
+  for (auto next = questions_.begin(); next != questions_.end();) {
+    const auto question = next++;
+    if (all || tiering_.lookups().DueAt(question->lookup) <= now) {
+      due.splice(due.end(), questions_, question);
+    }
+  }
+  lock.unlock();
+  for (auto& [request, lookup, done] : due) {
+    tiering_.lookups().Finish(lookup, now);
+    done(Explain(make_sequence_(request, lookup), lookup));
+  }
+}
+
+std::optional<Instant> Explainer::NextDeadline() const {
+  const std::scoped_lock lock(mutex_);
+  if (questions_.empty()) return std::nullopt;
+  return tiering_.lookups().DueAt(questions_.front().lookup);
+}
+
+void Explainer::OnPrefilled(const Job& job, Instant now) {
+  for (const Miss& miss : MissesOf(job.sequence(), job.CachedTokens())) {
+    missed_tokens_[miss.reason] += miss.tokens;
+  }
+  OnEnded(job, now);  // So that others can diverge from it while it decodes.
+}
+
+void Explainer::OnEnded(const Job& job, Instant now) {
+  if (job.sequence().scope()) history_.Record(job.sequence(), job.prompt_tokens(), now);
+}
+
+Explanation Explainer::Explain(const Sequence& sequence, const Lookup& lookup) const {
+  const std::vector<std::string> tiers = tiering_.Names();
+  // Each key is located once, as a store may evict a block at any moment.
+  std::unordered_map<BlockKey, size_t, DigestHash> located;
+  const int32_t blocks = sequence.LongestPrefix([&](const BlockKey& key) {
+    const std::optional<size_t> tier = tiering_.Peek(key, lookup);
+    if (tier) located.emplace(key, *tier);
+    return tier.has_value();
+  });
+  // A position waits for the slowest of its groups' blocks. One that needs none is the pool's.
+  std::vector<size_t> slowest(blocks);
+  sequence.ForEachNeededBlock(blocks, [&](int32_t /*group*/, int32_t index, const BlockKey& key) {
+    slowest[index] = std::max(slowest[index], located.at(key));
+  });
+
+  Explanation explanation{.prompt_tokens = sequence.num_tokens(),
+                          .cached_tokens = sequence.PrefixTokens(blocks)};
+  for (const std::string& name : tiers) explanation.tier_tokens[name] = 0;
+  for (const size_t tier : slowest) explanation.tier_tokens[tiers[tier]] += block_tokens_;
+  explanation.misses = MissesOf(sequence, explanation.cached_tokens);
+  return explanation;
+}
+
+std::vector<Miss> Explainer::MissesOf(const Sequence& sequence, int32_t cached_tokens) const {
+  if (sequence.scope()) return history_.Explain(sequence, cached_tokens);
+  return {{.reason = enable_prefix_caching_ ? MissReason::kNeverSeen : MissReason::kCachingOff,
+           .first_token = cached_tokens,
+           .tokens = sequence.num_tokens() - cached_tokens}};
+}
+
+}  // namespace kvkeep
