@@ -198,6 +198,7 @@ void BlockPool::AddResidentSlot(int32_t size_class) {
   } else {
     sizes.free_resident.push_back(Pop(sizes.free_discarded));
   }
+  memory_.Commit(place(sizes.free_resident.back()));
 }
 
 }  // namespace kvkeep

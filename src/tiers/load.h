@@ -7,7 +7,6 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <shared_mutex>
 #include <span>
@@ -16,6 +15,7 @@
 #include "base/instant.h"
 #include "cache/block.h"
 #include "tiers/owner.h"
+#include "tiers/pages.h"
 
 namespace kvkeep {
 
@@ -23,7 +23,8 @@ class Load {
  public:
   struct Target {
     BlockKey key;
-    std::span<std::byte> page;
+    BlockPlace place;
+    int64_t bytes = 0;
   };
 
   // Indices into targets().
@@ -32,7 +33,9 @@ class Load {
     size_t end = 0;
   };
 
-  Load(std::shared_ptr<const Owner> owner, std::vector<Target> targets, Instant started_at);
+  // `pages` need last only until Abandon.
+  Load(std::shared_ptr<const Owner> owner, const Pages& pages, std::vector<Target> targets,
+       Instant started_at);
 
   const Owner& owner() const { return *owner_; }
   std::span<const Target> targets() const { return targets_; }
@@ -46,12 +49,13 @@ class Load {
   // For I/O threads. The batch is empty when there is no more to do.
   Batch TakeBatch(size_t max_bytes);
   // Unless the load is abandoned, calls `write` with the page. Returns false if that did.
-  bool Fill(size_t index, const std::function<bool(std::span<std::byte>)>& write);
+  bool Fill(size_t index, const Pages::Writer& write);
   // Every target of the batch is filled, or never will be. Returns whether that ended the load.
   bool Settle(Batch batch, Instant now);
 
  private:
   const std::shared_ptr<const Owner> owner_;
+  const Pages& pages_;
   const std::vector<Target> targets_;
   const Instant started_at_;
   std::vector<std::atomic<bool>> filled_;

@@ -30,7 +30,6 @@ endfunction()
 plant_bug(tenants_share_keys cache/block_keys.cc ".Add(\"tenant\", tenant_key)" "")
 plant_bug(no_copy_on_write cache/block_pool.cc "memory_.Copy(place(id), place(copy.id()))" "")
 plant_bug(lost_free_block cache/block_pool.cc ".free_resident.push_back(id)" ".bytes += 0")
-plant_bug(unverified_read tiers/load.cc "= write(targets_[index].page)"
-  "= write(targets_[index].page) || true")
+plant_bug(unverified_read tiers/load.cc "= write(page)" "= write(page) || true")
 plant_bug(late_read_lands tiers/load.cc "abandoned_ = true" "")
 plant_bug(stale_fork schedule/job.cc "branches_[branch.parent]" "branches_[0]")

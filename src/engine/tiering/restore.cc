@@ -16,7 +16,7 @@ void RecordLoad(SlowTier& tier, const Load& load, Instant now, Seconds negligibl
   int64_t bytes = 0;
   for (size_t index = 0; index < load.targets().size(); ++index) {
     ++(load.filled(index) ? tier.stats.hit_blocks : tier.stats.missed_blocks);
-    if (load.filled(index)) bytes += std::ssize(load.targets()[index].page);
+    if (load.filled(index)) bytes += load.targets()[index].bytes;
   }
   const Seconds elapsed = load.Elapsed(now);
   tier.stats.hit_bytes += bytes;
@@ -99,11 +99,12 @@ void Restore::AllocateAndTakeFromRam() {
     if (!in_ram[i]) continue;
     Slot& slot = slots_[i];
     slot.lease = pool.Allocate(slot.block.size_class);
-    const std::span<std::byte> page = context_.pages.At(pool.place(slot.lease.id()));
-    slot.from_ram = context_.ram->Take(std::move(in_ram[i]), page);
+    slot.from_ram = context_.pages.Write(
+        pool.place(slot.lease.id()),
+        [&](std::span<std::byte> page) { return context_.ram->Take(std::move(in_ram[i]), page); });
     if (slot.from_ram) {
       ++stats.hit_blocks;
-      stats.hit_bytes += std::ssize(page);
+      stats.hit_bytes += pool.bytes(slot.lease.id());
     } else {
       ++stats.missed_blocks;
       ++stats.errors;
@@ -124,9 +125,11 @@ void Restore::StartTransfer(SlowTier& tier) {
   for (Slot& slot : slots_) {
     if (slot.block.tier != &tier) continue;
     slot.load_index = targets.size();
-    targets.push_back({slot.block.key, context_.pages.At(context_.pool.place(slot.lease.id()))});
+    const BlockId id = slot.lease.id();
+    targets.push_back({slot.block.key, context_.pool.place(id), context_.pool.bytes(id)});
   }
-  const auto load = std::make_shared<Load>(owner_, std::move(targets), context_.tiers.now());
+  const auto load =
+      std::make_shared<Load>(owner_, context_.pages, std::move(targets), context_.tiers.now());
   for (Slot& slot : slots_) {
     if (slot.block.tier == &tier) slot.load = load.get();
   }

@@ -121,6 +121,7 @@ void Tiering::BeginStep(Instant now) {
   restorer_.FinishDue(now);
   const Instant cutoff = ttl_.count() > 0 ? now - ttl_ : Instant::min();
   cache_.pool().Trim(cutoff);
+  pages_.Flush();
   if (ram_) ram_->pool().Trim(cutoff);
   for (const auto& tier : tiers_) tier->write_behind.Pump(now);
   if (now >= next_upkeep_) {
@@ -151,6 +152,7 @@ void Tiering::Retire(const Owner& owner) {
     client.job->LeaveScope();
   }
   cache_.pool().DropOwner(owner.cache_owner().id);
+  pages_.Wipe();
   if (ram_) ram_->pool().DropOwner(owner.cache_owner().id);
   for (const auto& tier : tiers_) {
     tier->link.AddGarbage(owner.tag());
@@ -174,6 +176,7 @@ std::vector<std::shared_ptr<const Owner>> Tiering::ReplaceSecrets(
 
 void Tiering::ResetMemory() {
   cache_.pool().DropAll();
+  pages_.Wipe();
   if (ram_) ram_->pool().DropAll();
 }
 
@@ -248,7 +251,10 @@ void Tiering::OnRestored(Lookup& lookup, const NeededBlock& block) {
 
 void Tiering::OnUnpublish(BlockId id, bool evicted) {
   const BlockPool& pool = cache_.pool();
-  if (evicted && ram_) ram_->Put(pool, id, pages_.At(pool.place(id)));
+  if (evicted && ram_) {
+    pages_.Read(pool.place(id),
+                [&](std::span<const std::byte> page) { ram_->Put(pool, id, page); });
+  }
   for (const auto& tier : tiers_) tier->write_behind.Remove(id, evicted);
 }
 

@@ -2,8 +2,15 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 namespace kvkeep {
+namespace {
+
+// Blocks are read several at a time, so that a device copies the next while this one is staged.
+constexpr size_t kReadAheadBlocks = 32;
+
+}  // namespace
 
 WriteBehind::WriteBehind(TierWriter& writer, const BlockPool& pool, const Pages& pages,
                          int64_t bytes_per_second)
@@ -20,7 +27,9 @@ void WriteBehind::Add(BlockId id, std::shared_ptr<const Owner> owner) {
 void WriteBehind::Remove(BlockId id, bool evicted) {
   const auto entry = entries_.extract(id);
   if (!entry) return;
-  if (evicted && !TryWrite(*entry.mapped())) ++lost_blocks_;
+  const auto write = [&](std::span<const std::byte> page) { Write(*entry.mapped(), page); };
+  if (evicted && !(HasRoomFor(*entry.mapped()) && pages_.Read(pool_.place(id), write)))
+    ++lost_blocks_;
   queue_.erase(entry.mapped());
 }
 
@@ -28,19 +37,35 @@ bool WriteBehind::Pump(Instant now) {
   const Seconds passed = now - std::exchange(pumped_at_, now);
   allowance_bytes_ =
       std::min(allowance_bytes_ + passed.count() * bytes_per_second_, bytes_per_second_);
-  const size_t before = queue_.size();
-  while (!queue_.empty() && TryWrite(queue_.front())) Remove(queue_.front().id, /*evicted=*/false);
-  return queue_.size() < before;
+  bool wrote = false;
+  while (WriteSome()) wrote = true;
+  return wrote;
 }
 
-bool WriteBehind::TryWrite(const Entry& entry) {
-  const std::span<const std::byte> page = pages_.At(pool_.place(entry.id));
-  if ((bytes_per_second_ > 0 && allowance_bytes_ <= 0) || !writer_.CanWrite(page.size())) {
-    return false;
-  }
+bool WriteBehind::HasRoomFor(const Entry& entry) const {
+  return (bytes_per_second_ <= 0 || allowance_bytes_ > 0) &&
+         writer_.CanWrite(pool_.bytes(entry.id));
+}
+
+void WriteBehind::Write(const Entry& entry, std::span<const std::byte> page) {
   allowance_bytes_ -= static_cast<double>(page.size());
   writer_.Write(entry.owner, pool_.key(entry.id), pool_.used_at(entry.id), page);
-  return true;
+}
+
+bool WriteBehind::WriteSome() {
+  if (queue_.empty() || !HasRoomFor(queue_.front())) return false;
+  std::vector<BlockPlace> places;
+  for (const Entry& entry : queue_) {
+    if (places.size() == kReadAheadBlocks) break;
+    places.push_back(pool_.place(entry.id));
+  }
+  const size_t before = queue_.size();
+  pages_.ReadEach(places, [&](std::span<const std::byte> page) {
+    Write(queue_.front(), page);
+    Remove(queue_.front().id, /*evicted=*/false);
+    return !queue_.empty() && HasRoomFor(queue_.front());
+  });
+  return queue_.size() < before;
 }
 
 }  // namespace kvkeep

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <list>
 #include <memory>
+#include <span>
 #include <unordered_map>
 
 #include "base/instant.h"
@@ -40,7 +41,9 @@ class WriteBehind {
     std::shared_ptr<const Owner> owner;
   };
 
-  bool TryWrite(const Entry& entry);
+  bool HasRoomFor(const Entry& entry) const;
+  void Write(const Entry& entry, std::span<const std::byte> page);
+  bool WriteSome();  // From the front of the queue. Returns whether there were any.
 
   TierWriter& writer_;
   const BlockPool& pool_;
