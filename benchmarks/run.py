@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import kv_quality
 import pressure
 import serving
 import tiering
@@ -24,6 +25,7 @@ SCENARIOS = {
         pressure.classes,
         pressure.beams,
         pressure.streams,
+        *kv_quality.SCENARIOS,
     ]
 }
 
@@ -51,14 +53,20 @@ def main() -> None:
         help="a server to compare with; {model} is the GGUF, and --host and --port are added",
     )
     parser.add_argument("--folder", default=BUILD, help="on the disk to measure (default: build)")
+    parser.add_argument("--text", type=Path, help="for the quality scenarios, which need it")
+    parser.add_argument("--llama-perplexity", metavar="PROGRAM", help="their baseline")
     flags = parser.parse_args()
+    possible = [n for n, run in SCENARIOS.items() if flags.text or run not in kv_quality.SCENARIOS]
+    if not set(flags.scenarios) <= set(possible):
+        parser.error("the quality scenarios need --text")
 
     model = Path(subprocess.check_output([BUILD / "kvkeep", "pull", MODEL], text=True).strip())
     with tempfile.TemporaryDirectory(dir=flags.folder) as scratch:
         os.environ["KVKEEP_HOME"] = str(Path(scratch, "home"))
         setting = Setting(model, flags.threads, dict(flags.peer), Path(scratch))
+        setting.text, setting.llama_perplexity = flags.text, flags.llama_perplexity
         serving.machine(setting)
-        for name in flags.scenarios or SCENARIOS:
+        for name in flags.scenarios or possible:
             SCENARIOS[name](setting)
 
 

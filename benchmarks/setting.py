@@ -21,6 +21,8 @@ class Setting:
     threads: int
     peers: dict[str, str]  # Commands by label.
     scratch: Path
+    text: Path | None = None
+    llama_perplexity: str | None = None
 
     def kvkeep(
         self, pool_tokens: int, *flags: object, warm_up: bool = True

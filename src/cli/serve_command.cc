@@ -50,6 +50,12 @@ void LogCapacity(const ServeFlags& flags, const LoadedModel& loaded) {
         "Context: {} tokens{}", served,
         served < trained ? fmt::format(", of the model's {}, by --max-model-len", trained) : "");
   }
+  if (loaded.model->expands_latent()) {
+    spdlog::warn(
+        "This model has latent attention (MLA), but llama.cpp expands it for this file, so whole "
+        "keys and values are stored. A DeepSeek GGUF with attn_k_b and attn_v_b tensors, as "
+        "llama.cpp now converts them, stores only the latent");
+  }
   spdlog::info("Working memory: up to {}, besides weights and KV cache",
                FormatByteSize(loaded.model->working_bytes()));
   spdlog::info("Numerics fingerprint: {}, on {}", info.numerics_id, kernels::TargetName());
@@ -69,12 +75,17 @@ Result<LoadedModel> Load(const ServeFlags& flags, EngineOptions options) {
 
   options.kv_cache_bytes = flags.kv_cache_bytes.value_or(
       DefaultKvCacheBytes(UsableMemoryBytes() - OtherCacheBytes(flags), weight_bytes));
-  auto executor = (*model)->CreateExecutor({.threads = threads,
-                                            .block_tokens = flags.block_tokens,
-                                            .max_step_tokens = options.max_num_batched_tokens,
-                                            .max_step_sequences = options.max_num_seqs,
-                                            .max_model_len = flags.max_model_len,
-                                            .kv_cache_bytes = options.kv_cache_bytes});
+  ExecutorOptions executor_options{.threads = threads,
+                                   .block_tokens = flags.block_tokens,
+                                   .max_step_tokens = options.max_num_batched_tokens,
+                                   .max_step_sequences = options.max_num_seqs,
+                                   .max_model_len = flags.max_model_len,
+                                   .kv_cache_bytes = options.kv_cache_bytes};
+  auto executor =
+      ChooseKvFormats(**model, flags.kv, executor_options).and_then([&](quality::Formats formats) {
+        executor_options.kv_formats = std::move(formats);
+        return (*model)->CreateExecutor(executor_options);
+      });
   if (!executor) return Fail(executor.error());
   auto engine = Engine::Create(**executor, options);
   if (!engine) return Fail(engine.error());

@@ -6,6 +6,7 @@
 
 #include "base/units.h"
 #include "cli/resources.h"
+#include "quality/assess.h"
 
 namespace kvkeep {
 namespace {
@@ -30,6 +31,14 @@ std::vector<Argument> ModelArguments(ServeFlags& flags) {
       {"--kv-cache-memory", ByteSizeValue{&flags.kv_cache_bytes},
        "Memory for the KV cache, such as 512MiB or 2GB (default: half of what the weights "
        "leave, up to 4GiB)"},
+      {"--kv-cache-dtype", &flags.kv.dtype,
+       fmt::format("How KV is stored: fit, {}. auto is f16, and the rest are lossy; fit is the "
+                   "smallest, layer by layer, within --kv-max-kl",
+                   kKvFormatSyntax)},
+      MaxKlArgument(flags.kv.max_kl,
+                    fmt::format("The most KL divergence from f16 that KV may cause (default: {} "
+                                "for fit; other settings are refused above {})",
+                                quality::kDefaultFitKl, quality::kWreckingKl)),
       {"--max-model-len", IntegerValue{&flags.max_model_len, 2, INT32_MAX},
        "The most tokens in a prompt and its reply (default: the model's context)"},
       {"--max-num-seqs", IntegerValue{&flags.engine.max_num_seqs, 1, 256},
@@ -73,6 +82,7 @@ Status CheckFlags(const ServeFlags& flags) {
   if (!std::has_single_bit(static_cast<uint32_t>(flags.block_tokens))) {
     return Fail(ErrorCode::kInvalidArgument, "--block-size must be 16, 32, 64, 128 or 256");
   }
+  if (Status checked = CheckKvChoice(flags.kv); !checked) return checked;
   const int64_t usable_bytes = UsableMemoryBytes();
   if (flags.kv_cache_bytes &&
       (*flags.kv_cache_bytes < kBlockAlignmentBytes || *flags.kv_cache_bytes > usable_bytes)) {

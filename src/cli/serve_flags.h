@@ -10,6 +10,7 @@
 
 #include "cli/admission_flags.h"
 #include "cli/command.h"
+#include "cli/kv_choice.h"
 #include "cli/listen_flags.h"
 #include "cli/tier_flags.h"
 #include "kernels/numerics.h"
@@ -28,6 +29,7 @@ struct ServeFlags {
   std::string request_log;
   std::chrono::milliseconds max_step_time = std::chrono::minutes(5);
   std::optional<int64_t> kv_cache_bytes;
+  KvChoice kv;
   int32_t max_model_len = 0;
   int32_t block_tokens = kDefaultBlockTokens;
   int32_t threads = 0;

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <new>
 
 #include "llama/file_digest.h"
@@ -57,6 +58,12 @@ int32_t Model::trained_context() const {
 }
 
 int64_t Model::weight_bytes() const { return llama_model_size(parts_->prepared.model.get()); }
+
+bool Model::expands_latent() const {
+  const PreparedModel& prepared = parts_->prepared;
+  return ArchitectureValue(prepared.model.get(), "attention.kv_lora_rank").value_or("0") != "0" &&
+         std::ranges::none_of(prepared.survey.layers, &LayerShape::value_in_key);
+}
 
 int64_t Model::working_bytes() const { return parts_->working_bytes; }
 

@@ -36,6 +36,8 @@ class Model {
   const Vocabulary& vocabulary() const;
   int32_t trained_context() const;  // In tokens.
   int64_t weight_bytes() const;
+  // Whether it has latent attention, but a graph that stores each head's keys and values.
+  bool expands_latent() const;
   // What the newest executor has reserved besides weights and KV: a step's tensors, logits and
   // scratch. Only the part that steps touch becomes resident.
   int64_t working_bytes() const;

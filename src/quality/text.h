@@ -10,7 +10,7 @@
 
 namespace kvkeep::quality {
 
-// Short passages of many kinds, about 4,500 tokens in all. Nothing is calibrated on it.
+// Short passages of many kinds, about 4,800 tokens in all. Nothing is calibrated on it.
 std::string_view BuiltinText();
 
 struct Text {

@@ -50,7 +50,8 @@ class AgreementTest : public ModelTest {};
 
 TEST_P(AgreementTest, LogitsAgreeWithStockLlamaCpp) {
   // Where ggml rounds activations to 8 bits, small differences flip roundings and so grow.
-  const std::set<std::string> quantized = {"llama-q8_0", "llama-k-quants", "gpt-oss", "Q8_0"};
+  const std::set<std::string> quantized = {"llama-q8_0", "llama-k-quants", "gpt-oss",
+                                           "deepseek2-q8_0", "Q8_0"};
   const double tolerance = quantized.contains(GetParam()) ? 0.08 : 0.01;
   const auto executor = Must(model->CreateExecutor(kRoomyOptions));
   const bool is_small = model->weight_bytes() < 10'000'000;
@@ -82,6 +83,21 @@ TEST(RopeFactorsTest, FollowTheServedContextAndNotTheStep) {
   EXPECT_LT(RelativeError(RunInChunks(*small_cache, tokens, 9), with_short), 0.01);
   EXPECT_NE(long_context->info().identity, short_context->info().identity);
   EXPECT_EQ(small_cache->info().identity, short_context->info().identity);
+}
+
+TEST(RopeFactorsTest, AgreeWithStockLlamaCppBeyondTheOriginalContext) {
+  constexpr int32_t kChunkTokens = 64;
+  const auto model = Must(Model::Load(ModelPath("phi3")));
+  const std::vector<Token> tokens = SomeTokens(1536, 1);
+  const auto beyond = [](std::vector<Logits> logits) {
+    logits.erase(logits.begin(), logits.begin() + 1024 / kChunkTokens);
+    return logits;
+  };
+  const auto executor = Must(model->CreateExecutor(
+      {.max_step_tokens = kChunkTokens, .kv_cache_bytes = kRoomyOptions.kv_cache_bytes}));
+  EXPECT_LT(RelativeError(beyond(RunInChunks(*executor, tokens, kChunkTokens)),
+                          beyond(StockLogits(ModelPath("phi3"), 8192, tokens, kChunkTokens))),
+            0.01);
 }
 
 }  // namespace

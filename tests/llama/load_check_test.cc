@@ -2,6 +2,8 @@
 // calls through the wrappers below.
 #include <gmock/gmock.h>
 
+#include <set>
+
 #include "kernels/attention.h"
 #include "kernels/product.h"
 #include "llama/test_models.h"
@@ -35,6 +37,7 @@ enum class Fault {
 };
 
 Fault fault = Fault::kNone;
+std::set<const std::byte*>* multiplied = nullptr;  // If set, gets each matrix of a tuned product.
 
 std::string ErrorWith(Fault injected, const std::string& name) {
   const auto model = Must(Model::Load(ModelPath(name)));
@@ -71,9 +74,35 @@ TEST(LoadCheckTest, RefusesAKernelThatIsWrongOnlyForLongBatches) {
   EXPECT_THAT(ErrorWith(Fault::kLongAttention, "llama"), HasSubstr("self-test"));
 }
 
+size_t MatricesOnTunedKernels(const std::string& name) {
+  const auto model = Must(Model::Load(ModelPath(name)));
+  const auto executor = Must(model->CreateExecutor(kRoomyOptions));
+  std::set<const std::byte*> matrices;
+  multiplied = &matrices;
+  // Single tokens too, since the last layer's experts see only those whose logits are wanted.
+  RunInChunks(*executor, SomeTokens(60, 1), 1);
+  multiplied = nullptr;
+  return matrices.size();
+}
+
+TEST(TunedKernelsTest, RunEveryExpertAndEveryHeadOfLatentAttention) {
+  constexpr int kOutput = 1;
+  constexpr int kFeedForward = 3;
+  constexpr int kExperts = 1 + 4 * kFeedForward;  // With the router.
+  constexpr int kLatentAttention = 4 + 2 * 4;     // Two matrices for each of four heads.
+  EXPECT_EQ(MatricesOnTunedKernels("qwen3moe"), kOutput + 2 * (4 + kExperts));
+  for (const char* name : {"deepseek2", "deepseek2-q8_0"}) {
+    EXPECT_EQ(MatricesOnTunedKernels(name),
+              kOutput + 2 * (kLatentAttention + kFeedForward) + kExperts);
+  }
+  EXPECT_EQ(MatricesOnTunedKernels("gpt-oss"),
+            2);  // Q4_0 has no tuned kernel; its routers are F32.
+}
+
 }  // namespace
 
 void FaultyMultiply(const Product& product, std::span<std::byte> scratch, Worker worker) {
+  if (multiplied != nullptr) multiplied->insert(product.weights.data);
   Product changed = product;
   if (fault == Fault::kLastTokenLost && product.tokens > 1) --changed.tokens;
   if (fault == Fault::kLongProduct && product.tokens > 48) --changed.tokens;

@@ -38,6 +38,7 @@ def with_tokenizer(**stages):
     ("normalizer", "pre_tokenizer", "name"),
     [
         (None, BYTE_LEVEL, "gpt-2"),
+        (None, {"type": "ByteLevel", "add_prefix_space": False}, "gpt-2"),
         (None, sequence({"type": "Digits", "individual_digits": True}, BYTE_LEVEL), "smollm"),
         (None, split(LLAMA3_PATTERN), "llama-bpe"),
         ({"type": "NFC"}, split(LLAMA3_PATTERN.replace("{1,3}", "")), "qwen2"),

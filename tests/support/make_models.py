@@ -254,7 +254,8 @@ def grok(model):
         model.experts(layer)
 
 
-def deepseek2(model):
+def deepseek2(model, *, absorbed=True):
+    """Older files have one matrix that expands the latent, which llama.cpp does not absorb."""
     latent, rope = 64, 16
     model.use_experts()
     model.writer.add_leading_dense_block_count(1)
@@ -263,11 +264,12 @@ def deepseek2(model):
     model.writer.add_q_lora_rank(latent)
     model.writer.add_kv_lora_rank(latent)
     model.writer.add_rope_dimension_count(rope)
-    model.writer.add_key_length(latent + rope)
-    model.writer.add_value_length(latent)
-    model.writer.add_key_length_mla(HEAD_SIZE + rope)
-    model.writer.add_value_length_mla(HEAD_SIZE)
-    layers = model.begin(kv_heads=1)
+    model.writer.add_key_length((latent if absorbed else HEAD_SIZE) + rope)
+    model.writer.add_value_length(latent if absorbed else HEAD_SIZE)
+    if absorbed:
+        model.writer.add_key_length_mla(HEAD_SIZE + rope)
+        model.writer.add_value_length_mla(HEAD_SIZE)
+    layers = model.begin(kv_heads=1 if absorbed else HEADS)
     for layer in layers:
         model.norm(layer + "attn_norm")
         model.norm(layer + "attn_q_a_norm", latent)
@@ -275,8 +277,11 @@ def deepseek2(model):
         model.matrix(layer + "attn_q_a", latent, model.width)
         model.matrix(layer + "attn_q_b", HEADS * (HEAD_SIZE + rope), latent)
         model.matrix(layer + "attn_kv_a_mqa", latent + rope, model.width)
-        model.matrix(layer + "attn_k_b", HEADS, latent, HEAD_SIZE)
-        model.matrix(layer + "attn_v_b", HEADS, HEAD_SIZE, latent)
+        if absorbed:
+            model.matrix(layer + "attn_k_b", HEADS, latent, HEAD_SIZE)
+            model.matrix(layer + "attn_v_b", HEADS, HEAD_SIZE, latent)
+        else:
+            model.matrix(layer + "attn_kv_b", 2 * HEADS * HEAD_SIZE, latent)
         model.matrix(layer + "attn_output", model.width, HEADS * HEAD_SIZE, gain=3)
         model.norm(layer + "ffn_norm")
     model.feed_forward(layers[0])
@@ -339,6 +344,8 @@ MODELS: dict[str, tuple[str, Callable, dict]] = {
     "gpt-oss": ("gpt-oss", gpt_oss, {"types": [Type.Q4_0]}),
     "llama4": ("llama4", llama4, {}),
     "deepseek2": ("deepseek2", deepseek2, {}),
+    "deepseek2-q8_0": ("deepseek2", deepseek2, {"types": [Type.Q8_0]}),
+    "deepseek2-expanded": ("deepseek2", partial(deepseek2, absorbed=False), {}),
     "grok": ("grok", grok, {}),
     "mamba": ("mamba", mamba, {}),
     "lfm2": ("lfm2", lfm2, {}),

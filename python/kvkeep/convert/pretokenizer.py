@@ -48,6 +48,8 @@ _UNPREFIXED = Scheme("default", sentencepiece=True)
 # The normalizer's steps followed by the pre-tokenizer's.
 _KNOWN: list[tuple[list[Step], Scheme]] = [
     ([_byte_level(use_regex=True)], Scheme("gpt-2")),
+    # GPT-2's own file is older than `use_regex`, which is true if absent.
+    ([{"type": "ByteLevel", "add_prefix_space": False}], Scheme("gpt-2")),
     ([_EACH_DIGIT, _byte_level(use_regex=True)], Scheme("smollm")),
     (_split_words(r"\p{N}{1,3}"), Scheme("llama-bpe")),
     (_split_words(r"\p{N}"), Scheme("qwen2")),
