@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "kvkeep/admission.h"
+#include "kvkeep/context_bound.h"
 #include "kvkeep/executor.h"
 #include "kvkeep/explanation.h"
 #include "kvkeep/request.h"
@@ -44,6 +45,7 @@ struct EngineOptions {
   std::string numerics_id;
   // Hears what an operator should know, such as a tier's faults. Called from any thread.
   std::function<void(std::string_view)> on_notice;
+  ContextBound context_bound;  // For requests that have none of their own.
 };
 
 struct EngineStats {
@@ -88,6 +90,8 @@ class Engine {
 
   // The served context: the model's, or what one request can hold in the cache if that is less.
   int32_t max_model_len() const;
+  // The same under another bound than the engine's. 0 if the bound is not valid.
+  int32_t max_model_len(const ContextBound& bound) const;
 
   // As given, but for those that were capped.
   const EngineOptions& options() const;

@@ -16,7 +16,8 @@
 namespace kvkeep {
 
 // Entry i is the block of positions [i, i + 1) * block_tokens. A null entry is a hole: no query of
-// the step can see those positions. Bytes of positions that are not yet written are arbitrary.
+// the step may see those positions, which under a ContextBound can lie inside a layer's span. Bytes
+// of positions that are not yet written are arbitrary.
 using PageTable = std::span<std::byte* const>;
 
 // One sequence's share of a step. The executor stores keys and values for `tokens` at positions
@@ -39,6 +40,10 @@ struct ModelInfo {
   // Blocks are reused only where both of these are equal.
   std::string identity;     // Covers the weights' content and every setting that changes KV.
   std::string numerics_id;  // Covers the arithmetic: kernel version, instruction set, libraries.
+  // Names the rule of Executor::RateBlocks. Empty if there is none, and then budgets are refused.
+  std::string rating_id;
+  // How long a sequence under a ContextBound may be, where that is more than `max_model_len`.
+  int32_t max_bounded_len = 0;
 };
 
 class Executor {
@@ -51,6 +56,11 @@ class Executor {
   // the next call. After a failure, whatever the step was to write counts as not written.
   virtual Result<std::vector<std::span<const float>>> Execute(
       std::span<const StepSequence> step) = 0;
+
+  // For a budget: how much each block of one sequence is worth keeping, the more the higher. There
+  // is a table for each layer group, and every page is full. Returns a rating for each entry of a
+  // table, which must follow from the pages' contents alone. Logits stay valid.
+  virtual std::vector<float> RateBlocks(std::span<const PageTable> /*page_tables*/) { return {}; }
 };
 
 }  // namespace kvkeep

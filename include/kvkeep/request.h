@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "kvkeep/context_bound.h"
 #include "kvkeep/token.h"
 
 namespace kvkeep {
@@ -36,6 +37,8 @@ struct Outcome {
   int32_t completion_tokens = 0;
   int32_t preemptions = 0;
   std::string error;  // With kFailed.
+  // Under a bound, the tokens that the last step no longer saw. A hit does not change it.
+  std::optional<int32_t> dropped_tokens;
 };
 
 // Follows a request. It is called on the engine's thread, between steps, so it must not block. It
@@ -106,6 +109,12 @@ struct Request {
   // Further replies to the same prompt, which is computed and stored once. Each ends by itself.
   std::vector<std::unique_ptr<Decoder>> forks;
   std::unique_ptr<BeamDecoder> beam_decoder;
+
+  // Takes the place of the engine's, whole.
+  std::optional<ContextBound> context_bound;
+  // Positions at which later prompts are likely to part from this one, such as the end of its
+  // system prompt. Layers that see only recent tokens keep cached what a hit there needs.
+  std::vector<int32_t> resume_points;
 };
 
 }  // namespace kvkeep

@@ -35,10 +35,17 @@ Digest ChainKey(const Digest& parent, std::span<const Token> tokens) {
   return Hasher().Add("parent", parent).Add("tokens", std::as_bytes(tokens)).Finish();
 }
 
+Digest ParentKey(const Digest& root_key, std::span<const Digest> keys, int32_t index,
+                 const DropSchedule& schedule) {
+  if (index == 0) return root_key;
+  const bool follows_first_drop = index * schedule.block_tokens() == schedule.PositionOf(0);
+  return follows_first_drop ? schedule.Mark(keys[index - 1]) : keys[index - 1];
+}
+
 void ExtendChain(const Digest& root_key, std::span<const Token> tokens, int32_t block_tokens,
-                 std::vector<Digest>& keys) {
+                 std::vector<Digest>& keys, const DropSchedule& schedule) {
   for (size_t index = keys.size(); index < tokens.size() / block_tokens; ++index) {
-    keys.push_back(ChainKey(keys.empty() ? root_key : keys.back(),
+    keys.push_back(ChainKey(ParentKey(root_key, keys, static_cast<int32_t>(index), schedule),
                             tokens.subspan(index * block_tokens, block_tokens)));
   }
 }

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cache/block.h"
+#include "cache/drop_schedule.h"
 #include "kvkeep/layout.h"
 #include "kvkeep/token.h"
 
@@ -22,9 +23,14 @@ Digest RootKey(const Digest& model_key, const Digest& tenant_key, std::string_vi
 // Names `tokens` where they follow all that `parent` covers.
 Digest ChainKey(const Digest& parent, std::span<const Token> tokens);
 
+// What block `index` follows, given the keys of those before it. The first block that is computed
+// after a drop also follows the schedule, so only the blocks before it are shared with everyone.
+Digest ParentKey(const Digest& root_key, std::span<const Digest> keys, int32_t index,
+                 const DropSchedule& schedule);
+
 // ChainKey of each full block of `tokens` that `keys` does not cover yet.
 void ExtendChain(const Digest& root_key, std::span<const Token> tokens, int32_t block_tokens,
-                 std::vector<Digest>& keys);
+                 std::vector<Digest>& keys, const DropSchedule& schedule = {});
 
 // Names one layer group's block of the tokens that `chain_key` ends with.
 BlockKey GroupKey(Digest chain_key, int32_t group);

@@ -106,6 +106,10 @@ void BlockPool::Trim(Instant cutoff) {
   }
 }
 
+void BlockPool::EvictIfCached(BlockId id) {
+  if (holders(id) == 0) Unpublish(id, /*evicted=*/true);
+}
+
 std::optional<BlockId> BlockPool::Find(const BlockKey& key) const {
   const auto entry = index_.find(key);
   return entry == index_.end() ? std::nullopt : std::optional(entry->second);

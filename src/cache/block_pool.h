@@ -89,6 +89,9 @@ class BlockPool {
   // whose cached blocks are over its quota.
   void Trim(Instant cutoff);
 
+  // Of a block that has a key. Does nothing while it is held.
+  void EvictIfCached(BlockId id);
+
   std::optional<BlockId> Find(const BlockKey& key) const;
   BlockLease Acquire(BlockId id);
 

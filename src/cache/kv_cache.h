@@ -3,11 +3,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "cache/block_memory.h"
 #include "cache/block_pool.h"
+#include "cache/drop_memo.h"
 #include "kvkeep/layout.h"
 
 namespace kvkeep {
@@ -31,8 +34,15 @@ inline std::vector<int64_t> SizeClassBytes(const Layout& layout) {
   return bytes;
 }
 
+// Entry i holds positions [i, i + 1) * block_tokens. An empty lease is a hole: the group's span no
+// longer sees the block, or it was dropped.
+using BlockTable = std::vector<BlockLease>;
+
 class KvCache {
  public:
+  // Executor::RateBlocks, for a sequence's tables.
+  using Rater = std::function<std::vector<float>(std::span<const BlockTable>)>;
+
   KvCache(Layout layout, int64_t capacity_bytes, BlockMemory& memory)
       : layout_(std::move(layout)), pool_(SizeClassBytes(layout_), capacity_bytes, memory) {}
 
@@ -40,9 +50,16 @@ class KvCache {
   BlockPool& pool() { return pool_; }
   const BlockPool& pool() const { return pool_; }
 
+  // Only budgets need these.
+  const Rater& rater() const { return rater_; }
+  void set_rater(Rater rater) { rater_ = std::move(rater); }
+  DropMemo& drop_memo() { return drop_memo_; }
+
  private:
   Layout layout_;
   BlockPool pool_;
+  Rater rater_;
+  DropMemo drop_memo_;
 };
 
 }  // namespace kvkeep

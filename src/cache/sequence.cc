@@ -7,13 +7,33 @@
 #include "cache/block_keys.h"
 
 namespace kvkeep {
+namespace {
 
-Sequence::Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<Token> tokens)
+// The first position whose query no longer sees `position`.
+int32_t FirstBlindTo(const AttentionSpan& span, int32_t position) {
+  if (span.kind == AttentionSpan::Kind::kFull) return kNever;
+  const int64_t from =
+      span.kind == AttentionSpan::Kind::kSliding ? position : span.FirstVisible(position);
+  return static_cast<int32_t>(std::min<int64_t>(from + span.tokens, kNever));
+}
+
+}  // namespace
+
+Sequence::Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<Token> tokens,
+                   const DropSchedule& schedule)
     : cache_(&cache),
       scope_(scope),
       tokens_(std::move(tokens)),
-      tables_(cache.layout().groups().size()) {
+      tables_(cache.layout().groups().size()),
+      drops_(schedule),
+      left_behind_(cache.layout(), cache.pool()) {
   ExtendKeys();
+  RecallDrops();
+  AddResumePoint(num_tokens());
+}
+
+int32_t Sequence::StepEnd() const {
+  return std::min(num_tokens(), drop_schedule().NextDropAfter(num_computed_tokens_));
 }
 
 int32_t Sequence::num_reusable_blocks() const {
@@ -26,19 +46,26 @@ void Sequence::Append(Token token) {
 }
 
 int32_t Sequence::LongestPrefix(const std::function<bool(const BlockKey&)>& has) const {
+  return LongestPrefixUpTo(drops_.known_until(), has);
+}
+
+int32_t Sequence::LongestPrefixInStages(const std::function<bool(const BlockKey&)>& has) const {
+  return LongestPrefixUpTo(kNever, has);
+}
+
+int32_t Sequence::LongestPrefixUpTo(int32_t position,
+                                    const std::function<bool(const BlockKey&)>& has) const {
   if (num_remaining_tokens() <= 1) return 0;
-  const int32_t end = num_reusable_blocks() + (tail_key_ ? 1 : 0);
-  std::vector<int32_t> last_miss(num_groups(), -1);
+  const int32_t end =
+      std::min(num_reusable_blocks() + (tail_key_ ? 1 : 0), position / block_tokens());
+  int32_t past_misses = 0;  // The first position that sees none of the missing blocks.
   int32_t longest = 0;
   for (int32_t index = num_computed_tokens_ / block_tokens(); index < end; ++index) {
-    bool usable = true;
     for (int32_t group = 0; group < num_groups(); ++group) {
-      if (!has(KeyOf(group, index))) last_miss[group] = index;
-      // No prefix gets past a miss that even the longest one would see.
-      if (last_miss[group] >= FirstVisibleBlock(group, PrefixTokens(end))) return longest;
-      usable &= last_miss[group] < FirstVisibleBlock(group, PrefixTokens(index + 1));
+      if (!has(KeyOf(group, index))) past_misses = std::max(past_misses, ViewOf(group, index).end);
+      if (past_misses > PrefixTokens(end)) return longest;
     }
-    if (usable) longest = index + 1;
+    if (past_misses <= PrefixTokens(index + 1)) longest = index + 1;
   }
   return longest;
 }
@@ -55,28 +82,20 @@ int32_t Sequence::PrefixTokens(int32_t prefix_blocks) const {
 void Sequence::ForEachNeededBlock(int32_t prefix_blocks, const BlockVisitor& visit) const {
   for (int32_t index = num_computed_tokens_ / block_tokens(); index < prefix_blocks; ++index) {
     for (int32_t group = 0; group < num_groups(); ++group) {
-      if (index < FirstVisibleBlock(group, PrefixTokens(prefix_blocks))) continue;
+      if (ViewOf(group, index).end <= PrefixTokens(prefix_blocks)) continue;
       visit(group, index, KeyOf(group, index));
     }
   }
 }
 
 void Sequence::AdoptCachedPrefix() {
-  const int32_t prefix_blocks = LongestCachedPrefix();
-  if (prefix_blocks == 0) return;
-  BlockPool& pool = cache_->pool();
-  for (BlockTable& table : tables_) {
-    table.resize(num_computed_tokens_ / block_tokens());  // Drops a part-filled block.
-    table.resize(prefix_blocks);
-  }
-  ForEachNeededBlock(prefix_blocks, [&](int32_t group, int32_t index, const BlockKey& key) {
-    tables_[group][index] = pool.Acquire(*pool.Find(key));
-  });
-  AdvanceTo(PrefixTokens(prefix_blocks));
+  RecallDrops();
+  if (num_computed_tokens_ == 0) NoteSharedPrefix();
+  while (const int32_t prefix_blocks = LongestCachedPrefix()) Adopt(prefix_blocks);
 }
 
 bool Sequence::Reserve(int32_t count) {
-  KVKEEP_CHECK(count > 0 && count <= num_remaining_tokens());
+  KVKEEP_CHECK(count > 0 && num_computed_tokens_ + count <= StepEnd());
   BlockPool& pool = cache_->pool();
   const Layout& layout = cache_->layout();
   const int32_t first = num_computed_tokens_ / block_tokens();
@@ -93,6 +112,7 @@ bool Sequence::Reserve(int32_t count) {
   }
   if (bytes > pool.available_bytes()) return false;
 
+  left_behind_.MakeRoom(pool, bytes);
   for (int32_t group = 0; group < num_groups(); ++group) {
     BlockTable& table = tables_[group];
     if (continues_block) pool.MakeWritable(table[first]);
@@ -118,6 +138,18 @@ void Sequence::Commit(int32_t count) {
   AdvanceTo(computed);
 }
 
+void Sequence::HoldResumePoints() {
+  BlockPool& pool = cache_->pool();
+  for (int32_t index = 0; scope_ && index < num_computed_tokens_ / block_tokens(); ++index) {
+    for (int32_t group = 0; group < num_groups(); ++group) {
+      BlockLease& lease = tables_[group][index];
+      if (lease || !left_behind_.IsWanted(ViewOf(group, index))) continue;
+      if (const std::optional<BlockId> id = pool.Find(KeyOf(group, index)))
+        lease = pool.Acquire(*id);
+    }
+  }
+}
+
 void Sequence::Release() {
   // Last block first, across groups: eviction follows this order, and a tail is useless without
   // its head.
@@ -125,13 +157,14 @@ void Sequence::Release() {
     for (BlockTable& table : tables_) table.pop_back();
   }
   num_computed_tokens_ = 0;
+  left_behind_.ForgetBlocks();
 }
 
 void Sequence::Suspend() {
   if (scope_ && num_remaining_tokens() == 1 && num_computed_tokens_ % block_tokens() != 0) {
     const int32_t index = num_reusable_blocks();
     tail_key_ =
-        ChainKey(index == 0 ? scope_->root_key : chain_keys_[index - 1],
+        ChainKey(ParentKey(scope_->root_key, chain_keys_, index, drop_schedule()),
                  tokens().first(num_computed_tokens_).last(num_computed_tokens_ % block_tokens()));
     PublishBlock(index);
   }
@@ -141,6 +174,7 @@ void Sequence::Suspend() {
 void Sequence::Rewind(int32_t num_tokens) {
   Release();
   tokens_.resize(num_tokens);
+  drops_.Rewind(num_tokens);
   chain_keys_.resize(std::min<size_t>(chain_keys_.size(), num_tokens / block_tokens()));
   tail_key_.reset();
 }
@@ -156,6 +190,8 @@ Sequence Sequence::Fork() const {
   fork.tokens_ = tokens_;
   fork.chain_keys_ = chain_keys_;
   fork.num_computed_tokens_ = num_computed_tokens_;
+  fork.drops_ = drops_;
+  fork.left_behind_ = left_behind_;
   const int32_t blocks = cache_->layout().BlocksFor(num_computed_tokens_);
   for (int32_t group = 0; group < num_groups(); ++group) {
     for (int32_t index = 0; index < blocks; ++index) {
@@ -167,6 +203,12 @@ Sequence Sequence::Fork() const {
 
 int32_t Sequence::FirstVisibleBlock(int32_t group, int32_t position) const {
   return cache_->layout().groups()[group].span.FirstVisible(position) / block_tokens();
+}
+
+BlockView Sequence::ViewOf(int32_t group, int32_t index) const {
+  const int32_t begin = index * block_tokens();
+  const AttentionSpan& span = cache_->layout().groups()[group].span;
+  return {begin, std::min(FirstBlindTo(span, begin + block_tokens() - 1), drops_.DroppedAt(index))};
 }
 
 BlockKey Sequence::KeyOf(int32_t group, int32_t index) const {
@@ -181,18 +223,86 @@ void Sequence::PublishBlock(int32_t index) {
 }
 
 void Sequence::ExtendKeys() {
-  if (scope_) ExtendChain(scope_->root_key, tokens_, block_tokens(), chain_keys_);
+  if (scope_) ExtendChain(scope_->root_key, tokens_, block_tokens(), chain_keys_, drop_schedule());
+}
+
+// Where a prompt parts from those that are cached, others will too. Full layers show that place
+// even when the rest lack the blocks for a hit there.
+void Sequence::NoteSharedPrefix() {
+  const std::vector<LayerGroup>& groups = cache_->layout().groups();
+  if (groups.size() == 1 && groups[0].span == AttentionSpan{} && !drop_schedule().drops()) return;
+  const auto full = std::ranges::find(groups, AttentionSpan{}, &LayerGroup::span);
+  int32_t blocks = LongestCachedPrefix();
+  if (full != groups.end()) {
+    const auto group = static_cast<int32_t>(full - groups.begin());
+    while (blocks < num_reusable_blocks() && cache_->pool().Find(KeyOf(group, blocks))) ++blocks;
+  }
+  AddResumePoint(blocks * block_tokens());
+}
+
+void Sequence::Adopt(int32_t prefix_blocks) {
+  BlockPool& pool = cache_->pool();
+  for (BlockTable& table : tables_) {
+    table.resize(num_computed_tokens_ / block_tokens());  // Drops a part-filled block.
+    table.resize(prefix_blocks);
+  }
+  ForEachNeededBlock(prefix_blocks, [&](int32_t group, int32_t index, const BlockKey& key) {
+    tables_[group][index] = pool.Acquire(*pool.Find(key));
+  });
+  AdvanceTo(PrefixTokens(prefix_blocks));
 }
 
 void Sequence::AdvanceTo(int32_t num_computed_tokens) {
+  const int32_t from = std::exchange(num_computed_tokens_, num_computed_tokens);
   for (int32_t group = 0; group < num_groups(); ++group) {
-    const int32_t was_first = FirstVisibleBlock(group, num_computed_tokens_);
-    for (int32_t index = FirstVisibleBlock(group, num_computed_tokens); index > was_first;
-         --index) {
-      tables_[group][index - 1].Reset();
+    const int32_t end = FirstVisibleBlock(group, num_computed_tokens);
+    for (int32_t index = FirstVisibleBlock(group, from); index < end; ++index) LetGo(group, index);
+  }
+  const DropSchedule& schedule = drop_schedule();
+  for (int32_t drop = schedule.DropsBy(from); drop < schedule.DropsBy(num_computed_tokens);
+       ++drop) {
+    if (drops_.known_until() == schedule.PositionOf(drop)) ChooseDrop();
+    for (const int32_t index : drops_.BlocksOf(drop)) {
+      for (int32_t group = 0; group < num_groups(); ++group) LetGo(group, index);
     }
   }
-  num_computed_tokens_ = num_computed_tokens;
+}
+
+void Sequence::LetGo(int32_t group, int32_t index) {
+  BlockLease& lease = tables_[group][index];
+  if (lease && scope_) {
+    left_behind_.Add(KeyOf(group, index), cache_->pool().bytes(lease.id()), ViewOf(group, index));
+  }
+  lease.Reset();
+}
+
+Digest Sequence::NextDropKey() const {
+  return drop_schedule().Mark(chain_keys_[drops_.known_until() / block_tokens() - 1]);
+}
+
+// Learns, of the drops among the known tokens, those that need no look at any block.
+void Sequence::RecallDrops() {
+  while (drops_.known_until() <= num_tokens()) {
+    if (!drop_schedule().chooses()) {
+      drops_.Add(drops_.Oldest());
+      continue;
+    }
+    if (!scope_) return;
+    const std::span<const int32_t> blocks = cache_->drop_memo().Find(NextDropKey());
+    if (blocks.empty()) return;
+    drops_.Add(blocks);
+  }
+}
+
+// The sequence has come to its first unknown drop, and holds what that chooses from.
+void Sequence::ChooseDrop() {
+  RecallDrops();
+  if (drops_.known_until() > num_computed_tokens_) return;
+  KVKEEP_CHECK(drops_.known_until() == num_computed_tokens_);
+  const std::vector<int32_t> blocks = drops_.LowestRated(cache_->rater()(tables_));
+  if (scope_) cache_->drop_memo().Add(NextDropKey(), scope_->owner.id, blocks);
+  drops_.Add(blocks);
+  RecallDrops();
 }
 
 }  // namespace kvkeep

@@ -10,14 +10,12 @@
 #include <vector>
 
 #include "cache/block_pool.h"
+#include "cache/drop_record.h"
 #include "cache/kv_cache.h"
+#include "cache/left_behind.h"
 #include "kvkeep/token.h"
 
 namespace kvkeep {
-
-// Entry i holds positions [i, i + 1) * block_tokens. An empty lease is a hole, which the group's
-// span no longer sees.
-using BlockTable = std::vector<BlockLease>;
 
 // Sequences share blocks only within one scope.
 struct CacheScope {
@@ -30,7 +28,8 @@ class Sequence {
   using BlockVisitor = std::function<void(int32_t group, int32_t index, const BlockKey&)>;
 
   // Without a scope the sequence neither reuses blocks nor leaves any behind.
-  Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<Token> tokens);
+  Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<Token> tokens,
+           const DropSchedule& schedule = {});
   Sequence(Sequence&&) = default;
   Sequence& operator=(Sequence&&) = delete;
   ~Sequence() { Release(); }
@@ -39,6 +38,11 @@ class Sequence {
   int32_t num_tokens() const { return static_cast<int32_t>(tokens_.size()); }
   int32_t num_computed_tokens() const { return num_computed_tokens_; }
   int32_t num_remaining_tokens() const { return num_tokens() - num_computed_tokens_; }
+
+  const DropSchedule& drop_schedule() const { return drops_.schedule(); }
+
+  // How far one step may take the sequence: to its end, or to its next drop.
+  int32_t StepEnd() const;
 
   // All groups' tables have num_blocks() entries.
   const std::vector<BlockTable>& block_tables() const { return tables_; }
@@ -58,17 +62,20 @@ class Sequence {
   void Append(Token token);
 
   // The longest prefix, in blocks, that the sequence could continue from if it had every block that
-  // `has` accepts. Each group needs only the blocks that its span sees from there. Returns 0 if no
-  // such prefix is beyond what is computed.
+  // `has` accepts. Each group needs only the blocks that it still sees from there. Returns 0 if no
+  // such prefix is beyond what is computed. It ends at the first drop whose choice is not known.
   int32_t LongestPrefix(const std::function<bool(const BlockKey&)>& has) const;
   int32_t LongestCachedPrefix() const;
+
+  // The same, but it goes on past such drops while it has all that they may choose from.
+  int32_t LongestPrefixInStages(const std::function<bool(const BlockKey&)>& has) const;
 
   int32_t PrefixTokens(int32_t prefix_blocks) const;
 
   // Visits the blocks that continuing from `prefix_blocks` needs, and that the sequence lacks.
   void ForEachNeededBlock(int32_t prefix_blocks, const BlockVisitor& visit) const;
 
-  // Jumps to LongestCachedPrefix(), if there is one.
+  // Jumps to LongestCachedPrefix() for as long as there is one.
   void AdoptCachedPrefix();
 
   // Gets writable blocks for the next `count` tokens, or changes nothing and returns false.
@@ -79,6 +86,13 @@ class Sequence {
 
   // The next `count` tokens are computed: publishes full blocks, and lets go of unseen ones.
   void Commit(int32_t count);
+
+  // A later prompt is likely to part from this one at `position`.
+  void AddResumePoint(int32_t position) { left_behind_.AddResumePoint(position); }
+
+  // Takes back the cached blocks that are in view at resume points, so that they are released with
+  // the rest, and last as long. Only Release may follow.
+  void HoldResumePoints();
 
   // Lets go of every block, and starts again from no computed tokens.
   void Release();
@@ -100,10 +114,19 @@ class Sequence {
   int32_t block_tokens() const { return cache_->layout().block_tokens(); }
   int32_t num_groups() const { return static_cast<int32_t>(tables_.size()); }
   int32_t FirstVisibleBlock(int32_t group, int32_t position) const;
+  int32_t LongestPrefixUpTo(int32_t position,
+                            const std::function<bool(const BlockKey&)>& has) const;
+  BlockView ViewOf(int32_t group, int32_t index) const;
   BlockKey KeyOf(int32_t group, int32_t index) const;
   void PublishBlock(int32_t index);
   void ExtendKeys();
+  void NoteSharedPrefix();
+  void Adopt(int32_t prefix_blocks);
   void AdvanceTo(int32_t num_computed_tokens);
+  void LetGo(int32_t group, int32_t index);
+  Digest NextDropKey() const;
+  void RecallDrops();
+  void ChooseDrop();
 
   KvCache* cache_;
   std::optional<CacheScope> scope_;
@@ -112,6 +135,8 @@ class Sequence {
   std::optional<Digest> tail_key_;
   std::vector<BlockTable> tables_;  // [layer group]
   int32_t num_computed_tokens_ = 0;
+  DropRecord drops_;
+  LeftBehind left_behind_;
 };
 
 }  // namespace kvkeep

@@ -6,6 +6,7 @@
 #include <numeric>
 #include <utility>
 
+#include "engine/bound_rules.h"
 #include "engine/factory.h"
 #include "engine/loop.h"
 
@@ -68,7 +69,9 @@ Status CheckDecoders(const Request& request, int32_t max_num_seqs) {
   return {};
 }
 
-Status CheckRequest(const Request& request, int32_t max_model_len, int32_t vocab_size) {
+Status CheckRequest(const Request& request, const BoundRules& bounds, int32_t vocab_size) {
+  if (Status valid = bounds.Check(request.context_bound); !valid) return valid;
+  const int32_t max_model_len = bounds.MaxModelLen(request.context_bound);
   if (request.max_tokens < 1) {
     return Fail(ErrorCode::kInvalidArgument, "max_tokens must be at least 1.", "max_tokens");
   }
@@ -119,8 +122,9 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
   served.max_num_seqs =
       std::min({options.max_num_seqs, info.max_step_sequences, served.max_num_batched_tokens});
 
-  const int32_t max_model_len = info.layout.LongestSequence(
-      options.kv_cache_bytes, served.max_num_batched_tokens, info.max_model_len);
+  const BoundRules bounds(info, served);
+  if (Status valid = bounds.Check(std::nullopt); !valid) return Fail(valid.error());
+  const int32_t max_model_len = bounds.MaxModelLen(std::nullopt);
   if (max_model_len == 0) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("a KV cache of {} bytes is too small: one block of {} tokens takes {}",
@@ -148,20 +152,24 @@ Engine::~Engine() = default;
 
 int32_t Engine::max_model_len() const { return loop_->max_model_len(); }
 
+int32_t Engine::max_model_len(const ContextBound& bound) const {
+  return loop_->bounds().Check(bound) ? loop_->bounds().MaxModelLen(bound) : 0;
+}
+
 const EngineOptions& Engine::options() const { return loop_->options(); }
 
 const Layout& Engine::layout() const { return loop_->layout(); }
 
 Result<RequestId> Engine::Submit(Request request) {
   const Status valid = CheckDecoders(request, options().max_num_seqs).and_then([&] {
-    return CheckRequest(request, loop_->max_model_len(), loop_->vocab_size());
+    return CheckRequest(request, loop_->bounds(), loop_->vocab_size());
   });
   if (!valid) return Fail(valid.error());
   return loop_->Submit(std::move(request));
 }
 
 Status Engine::Explain(Request request, std::function<void(const Explanation&)> done) {
-  return CheckRequest(request, loop_->max_model_len(), loop_->vocab_size()).and_then([&] {
+  return CheckRequest(request, loop_->bounds(), loop_->vocab_size()).and_then([&] {
     return loop_->Explain(std::move(request), std::move(done));
   });
 }

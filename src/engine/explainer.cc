@@ -78,7 +78,7 @@ Explanation Explainer::Explain(const Sequence& sequence, const Lookup& lookup) c
   const std::vector<std::string> tiers = tiering_.Names();
   // Each key is located once, as a store may evict a block at any moment.
   std::unordered_map<BlockKey, size_t, DigestHash> located;
-  const int32_t blocks = sequence.LongestPrefix([&](const BlockKey& key) {
+  const int32_t blocks = sequence.LongestPrefixInStages([&](const BlockKey& key) {
     const std::optional<size_t> tier = tiering_.Peek(key, lookup);
     if (tier) located.emplace(key, *tier);
     return tier.has_value();

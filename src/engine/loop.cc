@@ -22,6 +22,7 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max
       options_(options),
       vocab_size_(executor.info().vocab_size),
       max_model_len_(max_model_len),
+      bounds_(executor.info(), options),
       mailbox_(kMaxSurplusArrivals + options.admission.max_waiting_requests),
       pages_(std::move(arena)),
       cache_(executor.info().layout, options.kv_cache_bytes, pages_),
@@ -41,6 +42,9 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max
                                     std::mem_fn(&RequestListener::Admitted));
                               },
                           .on_preempt = [this](Job& job) { tiering_.OnPreempted(job); }}) {
+  cache_.set_rater([this](std::span<const BlockTable> tables) {
+    return executor_.RateBlocks(StepViews().BuildTables(tables, cache_.pool(), pages_));
+  });
   Report();
 }
 
@@ -144,7 +148,8 @@ void Engine::Loop::Add(Mailbox::Arrival arrival) {
   tiering_.lookups().Finish(lookup, now_);
   const auto prompt_tokens = static_cast<int32_t>(request.prompt.size());
   const auto replies = static_cast<int32_t>(1 + request.forks.size());
-  const JobShape shape{.max_tokens = std::min(request.max_tokens, max_model_len_ - prompt_tokens),
+  const int32_t room_tokens = bounds_.MaxModelLen(request.context_bound) - prompt_tokens;
+  const JobShape shape{.max_tokens = std::min(request.max_tokens, room_tokens),
                        .width = request.beam_decoder ? request.beam_decoder->width()
                                                      : std::min(replies, options_.max_num_seqs),
                        .needs_width = request.beam_decoder != nullptr};
@@ -162,8 +167,10 @@ void Engine::Loop::Add(Mailbox::Arrival arrival) {
 }
 
 Sequence Engine::Loop::MakeSequence(Request& request, const Lookup& lookup) {
-  return {cache_, tiering_.lookups().ScopeOf(lookup, request.cache_salt),
-          std::move(request.prompt)};
+  Sequence sequence(cache_, tiering_.lookups().ScopeOf(lookup, request.cache_salt),
+                    std::move(request.prompt), bounds_.ScheduleOf(request.context_bound));
+  for (const int32_t position : request.resume_points) sequence.AddResumePoint(position);
+  return sequence;
 }
 
 void Engine::Loop::Retire(const Owner& owner) {
@@ -246,7 +253,8 @@ void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
                                 .restored_tokens = tiering_.RestoredTokens(job),
                                 .completion_tokens = job.generated_tokens(),
                                 .preemptions = job.preemptions(),
-                                .error = std::move(error)});
+                                .error = std::move(error),
+                                .dropped_tokens = job.DroppedTokens()});
   explainer_.OnEnded(job, now_);
   tiering_.Remove(job);
   scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cache/kv_cache.h"
+#include "engine/bound_rules.h"
 #include "engine/client.h"
 #include "engine/explainer.h"
 #include "engine/mailbox.h"
@@ -40,6 +41,7 @@ class Engine::Loop {
   const Layout& layout() const { return cache_.layout(); }
   int32_t vocab_size() const { return vocab_size_; }
   int32_t max_model_len() const { return max_model_len_; }
+  const BoundRules& bounds() const { return bounds_; }
 
   const BlockPool& pool() const { return cache_.pool(); }
   bool Step(Instant now);
@@ -65,6 +67,7 @@ class Engine::Loop {
   const EngineOptions options_;
   const int32_t vocab_size_;
   const int32_t max_model_len_;
+  const BoundRules bounds_;
   Mailbox mailbox_;
   Pages pages_;
   KvCache cache_;

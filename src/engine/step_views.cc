@@ -24,22 +24,30 @@ std::span<const StepSequence> StepViews::Build(std::span<const Chunk> plan, cons
       const int32_t first = branch.num_computed_tokens();
       sequences_.push_back({.tokens = branch.tokens().subspan(first, chunk.tokens),
                             .first_position = first,
-                            .page_tables = AddTables(branch, pool, pages),
+                            .page_tables = AddTables(branch.block_tables(), pool, pages),
                             .wants_logits = chunk.job->WantsLogitsAfter(chunk.tokens)});
     }
   }
   return sequences_;
 }
 
-std::span<const PageTable> StepViews::AddTables(const Sequence& sequence, const BlockPool& pool,
-                                                const Pages& pages) {
-  for (const BlockTable& table : sequence.block_tables()) {
+std::span<const PageTable> StepViews::BuildTables(std::span<const BlockTable> tables,
+                                                  const BlockPool& pool, const Pages& pages) {
+  blocks_.clear();
+  tables_.clear();
+  blocks_.reserve(tables.size() * tables.front().size());
+  return AddTables(tables, pool, pages);
+}
+
+std::span<const PageTable> StepViews::AddTables(std::span<const BlockTable> tables,
+                                                const BlockPool& pool, const Pages& pages) {
+  for (const BlockTable& table : tables) {
     for (const BlockLease& lease : table) {
       blocks_.push_back(lease ? pages.At(pool.place(lease.id())).data() : nullptr);
     }
     tables_.emplace_back(std::span(blocks_).last(table.size()));
   }
-  return std::span(tables_).last(sequence.block_tables().size());
+  return std::span(tables_).last(tables.size());
 }
 
 }  // namespace kvkeep

@@ -18,8 +18,12 @@ class StepViews {
   std::span<const StepSequence> Build(std::span<const Chunk> plan, const BlockPool& pool,
                                       const Pages& pages);
 
+  // The page tables of one sequence, valid as long.
+  std::span<const PageTable> BuildTables(std::span<const BlockTable> tables, const BlockPool& pool,
+                                         const Pages& pages);
+
  private:
-  std::span<const PageTable> AddTables(const Sequence& sequence, const BlockPool& pool,
+  std::span<const PageTable> AddTables(std::span<const BlockTable> tables, const BlockPool& pool,
                                        const Pages& pages);
 
   std::vector<std::byte*> blocks_;

@@ -26,7 +26,8 @@ struct StepShape {
 //
 // Every decoding job gets its token. The first prefill gets half of what is left, so that it cannot
 // starve, and the rest goes by priority and then to the shortest. Of the jobs that need the same
-// block, only one computes it: the others wait, and find it in the cache a step later.
+// block, only one computes it: the others wait, and find it in the cache a step later. No
+// chunk crosses a drop.
 //
 // Background jobs sit out while an interactive prompt is being computed. Otherwise they prefill in
 // small chunks, so that the next interactive request does not have to wait long for the step to

@@ -1,6 +1,7 @@
 #include "schedule/demand.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace kvkeep {
 
@@ -56,6 +57,27 @@ int32_t DemandModel::ExpectedGrowth(const Job& job) const {
                   job.shape().max_tokens - generated - 1);
 }
 
+int64_t DemandModel::OwnBytes(const Sequence& sequence) const {
+  const BlockPool& pool = cache_.pool();
+  int64_t bytes = 0;
+  for (const BlockTable& table : sequence.block_tables()) {
+    for (const BlockLease& lease : table) {
+      if (lease && pool.holders(lease.id()) == 1) bytes += pool.bytes(lease.id());
+    }
+  }
+  return bytes;
+}
+
+// The most that a bound lets one sequence add to the pool's load. Dropping a shared block frees
+// nothing, so those do not count as held.
+int64_t DemandModel::Headroom(const Job& job) const {
+  const DropSchedule& schedule = job.sequence().drop_schedule();
+  if (!schedule.drops()) return std::numeric_limits<int64_t>::max();
+  return std::max<int64_t>(schedule.PeakBytes(cache_.layout(), kNever, step_tokens_) -
+                               OwnBytes(job.sequence()) - job.loading_bytes().value_or(0),
+                           0);
+}
+
 Demand DemandModel::From(const Job& job, int32_t held_blocks, int64_t adjustment_bytes) const {
   const Layout& layout = cache_.layout();
   // Of blocks [first, end).
@@ -68,14 +90,16 @@ Demand DemandModel::From(const Job& job, int32_t held_blocks, int64_t adjustment
   const int32_t known_tokens = job.sequence().num_tokens();
   const int32_t final_tokens = job.prompt_tokens() + job.generated_tokens() + ExpectedGrowth(job);
   // Each further branch has its own blocks from the one that it shares last.
-  const int64_t branch =
-      bytes(known_tokens / layout.block_tokens(), layout.BlocksFor(final_tokens));
-  const int64_t known = bytes(held_blocks, layout.BlocksFor(known_tokens));
-  const int64_t expected =
-      bytes(held_blocks, layout.BlocksFor(final_tokens)) +
-      std::min((job.shape().width - 1) * branch, cache_.pool().capacity_bytes() / 4);
-  return {std::max<int64_t>(known + adjustment_bytes, 0),
-          std::max<int64_t>(expected + adjustment_bytes, 0)};
+  const int64_t headroom = Headroom(job);
+  const int64_t branch = std::min(
+      bytes(known_tokens / layout.block_tokens(), layout.BlocksFor(final_tokens)), headroom);
+  const auto to_reach = [&](int32_t tokens) {
+    return std::clamp<int64_t>(bytes(held_blocks, layout.BlocksFor(tokens)) + adjustment_bytes, 0,
+                               headroom);
+  };
+  return {to_reach(known_tokens),
+          to_reach(final_tokens) +
+              std::min((job.shape().width - 1) * branch, cache_.pool().capacity_bytes() / 4)};
 }
 
 }  // namespace kvkeep

@@ -34,6 +34,8 @@ class DemandModel {
   int32_t ExpectedGrowth(const Job& job) const;
 
  private:
+  int64_t OwnBytes(const Sequence& sequence) const;
+  int64_t Headroom(const Job& job) const;
   Demand From(const Job& job, int32_t held_blocks, int64_t adjustment_bytes) const;
 
   const KvCache& cache_;

@@ -25,6 +25,13 @@ int32_t Job::CachedTokens(int32_t begin, int32_t end) const {
       std::count(was_computed_.begin() + begin, was_computed_.begin() + end, false));
 }
 
+std::optional<int32_t> Job::DroppedTokens() const {
+  const DropSchedule& schedule = sequence().drop_schedule();
+  if (!schedule.drops()) return std::nullopt;
+  const int32_t furthest = std::max(furthest_before_preemption_, sequence().num_computed_tokens());
+  return schedule.DroppedTokensBy(furthest - 1);
+}
+
 void Job::Start(Instant now, int32_t places) {
   started_at_ = now;
   shape_.width = std::min(shape_.width, places);

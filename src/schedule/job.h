@@ -45,6 +45,9 @@ class Job {
   // Prompt tokens in [begin, end) that the job has got past without ever computing them.
   int32_t CachedTokens(int32_t begin = 0, int32_t end = INT32_MAX) const;
 
+  // What the last query no longer saw. Nothing without a bound.
+  std::optional<int32_t> DroppedTokens() const;
+
   // A job computes nothing while its prefix is on its way from a slower tier. The blocks that are
   // held to receive it count towards the memory that the job needs.
   const std::optional<int64_t>& loading_bytes() const { return loading_bytes_; }

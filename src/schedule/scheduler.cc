@@ -36,6 +36,7 @@ Job& Scheduler::Fork(Job& parent, RequestId id) {
 
 void Scheduler::Remove(Job& job, bool complete) {
   if (complete) demand_.Learn(job);
+  job.sequence().HoldResumePoints();
   std::erase(running_, &job);
   waiting_.Remove(job);
   aging_.Remove(job);

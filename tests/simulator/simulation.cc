@@ -8,6 +8,7 @@
 #include <random>
 #include <vector>
 
+#include "cache/drop_schedule.h"
 #include "engine/factory.h"
 #include "support/checked_decoders.h"
 #include "support/fake_engine.h"
@@ -39,6 +40,7 @@ class Simulation {
       : random_(seed), coverage_(coverage), model_(ChooseLayout()) {
     model_.mutable_info().max_model_len = kContext;
     ChooseOptions();
+    ChooseBounds();
     fake_.emplace(options_, tiers_, model_);
   }
 
@@ -93,8 +95,19 @@ class Simulation {
                 .cache_quota_bytes = {{"b", Below(2) * BytesFor(Below(100), layout)}}};
   }
 
+  // Few, so that requests often have the same one.
+  void ChooseBounds() {
+    for (int32_t count = Below(4); count > 0; --count) {
+      ContextBound bound{.window_tokens = Below(2) * Below(50), .sink_tokens = Below(20)};
+      if (bound.window_tokens == 0 || Below(3) == 0) {
+        bound.budget_tokens = bound.window_tokens + bound.sink_tokens + 1 + Below(80);
+      }
+      bounds_.push_back(bound);
+    }
+  }
+
   // Most prompts continue a part of an earlier conversation, whoever had it.
-  std::vector<Token> ChoosePrompt() {
+  std::vector<Token> ChoosePrompt(int32_t max_model_len) {
     std::vector<Token> prompt;
     if (!asked_.empty() && Below(4) > 0) {
       prompt = asked_[Below(asked_.size())].replies.back()->paths.back();
@@ -102,20 +115,24 @@ class Simulation {
     }
     const int32_t more = prompt.empty() ? 1 + Below(60) : Below(20);
     prompt = Join(prompt, Prompt(random_(), more));
-    prompt.resize(std::min<size_t>(prompt.size(), fake_->engine().max_model_len() - 1));
+    prompt.resize(std::min<size_t>(prompt.size(), max_model_len - 1));
     return prompt;
   }
 
   void Submit() {
-    Request request{.prompt = ChoosePrompt(),
+    const ContextBound bound = bounds_[Below(bounds_.size())];
+    const int32_t max_model_len = fake_->engine().max_model_len(bound);
+    Request request{.prompt = ChoosePrompt(max_model_len),
                     .max_tokens = 1 + Below(80),
                     .priority = Below(2) * (Below(4) - 1),
                     .tenant = AnyTenant(),
-                    .cache_salt = Below(6) == 0 ? "salt" : ""};
+                    .cache_salt = Below(6) == 0 ? "salt" : "",
+                    .context_bound = bound,
+                    .resume_points = {Below(kContext)}};
     Asked asked{
         .prompt = request.prompt,
-        .max_tokens = std::min<int32_t>(
-            request.max_tokens, fake_->engine().max_model_len() - std::ssize(request.prompt)),
+        .max_tokens =
+            std::min<int32_t>(request.max_tokens, max_model_len - std::ssize(request.prompt)),
         .scope = request.tenant + std::to_string(erasures_[request.tenant]) + request.cache_salt,
         .is_beam_search = Below(8) == 0};
     const int32_t width =
@@ -205,8 +222,23 @@ class Simulation {
       EXPECT_TRUE(reply.steps == asked.max_tokens || asked.is_beam_search);
       coverage_["beam searches that filled the pool"] += reply.steps < asked.max_tokens ? 1 : 0;
       coverage_["preempted beam searches"] += asked.is_beam_search ? outcome.preemptions : 0;
+      CheckDrops(asked, reply);
       coverage_["forks"] += &reply != asked.replies.front().get() ? 1 : 0;
     }
+  }
+
+  void CheckDrops(const Asked& asked, const CheckedReply& reply) {
+    const Outcome& outcome = *reply.outcome;
+    ASSERT_EQ(outcome.dropped_tokens.has_value(), reply.bound.drops());
+    if (!reply.bound.drops() || reply.steps < asked.max_tokens) return;
+    const DropSchedule schedule(reply.bound, model_.info().layout.block_tokens(), "");
+    EXPECT_EQ(*outcome.dropped_tokens,
+              schedule.DroppedTokensBy(outcome.prompt_tokens + outcome.completion_tokens - 2));
+    if (*outcome.dropped_tokens == 0) return;
+    const std::string kind = schedule.chooses() ? "budget" : "window";
+    coverage_["hits past a drop of a " + kind] +=
+        outcome.cached_tokens > schedule.PositionOf(0) ? 1 : 0;
+    coverage_["preemptions under a " + kind] += outcome.preemptions;
   }
 
   // The longest prefix that another request of the same scope has had.
@@ -240,6 +272,7 @@ class Simulation {
   FakeExecutor model_;
   FakeTiers tiers_;
   EngineOptions options_;
+  std::vector<ContextBound> bounds_{1};
   std::map<std::string, int32_t> erasures_;
   std::vector<Asked> asked_;
   std::optional<FakeEngine> fake_;

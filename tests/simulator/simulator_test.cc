@@ -24,7 +24,7 @@ TEST(Simulator, KeepsEveryPromise) {
     Simulate(seed, coverage);
   }
   if (HasFailure() || seeds < 400) return;
-  EXPECT_EQ(coverage.size(), 12);
+  EXPECT_EQ(coverage.size(), 16);
   for (const auto& [name, count] : coverage) {
     std::cout << count << ' ' << name << '\n';
     EXPECT_GT(count, 0) << name;

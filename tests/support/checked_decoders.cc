@@ -26,7 +26,7 @@ class Checked : public Base {
   // Returns the likeliest token plus `shift`.
   Token Check(size_t branch, std::span<const float> logits, int32_t shift) const {
     KVKEEP_CHECK(reply_->admitted && !reply_->outcome);
-    const Token expected = model_.Expected(reply_->paths.at(branch), 1).front();
+    const Token expected = model_.Expected(reply_->paths.at(branch), 1, reply_->bound).front();
     if (logits[expected] != 1) ++reply_->wrong_logits;
     return (expected + shift) % FakeExecutor::kVocabSize;
   }
@@ -81,7 +81,8 @@ class WanderingBeams final : public Checked<BeamDecoder> {
 };
 
 std::shared_ptr<CheckedReply> NewReply(const Request& request) {
-  return std::make_shared<CheckedReply>(CheckedReply{.paths = {request.prompt}});
+  return std::make_shared<CheckedReply>(CheckedReply{
+      .paths = {request.prompt}, .bound = request.context_bound.value_or(ContextBound{})});
 }
 
 }  // namespace

@@ -86,7 +86,9 @@ ErasureReport FakeEngine::Erase(const std::string& tenant) {
 }
 
 Outcome FakeEngine::Ask(Request request) {
-  const std::vector<Token> expected = executor_.Expected(request.prompt, request.max_tokens);
+  const std::vector<Token> expected =
+      executor_.Expected(request.prompt, request.max_tokens,
+                         request.context_bound.value_or(engine_->options().context_bound));
   const std::shared_ptr<Reply> reply = Submit(std::move(request));
   RunAll();
   EXPECT_EQ(reply->tokens, expected);

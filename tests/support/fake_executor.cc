@@ -1,9 +1,11 @@
 #include "support/fake_executor.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "base/check.h"
+#include "cache/drop_schedule.h"
 
 namespace kvkeep {
 namespace {
@@ -35,16 +37,57 @@ const LayerPlacement* LayerThatLooksBack(const Layout& layout, int32_t position)
   return layer == layout.layers().end() ? nullptr : &*layer;
 }
 
-// Hashes `state(layer, position)` over all that `last` sees.
-template <typename State>
-uint64_t HashVisible(const Layout& layout, int32_t last, const State& state) {
+// Hashes `state(layer, position)` over all that `last` sees, but for blocks that are `hidden`.
+template <typename Hidden, typename State>
+uint64_t HashVisible(const Layout& layout, int32_t last, const Hidden& hidden, const State& state) {
   uint64_t hash = 0;
   for (const LayerPlacement& layer : layout.layers()) {
     for (int32_t position = layer.shape.span.FirstVisible(last); position <= last; ++position) {
-      hash = Mix(hash, state(layer, position));
+      if (!hidden(layer.group, position / layout.block_tokens()))
+        hash = Mix(hash, state(layer, position));
     }
   }
   return hash;
+}
+
+// Of the blocks that `position` would see if they were not `hidden`. 0 if there are none.
+template <typename Hidden>
+uint64_t HashHoles(const Layout& layout, int32_t position, const Hidden& hidden) {
+  uint64_t hash = 0;
+  for (int32_t group = 0; group < std::ssize(layout.groups()); ++group) {
+    const int32_t first = layout.groups()[group].span.FirstVisible(position);
+    const int32_t end = position / layout.block_tokens();
+    for (int32_t index = first / layout.block_tokens(); index < end; ++index) {
+      if (hidden(group, index)) hash = Mix(hash, index);
+    }
+  }
+  return hash;
+}
+
+auto HolesOf(const StepSequence& sequence) {
+  return
+      [&](int32_t group, int32_t index) { return sequence.page_tables[group][index] == nullptr; };
+}
+
+float RatingOf(uint64_t state) { return static_cast<float>(1 + state % 16); }  // With many ties.
+
+// Applies the drop at the position that follows `states`.
+void Drop(const Layout& layout, const DropSchedule& schedule, std::span<const uint64_t> states,
+          std::vector<bool>& dropped) {
+  const auto position = static_cast<int32_t>(states.size());
+  const int32_t end = position / layout.block_tokens() - schedule.window_blocks();
+  std::set<std::pair<float, int32_t>> order;
+  for (int32_t index = schedule.sink_blocks(); index < end; ++index) {
+    const int32_t last = (index + 1) * layout.block_tokens() - 1;
+    const bool seen = std::ranges::any_of(layout.groups(), [&](const LayerGroup& group) {
+      return group.span.FirstVisible(position) <= last;
+    });
+    if (!dropped[index])
+      order.emplace(seen && schedule.chooses() ? RatingOf(states[last]) : 0, index);
+  }
+  for (int32_t count = 0; count < schedule.drop_blocks(); ++count) {
+    dropped[order.extract(order.begin()).value().second] = true;
+  }
 }
 
 }  // namespace
@@ -66,7 +109,8 @@ FakeExecutor::FakeExecutor(Layout layout, std::string identity)
             .max_step_tokens = 4096,
             .max_step_sequences = 256,
             .identity = std::move(identity),
-            .numerics_id = "fake"} {
+            .numerics_id = "fake",
+            .rating_id = "fake"} {
   for (const char letter : info_.identity) seed_ = Mix(seed_, letter);
 }
 
@@ -87,15 +131,39 @@ Result<std::vector<std::span<const float>>> FakeExecutor::Execute(
   return std::vector<std::span<const float>>(logits_.begin(), logits_.end());
 }
 
-std::vector<Token> FakeExecutor::Expected(std::vector<Token> prompt, int32_t count) const {
+std::vector<float> FakeExecutor::RateBlocks(std::span<const PageTable> page_tables) {
+  const Layout& layout = info_.layout;
+  std::vector<float> ratings(page_tables.front().size());
+  for (int32_t index = 0; index < std::ssize(ratings); ++index) {
+    const auto layer = std::ranges::find_if(layout.layers(), [&](const LayerPlacement& candidate) {
+      return page_tables[candidate.group][index] != nullptr;
+    });
+    if (layer == layout.layers().end()) continue;
+    const int32_t last = (index + 1) * layout.block_tokens() - 1;
+    ratings[index] = RatingOf(Words(layout, *layer, {.page_tables = page_tables}, last).front());
+  }
+  return ratings;
+}
+
+std::vector<Token> FakeExecutor::Expected(std::vector<Token> prompt, int32_t count,
+                                          const ContextBound& bound) const {
+  const Layout& layout = info_.layout;
   const size_t prompt_tokens = prompt.size();
+  const DropSchedule schedule(bound, layout.block_tokens(), info_.rating_id);
+  std::vector<bool> dropped(layout.BlocksFor(static_cast<int32_t>(prompt_tokens) + count));
+  const auto hidden = [&](int32_t, int32_t index) -> bool { return dropped[index]; };
   std::vector<uint64_t> states;
-  for (int32_t position = 0; prompt.size() < prompt_tokens + count; ++position) {
-    const bool looks_back = LayerThatLooksBack(info_.layout, position) != nullptr;
-    states.push_back(NextState(looks_back ? states.back() : 0, prompt[position], position));
+  for (int32_t position = 0, drops = 0; prompt.size() < prompt_tokens + count; ++position) {
+    if (position == schedule.PositionOf(drops)) {
+      Drop(layout, schedule, states, dropped);
+      ++drops;
+    }
+    const uint64_t previous = LayerThatLooksBack(layout, position) ? states.back() : 0;
+    const uint64_t holes = drops > 0 ? HashHoles(layout, position, hidden) : 0;
+    states.push_back(NextState(previous + holes, prompt[position], position));
     if (states.size() < prompt.size()) continue;
     const uint64_t hash = HashVisible(
-        info_.layout, position, [&](const LayerPlacement&, int32_t at) { return states[at]; });
+        layout, position, hidden, [&](const LayerPlacement&, int32_t at) { return states[at]; });
     prompt.push_back(static_cast<Token>(hash % kVocabSize));
   }
   return {prompt.begin() + prompt_tokens, prompt.end()};
@@ -111,9 +179,10 @@ void FakeExecutor::Write(const StepSequence& sequence) const {
   for (const Token token : sequence.tokens) {
     const LayerPlacement* source = LayerThatLooksBack(layout, position);
     const uint64_t previous = source ? Words(layout, *source, sequence, position - 1).front() : 0;
+    const uint64_t holes = HashHoles(layout, position, HolesOf(sequence));
     for (const LayerPlacement& layer : layout.layers()) {
       std::ranges::fill(Words(layout, layer, sequence, position),
-                        NextState(previous, token, position));
+                        NextState(previous + holes, token, position));
     }
     ++position;
   }
@@ -121,11 +190,12 @@ void FakeExecutor::Write(const StepSequence& sequence) const {
 
 uint64_t FakeExecutor::ReadVisible(const StepSequence& sequence) const {
   const int32_t last = sequence.first_position + static_cast<int32_t>(sequence.tokens.size()) - 1;
-  return HashVisible(info_.layout, last, [&](const LayerPlacement& layer, int32_t at) {
-    const std::span<uint64_t> words = Words(info_.layout, layer, sequence, at);
-    const bool all_equal = std::equal(words.begin() + 1, words.end(), words.begin());
-    return all_equal ? words.front() : 0;
-  });
+  return HashVisible(
+      info_.layout, last, HolesOf(sequence), [&](const LayerPlacement& layer, int32_t at) {
+        const std::span<uint64_t> words = Words(info_.layout, layer, sequence, at);
+        const bool all_equal = std::equal(words.begin() + 1, words.end(), words.begin());
+        return all_equal ? words.front() : 0;
+      });
 }
 
 }  // namespace kvkeep

@@ -1,5 +1,6 @@
 // An executor with no model. The KV of a position is a hash of the tokens that lead to it, and the
 // logits are a hash of all visible KV as read back from the pages, so any wrong reuse changes them.
+// KV also covers which blocks were hidden when it was computed.
 #pragma once
 
 #include <cstdint>
@@ -7,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "kvkeep/context_bound.h"
 #include "kvkeep/executor.h"
 
 namespace kvkeep {
@@ -34,8 +36,12 @@ class FakeExecutor final : public Executor {
 
   Result<std::vector<std::span<const float>>> Execute(std::span<const StepSequence> step) override;
 
+  // A hash of each block's last KV, in the first layer that has the block.
+  std::vector<float> RateBlocks(std::span<const PageTable> page_tables) override;
+
   // The greedy continuation of `prompt`, worked out with no pages.
-  std::vector<Token> Expected(std::vector<Token> prompt, int32_t count) const;
+  std::vector<Token> Expected(std::vector<Token> prompt, int32_t count,
+                              const ContextBound& bound = {}) const;
 
   const std::vector<Work>& last_step() const { return last_step_; }
   void FailNextStep() { fail_next_step_ = true; }

@@ -12,6 +12,7 @@ Lookups::Lookups(const ModelInfo& info, const EngineOptions& options, const Tier
       model_key_(ModelKey(info.identity,
                           options.numerics_id.empty() ? info.numerics_id : options.numerics_id,
                           info.layout)),
+      bounds_(info, options),
       enable_prefix_caching_(options.enable_prefix_caching),
       timeout_(options.tiers.timeout),
       context_(context) {
@@ -28,8 +29,9 @@ Lookup Lookups::Start(const Request& request, Recency recency) {
   if (remote_ == nullptr || !remote_->reader.usable()) return lookup;
   lookup.probe = std::make_shared<RemoteProbe>(now);
   queue_->Post([this, probe = lookup.probe, name = lookup.tenant_name, prompt = request.prompt,
-                salt = request.cache_salt, deadline = now + timeout_, recency] {
-    if (context_.now() < deadline) Ask(*probe, name, prompt, salt, deadline, recency);
+                salt = request.cache_salt, schedule = bounds_.ScheduleOf(request.context_bound),
+                deadline = now + timeout_, recency] {
+    if (context_.now() < deadline) Ask(*probe, name, prompt, salt, schedule, deadline, recency);
   });
   return lookup;
 }
@@ -70,12 +72,13 @@ std::optional<CacheScope> Lookups::ScopeOf(const Lookup& lookup,
 }
 
 void Lookups::Ask(RemoteProbe& probe, const Digest& tenant_name, std::span<const Token> prompt,
-                  std::string_view cache_salt, Deadline deadline, Recency recency) const {
+                  std::string_view cache_salt, const DropSchedule& schedule, Deadline deadline,
+                  Recency recency) const {
   remote_->reader.RecheckSecret(tenant_name, deadline);
   const std::shared_ptr<const Owner> owner = context_.keyring.Current(tenant_name);
   std::vector<Digest> chain;
   ExtendChain(RootKey(model_key_, owner->tenant_key(), cache_salt), prompt, layout_.block_tokens(),
-              chain);
+              chain, schedule);
   const std::vector<BlockKey> keys = GroupKeys(chain, layout_);
   const std::vector<bool> found = remote_->reader.Contains(*owner, keys, deadline, recency);
   for (size_t i = 0; i < keys.size(); ++i) {

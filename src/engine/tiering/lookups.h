@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "cache/sequence.h"
+#include "engine/bound_rules.h"
 #include "engine/tiering/lookup.h"
 #include "engine/tiering/slow_tier.h"
 #include "kvkeep/engine.h"
@@ -40,10 +41,12 @@ class Lookups {
 
  private:
   void Ask(RemoteProbe& probe, const Digest& tenant_name, std::span<const Token> prompt,
-           std::string_view cache_salt, Deadline deadline, Recency recency) const;
+           std::string_view cache_salt, const DropSchedule& schedule, Deadline deadline,
+           Recency recency) const;
 
   const Layout layout_;
   const Digest model_key_;
+  const BoundRules bounds_;
   const bool enable_prefix_caching_;
   const std::chrono::milliseconds timeout_;
   const TierContext& context_;

@@ -26,6 +26,8 @@ struct NeededBlock {
   int32_t index = 0;  // In its block table.
   Source source = Source::kPool;
   SlowTier* tier = nullptr;  // With kSlowTier.
+  // Those just before it that the prefix does not need. Their tokens count as coming with it.
+  int32_t skipped_blocks = 0;
 };
 
 struct RestoreContext {

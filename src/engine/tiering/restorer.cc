@@ -33,8 +33,17 @@ void Restorer::ObserveStep(int32_t tokens, Seconds time) {
   compute_per_token_ = 0.75 * compute_per_token_.value_or(sample) + 0.25 * sample;
 }
 
+// Under a budget a prefix may come in stages, each of which shows what the next needs.
 void Restorer::Start(Job& job, Lookup& lookup, Instant now) {
-  if (pending_.contains(job.id())) return;
+  for (int32_t reached = -1;
+       !pending_.contains(job.id()) && job.sequence().num_computed_tokens() > reached;) {
+    reached = job.sequence().num_computed_tokens();
+    StartStage(job, lookup, now);
+    if (!job.sequence().drop_schedule().chooses()) return;
+  }
+}
+
+void Restorer::StartStage(Job& job, Lookup& lookup, Instant now) {
   job.set_loading_bytes(std::nullopt);
   job.sequence().AdoptCachedPrefix();
   if (job.sequence().num_remaining_tokens() == 1 ||
@@ -117,12 +126,15 @@ Restorer::Plan Restorer::PlanFrom(const Sequence& sequence, const Lookup& lookup
   });
   Plan plan;
   if (prefix_blocks == 0) return plan;
+  int32_t next_index = sequence.num_computed_tokens() / layout_.block_tokens();
   sequence.ForEachNeededBlock(prefix_blocks,
                               [&](int32_t group, int32_t index, const BlockKey& key) {
                                 NeededBlock& block = plan.blocks.emplace_back(located.at(key));
                                 block.size_class = SizeClassOf(layout_, group, index);
                                 block.bytes = layout_.BlockBytes(group, index);
                                 block.index = index;
+                                block.skipped_blocks = std::max(index - next_index, 0);
+                                next_index = index + 1;
                               });
   plan.saves = kCreditedShare * compute_per_token_.value_or(kAssumedComputePerToken) *
                (sequence.PrefixTokens(prefix_blocks) - sequence.num_computed_tokens());

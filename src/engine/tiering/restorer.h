@@ -55,6 +55,7 @@ class Restorer {
     std::unique_ptr<Restore> restore;
   };
 
+  void StartStage(Job& job, Lookup& lookup, Instant now);
   std::optional<NeededBlock> Locate(const BlockKey& key, const Lookup& lookup,
                                     const std::vector<SlowTier*>& tiers) const;
   Plan PlanFrom(const Sequence& sequence, const Lookup& lookup,

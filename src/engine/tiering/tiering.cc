@@ -153,6 +153,7 @@ void Tiering::Retire(const Owner& owner) {
   }
   cache_.pool().DropOwner(owner.cache_owner().id);
   pages_.Wipe();
+  cache_.drop_memo().ForgetOwner(owner.cache_owner().id);
   if (ram_) ram_->pool().DropOwner(owner.cache_owner().id);
   for (const auto& tier : tiers_) {
     tier->link.AddGarbage(owner.tag());
@@ -177,6 +178,7 @@ std::vector<std::shared_ptr<const Owner>> Tiering::ReplaceSecrets(
 void Tiering::ResetMemory() {
   cache_.pool().DropAll();
   pages_.Wipe();
+  cache_.drop_memo().ForgetAll();
   if (ram_) ram_->pool().DropAll();
 }
 
@@ -245,7 +247,9 @@ void Tiering::Touch(const Client& client) {
 
 void Tiering::OnRestored(Lookup& lookup, const NeededBlock& block) {
   if (std::exchange(lookup.swapped_out, false)) ++swaps_;
-  lookup.restored_from.emplace(block.index, block.tier ? block.tier->link.name() : ram_stats_.name);
+  for (int32_t index = block.index - block.skipped_blocks; index <= block.index; ++index) {
+    lookup.restored_from.emplace(index, block.tier ? block.tier->link.name() : ram_stats_.name);
+  }
   Offer(lookup, block.key);
 }
 
