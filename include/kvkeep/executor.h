@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kvkeep/layout.h"
@@ -44,6 +45,9 @@ struct ModelInfo {
   std::string rating_id;
   // How long a sequence under a ContextBound may be, where that is more than `max_model_len`.
   int32_t max_bounded_len = 0;
+  // What quantised layers are calibrated with, if anything. Opaque to the engine, which makes it
+  // part of every block's key and stores it beside the blocks.
+  std::string kv_constants;
 };
 
 class Executor {
@@ -61,6 +65,12 @@ class Executor {
   // is a table for each layer group, and every page is full. Returns a rating for each entry of a
   // table, which must follow from the pages' contents alone. Logits stay valid.
   virtual std::vector<float> RateBlocks(std::span<const PageTable> /*page_tables*/) { return {}; }
+
+  // Before the first step: a store's blocks were made with these, not with `info().kv_constants`.
+  // If it succeeds, `info()` has them from then on; if not, those blocks are misses.
+  virtual Status AdoptKvConstants(std::string_view /*constants*/) {
+    return Fail(ErrorCode::kUnsupported, "they were made with other KV constants");
+  }
 };
 
 }  // namespace kvkeep

@@ -16,8 +16,9 @@ enum class KvType : uint8_t {
   kInt4,
 };
 
-// A quantised vector's size is a multiple of this.
+// A quantised vector's size is a multiple of the first, and at most the second.
 inline constexpr int32_t kQuantisedDimMultiple = 16;
+inline constexpr int32_t kMaxQuantisedDim = 1024;
 
 // What one head's vector takes, without its scale and with it.
 constexpr int64_t CodeBytes(KvType type, int64_t dim) {

@@ -6,7 +6,8 @@
 
 namespace kvkeep {
 
-Digest ModelKey(std::string_view identity, std::string_view numerics_id, const Layout& layout) {
+Digest ModelKey(std::string_view identity, std::string_view numerics_id, const Layout& layout,
+                std::string_view kv_constants) {
   Hasher hasher;
   hasher.Add("model", identity).Add("numerics", numerics_id);
   hasher.Add("block_tokens", layout.block_tokens());
@@ -20,6 +21,7 @@ Digest ModelKey(std::string_view identity, std::string_view numerics_id, const L
         .Add("span_tokens", shape.span.tokens);
     if (shape.format.quantised()) hasher.Add("format", KvFormatName(shape.format));
   }
+  if (!kv_constants.empty()) hasher.Add("constants", kv_constants);
   return hasher.Finish();
 }
 

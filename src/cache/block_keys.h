@@ -14,7 +14,8 @@
 namespace kvkeep {
 
 // Covers the model, its arithmetic, and how its KV lies in a block.
-Digest ModelKey(std::string_view identity, std::string_view numerics_id, const Layout& layout);
+Digest ModelKey(std::string_view identity, std::string_view numerics_id, const Layout& layout,
+                std::string_view kv_constants = {});
 
 // The parent of a sequence's first block. `tenant_key` stands for the tenant until its next
 // erasure.

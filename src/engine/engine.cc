@@ -9,6 +9,7 @@
 #include "engine/bound_rules.h"
 #include "engine/factory.h"
 #include "engine/loop.h"
+#include "engine/shared_constants.h"
 
 namespace kvkeep {
 namespace {
@@ -100,11 +101,10 @@ Status CheckRequest(const Request& request, const BoundRules& bounds, int32_t vo
 
 Result<TierBackends> EngineFactory::OpenTiers(const ModelInfo& info, const EngineOptions& options) {
   if (Status valid = CheckOptions(options); !valid) return Fail(valid.error());
-  const std::string& numerics_id =
-      options.numerics_id.empty() ? info.numerics_id : options.numerics_id;
-  return OpenBackends(options.tiers,
-                      {options.cache_ttl, numerics_id.substr(0, kMaxNumericsIdChars)},
-                      SizeClassBytes(info.layout));
+  return OpenBackends(
+      options.tiers,
+      {options.cache_ttl, ServedNumericsId(info, options).substr(0, kMaxNumericsIdChars)},
+      SizeClassBytes(info.layout));
 }
 
 Result<std::unique_ptr<Engine>> Engine::Create(Executor& executor, const EngineOptions& options) {
@@ -138,6 +138,9 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
   served.kv_cache_bytes -= served.kv_cache_bytes % unit_bytes;
   Result<PageArena> arena = PageArena::Create(SizeClassBytes(info.layout), options.kv_cache_bytes);
   if (!arena) return Fail(arena.error());
+  ShareKvConstants(info, options, backends, [&](std::string_view constants) {
+    return executor.AdoptKvConstants(constants);
+  });
   return std::unique_ptr<Engine>(new Engine(std::make_unique<Engine::Loop>(
       executor, served, max_model_len, std::move(*arena), std::move(backends))));
 }

@@ -80,13 +80,20 @@ class TaskRunner {
   }
 
   void PackQueries() {
-    const int64_t dim = attention_.layer.key_dim;
+    const PagedLayer& layer = attention_.layer;
+    const int64_t dim = layer.key_dim;
     const float scale = attention_.soft_cap == 0 ? attention_.scale * kLog2E
                                                  : attention_.scale / attention_.soft_cap;
+    auto* query = reinterpret_cast<float*>(scratch_.unpacked);
     for (int32_t i = 0; i < task_.queries; ++i) {
       const float* from = attention_.queries.at(queries_[i].row, queries_[i].head);
-      float* to = scratch_.queries + InterleavedIndex(i, dim);
-      for (int64_t d = 0; d < dim; ++d) to[d * kTileRows] = from[d] * scale;
+      for (int64_t d = 0; d < dim; ++d) query[d] = from[d] * scale;
+      const int64_t index = InterleavedIndex(i, dim);
+      if (HasTurningMeans(layer)) {
+        MeanTerms(layer, task_.kv_head, query, scratch_.mean_terms + index, kTileRows);
+      }
+      if (IsQuantised(layer, KvSide::kKeys)) TransformQuery(layer, task_.kv_head, query);
+      for (int64_t d = 0; d < dim; ++d) scratch_.queries[index + d * kTileRows] = query[d];
     }
   }
 
@@ -94,25 +101,28 @@ class TaskRunner {
   void MakePartials(int32_t index, float* partials) {
     const Range all = Visible(index, 0, task_.queries);
     if (all.empty()) return;
-    const Segment segment(attention_.layer, task_, index, all, scratch_.values);
+    const Segment segment(attention_.layer, task_, index, all, scratch_);
+    if (segment.all_holes()) return ClearPartials(partials, [](int32_t) { return kNoScores; });
     ForEachTile(0, task_.queries, [&](auto rows, int64_t first) HWY_ATTR {
       constexpr int kRows = decltype(rows)::value;
       const Range range = Visible(index, first, kRows);
       if (range.empty()) return;
-      const float* queries = scratch_.queries + InterleavedIndex(first, attention_.layer.key_dim);
+      const int64_t query = InterleavedIndex(first, attention_.layer.key_dim);
       float* tile_partials = partials + first * partial_floats_;
-      segment.Score<kRows>(queries, range, scratch_.scores);
+      segment.Score<kRows>(scratch_.queries + query, scratch_.mean_terms + query, range,
+                           scratch_.scores);
       for (int64_t row = 0; row < kRows; ++row) {
         NormalizerOf(tile_partials + row * partial_floats_, padded_dim_) =
-            Weigh(index, first + row, range, scratch_.scores + row * kSegmentTokens);
+            Weigh(segment, index, first + row, range, scratch_.scores + row * kSegmentTokens);
       }
       segment.SumValues<kRows>(scratch_.scores, range, tile_partials);
     });
   }
 
   // Turns one query's scores into weights, all through `range`.
-  HWY_NOINLINE Normalizer Weigh(int32_t segment, int64_t query, Range range, float* scores) const {
-    const Range own = Visible(segment, query, 1);
+  HWY_NOINLINE Normalizer Weigh(const Segment& segment, int32_t index, int64_t query, Range range,
+                                float* scores) const {
+    const Range own = Visible(index, query, 1);
     if (own.empty()) return {};
     const int64_t first = range.first_tile() * kTileTokens;
     const int64_t end = range.end_tile() * kTileTokens;
@@ -120,21 +130,29 @@ class TaskRunner {
     if (attention_.soft_cap != 0) CapScores(tiles, attention_.soft_cap * kLog2E);
     if (attention_.max_alibi_bias > 0) {
       AddAlibi(tiles, AlibiSlope(attention_, queries_[query].head) * kLog2E,
-               int64_t{segment} * kSegmentTokens + first - queries_[query].position);
+               int64_t{index} * kSegmentTokens + first - queries_[query].position);
     }
     std::fill(scores + first, scores + own.first, kMasked);
     std::fill(scores + own.end, scores + end, kMasked);
+    segment.MaskHoles(range, kMasked, scores);
     return WeighScores(tiles);
   }
 
-  void StartMerging() {
+  template <typename NormalizerFor>
+  void ClearPartials(float* partials, const NormalizerFor& normalizer_for) const {
     for (int32_t i = 0; i < task_.queries; ++i) {
-      float* merged = scratch_.merged + i * partial_floats_;
-      std::fill_n(merged, padded_dim_, 0.0F);
-      NormalizerOf(merged, padded_dim_) =
-          attention_.sinks ? Normalizer{attention_.sinks[queries_[i].head] * kLog2E, 1}
-                           : Normalizer{kMasked, 0};
+      std::fill_n(partials + i * partial_floats_, padded_dim_, 0.0F);
+      NormalizerOf(partials + i * partial_floats_, padded_dim_) = normalizer_for(i);
     }
+  }
+
+  Normalizer SinkOf(int32_t query) const {
+    return attention_.sinks ? Normalizer{attention_.sinks[queries_[query].head] * kLog2E, 1}
+                            : Normalizer{kMasked, 0};
+  }
+
+  void StartMerging() {
+    ClearPartials(scratch_.merged, [this](int32_t query) { return SinkOf(query); });
   }
 
   void MergePartials(int32_t segment, float* partials) {
@@ -148,9 +166,14 @@ class TaskRunner {
   void WriteOutputs() {
     for (int32_t i = 0; i < task_.queries; ++i) {
       float* merged = scratch_.merged + i * partial_floats_;
-      const Floats scale = hn::Set(kFloats, 1 / NormalizerOf(merged, padded_dim_).sum);
+      const Normalizer total = NormalizerOf(merged, padded_dim_);
+      const Floats scale = hn::Set(kFloats, 1 / total.sum);
       for (int64_t d = 0; d < padded_dim_; d += kLanes) {
         hn::StoreU(hn::Mul(hn::LoadU(kFloats, merged + d), scale), kFloats, merged + d);
+      }
+      if (IsQuantised(attention_.layer, KvSide::kValues)) {
+        const float weight = 1 - Exp2(SinkOf(i).max - total.max) / total.sum;
+        FromStored(attention_.layer, KvSide::kValues, task_.kv_head, 0, weight, merged);
       }
       std::copy_n(merged, attention_.layer.value_dim,
                   attention_.outputs.at(queries_[i].row, queries_[i].head));

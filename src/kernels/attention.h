@@ -1,6 +1,6 @@
 // Causal flash attention over pages, for any mix of prefilling and decoding sequences. An output's
 // bits depend on its query, its position and the keys and values that it sees; never on the batch,
-// chunking, block size or thread count. The views own nothing; team.h says how threads call it.
+// chunking or thread count. The views own nothing; team.h says how threads call it.
 #pragma once
 
 #include <cstddef>

@@ -1,6 +1,7 @@
 #include "kernels/attention_plan.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "base/check.h"
 
@@ -13,16 +14,20 @@ constexpr int64_t kMinTasksPerThread = 6;
 constexpr int64_t kMinPartials = 4096;
 
 int64_t ThreadFloats(const PagedLayer& layer) {
-  return kTaskQueries * (layer.key_dim + kSegmentTokens + 2 * PartialFloats(layer)) +
-         kSegmentTokens * PaddedValueDim(layer) / 2;
+  return kTaskQueries * (2 * layer.key_dim + kSegmentTokens + 2 * PartialFloats(layer)) +
+         kSegmentTokens * PaddedValueDim(layer) / 2 +
+         kTileTokens * std::max(layer.key_dim, layer.value_dim);
 }
 
 ThreadScratch CarveScratch(const PagedLayer& layer, float* start) {
   ThreadScratch scratch{.queries = start};
-  scratch.scores = scratch.queries + int64_t{kTaskQueries} * layer.key_dim;
+  scratch.mean_terms = scratch.queries + int64_t{kTaskQueries} * layer.key_dim;
+  scratch.scores = scratch.mean_terms + int64_t{kTaskQueries} * layer.key_dim;
   scratch.fresh = scratch.scores + int64_t{kTaskQueries} * kSegmentTokens;
   scratch.merged = scratch.fresh + kTaskQueries * PartialFloats(layer);
   scratch.values = reinterpret_cast<Half*>(scratch.merged + kTaskQueries * PartialFloats(layer));
+  scratch.unpacked =
+      reinterpret_cast<std::byte*>(scratch.values + kSegmentTokens * PaddedValueDim(layer));
   return scratch;
 }
 
@@ -44,7 +49,9 @@ AttentionPlan::AttentionPlan(const Attention& attention, std::span<std::byte> sc
                              Worker worker)
     : attention_(attention) {
   const PagedLayer& layer = attention.layer;
-  KVKEEP_CHECK(layer.block_tokens % kTileTokens == 0 && attention.heads % layer.kv_heads == 0);
+  KVKEEP_CHECK(layer.block_tokens >= kTileTokens &&
+               std::has_single_bit<uint32_t>(layer.block_tokens) &&
+               attention.heads % layer.kv_heads == 0);
   const std::span floats(reinterpret_cast<float*>(scratch.data()), scratch.size() / sizeof(float));
   KVKEEP_CHECK(floats.size() >= worker.count() * ThreadFloats(layer));
   scratch_ = CarveScratch(layer, &floats[worker.index() * ThreadFloats(layer)]);

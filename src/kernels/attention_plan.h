@@ -6,6 +6,8 @@
 // sequence is split and many threads make its partials: the arithmetic is the same.
 #pragma once
 
+#include <hwy/base.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -14,6 +16,8 @@
 #include "kernels/page_tile.h"
 
 namespace kvkeep::kernels {
+
+using Half = hwy::float16_t;
 
 inline constexpr int32_t kSegmentTokens = 256;
 // The queries of one sequence and KV head are numbered [token][head of the group]. A task takes up
@@ -29,11 +33,13 @@ inline int64_t PaddedValueDim(const PagedLayer& layer) { return (layer.value_dim
 inline int64_t PartialFloats(const PagedLayer& layer) { return PaddedValueDim(layer) + 16; }
 
 struct ThreadScratch {
-  float* queries;  // [kTaskQueries * key_dim]
-  float* scores;   // [kTaskQueries][kSegmentTokens]
-  float* fresh;    // [kTaskQueries] partials of the current segment.
-  float* merged;   // [kTaskQueries] partials of all segments so far.
-  Half* values;    // [kSegmentTokens][PaddedValueDim], for values that tiles cannot read in place.
+  float* queries;     // [kTaskQueries * key_dim]
+  float* mean_terms;  // The same.
+  float* scores;      // [kTaskQueries][kSegmentTokens]
+  float* fresh;       // [kTaskQueries] partials of the current segment.
+  float* merged;      // [kTaskQueries] partials of all segments so far.
+  Half* values;  // [kSegmentTokens][PaddedValueDim], for values that tiles cannot read in place.
+  std::byte* unpacked;  // One tile's keys or values, at up to 16 bits.
 };
 
 struct AttentionTask {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/check.h"
+#include "kernels/kv_transform.h"
 #include "kernels/page_tile.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -14,10 +16,9 @@ HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
 namespace {
 
-constexpr float kLargestHalf = 65504;
+using Half = hwy::float16_t;
 
-// Stored values must be finite: attention gives weight 0 to tokens that only a neighbouring query
-// sees, and that has to add nothing.
+// Rounds Storable(x) to the nearest.
 void StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) {
   const hn::Rebind<Half, FloatTag> halves_tag;
   for (int64_t i = 0; i < count; i += kLanes) {
@@ -33,23 +34,36 @@ void StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) 
 }
 
 // Stores one head of positions [first, end), which lie in one tile.
-void AppendToTile(const PagedLayer& layer, const PagedSequence& sequence, int32_t kv_head,
-                  int32_t first, int32_t end, HeadsView<const float> rows, bool are_keys) {
-  Half* tile = KeyTile(layer, sequence, kv_head, first);
+HWY_FLATTEN void AppendToTile(const PagedLayer& layer, const PagedSequence& sequence,
+                              int32_t kv_head, int32_t first, int32_t end,
+                              HeadsView<const float> rows, KvSide side) {
+  std::byte* page = PageAt(layer, sequence.pages, first);
+  const int32_t dim = DimOf(layer, side);
+  const bool quantised = IsQuantised(layer, side);
+  KVKEEP_CHECK(page != nullptr && (!quantised || dim <= kMaxQuantisedDim));
+  const TilePart part = PartOf(layer, side, kv_head, first);
+  float transformed[kMaxQuantisedDim];
   for (int32_t position = first; position < end; ++position) {
     const float* row = rows.at(sequence.first_row + position - sequence.first_position, kv_head);
-    const int64_t token = position % kTileTokens;
-    if (are_keys) {
-      StoreHalves(row, layer.key_dim, tile + token, kTileTokens);
+    if (quantised) {
+      std::copy_n(row, dim, transformed);
+      ToStored(layer, side, kv_head, position, transformed);
+      row = transformed;
+    }
+    const int32_t token = position % kTileTokens;
+    if (part.type == KvType::kF16) {
+      Half* halves = reinterpret_cast<Half*>(page + part.codes_offset);
+      StoreHalves(row, dim, halves + ElementIndex(side, dim, token, 0),
+                  ElementIndex(side, dim, 0, 1));
     } else {
-      StoreHalves(row, layer.value_dim, tile + ValueOffset(layer) + token * layer.value_dim, 1);
+      StoreCodes(row, side, dim, token, part, page);
     }
   }
 }
 
 // Tiles are dealt out in turn, so no two threads write to one cache line.
 void Append(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-            HeadsView<const float> rows, bool are_keys, Worker worker) {
+            HeadsView<const float> rows, KvSide side, Worker worker) {
   int64_t turn = 0;
   for (const PagedSequence& sequence : sequences) {
     const int32_t end = sequence.first_position + sequence.tokens;
@@ -57,7 +71,7 @@ void Append(const PagedLayer& layer, std::span<const PagedSequence> sequences,
       const int32_t stop = std::min<int64_t>(end, (first / kTileTokens + 1) * kTileTokens);
       for (int32_t kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
         if (turn++ % worker.count() != worker.index()) continue;
-        AppendToTile(layer, sequence, kv_head, first, stop, rows, are_keys);
+        AppendToTile(layer, sequence, kv_head, first, stop, rows, side);
       }
       first = stop;
     }
@@ -76,13 +90,13 @@ HWY_EXPORT(Append);
 
 void AppendKeys(const PagedLayer& layer, std::span<const PagedSequence> sequences,
                 HeadsView<const float> keys, Worker worker) {
-  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, keys, /*are_keys=*/true, worker);
+  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, keys, KvSide::kKeys, worker);
 }
 
 void AppendValues(const PagedLayer& layer, std::span<const PagedSequence> sequences,
                   HeadsView<const float> values, Worker worker) {
   if (layer.value_in_key) return;
-  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, values, /*are_keys=*/false, worker);
+  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, values, KvSide::kValues, worker);
 }
 
 }  // namespace kvkeep::kernels

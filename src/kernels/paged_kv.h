@@ -7,24 +7,42 @@
 #include <span>
 
 #include "kernels/team.h"
+#include "kvkeep/kv_format.h"
 
 namespace kvkeep::kernels {
 
-// Where one layer lies in each block: `block_tokens * kv_heads * (key_dim + value_dim)` 16-bit
-// floats from `offset_bytes` on, without the `value_dim` if `value_in_key`.
+struct ChannelConstants {
+  const float* means = nullptr;  // [KV head][dimension]
+  const float* scales = nullptr;
+};
+
+// A quantised layer's constants (kv_transform.h), or all null for none.
+struct KvTransform {
+  ChannelConstants keys;  // The means are those at position 0, and turn with RoPE.
+  ChannelConstants values;
+  const int32_t* pairs = nullptr;  // [key_dim / 2][2] The channels that turn together.
+  // By TurnIndex: each pair's cosine and sine, averaged over each tile.
+  const float* turns = nullptr;
+};
+
+// Where one layer lies in each block, and in what form. page_tile.h has the layout.
 struct PagedLayer {
-  int32_t block_tokens = 0;  // A multiple of 16.
+  int32_t block_tokens = 0;  // A power of two, from 16 up.
   int64_t offset_bytes = 0;
   int32_t kv_heads = 0;
   int32_t key_dim = 0;
   int32_t value_dim = 0;
   bool value_in_key = false;  // MLA: a value is the first `value_dim` elements of its key.
+  KvFormat format;
+  int64_t first_offset_bytes = 0;  // In block 0, which is at 16 bits, if the format is quantised.
+  KvTransform transform;
 };
 
 // One sequence's share of a step: rows [first_row, first_row + tokens) of the step's tensors, at
 // positions from `first_position` on.
 struct PagedSequence {
-  // Entry i holds positions [i, i + 1) * block_tokens; null where no query of the step looks.
+  // Entry i holds positions [i, i + 1) * block_tokens. A null entry is a hole: attention goes
+  // on as if those positions did not exist.
   std::span<std::byte* const> pages;
   int32_t first_position = 0;
   int32_t tokens = 0;
@@ -41,12 +59,18 @@ struct HeadsView {
   T* at(int64_t row, int64_t head) const { return data + row * row_stride + head * head_stride; }
 };
 
-// These round to the nearest 16-bit float. What is stored is always finite: magnitudes past 65504
-// saturate, and NaN becomes zero.
+// These code each token by itself. What is stored is always finite: magnitudes past 65504 saturate,
+// and NaN becomes zero.
 void AppendKeys(const PagedLayer& layer, std::span<const PagedSequence> sequences,
                 HeadsView<const float> keys, Worker worker);
 // Does nothing if `layer.value_in_key`.
 void AppendValues(const PagedLayer& layer, std::span<const PagedSequence> sequences,
                   HeadsView<const float> values, Worker worker);
+
+// One head's vector at a position that is written, as attention sees it. For one thread.
+void ReadKeys(const PagedLayer& layer, std::span<std::byte* const> pages, int32_t position,
+              int32_t kv_head, float* key);
+void ReadValues(const PagedLayer& layer, std::span<std::byte* const> pages, int32_t position,
+                int32_t kv_head, float* value);
 
 }  // namespace kvkeep::kernels

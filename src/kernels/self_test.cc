@@ -48,12 +48,15 @@ bool ProductsAgree(WeightFormat format, int64_t row_bytes, Worker worker) {
   });
 }
 
-bool AttentionAgrees(Worker worker) {
+bool AttentionAgrees(KvFormat format, Worker worker) {
   constexpr int32_t kHeads = 3;
   constexpr int64_t kRowSize = int64_t{kHeads} * kWidth;
   constexpr int64_t kBlockBytes = int64_t{kBlockTokens} * kWidth * 2 * sizeof(uint16_t);
-  const PagedLayer layer{
-      .block_tokens = kBlockTokens, .kv_heads = 1, .key_dim = kWidth, .value_dim = kWidth};
+  const PagedLayer layer{.block_tokens = kBlockTokens,
+                         .kv_heads = 1,
+                         .key_dim = kWidth,
+                         .value_dim = kWidth,
+                         .format = format};
   std::vector<std::byte*> pages(kTokens / kBlockTokens + 1);
   const Buffer blocks(std::ssize(pages) * kBlockBytes);
   for (size_t i = 0; i < pages.size(); ++i) pages[i] = &blocks.bytes()[i * kBlockBytes];
@@ -78,12 +81,15 @@ bool AttentionAgrees(Worker worker) {
 
 }  // namespace
 
-bool BatchesAgreeWithSingleTokens() {
+bool BatchesAgreeWithSingleTokens(bool quantised_kv) {
   constexpr int64_t kQ8RowBytes = int64_t{kWidth} / 32 * 34;
   Team team;
   const Worker worker(team, 0, 1);
   return ProductsAgree(WeightFormat::kQ8_0, kQ8RowBytes, worker) &&
-         ProductsAgree(WeightFormat::kF16, int64_t{2} * kWidth, worker) && AttentionAgrees(worker);
+         ProductsAgree(WeightFormat::kF16, int64_t{2} * kWidth, worker) &&
+         AttentionAgrees({}, worker) &&
+         (!quantised_kv || (AttentionAgrees({KvType::kInt4, KvType::kFp8}, worker) &&
+                            AttentionAgrees({KvType::kInt8, KvType::kInt4}, worker)));
 }
 
 }  // namespace kvkeep::kernels

@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <limits>
 #include <numbers>
 #include <span>
 
@@ -63,6 +64,9 @@ HWY_INLINE void AddAlibi(std::span<float> scores, float slope, int32_t first_off
   }
 }
 
+// Of a segment in which a query finds nothing but holes.
+inline constexpr Normalizer kNoScores{std::numeric_limits<float>::lowest(), 0};
+
 // Turns scores into weights. Scores of minus infinity change nothing, however many there are,
 // because the sum runs over 16 lanes that are fixed by position.
 HWY_INLINE Normalizer WeighScores(std::span<float> scores) {
@@ -75,7 +79,7 @@ HWY_INLINE Normalizer WeighScores(std::span<float> scores) {
       lanes[v] = hn::Max(lanes[v], hn::LoadU(kFloats, &scores[i + v * kLanes]));
     }
   }
-  Floats max = lanes[0];
+  Floats max = hn::Set(kFloats, kNoScores.max);
   HWY_UNROLL(4)
   for (Floats& lane : lanes) {
     max = hn::Max(max, lane);

@@ -38,6 +38,8 @@ template <typename T>
 HWY_INLINE Floats LoadAsFloats(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return hn::LoadU(kFloats, from);
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<T, FloatTag>(), from)));
   } else {
     return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<T, FloatTag>(), from));
   }
@@ -63,6 +65,10 @@ HWY_INLINE void PrefetchBytes(const void* start) {
   for (int i = 0; i < kBytes; i += 64) hwy::Prefetch(static_cast<const std::byte*>(start) + i);
 }
 
+struct TileRow {
+  Floats vectors[kVectors];
+};
+
 template <int kRows>
 class Tile {
  public:
@@ -82,6 +88,23 @@ class Tile {
     HWY_UNROLL(24)
     for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i) {
       hn::StoreU(sums_[i], kFloats, to + i / kVectors * row_stride + i % kVectors * kLanes);
+    }
+  }
+
+  // tile[row][i] *= factors[i].
+  HWY_INLINE void Scale(const TileRow& factors) {
+    HWY_UNROLL(24)
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums_[i] = hn::Mul(sums_[i], factors.vectors[i % kVectors]);
+    }
+  }
+
+  // tile[row][i] = tile[row][i] * factors[i] + shifts[row * shift_stride].
+  HWY_INLINE void ScaleAndShift(const TileRow& factors, const float* shifts, int64_t shift_stride) {
+    HWY_UNROLL(24)
+    for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i) {
+      sums_[i] = hn::MulAdd(sums_[i], factors.vectors[i % kVectors],
+                            hn::Set(kFloats, shifts[i / kVectors * shift_stride]));
     }
   }
 

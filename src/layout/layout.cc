@@ -22,7 +22,9 @@ bool IsValid(const LayerShape& layer) {
 }
 
 bool CanBeQuantised(const LayerShape& layer) {
-  return layer.key_dim % kQuantisedDimMultiple == 0 && layer.value_dim % kQuantisedDimMultiple == 0;
+  return layer.key_dim % kQuantisedDimMultiple == 0 &&
+         layer.value_dim % kQuantisedDimMultiple == 0 &&
+         std::max(layer.key_dim, layer.value_dim) <= kMaxQuantisedDim;
 }
 
 int64_t TokenBytes(const LayerShape& layer, KvFormat format) {
@@ -54,11 +56,13 @@ Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t blo
     }
     if (layer.value_in_key) layer.format.values = layer.format.keys;
     if (layer.format.quantised() && !CanBeQuantised(layer)) {
-      return Fail(ErrorCode::kUnsupported,
-                  fmt::format("{} KV needs heads whose size is a multiple of {}, but layer {} has "
-                              "keys of {} and values of {}",
-                              KvFormatName(layer.format), kQuantisedDimMultiple,
-                              layout.layers_.size(), layer.key_dim, layer.value_dim));
+      return Fail(
+          ErrorCode::kUnsupported,
+          fmt::format(
+              "{} KV needs heads whose size is a multiple of {}, up to {}, but layer {} has "
+              "keys of {} and values of {}",
+              KvFormatName(layer.format), kQuantisedDimMultiple, kMaxQuantisedDim,
+              layout.layers_.size(), layer.key_dim, layer.value_dim));
     }
     auto group = std::ranges::find(groups, layer.span, &LayerGroup::span);
     if (group == groups.end()) group = groups.insert(group, {.span = layer.span});

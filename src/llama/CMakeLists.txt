@@ -6,7 +6,8 @@ endif()
 find_package(Threads REQUIRED)
 
 kvkeep_library(llama
-  SOURCES claims.cc file_digest.cc llama_executor.cc model.cc model_file.cc model_info.cc
+  SOURCES calibration_memory.cc claims.cc file_digest.cc key_rope.cc kv_samples.cc
+          llama_executor.cc model.cc model_file.cc model_info.cc
           node_check.cc operations.cc products.cc quantize.cc rope_factors.cc runtime.cc sampler.cc
           step_context.cc survey.cc tensors.cc vocabulary.cc weight_store.cc
   PUBLIC kvkeep_base kvkeep_layout

@@ -5,15 +5,18 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/buffer.h"
+#include "kernels/kv_constants.h"
 #include "kernels/numerics.h"
 #include "kernels/self_test.h"
+#include "llama/calibration_text.h"
 #include "llama/claims.h"
+#include "llama/kv_samples.h"
 #include "llama/model_file.h"
 #include "llama/model_info.h"
 #include "llama/node_check.h"
 #include "llama/operations.h"
 #include "llama/rope_factors.h"
+#include "llama/scratch_sequence.h"
 #include "llama/step_context.h"
 
 namespace kvkeep {
@@ -24,32 +27,14 @@ using Logits = std::vector<std::span<const float>>;
 // The checks at load run a sequence of this length beside a sequence of one token.
 constexpr int32_t kTrialTokens = 4;
 
-// A short sequence with a block of its own in each layer group.
-class TrialSequence {
- public:
-  TrialSequence(const ModelInfo& info, Token first) {
-    for (Token index = 0; index < kTrialTokens; ++index) {
-      tokens_[index] = (first + 97 * index) % info.vocab_size;
-    }
-    for (const LayerGroup& group : info.layout.groups()) {
-      pages_.push_back(blocks_.emplace_back(group.first_block_bytes).bytes().data());
-    }
-    for (std::byte* const& page : pages_) tables_.emplace_back(&page, 1);
-  }
+// Calibration takes this much of its text, in steps of this size.
+constexpr int32_t kMaxCalibrationTokens = 768;
+constexpr int32_t kCalibrationStepTokens = 128;
 
-  StepSequence Chunk(int32_t begin, int32_t end) const {
-    return {.tokens = std::span(tokens_).subspan(begin, end - begin),
-            .first_position = begin,
-            .page_tables = tables_,
-            .wants_logits = end == kTrialTokens};
-  }
-
- private:
-  std::array<Token, kTrialTokens> tokens_{};
-  std::vector<kernels::Buffer> blocks_;
-  std::vector<std::byte*> pages_;
-  std::vector<PageTable> tables_;
-};
+// The model's layout with every layer at 16 bits.
+Layout ExactLayout(const PreparedModel& prepared, const ModelInfo& info) {
+  return Layout::Create(prepared.survey.layers, info.layout.block_tokens()).value();
+}
 
 class LlamaExecutor final : public Executor {
  public:
@@ -60,9 +45,21 @@ class LlamaExecutor final : public Executor {
         rope_factors_(std::move(rope_factors)),
         operations_(info_, prepared.survey, prepared.weights, threads),
         claims_(operations_, prepared.survey.cache_nodes),
-        context_(std::move(context)) {}
+        context_(std::move(context)) {
+    operations_.StoreAs(ExactLayout(prepared, info_), transforms_);
+  }
 
   const ModelInfo& info() const override { return info_; }
+
+  // Until this is called, KV is stored at 16 bits.
+  Status AdoptKvConstants(std::string_view constants) override {
+    return kernels::KvTransforms::Parse(constants, info_.layout, info_.max_model_len)
+        .map([&](kernels::KvTransforms transforms) {
+          transforms_ = std::move(transforms);
+          info_.kv_constants = constants;
+          operations_.StoreAs(info_.layout, transforms_);
+        });
+  }
 
   Result<Logits> Execute(std::span<const StepSequence> step) override {
     if (step.empty()) return Logits();
@@ -71,8 +68,8 @@ class LlamaExecutor final : public Executor {
 
   // Call it once, before any step: it needs a graph whose nodes are not claimed yet.
   Status CheckAgainstGgml() {
-    const TrialSequence first(info_, 300);
-    const TrialSequence second(info_, 1000);
+    const ScratchSequence first = Trial(300);
+    const ScratchSequence second = Trial(1000);
     const std::array step = {second.Chunk(0, 1), first.Chunk(0, kTrialTokens)};
     NodeCheck check(operations_, prepared_.weights);
     return Decode(step, {.before = [&](ggml_tensor* node) { return check.Before(node); },
@@ -82,8 +79,8 @@ class LlamaExecutor final : public Executor {
 
   // The nodes that are left to ggml must treat each token by itself.
   Status CheckBatchInvariance() {
-    const TrialSequence first(info_, 300);
-    const TrialSequence second(info_, 1000);
+    const ScratchSequence first = Trial(300);
+    const ScratchSequence second = Trial(1000);
     Result<Logits> logits = Run(std::array{second.Chunk(0, 1), first.Chunk(0, kTrialTokens)});
     if (!logits) return Fail(logits.error());
     const std::vector<float> batched(logits->front().begin(), logits->front().end());
@@ -95,9 +92,31 @@ class LlamaExecutor final : public Executor {
     return Fail(ErrorCode::kUnsupported, "its logits depend on how tokens are batched");
   }
 
+  // Call it before any step, and take none afterwards.
+  Result<std::string> Calibrate(std::vector<Token> tokens) {
+    const ScratchSequence sequence(info_.layout, std::move(tokens));
+    KvSamples samples(prepared_.survey);
+    operations_.SampleInto(samples);
+    for (int32_t begin = 0; begin < sequence.size(); begin += kCalibrationStepTokens) {
+      samples.BeginStep(begin);
+      const int32_t end = std::min(begin + kCalibrationStepTokens, sequence.size());
+      if (const auto ran = Run(std::array{sequence.Chunk(begin, end)}); !ran)
+        return Fail(ran.error());
+    }
+    return samples.Constants();
+  }
+
   int64_t working_bytes() const { return context_->reserved_bytes() + operations_.scratch_bytes(); }
 
  private:
+  ScratchSequence Trial(Token first) const {
+    std::vector<Token> tokens(kTrialTokens);
+    for (Token index = 0; index < kTrialTokens; ++index) {
+      tokens[index] = (first + 97 * index) % info_.vocab_size;
+    }
+    return {info_.layout, std::move(tokens)};
+  }
+
   // llama.cpp aborts on some of these, such as a position past a table of learned positions.
   Status Validate(std::span<const StepSequence> step) const {
     int64_t tokens = 0;
@@ -145,15 +164,35 @@ class LlamaExecutor final : public Executor {
   const PreparedModel& prepared_;
   ModelInfo info_;
   RopeFactors rope_factors_;
+  kernels::KvTransforms transforms_;
   Operations operations_;
   Claims claims_;
   std::unique_ptr<StepContext> context_;
 };
 
+// In an executor of its own, so that the constants do not depend on the served limits.
+Result<std::string> CalibrateModel(const PreparedModel& prepared, ModelInfo info,
+                                   const RopeFactors& factors, int32_t threads) {
+  llama_model* model = prepared.model.get();
+  Result<std::vector<Token>> tokens =
+      Vocabulary(model).Tokenize(kCalibrationText, /*add_special=*/true);
+  if (!tokens) return Fail(tokens.error());
+  info.layout = ExactLayout(prepared, info);
+  info.max_model_len = std::min({static_cast<int32_t>(tokens->size()), kMaxCalibrationTokens,
+                                 llama_model_n_ctx_train(model)});
+  tokens->resize(info.max_model_len);
+  auto context = StepContext::Create(
+      model, {.tokens = kCalibrationStepTokens, .sequences = 1, .threads = threads});
+  if (!context) return Fail(context.error());
+  return LlamaExecutor(prepared, std::move(info), factors, std::move(*context), threads)
+      .Calibrate(*std::move(tokens));
+}
+
 }  // namespace
 
 Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
-                                            const ExecutorOptions& options) {
+                                            const ExecutorOptions& options,
+                                            CalibrationMemory& calibrations) {
   llama_model* model = prepared.model.get();
   if (llama_model_n_ctx_train(model) < kTrialTokens) {
     return Fail(Refusal(model, "its context is too short"));
@@ -170,12 +209,27 @@ Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
               .sequences = sequences,
               .threads = options.threads});
   if (!context) return Fail(Refusal(model, context.error().message));
-  auto executor = std::make_unique<LlamaExecutor>(prepared, std::move(*info), std::move(*factors),
+  auto executor = std::make_unique<LlamaExecutor>(prepared, std::move(*info), *factors,
                                                   std::move(*context), options.threads);
   const Status checked =
       executor->CheckAgainstGgml().and_then([&] { return executor->CheckBatchInvariance(); });
   if (!checked) return Fail(Refusal(model, checked.error().message));
-  if (!kernels::BatchesAgreeWithSingleTokens()) {
+  const auto& layers = executor->info().layout.layers();
+  const bool quantised = std::ranges::any_of(
+      layers, [](const LayerPlacement& layer) { return layer.shape.format.quantised(); });
+  if (quantised) {
+    const Status calibrated =
+        calibrations
+            .Get(executor->info(),
+                 [&] {
+                   return CalibrateModel(prepared, executor->info(), *factors, options.threads);
+                 })
+            .and_then([&](const std::string& constants) {
+              return executor->AdoptKvConstants(constants);
+            });
+    if (!calibrated) return Fail(Refusal(model, calibrated.error().message));
+  }
+  if (!kernels::BatchesAgreeWithSingleTokens(quantised)) {
     return Fail(
         ErrorCode::kInternal,
         fmt::format("kvkeep's kernels fail their self-test on {}; try another instruction set",

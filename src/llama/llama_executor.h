@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kvkeep/executor.h"
+#include "llama/calibration_memory.h"
 #include "llama/model.h"
 #include "llama/survey.h"
 #include "llama/weight_store.h"
@@ -32,6 +33,7 @@ struct CheckedExecutor {
 
 // The executor borrows `prepared`.
 Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
-                                            const ExecutorOptions& options);
+                                            const ExecutorOptions& options,
+                                            CalibrationMemory& calibrations);
 
 }  // namespace kvkeep

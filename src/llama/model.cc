@@ -14,6 +14,7 @@ namespace kvkeep {
 struct Model::Parts {
   PreparedModel prepared;
   Vocabulary vocabulary{prepared.model.get()};
+  CalibrationMemory calibrations;
   int64_t working_bytes = 0;
 };
 
@@ -68,10 +69,11 @@ bool Model::expands_latent() const {
 int64_t Model::working_bytes() const { return parts_->working_bytes; }
 
 Result<std::unique_ptr<Executor>> Model::CreateExecutor(const ExecutorOptions& options) {
-  return CreateLlamaExecutor(parts_->prepared, options).map([&](CheckedExecutor checked) {
-    parts_->working_bytes = checked.working_bytes;
-    return std::move(checked.executor);
-  });
+  return CreateLlamaExecutor(parts_->prepared, options, parts_->calibrations)
+      .map([&](CheckedExecutor checked) {
+        parts_->working_bytes = checked.working_bytes;
+        return std::move(checked.executor);
+      });
 }
 
 }  // namespace kvkeep

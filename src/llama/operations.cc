@@ -16,6 +16,13 @@ Operations::Operations(const ModelInfo& info, const Survey& survey, const Weight
       products_(weights, threads),
       sequences_(info.layout.groups().size()) {}
 
+void Operations::StoreAs(const Layout& layout, const kernels::KvTransforms& transforms) {
+  layers_.resize(layout.layers().size());
+  for (int32_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    layers_[layer] = transforms.View(layout, layer);
+  }
+}
+
 void Operations::BeginStep(std::span<const StepSequence> step) {
   for (auto& group : sequences_) group.clear();
   rows_ = 0;
@@ -31,7 +38,10 @@ void Operations::BeginStep(std::span<const StepSequence> step) {
 }
 
 Result<Operation> Operations::For(const ggml_tensor* node) {
-  return Choose(node).map_error([&](const Error& error) { return NodeError(node, error.message); });
+  Result<Operation> operation = Choose(node);
+  if (!operation) return Fail(NodeError(node, operation.error().message));
+  if (samples_ == nullptr || !*operation) return operation;
+  return samples_->Watch(node, *std::move(operation));
 }
 
 Result<Operation> Operations::Choose(const ggml_tensor* node) {
@@ -45,18 +55,19 @@ Result<Operation> Operations::Choose(const ggml_tensor* node) {
 
 Result<Operation> Operations::Append(const ggml_tensor* node) {
   const ggml_tensor* fresh = node->src[0];  // [row][KV head * dimension], after RoPE.
-  const LayerPlacement& placement = PlacementOf(node);
-  const bool keys = std::string_view(Root(node)->name).starts_with("cache_k");
+  const int32_t layer = LayerOf(node);
+  const LayerPlacement& placement = info_.layout.layers()[layer];
+  const bool keys = AppendsKeys(node);
   const int64_t dimension = keys ? placement.shape.key_dim : placement.shape.value_dim;
   if (!HasFloatRows(fresh) || fresh->ne[0] != dimension * placement.shape.kv_heads ||
       fresh->ne[1] != rows_) {
     return Fail(ErrorCode::kUnsupported, "does not store one row for each token");
   }
-  return [this, fresh, dimension, group = placement.group, layer = Paged(placement),
+  return [this, fresh, dimension, group = placement.group, layer,
           append = keys ? kernels::AppendKeys : kernels::AppendValues](float* /*output*/,
                                                                        kernels::Worker worker) {
-    append(layer, sequences_[group], {RowAt<float>(fresh, 0), FloatStride(fresh, 1), dimension},
-           worker);
+    append(layers_[layer], sequences_[group],
+           {RowAt<float>(fresh, 0), FloatStride(fresh, 1), dimension}, worker);
   };
 }
 
@@ -66,9 +77,9 @@ Result<Operation> Operations::Attend(const ggml_tensor* node) {
   if (!HasFloatRows(queries) || queries->ne[1] != rows_ || queries->ne[3] != 1) {
     return Fail(ErrorCode::kUnsupported, "does not have one query for each token");
   }
-  const LayerPlacement& placement = PlacementOf(node->src[1]);
+  const int32_t layer = LayerOf(node->src[1]);
+  const LayerPlacement& placement = info_.layout.layers()[layer];
   const kernels::Attention prepared{
-      .layer = Paged(placement),
       .span = placement.shape.span,
       .heads = static_cast<int32_t>(queries->ne[2]),
       .scale = std::bit_cast<float>(node->op_params[0]),
@@ -78,12 +89,13 @@ Result<Operation> Operations::Attend(const ggml_tensor* node) {
       .queries = {RowAt<float>(queries, 0), FloatStride(queries, 1), FloatStride(queries, 2)},
       .outputs = {nullptr, FloatStride(node, 2), FloatStride(node, 1)}};
   const int64_t scratch_bytes =
-      kernels::AttentionScratchBytes(prepared.layer, prepared.heads, info_.max_model_len, threads_);
+      kernels::AttentionScratchBytes(layers_[layer], prepared.heads, info_.max_model_len, threads_);
   if (std::ssize(attention_scratch_.bytes()) < scratch_bytes) {
     attention_scratch_ = kernels::Buffer(scratch_bytes);
   }
-  return [this, prepared, group = placement.group](float* output, kernels::Worker worker) {
+  return [this, prepared, layer, group = placement.group](float* output, kernels::Worker worker) {
     kernels::Attention attention = prepared;
+    attention.layer = layers_[layer];
     attention.sequences = sequences_[group];
     attention.outputs.data = output;
     kernels::Attend(attention, attention_scratch_.bytes(), worker);
@@ -103,17 +115,8 @@ Operation Operations::LookUp(const ggml_tensor* node) const {
   };
 }
 
-const LayerPlacement& Operations::PlacementOf(const ggml_tensor* cache) const {
-  return info_.layout.layers()[survey_.layer_of_cache.at(Root(cache)->name)];
-}
-
-kernels::PagedLayer Operations::Paged(const LayerPlacement& placement) const {
-  return {.block_tokens = info_.layout.block_tokens(),
-          .offset_bytes = placement.offset_bytes,
-          .kv_heads = placement.shape.kv_heads,
-          .key_dim = placement.shape.key_dim,
-          .value_dim = placement.shape.value_dim,
-          .value_in_key = placement.shape.value_in_key};
+int32_t Operations::LayerOf(const ggml_tensor* cache) const {
+  return survey_.layer_of_cache.at(Root(cache)->name);
 }
 
 }  // namespace kvkeep

@@ -10,8 +10,10 @@
 #include <vector>
 
 #include "kernels/buffer.h"
+#include "kernels/kv_constants.h"
 #include "kernels/paged_kv.h"
 #include "kvkeep/executor.h"
+#include "llama/kv_samples.h"
 #include "llama/operation.h"
 #include "llama/products.h"
 #include "llama/survey.h"
@@ -23,6 +25,15 @@ class Operations {
  public:
   Operations(const ModelInfo& info, const Survey& survey, const WeightStore& weights,
              int32_t threads);
+
+  // Operations, those made earlier too, then store KV as `layout` says, which has the groups of
+  // the model's. Call it before the first step. Borrows `transforms`.
+  void StoreAs(const Layout& layout, const kernels::KvTransforms& transforms);
+
+  // Operations that are made from now on also feed `samples`, which they borrow.
+  void SampleInto(KvSamples& samples) { samples_ = &samples; }
+
+  const kernels::PagedLayer& Paged(int32_t layer) const { return layers_[layer]; }
 
   // Operations, those made earlier too, then work on this step's pages.
   void BeginStep(std::span<const StepSequence> step);
@@ -40,14 +51,15 @@ class Operations {
   Result<Operation> Attend(const ggml_tensor* node);
   Operation LookUp(const ggml_tensor* node) const;
 
-  const LayerPlacement& PlacementOf(const ggml_tensor* cache) const;
-  kernels::PagedLayer Paged(const LayerPlacement& placement) const;
+  int32_t LayerOf(const ggml_tensor* cache) const;
 
   const ModelInfo& info_;
   const Survey& survey_;
   const WeightStore& weights_;
   int32_t threads_;
   Products products_;
+  std::vector<kernels::PagedLayer> layers_;
+  KvSamples* samples_ = nullptr;
   kernels::Buffer attention_scratch_;
   std::vector<std::vector<kernels::PagedSequence>> sequences_;  // [layer group][sequence]
   int64_t rows_ = 0;

@@ -25,6 +25,10 @@ inline bool IsAppend(const ggml_tensor* node) {
   return node->op == GGML_OP_SET_ROWS && InCache(node);
 }
 
+inline bool AppendsKeys(const ggml_tensor* append) {
+  return std::string_view(Root(append)->name).starts_with("cache_k");
+}
+
 inline bool IsProduct(const ggml_tensor* node) {
   return node->op == GGML_OP_MUL_MAT || node->op == GGML_OP_MUL_MAT_ID;
 }

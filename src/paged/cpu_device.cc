@@ -7,6 +7,7 @@
 #include "cache/kv_cache.h"
 #include "kernels/attention.h"
 #include "kernels/buffer.h"
+#include "kernels/kv_constants.h"
 #include "kernels/numerics.h"
 #include "paged/float_rows.h"
 #include "paged/page_device.h"
@@ -121,13 +122,7 @@ class CpuDevice::Step final : public DeviceStep {
 
  private:
   kernels::PagedLayer Paged(int32_t layer) const {
-    const LayerPlacement& placement = device_.layout_.layers()[layer];
-    return {.block_tokens = device_.layout_.block_tokens(),
-            .offset_bytes = placement.offset_bytes,
-            .kv_heads = placement.shape.kv_heads,
-            .key_dim = placement.shape.key_dim,
-            .value_dim = placement.shape.value_dim,
-            .value_in_key = placement.shape.value_in_key};
+    return kernels::KvTransforms().View(device_.layout_, layer);
   }
 
   void Store(int32_t layer, const InputTensor& tensor, decltype(kernels::AppendKeys)& append) {

@@ -15,6 +15,7 @@
 #include "tiers/block_store.h"
 #include "tiers/keyring.h"
 #include "tiers/ram_store.h"
+#include "tiers/stored_constants.h"
 #include "tiers/task_queue.h"
 
 namespace kvkeep {
@@ -23,9 +24,10 @@ struct StoreBackend {
   std::string name;
   Keyring::Reach reach = Keyring::Reach::kLocal;
   std::unique_ptr<BlockStore> store;
-  int64_t write_bytes_per_second = 0;  // 0 is no limit.
-  int64_t capacity_bytes = 0;          // 0 is unknown.
-  std::string location;                // Tells this store from others.
+  int64_t write_bytes_per_second = 0;                // 0 is no limit.
+  int64_t capacity_bytes = 0;                        // 0 is unknown.
+  std::string location;                              // Tells this store from others.
+  std::shared_ptr<const StoredConstants> constants;  // Null unless the blocks depend on some.
 };
 
 struct TierBackends {

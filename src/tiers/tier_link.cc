@@ -18,6 +18,7 @@ TierLink::TierLink(StoreBackend& backend, const TierContext& context)
       location_(backend.location),
       reach_(backend.reach),
       store_(std::move(backend.store)),
+      constants_(backend.constants),
       context_(context),
       staging_(kStagingBytes) {
   if (context_.ledger != nullptr)

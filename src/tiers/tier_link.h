@@ -51,6 +51,7 @@ class TierLink {
   const std::string& name() const { return name_; }
   Keyring::Reach reach() const { return reach_; }
   BlockStore& store() const { return *store_; }
+  const StoredConstants* constants() const { return constants_.get(); }  // May be null.
   Staging& staging() { return staging_; }
   const TierContext& context() const { return context_; }
 
@@ -71,6 +72,7 @@ class TierLink {
   const std::string location_;
   const Keyring::Reach reach_;
   const std::unique_ptr<BlockStore> store_;
+  const std::shared_ptr<const StoredConstants> constants_;
   const TierContext& context_;
   Staging staging_;
   std::atomic<int64_t> errors_ = 0;

@@ -84,7 +84,10 @@ Status TierWriter::WriteBatch(const Staging::Batch& batch) {
                                      free.first(staged->bytes.size())));
     free = free.subspan(staged->bytes.size());
   }
-  return link_.store().Write(blocks, owner.cache_owner().quota_bytes, deadline);
+  return link_.store().Write(blocks, owner.cache_owner().quota_bytes, deadline).and_then([&] {
+    return link_.constants() != nullptr ? link_.constants()->Keep(link_.store(), deadline)
+                                        : Status();
+  });
 }
 
 Status TierWriter::DoUpkeep() {

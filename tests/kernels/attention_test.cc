@@ -22,6 +22,18 @@ constexpr LayerOptions kEverything{.name = "Everything",
                                    .max_alibi_bias = 8,
                                    .sinks = true};
 
+constexpr KvFormat kFp8{KvType::kFp8, KvType::kFp8};
+constexpr KvFormat kInt8{KvType::kInt8, KvType::kInt8};
+constexpr KvFormat kInt4{KvType::kInt4, KvType::kInt4};
+
+constexpr LayerOptions kEverythingQuantised = [] {
+  LayerOptions layer = kEverything;
+  layer.name = "EverythingQuantised";
+  layer.format = {KvType::kInt4, KvType::kFp8};
+  layer.rope = true;
+  return layer;
+}();
+
 constexpr LayerOptions kLayers[] = {
     {.name = "MultiHead", .heads = 2, .key_dim = 80},
     {.name = "Grouped", .heads = 9, .kv_heads = 3, .key_dim = 64},
@@ -44,31 +56,71 @@ constexpr LayerOptions kLayers[] = {
     {.name = "Sinks", .sinks = true},
     {.name = "Sharp", .sharpness = 300},
     kEverything,
+    {.name = "Int8", .heads = 9, .kv_heads = 3, .key_dim = 64, .format = kInt8, .rope = true},
+    {.name = "Int4", .heads = 14, .kv_heads = 1, .key_dim = 80, .format = kInt4, .rope = true},
+    {.name = "Fp8Uncalibrated",
+     .key_dim = 96,
+     .value_dim = 48,
+     .format = kFp8,
+     .calibrated = false},
+    {.name = "ExactKeys", .format = {KvType::kF16, KvType::kInt4}},
+    {.name = "ExactValues", .format = {KvType::kInt4, KvType::kF16}, .rope = true},
+    {.name = "LatentInt4",
+     .heads = 2,
+     .kv_heads = 1,
+     .key_dim = 144,
+     .value_dim = 128,
+     .value_in_key = true,
+     .format = kInt4,
+     .rope = true},
+    kEverythingQuantised,
 };
 
 // Decodes and chunks on both sides of the edges of tiles and segments.
 const std::vector<Chunk> kMixedStep = {{0, 1},    {0, 19},  {255, 1}, {256, 1},
                                        {249, 17}, {497, 7}, {530, 1}, {512, 2}};
 
-class AttentionTest : public testing::TestWithParam<LayerOptions> {};
-
-TEST_P(AttentionTest, MatchesTheReference) {
-  const PagedModel model(GetParam());
+std::vector<double> Reference(const PagedModel& model, const std::vector<Chunk>& chunks) {
   std::vector<double> expected;
-  for (const auto [first, tokens] : kMixedStep) {
+  for (const auto [first, tokens] : chunks) {
     for (int32_t position = first; position < first + tokens; ++position) {
       const std::vector<double> row = model.Reference(position);
       expected.insert(expected.end(), row.begin(), row.end());
     }
   }
+  return expected;
+}
+
+void ExpectReference(const LayerOptions& layer, const std::vector<Chunk>& chunks) {
+  const PagedModel model(layer);
+  const std::vector<double> expected = Reference(model.AsStored(), chunks);
   ForEachTarget([&] {
-    const std::vector<float> outputs = model.Run(kMixedStep, {.threads = 2});
+    const std::vector<float> outputs = model.Run(chunks, {.threads = 2});
     ASSERT_EQ(outputs.size(), expected.size());
     for (size_t i = 0; i < outputs.size(); ++i) {
-      ASSERT_NEAR(outputs[i], expected[i], 1e-6 * GetParam().sharpness) << i;
+      ASSERT_NEAR(outputs[i], expected[i], 1e-6 * layer.sharpness) << i;
     }
   });
 }
+
+// Of the outputs at the end of a sequence, against keys and values that were never rounded.
+double RelativeError(const LayerOptions& layer) {
+  const PagedModel model(layer);
+  const std::vector<Chunk> last = {{layer.tokens - 8, 8}};
+  const std::vector<double> expected = Reference(model, last);
+  const std::vector<float> outputs = model.Run(last);
+  double error = 0;
+  double spread = 0;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    error += std::pow(outputs[i] - expected[i], 2);
+    spread += std::pow(expected[i] - expected[i % (expected.size() / 8)], 2);
+  }
+  return std::sqrt(error / spread);
+}
+
+class AttentionTest : public testing::TestWithParam<LayerOptions> {};
+
+TEST_P(AttentionTest, MatchesTheReference) { ExpectReference(GetParam(), kMixedStep); }
 
 TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchBlocksOrThreads) {
   const PagedModel model(GetParam());
@@ -76,6 +128,8 @@ TEST_P(AttentionTest, BitsDoNotDependOnChunksBatchBlocksOrThreads) {
   ForEachTarget([&] {
     const std::vector<float> whole = model.Run({{0, model.layer.tokens}});
     const auto expect_same = [&](const std::vector<Chunk>& chunks, RunOptions run) {
+      // The first block's size decides which tokens are quantised.
+      if (model.layer.format.quantised()) run.block_tokens = RunOptions().block_tokens;
       std::vector<float> expected;
       for (const auto [first, tokens] : chunks) {
         expected.insert(expected.end(), whole.begin() + first * row_floats,
@@ -101,6 +155,50 @@ TEST(Attention, EveryFusedInstructionSetGivesTheRecordedBits) {
     if (!TargetFusesMultiplyAdd()) return;
     EXPECT_EQ(HashBits(model.Run(kMixedStep)), 2330101271U);
   });
+}
+
+// A new hash needs a new kKernelVersion, too.
+TEST(Attention, QuantisedKvGivesTheRecordedBits) {
+  LayerOptions layer = kEverythingQuantised;
+  layer.rope = false;  // libm's last bits vary.
+  ForEachTarget([&] {
+    if (!TargetFusesMultiplyAdd()) return;
+    EXPECT_EQ(HashBits(PagedModel(layer).Run(kMixedStep)), 3619630284U);
+    LayerOptions bytes = layer;
+    bytes.format = {KvType::kInt8, KvType::kInt4};
+    EXPECT_EQ(HashBits(PagedModel(bytes).Run(kMixedStep)), 657660552U);
+  });
+}
+
+TEST(Attention, SkipsHolesAndSegmentsOfThem) {
+  for (const KvFormat format : {KvFormat(), kInt4}) {
+    ExpectReference({.format = format, .hole_first = 16, .hole_end = 512}, {{512, 19}, {530, 1}});
+    ExpectReference({.sinks = true, .format = format, .hole_end = 272}, {{272, 1}, {500, 31}});
+  }
+}
+
+TEST(Attention, HugeKeyChannelsDoNotAddToTheError) {
+  for (const auto& [format, bound] : {std::pair{kInt8, 0.02}, {kFp8, 0.08}, {kInt4, 0.25}}) {
+    SCOPED_TRACE(KvFormatName(format));
+    LayerOptions layer{.key_dim = 64, .tokens = 3000, .format = format, .rope = true};
+    EXPECT_LT(RelativeError(layer), bound);
+    layer.key_offset = 400;
+    EXPECT_LT(RelativeError(layer), bound);
+    layer.calibrated = false;  // Rotation alone does not do it.
+    EXPECT_GT(RelativeError(layer), 3 * bound);
+  }
+}
+
+TEST(Attention, QuantisedKvIsFiniteWhateverGoesIn) {
+  for (const KvFormat format : {kFp8, kInt8, kInt4}) {
+    for (const float extreme : {0.0F, 1e-42F, 449.0F, -1e30F, INFINITY, NAN}) {
+      PagedModel model({.tokens = 40, .format = format, .calibrated = extreme != 0});
+      for (size_t i = 0; i < model.keys.size(); i += extreme == 0 ? 1 : 7) {
+        model.keys[i] = model.values[i] = extreme;
+      }
+      for (const float output : model.Run({{0, 40}})) ASSERT_TRUE(std::isfinite(output)) << extreme;
+    }
+  }
 }
 
 TEST(Attention, StoresOnlyFiniteValues) {

@@ -3,9 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "kvkeep/attention_span.h"
+#include "kvkeep/kv_format.h"
 
 namespace kvkeep::kernels {
 
@@ -22,6 +24,13 @@ struct LayerOptions {
   bool sinks = false;
   float sharpness = 8;  // Times the usual scale, so that weights are far from uniform.
   int32_t tokens = 531;
+  KvFormat format;
+  bool calibrated = true;  // Whether a quantised layer has constants.
+  float key_offset = 0;    // Added to a few channels of every key before RoPE, if there is `rope`.
+  bool rope = false;       // On a key's last 16 channels.
+  // Blocks that lie within these positions have no page.
+  int32_t hole_first = 0;
+  int32_t hole_end = 0;
 };
 
 struct RunOptions {
@@ -38,6 +47,9 @@ struct Chunk {
 struct PagedModel {
   explicit PagedModel(const LayerOptions& options);
 
+  // Replaces keys and values by what is read back after they are stored in 16-token blocks.
+  PagedModel AsStored() const;
+
   // [head][value_dim]
   std::vector<double> Reference(int32_t position) const;
 
@@ -51,6 +63,7 @@ struct PagedModel {
   std::vector<float> keys;
   std::vector<float> values;
   std::vector<float> sinks;
+  std::string constants;
 };
 
 }  // namespace kvkeep::kernels

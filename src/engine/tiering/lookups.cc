@@ -3,15 +3,15 @@
 #include <utility>
 
 #include "cache/block_keys.h"
+#include "engine/shared_constants.h"
 
 namespace kvkeep {
 
 Lookups::Lookups(const ModelInfo& info, const EngineOptions& options, const TierContext& context,
                  const std::vector<SlowTier*>& tiers, const TierBackends& backends)
     : layout_(info.layout),
-      model_key_(ModelKey(info.identity,
-                          options.numerics_id.empty() ? info.numerics_id : options.numerics_id,
-                          info.layout)),
+      model_key_(
+          ModelKey(info.identity, ServedNumericsId(info, options), info.layout, info.kv_constants)),
       bounds_(info, options),
       enable_prefix_caching_(options.enable_prefix_caching),
       timeout_(options.tiers.timeout),
