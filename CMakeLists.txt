@@ -20,7 +20,9 @@ include(cmake/Targets.cmake)
 
 # Each folder depends only on folders that come before it.
 add_subdirectory(src/base)
+include(src/server/json.cmake)
 add_subdirectory(src/layout)
+add_subdirectory(src/plan)
 add_subdirectory(src/cache)
 add_subdirectory(src/kernels)
 add_subdirectory(src/schedule)

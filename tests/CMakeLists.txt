@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 add_subdirectory(support)
 add_subdirectory(layout)
+add_subdirectory(plan)
 add_subdirectory(cache)
 add_subdirectory(kernels)
 add_subdirectory(schedule)

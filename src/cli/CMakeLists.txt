@@ -3,12 +3,14 @@ find_package(indicators REQUIRED)
 find_package(spdlog REQUIRED)
 
 kvkeep_library(cli
-  SOURCES pull.cc resources.cc
-  PUBLIC kvkeep_base
+  SOURCES find_spec.cc pull.cc resources.cc
+  PUBLIC kvkeep_base kvkeep_plan
   PRIVATE kvkeep_chat kvkeep_llama)
 
 add_executable(kvkeep main.cc bench_command.cc bench_output.cc gate_command.cc listen_flags.cc pull_command.cc
                serve_command.cc serve_flags.cc tier_flags.cc)
+target_sources(kvkeep PRIVATE plan_command.cc sizing_flags.cc)
+target_link_libraries(kvkeep PRIVATE kvkeep_plan_report)
 kvkeep_set_flags(kvkeep)
 target_link_libraries(kvkeep PRIVATE kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_server CLI11::CLI11
                       indicators::indicators spdlog::spdlog)

@@ -77,6 +77,7 @@ inline constexpr const char* kModelHelp =
 
 Command ServeCommand();
 Command PullCommand();
+Command PlanCommand();
 Command BenchCommand();
 Command GateCommand();
 Command QualityCommand();

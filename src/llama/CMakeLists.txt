@@ -10,8 +10,9 @@ kvkeep_library(llama
           llama_executor.cc model.cc model_file.cc model_info.cc
           node_check.cc operations.cc products.cc quantize.cc rope_factors.cc runtime.cc sampler.cc
           step_context.cc survey.cc tensors.cc vocabulary.cc weight_store.cc
+          gguf_header.cc
   PUBLIC kvkeep_base kvkeep_layout
-  PRIVATE kvkeep_kernels llama Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE kvkeep_json kvkeep_kernels llama Threads::Threads ${CMAKE_DL_LIBS})
 
 # Where a llama.cpp that loads its back ends at run time has installed them.
 set(backend_dir ${LLAMA_BIN_DIR})

@@ -1,13 +1,12 @@
 find_package(Boost 1.81 CONFIG REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog REQUIRED)
 find_package(Threads REQUIRED)
 
-# HTTP and JSON, with no knowledge of models.
+# HTTP, with no knowledge of models.
 kvkeep_library(http
-  SOURCES field.cc http.cc http_codec.cc http_connection.cc http_server.cc json.cc tenants.cc
-  PUBLIC kvkeep_base nlohmann_json::nlohmann_json
+  SOURCES http.cc http_codec.cc http_connection.cc http_server.cc tenants.cc
+  PUBLIC kvkeep_json
   PRIVATE Boost::headers spdlog::spdlog Threads::Threads)
 
 add_subdirectory(page)

@@ -113,6 +113,17 @@ def test_a_gguf_repository_gives_every_part_of_the_type_and_nothing_else(user, h
     assert "no Q4_K; it has Q4_K_M, Q8_0" in user.error(f"{NAME}:Q4_K")
 
 
+def test_a_plan_fetches_only_the_config(tmp_path, user, hub):
+    hub.publish(TinyCheckpoint().save(tmp_path / "model"))
+
+    def plan(name):
+        command = [PROGRAM, "plan", name, "--json"]
+        return json.loads(subprocess.check_output(command, env=user.variables))["bytes_per_token"]
+
+    assert plan(NAME) == plan(tmp_path / "model")
+    assert set(hub.downloads) == {"config.json"}
+
+
 def test_a_checkpoint_is_converted_once_a_revision_and_outlasts_the_hub(tmp_path, hub):
     hub.publish(TinyCheckpoint().save(tmp_path / "first", shards=2))
     with serving(hub.respond) as endpoint:

@@ -10,6 +10,7 @@ import signal
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,6 +19,9 @@ from huggingface_hub import constants
 from kvkeep.channel import Channel
 from kvkeep.errors import ModelError
 from kvkeep.pull.resolve import pull
+
+# (name, home, channel). Raises ModelError.
+type Fetch = Callable[[str, Path, Channel], Path]
 
 
 def _interrupt_when_parent_goes(main_thread: int) -> None:
@@ -38,27 +42,36 @@ def _describe(error: Exception, name: str, home: Path) -> str:
     return f"cannot pull {name}: {type(error).__name__}: {error}"
 
 
-def _serve(channel: Channel) -> None:
+def _pull_model(name: str, home: Path, channel: Channel) -> Path:
     def quantize(source: Path, destination: Path, file_type: int) -> None:
         job = {"source": str(source), "destination": str(destination), "file_type": file_type}
         channel.send(quantize=job)
         if error := channel.receive().get("error"):
             raise ModelError(f"llama.cpp cannot quantise the model: {error}")
 
+    return pull(name, home, quantize)
+
+
+def _serve(channel: Channel, fetch: Fetch) -> None:
     request = channel.receive()
     name, home = request["name"], Path(request["home"]).absolute()
     try:
-        channel.send(path=str(pull(name, home, quantize)))
+        channel.send(path=str(fetch(name, home, channel)))
     except Exception as error:
         channel.send(error=" ".join(_describe(error, name, home).splitlines()))
 
 
-def main() -> None:
+def run(fetch: Fetch) -> None:
+    """Answers one request with the path that `fetch` returns, or with its error."""
     warnings.simplefilter("ignore")  # They speak to a library's callers, not to our users.
     with suppress(KeyboardInterrupt):
         arguments = [threading.get_ident()]
         threading.Thread(target=_interrupt_when_parent_goes, args=arguments, daemon=True).start()
         try:
-            _serve(Channel())
+            _serve(Channel(), fetch)
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def main() -> None:
+    run(_pull_model)

@@ -11,6 +11,10 @@ from kvkeep.pull.sources import Folder, Repository, Source
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
+def is_hub_name(name: str) -> bool:
+    return _REPOSITORY.fullmatch(name) is not None
+
+
 def pull(name: str, home: Path, quantize: Quantizer) -> Path:
     """`name` is a folder or `owner/name`, and may end in `:TYPE`. A folder wins over the hub."""
     location, suffix = name, None
@@ -22,7 +26,7 @@ def pull(name: str, home: Path, quantize: Quantizer) -> Path:
         return _pull_from(Folder(path, home), suffix, home, quantize)
     if path.is_file():
         raise ModelError(f"{location} is a file; a type suffix goes after a folder or a hub name")
-    if not _REPOSITORY.fullmatch(location):
+    if not is_hub_name(location):
         raise ModelError(f"{name} is not a file, a folder, or a hub name of the form owner/name")
     repository = Repository(location, home)
     result = _pull_from(repository, suffix, home, quantize)

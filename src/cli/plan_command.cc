@@ -1,0 +1,78 @@
+// kvkeep plan
+#include <array>
+#include <iostream>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "cli/bench_output.h"
+#include "cli/command.h"
+#include "cli/find_spec.h"
+#include "cli/sizing_flags.h"
+#include "plan/plan.h"
+#include "plan/plan_report.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr std::array<std::string_view, 2> kUnitNames = {"GiB", "GB"};
+
+struct PlanFlags {
+  std::string model;
+  plan::PlanOptions options;
+  SizingFlags sizing;
+  std::string units{kUnitNames.front()};
+  bool json = false;
+  std::string html;
+};
+
+Status RunPlan(const PlanFlags& flags) {
+  plan::PlanOptions options = flags.options;
+  const Result<plan::Plan> plan =
+      flags.sizing.Apply(options)
+          .and_then([&] { return FindSpec(flags.model); })
+          .and_then([&](const plan::ModelSpec& model) { return plan::MakePlan(model, options); });
+  if (!plan) return Fail(plan.error());
+  const plan::ReportOptions report{.title = flags.model,
+                                   .model_name = NameToServe(flags.model),
+                                   .units = flags.units == kUnitNames.front()
+                                                ? plan::SizeUnits::kBinary
+                                                : plan::SizeUnits::kDecimal};
+  std::cout << (flags.json ? plan::JsonReport(*plan, report) : plan::TextReport(*plan, report));
+  if (!std::cout.flush()) return Fail(ErrorCode::kIo, "cannot write to standard output");
+  return flags.html.empty() ? Status() : WriteOutput(flags.html, plan::HtmlReport(*plan, report));
+}
+
+std::vector<Argument> PlanArguments(PlanFlags& flags) {
+  plan::PlanOptions& options = flags.options;
+  return Concatenate(
+      {{{"MODEL", &flags.model, kSpecHelp},
+        {"--context", IntegerValue{&options.context_tokens, 1, plan::kMaxContextTokens},
+         "Each user's tokens, prompt and reply together (default: the model's longest)"},
+        {"--users", IntegerValue{&options.users, 1, plan::kMaxUsers}, "Users that run at once"},
+        {"--shared-prefix", IntegerValue{&options.shared_prefix_tokens, 0, plan::kMaxContextTokens},
+         "How many of those tokens are the same for all users, such as a system prompt"}},
+       flags.sizing.Arguments(),
+       {{"--block-size", IntegerValue{&options.block_tokens, 16, 256},
+         "Tokens in a KV block: 16, 32, 64, 128 or 256"},
+        {"--max-num-batched-tokens", IntegerValue{&options.step_tokens, 1, 16384},
+         "The most tokens in one step, for which windows need room"},
+        {"--admission-watermark", NumberValue{&options.watermark, 0.01, 1},
+         "The share of KV memory held above which background requests wait"},
+        {"--units", ChoiceValue{&flags.units, kUnitNames}, "For every size that is printed"},
+        {"--json", &flags.json, "Print JSON instead of tables"},
+        {"--html", &flags.html,
+         "Write a page with a chart of users against context to this file"}}});
+}
+
+}  // namespace
+
+Command PlanCommand() {
+  const auto flags = std::make_shared<PlanFlags>();
+  return {.name = "plan",
+          .help = "Work out how much KV a model needs, and how many users fit",
+          .arguments = PlanArguments(*flags),
+          .run = [flags] { return RunPlan(*flags); }};
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,56 @@
+// What a plan needs to know of a model, whether it came from a config.json or a GGUF header. A
+// plain value.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kvkeep/layout.h"
+#include "kvkeep/result.h"
+
+namespace kvkeep::plan {
+
+// With these, no size of one sequence can overflow.
+inline constexpr int32_t kMaxLayers = 1024;
+inline constexpr int32_t kMaxHeads = 1024;
+inline constexpr int32_t kMaxHeadDim = 8192;
+inline constexpr int32_t kMaxContextTokens = 1 << 27;
+inline constexpr int64_t kMaxBytesPerToken = 1 << 26;
+inline constexpr int64_t kMaxStateBytes = int64_t{1} << 40;
+
+struct Weights {
+  int64_t parameters = 0;
+  int64_t active_parameters = 0;  // Those that one token is multiplied with.
+  int64_t bytes = 0;              // As the model is published. 0 if that cannot be told.
+};
+
+struct ModelSpec {
+  std::string architecture;  // May be empty.
+  int32_t query_heads = 0;
+  std::vector<LayerShape> layers;  // Those that store keys and values, at 16 bits.
+  int32_t recurrent_layers = 0;
+  int64_t state_bytes = 0;  // Of all of those, for one sequence, in FP32.
+  int32_t max_context = 0;  // 0 if the model states none.
+  // An error says why they cannot be counted, which matters only to a plan that has hardware.
+  Result<Weights> weights = Fail(ErrorCode::kUnsupported, "the weights are not known");
+  std::vector<std::string> notes;  // What was taken from elsewhere than the model's own file.
+};
+
+// The FP32 state of one Mamba or gated DeltaNet layer: the inputs that its convolution still needs,
+// and its recurrent matrix.
+struct RecurrentShape {
+  int64_t conv_channels = 0;
+  int64_t conv_kernel = 1;
+  int64_t matrix_elements = 0;
+
+  int64_t bytes() const { return 4 * (conv_channels * (conv_kernel - 1) + matrix_elements); }
+};
+
+// Refuses a model with no KV cache, or one beyond the limits above.
+Status CheckSpec(const ModelSpec& model);
+
+// Such as "80 layers of 8 KV heads of size 128 (GQA)", with a line for each kind of layer.
+std::vector<std::string> DescribeLayers(const ModelSpec& model);
+
+}  // namespace kvkeep::plan

@@ -1,0 +1,17 @@
+// A plan as JSON. docs/sizing.md lists the fields.
+#pragma once
+
+#include <string>
+
+#include "plan/plan.h"
+#include "server/json.h"
+
+namespace kvkeep::plan {
+
+// What is not known is null.
+Json ToJson(const Plan& plan);
+
+// The same, on one line.
+std::string ToJsonText(const Plan& plan);
+
+}  // namespace kvkeep::plan

@@ -1,0 +1,20 @@
+// The tables that a plan's text and page have in common.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "plan/plan.h"
+#include "plan/size_units.h"
+#include "report/table.h"
+
+namespace kvkeep::plan {
+
+struct TitledTable {
+  std::string title;
+  report::Table table;
+};
+
+std::vector<TitledTable> TablesOf(const Plan& plan, SizeUnits units);
+
+}  // namespace kvkeep::plan

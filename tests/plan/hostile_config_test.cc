@@ -1,0 +1,112 @@
+// Seeded mutations of configs and GGUF headers: each is refused with a message, or gives a plan.
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <nlohmann/json.hpp>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "plan/config.h"
+#include "plan/configs.h"
+#include "plan/gguf_spec.h"
+#include "plan/known_models.h"
+#include "plan/plan_json.h"
+
+namespace kvkeep::plan {
+namespace {
+
+int Rounds() {
+  const char* rounds = std::getenv("KVKEEP_SEEDS");
+  return rounds != nullptr ? std::stoi(rounds) : 300;
+}
+
+// Changes or drops a few members, or adds those of another document.
+Json Mutated(const std::vector<Json>& documents, std::mt19937& random) {
+  static const Json kValues = Json::parse(R"([null, true, false, 0, 1, 2, 3, -1, 16, 1024, 65536,
+      2147483647, 9223372036854775807, 1e300, 0.5, "", "7", "yarn", [], [0], [1, null], ["mamba"],
+      {}, {"0": 1}])");
+  const auto any = [&](const auto& list) {
+    return std::next(list.begin(), random() % list.size());
+  };
+  Json document = *any(documents);
+  for (int edits = 1 + random() % 3; edits > 0; --edits) {
+    const auto member = any(*any(documents));
+    switch (random() % 3) {
+      case 0:
+        document[member.key()] = *any(kValues);
+        break;
+      case 1:
+        document[member.key()] = *member;
+        break;
+      default:
+        document.erase(member.key());
+    }
+  }
+  return document;
+}
+
+// Returns whether there was a plan.
+bool Check(const Result<ModelSpec>& model) {
+  const Result<Plan> plan = model.and_then([](const ModelSpec& spec) {
+    return MakePlan(spec, {.hardware = {.kv_cache_bytes = int64_t{1} << 36}});
+  });
+  if (!plan) {
+    EXPECT_NE(plan.error().message, "");
+    return false;
+  }
+  EXPECT_GT(plan->bytes_per_token, 0);
+  EXPECT_GE(plan->allocated_bytes_per_user, plan->bytes_per_user);
+  EXPECT_LE(plan->capacity->max_users * plan->bytes_per_user, int64_t{1} << 36);
+  EXPECT_TRUE(ParseJson(ToJsonText(*plan)));
+  return true;
+}
+
+TEST(HostileConfigTest, ChangedFieldsAndBytes) {
+  std::vector<Json> documents;
+  for (const std::string_view text : {kGemma27b, kDeepSeek, kJamba, kQwen3Next}) {
+    documents.push_back(Json::parse(text));
+  }
+  for (const KnownModel& known : KnownModels()) documents.push_back(Json::parse(known.config));
+  documents.push_back(
+      Json::parse(Small("gemma4_text", R"("per_layer_config": {"1": {"head_dim": 8}},
+      "layer_types": ["mamba", "sliding_attention", "chunked_attention", "full_attention"],
+      "no_rope_layers": [1, 1, 0, 1], "hybrid_override_pattern": "M*-M", "num_kv_shared_layers": 1,
+      "sliding_window_pattern": "LG", "attn_layer_indices": [1], "use_sliding_window": true)")));
+  std::mt19937 random(1);
+  int planned = 0;
+  for (int round = 0; round < Rounds(); ++round) {
+    std::string text = Mutated(documents, random).dump();
+    if (round % 4 == 0) text[random() % text.size()] = static_cast<char>(random());
+    SCOPED_TRACE(text);
+    planned += Check(ParseConfig(text)) ? 1 : 0;
+  }
+  EXPECT_GT(planned, Rounds() / 10);
+  EXPECT_LT(planned, Rounds());
+}
+
+TEST(HostileConfigTest, ChangedGgufMetadata) {
+  std::vector<Json> documents;
+  for (const std::string name : {"gemma4", "qwen3next"}) {
+    Json& header = documents.emplace_back(Json{{"general.architecture", name}});
+    const Json members = Json::parse(R"({"block_count": 4, "context_length": 4096,
+        "embedding_length": 256, "attention.head_count": 4, "attention.head_count_kv": [2, 0, 2, 1],
+        "attention.key_length": 64, "attention.key_length_swa": 32, "attention.sliding_window": 24,
+        "attention.sliding_window_pattern": [1, 1, 0, 0], "attention.shared_kv_layers": 0,
+        "nextn_predict_layers": 0, "full_attention_interval": 2, "ssm.state_size": 16,
+        "ssm.inner_size": 64, "ssm.conv_kernel": 4, "ssm.group_count": 1})");
+    for (const auto& [key, value] : members.items()) header[name + "." + key] = value;
+  }
+  std::mt19937 random(1);
+  int planned = 0;
+  for (int round = 0; round < Rounds(); ++round) {
+    const Json header = Mutated(documents, random);
+    SCOPED_TRACE(header.dump());
+    planned += Check(SpecFromGguf(header)) ? 1 : 0;
+  }
+  EXPECT_GT(planned, Rounds() / 10);
+  EXPECT_LT(planned, Rounds());
+}
+
+}  // namespace
+}  // namespace kvkeep::plan
