@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "chat/chat_template.h"
 
@@ -22,17 +23,21 @@ Status TooLong(int32_t max_model_len, std::string_view prompt_tokens) {
 }  // namespace
 
 PromptBuilder::PromptBuilder(const Vocabulary& vocabulary, int32_t max_model_len)
-    : vocabulary_(vocabulary), max_model_len_(max_model_len) {
+    : vocabulary_(vocabulary), tokenizer_(vocabulary), max_model_len_(max_model_len) {
   for (Token token = 0; token < vocabulary.size(); ++token) {
     longest_piece_bytes_ = std::max(longest_piece_bytes_, std::ssize(vocabulary.Piece(token)));
   }
   if (const auto source = vocabulary.chat_template()) {
     chat_template_ =
-        std::make_unique<ChatTemplate>(*source, vocabulary.bos_text(), vocabulary.eos_text());
+        std::make_shared<ChatTemplate>(*source, vocabulary.bos_text(), vocabulary.eos_text());
   }
 }
 
-PromptBuilder::~PromptBuilder() = default;
+PromptBuilder PromptBuilder::WithMemo(std::shared_ptr<WordMemo> memo) const {
+  PromptBuilder copy = *this;
+  copy.memo_ = std::move(memo);
+  return copy;
+}
 
 Status PromptBuilder::PrepareChat() const {
   return chat_template_ ? chat_template_->Start() : Status{};
@@ -40,7 +45,7 @@ Status PromptBuilder::PrepareChat() const {
 
 Result<std::vector<Token>> PromptBuilder::FromText(std::string_view text, bool add_special) const {
   return CheckTextSize(std::ssize(text)).and_then([&] {
-    return vocabulary_.Tokenize(text, add_special);
+    return tokenizer_.Tokenize(text, add_special, memo_.get());
   });
 }
 

@@ -1,5 +1,5 @@
 // Turns plain text, or a chat, into a prompt's tokens. It borrows the vocabulary and owns the
-// model's chat template. Safe to use from any thread; calls block.
+// model's chat template, which its copies share. Safe to use from any thread; calls block.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,7 @@
 #include "kvkeep/result.h"
 #include "kvkeep/token.h"
 #include "llama/vocabulary.h"
+#include "llama/word_tokenizer.h"
 
 namespace kvkeep {
 
@@ -19,7 +20,11 @@ class ChatTemplate;
 class PromptBuilder {
  public:
   PromptBuilder(const Vocabulary& vocabulary, int32_t max_model_len);
-  ~PromptBuilder();
+
+  // A copy that gives the same tokens, sooner for words that have passed through `memo` before.
+  PromptBuilder WithMemo(std::shared_ptr<WordMemo> memo) const;
+
+  const Vocabulary& vocabulary() const { return vocabulary_; }
 
   // Starts the template's worker, if there is a template, so that the first chat need not wait.
   Status PrepareChat() const;
@@ -38,9 +43,11 @@ class PromptBuilder {
 
  private:
   const Vocabulary& vocabulary_;
+  const WordTokenizer tokenizer_;
+  std::shared_ptr<WordMemo> memo_;  // May be null.
   const int32_t max_model_len_;
   int64_t longest_piece_bytes_ = 1;
-  std::unique_ptr<ChatTemplate> chat_template_;  // Null if the model has none.
+  std::shared_ptr<ChatTemplate> chat_template_;  // Null if the model has none.
 };
 
 }  // namespace kvkeep

@@ -22,6 +22,7 @@
 #include "server/request_metrics.h"
 #include "server/response_cache.h"
 #include "server/routes.h"
+#include "server/word_memos.h"
 
 namespace kvkeep {
 namespace {
@@ -111,6 +112,7 @@ Status Run(const ServeFlags& flags, const Listener& listener, const RequestLog* 
   }
   RequestMetrics metrics(listener.tenants, loaded.engine->max_model_len());
   const std::unique_ptr<ResponseCache> response_cache = MakeResponseCache(flags);
+  WordMemos word_memos(flags.tiers.ttl);
   const ServedModel model{
       .name = ToValidUtf8(flags.served_model_name.empty() ? flags.model : flags.served_model_name),
       .vocabulary = vocabulary,
@@ -120,7 +122,8 @@ Status Run(const ServeFlags& flags, const Listener& listener, const RequestLog* 
       .metrics = metrics,
       .response_cache = response_cache.get(),
       .log = log,
-      .max_step_time = flags.max_step_time};
+      .max_step_time = flags.max_step_time,
+      .word_memos = flags.engine.enable_prefix_caching ? &word_memos : nullptr};
   // The engine's last calls reach all of the above, so it must go before them.
   const std::unique_ptr<Engine> engine = std::move(loaded.engine);
 

@@ -9,8 +9,8 @@ kvkeep_library(llama
   SOURCES calibration_memory.cc claims.cc file_digest.cc key_rope.cc kv_samples.cc
           llama_executor.cc model.cc model_file.cc model_info.cc
           node_check.cc operations.cc products.cc quantize.cc rope_factors.cc runtime.cc sampler.cc
-          step_context.cc survey.cc tensors.cc vocabulary.cc weight_store.cc
-          gguf_header.cc
+          step_context.cc survey.cc tensors.cc vocabulary.cc vocabulary_file.cc weight_store.cc
+          gguf_header.cc word_tokenizer.cc
   PUBLIC kvkeep_base kvkeep_layout
   PRIVATE kvkeep_json kvkeep_kernels llama Threads::Threads ${CMAKE_DL_LIBS})
 

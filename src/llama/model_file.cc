@@ -11,14 +11,6 @@
 namespace kvkeep {
 namespace {
 
-std::optional<std::string> Value(const llama_model* model, const std::string& key) {
-  std::array<char, 128> text{};
-  if (llama_model_meta_val_str(model, key.c_str(), text.data(), text.size()) < 0) {
-    return std::nullopt;
-  }
-  return text.data();
-}
-
 const char* UnservableKind(const llama_model* model) {
   if (llama_model_is_hybrid(model)) return "it is a hybrid of attention and recurrent layers";
   if (llama_model_is_recurrent(model)) return "it is a recurrent model, with no KV cache";
@@ -34,9 +26,7 @@ const char* UnservableKind(const llama_model* model) {
   return nullptr;
 }
 
-}  // namespace
-
-Result<llama_model_ptr> OpenModel(const std::filesystem::path& gguf) {
+Result<llama_model_ptr> OpenGguf(const std::filesystem::path& gguf, bool vocabulary_only) {
   if (const Status ready = InitializeLlama(); !ready) return Fail(ready.error());
   const auto cannot_load = [&](ErrorCode code, const std::string& reason) {
     return Fail(code, fmt::format("cannot load {}: {}", gguf.string(), reason));
@@ -49,6 +39,7 @@ Result<llama_model_ptr> OpenModel(const std::filesystem::path& gguf) {
   std::array<ggml_backend_dev_t, 1> no_devices{};
   llama_model_params params = llama_model_default_params();
   params.devices = no_devices.data();
+  params.vocab_only = vocabulary_only;
   params.n_gpu_layers = 0;
   params.use_mmap = true;
   params.use_direct_io = false;
@@ -59,14 +50,27 @@ Result<llama_model_ptr> OpenModel(const std::filesystem::path& gguf) {
     return model != nullptr;
   });
   if (!loaded) return cannot_load(loaded.error().code, loaded.error().message);
-  if (const char* kind = UnservableKind(model.get())) return Fail(Refusal(model.get(), kind));
   return model;
+}
+
+}  // namespace
+
+Result<llama_model_ptr> OpenModel(const std::filesystem::path& gguf) {
+  Result<llama_model_ptr> model = OpenGguf(gguf, /*vocabulary_only=*/false);
+  if (const char* kind = model ? UnservableKind(model->get()) : nullptr) {
+    return Fail(Refusal(model->get(), kind));
+  }
+  return model;
+}
+
+Result<llama_model_ptr> OpenVocabulary(const std::filesystem::path& gguf) {
+  return OpenGguf(gguf, /*vocabulary_only=*/true);
 }
 
 std::vector<std::filesystem::path> ModelFiles(const llama_model* model,
                                               const std::filesystem::path& gguf) {
-  const auto count =
-      static_cast<int>(std::strtol(Value(model, "split.count").value_or("1").c_str(), nullptr, 10));
+  const auto count = static_cast<int>(
+      std::strtol(MetadataValue(model, "split.count").value_or("1").c_str(), nullptr, 10));
   if (count <= 1) return {gguf};
   std::array<char, PATH_MAX> prefix{};
   llama_split_prefix(prefix.data(), prefix.size(), gguf.c_str(), 0, count);
@@ -79,12 +83,20 @@ std::vector<std::filesystem::path> ModelFiles(const llama_model* model,
   return files;
 }
 
+std::optional<std::string> MetadataValue(const llama_model* model, const std::string& key) {
+  std::array<char, 128> text{};
+  if (llama_model_meta_val_str(model, key.c_str(), text.data(), text.size()) < 0) {
+    return std::nullopt;
+  }
+  return text.data();
+}
+
 std::string Architecture(const llama_model* model) {
-  return Value(model, "general.architecture").value_or("unnamed");
+  return MetadataValue(model, "general.architecture").value_or("unnamed");
 }
 
 std::optional<std::string> ArchitectureValue(const llama_model* model, const std::string& key) {
-  return Value(model, Architecture(model) + "." + key);
+  return MetadataValue(model, Architecture(model) + "." + key);
 }
 
 Error Refusal(const llama_model* model, const std::string& reason) {

@@ -16,9 +16,15 @@ namespace kvkeep {
 // cache cannot serve.
 Result<llama_model_ptr> OpenModel(const std::filesystem::path& gguf);
 
+// Reads only the metadata and the tokenizer.
+Result<llama_model_ptr> OpenVocabulary(const std::filesystem::path& gguf);
+
 // The files of a model that was opened from `gguf`: several if it is split.
 std::vector<std::filesystem::path> ModelFiles(const llama_model* model,
                                               const std::filesystem::path& gguf);
+
+// As text, of which only the start if it is long.
+std::optional<std::string> MetadataValue(const llama_model* model, const std::string& key);
 
 std::string Architecture(const llama_model* model);
 

@@ -9,6 +9,7 @@
 #include <limits>
 #include <mutex>
 
+#include "llama/model_file.h"
 #include "llama/runtime.h"
 
 namespace kvkeep {
@@ -117,6 +118,19 @@ std::string Vocabulary::Piece(Token token) const {
 
 bool Vocabulary::IsControl(Token token) const {
   return token >= 0 && token < size() && llama_vocab_is_control(vocab_, token);
+}
+
+bool Vocabulary::IsMatchedWhole(Token token) const {
+  constexpr int kKinds =
+      LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN;
+  return token >= 0 && token < size() && (llama_vocab_get_attr(vocab_, token) & kKinds) != 0;
+}
+
+bool Vocabulary::ReadsWordsApart() const {
+  if (llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_SPM) return true;  // It has no pre-tokenizer.
+  return MetadataValue(model_, "tokenizer.ggml.model") == "gpt2" &&
+         std::ranges::count(kWordwisePreTokenizers,
+                            MetadataValue(model_, "tokenizer.ggml.pre").value_or("")) > 0;
 }
 
 bool Vocabulary::EndsGeneration(Token token) const { return llama_vocab_is_eog(vocab_, token); }

@@ -1,6 +1,7 @@
 // A model's tokenizer and chat template. Immutable; safe to use from any thread.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -19,6 +20,11 @@ namespace kvkeep {
 // The longest stretch of text that is all white space, or has none, that can be tokenized.
 inline constexpr size_t kMaxUnbrokenTextBytes = size_t{256} * 1024;
 
+// llama.cpp's names for pre-tokenizers in whose patterns a space only ever follows white space, and
+// which look neither back nor past the next character.
+inline constexpr std::array<std::string_view, 7> kWordwisePreTokenizers = {
+    "gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "deepseek-v3"};
+
 class Vocabulary {
  public:
   // Borrows `model`.
@@ -35,7 +41,13 @@ class Vocabulary {
   std::string Piece(Token token) const;
 
   bool IsControl(Token token) const;
+  // Whether its text is picked out before the rest is tokenised.
+  bool IsMatchedWhole(Token token) const;
   bool EndsGeneration(Token token) const;
+
+  // Whether, but for tokens that span the place, text before a lone space has no bearing on the
+  // tokens from there on, nor the reverse. False if that is not known.
+  bool ReadsWordsApart() const;
 
   std::string bos_text() const;  // Empty if the model has none.
   std::string eos_text() const;

@@ -15,5 +15,6 @@ kvkeep_library(server
   SOURCES access.cc answer.cc cache_admin.cc chat_completions.cc chat_prompt.cc completions.cc
           generation.cc metrics.cc openai_reply.cc openai_request.cc reply_writer.cc request_log.cc
           request_metrics.cc response_cache.cc routes.cc tokenize.cc unsupported_parameters.cc
+          text_prompts.cc word_memos.cc
   PUBLIC kvkeep_chat kvkeep_engine kvkeep_http prometheus-cpp::core
   PRIVATE kvkeep_page spdlog::spdlog)

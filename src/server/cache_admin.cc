@@ -8,6 +8,7 @@
 #include "server/endpoints.h"
 #include "server/openai_reply.h"
 #include "server/response_cache.h"
+#include "server/word_memos.h"
 
 namespace kvkeep {
 namespace {
@@ -27,8 +28,9 @@ Result<std::string> TenantToErase(const Call& call) {
   return body.status().map([&] { return std::move(name); });
 }
 
-void EraseResponses(const ServedModel& model, const std::string& tenant) {
+void EraseOutsideEngine(const ServedModel& model, const std::string& tenant) {
   if (model.response_cache != nullptr) model.response_cache->Erase(tenant);
+  if (model.word_memos != nullptr) model.word_memos->Erase(tenant);
 }
 
 HttpResponse ErasureResponse(const std::string& tenant, const ErasureReport& report) {
@@ -41,7 +43,7 @@ HttpResponse ErasureResponse(const std::string& tenant, const ErasureReport& rep
 }
 
 void EraseEveryTenant(const ServedModel& model, const Responder& responder) {
-  for (const Tenant& tenant : model.tenants.all()) EraseResponses(model, tenant.name);
+  for (const Tenant& tenant : model.tenants.all()) EraseOutsideEngine(model, tenant.name);
   model.engine.EraseAll([responder](const ErasureReport& report) {
     responder.Send(JsonResponse(
         {{"success", report.pending_tiers.empty()}, {"pending", report.pending_tiers}}));
@@ -58,7 +60,7 @@ Status ServeEraseCache(const ServedModel& model, const Call& call) {
     call.responder.Send(AdminOnlyResponse());
   } else {
     spdlog::info("Erasing the cache of {:?}", *tenant);
-    EraseResponses(model, *tenant);
+    EraseOutsideEngine(model, *tenant);
     model.engine.Erase(*tenant, [name = *tenant, responder = call.responder](const auto& report) {
       responder.Send(ErasureResponse(name, report));
     });
@@ -72,6 +74,7 @@ Status ServeResetPrefixCache(const ServedModel& model, const Call& call) {
     EraseEveryTenant(model, call.responder);
   } else if (external.empty() || external == "false" || external == "0") {
     if (model.response_cache != nullptr) model.response_cache->Clear();
+    if (model.word_memos != nullptr) model.word_memos->Clear();
     model.engine.ResetPrefixCache(
         [responder = call.responder] { responder.Send(JsonResponse({{"success", true}})); });
   } else {

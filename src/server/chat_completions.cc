@@ -6,6 +6,7 @@
 #include "server/chat_prompt.h"
 #include "server/endpoints.h"
 #include "server/openai_request.h"
+#include "server/word_memos.h"
 
 namespace kvkeep {
 namespace {
@@ -52,7 +53,8 @@ Status ServeChatCompletion(const ServedModel& model, const Call& call, const Fie
   GenerationRequest request = ReadGenerationRequest(body, /*default_max_tokens=*/INT32_MAX,
                                                     model.engine.options().max_num_seqs);
   request.reply.sampling.top_logprobs = ReadTopLogprobs(body);
-  return AddPrompt(ReadChatPrompt(body, model.prompts), "messages", model.prompts, request)
+  return AddPrompt(ReadChatPrompt(body, PromptsFor(model, call.tenant.name, body)), "messages",
+                   model.prompts, request)
       .map([&] { Answer(model, std::move(request), kChatShape, call); });
 }
 

@@ -9,12 +9,13 @@
 #include "server/answer.h"
 #include "server/endpoints.h"
 #include "server/openai_request.h"
+#include "server/text_prompts.h"
+#include "server/word_memos.h"
 
 namespace kvkeep {
 namespace {
 
 constexpr int32_t kDefaultMaxTokens = 16;
-constexpr size_t kMaxPrompts = 256;
 constexpr size_t kMaxChoices = 1024;
 
 void AddText(const std::string& text, ReplyShape::Place /*place*/, Json& choice) {
@@ -49,30 +50,6 @@ Json FormatLogprobs(std::span<const ScoredToken> tokens, const Vocabulary& vocab
 
 constexpr ReplyShape kShape{"cmpl-", "text_completion", "text_completion", AddText, FormatLogprobs};
 
-// `prompt` is a text or a list of token ids, or a list of those.
-std::vector<Field> SplitBatch(const Field& prompt) {
-  const bool batch = prompt.is_array() && prompt.ArraySize() > 0 &&
-                     (prompt[0].is_string() || prompt[0].is_array());
-  if (!batch) return {prompt};
-  std::vector<Field> prompts;
-  const size_t size = prompt.ArraySize(kMaxPrompts);
-  prompts.reserve(size);
-  for (size_t i = 0; i < size; ++i) prompts.push_back(prompt[i]);
-  return prompts;
-}
-
-Result<std::vector<Token>> ReadPrompt(const ServedModel& model, const Field& prompt,
-                                      bool add_special) {
-  if (prompt.is_string()) return model.prompts.FromText(*prompt.String(), add_special);
-  if (!prompt.Required().is_array()) prompt.Reject("must be a string or an array of token ids");
-  std::vector<Token> tokens(prompt.ArraySize());
-  if (Status fits = model.prompts.CheckLength(std::ssize(tokens)); !fits) return Fail(fits.error());
-  for (size_t i = 0; i < tokens.size(); ++i) {
-    tokens[i] = prompt[i].Required().Integer(0, model.vocabulary.size() - 1).value_or(0);
-  }
-  return tokens;
-}
-
 }  // namespace
 
 Status ServeCompletion(const ServedModel& model, const Call& call, const Field& body) {
@@ -81,13 +58,8 @@ Status ServeCompletion(const ServedModel& model, const Call& call, const Field& 
   if (!body["logprobs"].Equals("false")) {
     request.reply.sampling.top_logprobs = body["logprobs"].Integer(0, kMaxTopLogprobs);
   }
-  const bool add_special = body["add_special_tokens"].Bool().value_or(true);
-  for (const Field& prompt : SplitBatch(body["prompt"])) {
-    if (!body.status()) break;
-    Status added =
-        AddPrompt(ReadPrompt(model, prompt, add_special), "prompt", model.prompts, request);
-    if (!added && body.status()) return added;
-  }
+  const Status read = AddTextPrompts(body, PromptsFor(model, call.tenant.name, body), request);
+  if (!read) return read;
   if (request.num_choices() > kMaxChoices) {
     body["n"].Reject(
         fmt::format("times the number of prompts is over the limit of {}", kMaxChoices));

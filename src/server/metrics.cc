@@ -51,6 +51,15 @@ std::vector<ClientMetric> ByState(const EngineStats& stats, double unit_bytes) {
           Series(stats.held_bytes / unit_bytes, {{"state", "held"}})};
 }
 
+std::vector<ClientMetric> ByMissReason(const EngineStats& stats) {
+  std::vector<ClientMetric> series;
+  series.reserve(stats.missed_tokens.size());
+  for (const auto& [reason, tokens] : stats.missed_tokens) {
+    series.push_back(Series(tokens, {{"reason", std::string(NameOf(reason))}}));
+  }
+  return series;
+}
+
 std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& engine) {
   const int64_t block_bytes = engine.layout().RowBytes();
   const MetricLabels config = {
@@ -67,6 +76,8 @@ std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& en
              stats.prefix_cache_queries),
       Family("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.",
              stats.prefix_cache_hits),
+      Family("kvkeep_missed_tokens_total", "Prompt tokens not found in the cache, by reason.",
+             ByMissReason(stats)),
       Family("kvkeep_kv_cache_bytes", "KV memory by state. They add up to the capacity.",
              ByState(stats, 1)),
       Family("kvkeep_kv_cache_blocks", "The same in blocks.", ByState(stats, block_bytes)),

@@ -95,13 +95,17 @@ GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_t
                 .ignore_eos = body["ignore_eos"].Bool().value_or(false),
                 .skip_special_tokens = body["skip_special_tokens"].Bool().value_or(true)},
       .max_tokens = ReadMaxTokens(body, default_max_tokens),
-      .cache_salt = ReadFilledString(body["cache_salt"], kMaxSaltBytes),
+      .cache_salt = ReadCacheSalt(body),
       .priority = ReadPriority(body),
       .stream = body["stream"].Bool().value_or(false),
       .include_usage = body["stream_options"]["include_usage"].Bool().value_or(false)};
   request.beams = ReadBeams(body, request, max_beams);
   if (request.include_usage && !request.stream) body["stream_options"].Reject("needs 'stream'");
   return request;
+}
+
+std::string ReadCacheSalt(const Field& body) {
+  return ReadFilledString(body["cache_salt"], kMaxSaltBytes);
 }
 
 Error BlameField(Error error, std::string_view field) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -16,6 +17,9 @@ inline constexpr int64_t kMaxTopLogprobs = 20;
 // Everything but the prompts and log-probabilities, which each API words in its own way.
 GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_tokens,
                                         int32_t max_beams);
+
+// Empty if there is none.
+std::string ReadCacheSalt(const Field& body);
 
 // Rejects a parameter that kvkeep does not honour and whose value would change the answer.
 void RejectUnsupportedParameters(const Field& body);

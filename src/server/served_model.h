@@ -14,6 +14,7 @@ namespace kvkeep {
 class RequestLog;
 class RequestMetrics;
 class ResponseCache;
+class WordMemos;
 
 struct ServedModel {
   std::string name;  // Valid UTF-8.
@@ -25,6 +26,7 @@ struct ServedModel {
   ResponseCache* response_cache = nullptr;
   const RequestLog* log = nullptr;
   std::chrono::milliseconds max_step_time{0};  // Beyond it the engine counts as stuck.
+  WordMemos* word_memos = nullptr;
 };
 
 }  // namespace kvkeep

@@ -5,6 +5,7 @@
 #include "server/endpoints.h"
 #include "server/openai_reply.h"
 #include "server/openai_request.h"
+#include "server/word_memos.h"
 
 namespace kvkeep {
 namespace {
@@ -25,7 +26,8 @@ Status ServeTokenize(const ServedModel& model, const Call& call, const Field& bo
   const bool wants_texts = body["return_token_strs"].Bool().value_or(false);
   const bool chat = body["messages"].present();
   if (chat && body["prompt"].present()) body["prompt"].Reject("cannot be sent with 'messages'");
-  const auto tokens = (chat ? ReadChatPrompt : ReadTextPrompt)(body, model.prompts);
+  const auto tokens =
+      (chat ? ReadChatPrompt : ReadTextPrompt)(body, PromptsFor(model, call.tenant.name, body));
   if (!tokens) return Fail(tokens.error());
 
   Json reply = {{"count", tokens->size()},

@@ -1,6 +1,5 @@
 import contextlib
 import os
-import string
 from pathlib import Path
 
 import gguf
@@ -82,20 +81,11 @@ def endless_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def sentencepiece_model(tmp_path_factory):
-    """Its tokenizer adds BOS (token 1), and so does its template. Most tokens begin a word."""
+    """Its tokenizer adds BOS (token 1), and so does its template. Many tokens begin a word."""
 
     class Builder(make_models.Builder):
         def tokenizer(self):
-            kinds = gguf.TokenType
-            pieces = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
-            pieces |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
-            pieces |= dict.fromkeys(["▁", *string.ascii_lowercase], kinds.NORMAL)
-            words = range(len(make_models.TOKENS) - len(pieces))
-            pieces |= {f"▁{word}": kinds.NORMAL for word in words}
-            self.writer.add_tokenizer_model("llama")
-            self.writer.add_token_list(list(pieces))
-            self.writer.add_token_types(list(pieces.values()))
-            self.writer.add_add_bos_token(True)
+            self.sentencepiece()
             self.writer.add_chat_template(
                 "{% if messages[0].role != 'user' %}{{ raise_exception('A user speaks first') }}"
                 "{% endif %}{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"

@@ -75,7 +75,23 @@ class Builder:
             self.matrix("output", len(TOKENS), self.width, gain=3)
         return [f"blk.{layer}." for layer in range(layers)]
 
+    def sentencepiece(self):
+        """Adds BOS and a leading space. One token spans a space."""
+        kinds = gguf.TokenType
+        pieces = {"<unk>": kinds.UNKNOWN, "<s>": kinds.CONTROL, "</s>": kinds.CONTROL}
+        pieces |= {f"<0x{byte:02X}>": kinds.BYTE for byte in range(256)}
+        singles = ["▁", *string.ascii_lowercase]
+        pairs = ["▁▁", ",▁", "▁the", *(a + b for a in singles for b in string.ascii_lowercase)]
+        pieces |= dict.fromkeys([",", *singles, *pairs], kinds.NORMAL)
+        pieces |= {f"▁{number}": kinds.NORMAL for number in range(len(TOKENS) - len(pieces))}
+        self.writer.add_tokenizer_model("llama")
+        self.writer.add_token_list(list(pieces))
+        self.writer.add_token_types(list(pieces.values()))
+        self.writer.add_add_bos_token(True)
+
     def tokenizer(self, pre="gpt-2", add_bos=False):
+        if pre == "sentencepiece":
+            return self.sentencepiece()
         self.writer.add_tokenizer_model("gpt2")
         self.writer.add_tokenizer_pre(pre)
         self.writer.add_token_list(TOKENS)
@@ -353,6 +369,7 @@ MODELS: dict[str, tuple[str, Callable, dict]] = {
     "non-causal": ("llama", non_causal, {}),
     "embedding": ("qwen3", embedding, {}),
     "regex-tokenizer": ("llama", partial(dense, pre="gpt-4o", add_bos=True), {}),
+    "sentencepiece": ("llama", partial(dense, pre="sentencepiece"), {}),
 }
 
 
