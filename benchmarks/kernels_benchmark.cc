@@ -111,21 +111,23 @@ struct AttentionCase {
   int32_t context;        // Tokens in each sequence, the step's included.
   int32_t tokens = 1;     // Of each sequence in the step.
   int32_t sequences = 1;  // In the step. They share all their blocks.
+  KvType type = KvType::kF16;
 };
 
 // Runs one step on each layer of many sequences, whose blocks lie shuffled in Memory().
 void Attentions(benchmark::State& state, AttentionCase shape) {
   constexpr int32_t kLayers = 30;
-  const auto [heads, kv_heads, dim, context, tokens, sequences] = shape;
-  const int64_t layer_bytes = int64_t{16} * kv_heads * dim * 4;
-  std::vector<std::byte*> blocks(kMemoryBytes / (kLayers * layer_bytes));
+  const auto [heads, kv_heads, dim, context, tokens, sequences, type] = shape;
+  const int64_t layer_bytes = int64_t{16} * kv_heads * 2 * VectorBytes(type, dim);
+  // The spare block is room for a first block, which is larger.
+  std::vector<std::byte*> blocks(kMemoryBytes / (kLayers * layer_bytes) - 1);
   for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = &Memory()[i * kLayers * layer_bytes];
   std::ranges::shuffle(blocks, std::mt19937(context));
 
   const int64_t row_floats = int64_t{heads} * dim;
   const std::vector<float> queries = RandomFloats(row_floats * tokens * sequences);
   std::vector<float> outputs(queries.size());
-  const Attention common{.layer = {16, 0, kv_heads, dim, dim},
+  const Attention common{.layer = {16, 0, kv_heads, dim, dim, false, {type, type}},
                          .heads = heads,
                          .scale = 0.125F,
                          .queries = {queries.data(), row_floats, dim},
@@ -145,7 +147,8 @@ void Attentions(benchmark::State& state, AttentionCase shape) {
           batch[i] = {std::span(blocks).subspan(step / kLayers * pages, pages),
                       shape.context - shape.tokens, shape.tokens, i * shape.tokens};
         }
-        attention.layer.offset_bytes = step % kLayers * layer_bytes;
+        attention.layer.offset_bytes = attention.layer.first_offset_bytes =
+            step % kLayers * layer_bytes;
         Attend(attention, scratch.bytes(), worker);
       }
     });
@@ -176,6 +179,13 @@ void AddBenchmarks() {
   Add("PrefillAttention/head:64/context:512", Attentions, AttentionCase{9, 3, 64, 512, 512});
   Add("PrefillAttention/head:64/context:4096", Attentions, AttentionCase{9, 3, 64, 4096, 512});
   Add("PrefillAttention/head:128/context:4096", Attentions, AttentionCase{16, 8, 128, 4096, 256});
+  for (const KvType type : {KvType::kF16, KvType::kFp8, KvType::kInt8, KvType::kInt4}) {
+    const std::string name = KvFormatName({type, type});
+    Add("DecodeKvType/" + name + "/context:8000", Attentions,
+        AttentionCase{9, 3, 64, 8000, 1, 1, type});
+    Add("PrefillKvType/" + name + "/context:4096", Attentions,
+        AttentionCase{9, 3, 64, 4096, 512, 1, type});
+  }
   Add("SharedAttention/head:64/sequences:32", Attentions, AttentionCase{9, 3, 64, 4096, 1, 32});
 }
 

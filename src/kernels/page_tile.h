@@ -41,7 +41,7 @@ struct TilePart {
 // Of the tile that holds `position`. If `layer.value_in_key`, there are only keys.
 KVKEEP_HOST_DEVICE inline TilePart PartOf(const PagedLayer& layer, KvSide side, int32_t kv_head,
                                           int32_t position) {
-  const bool exact = position < layer.block_tokens && layer.format.quantised();
+  const bool exact = position < layer.block_tokens;
   const KvFormat format = exact ? KvFormat() : layer.format;
   const int64_t key_bytes = VectorBytes(format.keys, layer.key_dim);
   const int64_t value_bytes = layer.value_in_key ? 0 : VectorBytes(format.values, layer.value_dim);

@@ -34,7 +34,7 @@ struct PagedLayer {
   int32_t value_dim = 0;
   bool value_in_key = false;  // MLA: a value is the first `value_dim` elements of its key.
   KvFormat format;
-  int64_t first_offset_bytes = 0;  // In block 0, which is at 16 bits, if the format is quantised.
+  int64_t first_offset_bytes = 0;  // In block 0, where every layer is at 16 bits.
   KvTransform transform;
 };
 

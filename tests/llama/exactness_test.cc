@@ -141,6 +141,23 @@ TEST_P(ExactnessTest, EveryPathGivesTheColdLogits) {
   engine.reset();
 }
 
+TEST_P(ExactnessTest, SoItDoesWithEveryKvTypeAmongTheLayers) {
+  if (GetParam() == "F16") return;  // Slow, and no different here from Q8_0.
+  const size_t layers = Must(model->CreateExecutor(kRoomyOptions))->info().layout.layers().size();
+  ExecutorOptions options{.kv_cache_bytes = kRoomyBytes};
+  for (size_t layer = 0; layer < layers; ++layer) {
+    options.kv_formats.push_back(
+        {static_cast<KvType>(3 - layer % 4), static_cast<KvType>((layer + 1) % 4)});
+  }
+  const auto one_thread = Must(model->CreateExecutor(options));
+  options.threads = 2;
+  const auto two_threads = Must(model->CreateExecutor(options));
+  ServeCold(*one_thread);
+  ServeWarm(*two_threads);
+  ServeInRandomChunks(*two_threads);
+  engine.reset();
+}
+
 INSTANTIATE_TEST_SUITE_P(Models, ExactnessTest, testing::ValuesIn(AllModels()), ModelTest::Name);
 
 // Tests that compare only generated text rely on this.

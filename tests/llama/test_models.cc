@@ -65,8 +65,7 @@ std::vector<Logits> RunInChunks(Executor& executor, std::span<const Token> token
   std::vector<PageTable> tables;
   for (size_t group = 0; group < pages.size(); ++group) {
     for (int32_t block = 0; block < layout.BlocksFor(length); ++block) {
-      pages[group].push_back(
-          blocks.emplace_back(layout.groups()[group].block_bytes).bytes().data());
+      pages[group].push_back(blocks.emplace_back(layout.BlockBytes(group, block)).bytes().data());
     }
     tables.emplace_back(pages[group]);
   }

@@ -12,7 +12,8 @@
 namespace kvkeep {
 
 int64_t BytesFor(int32_t tokens, const Layout& layout) {
-  return layout.BlocksFor(tokens) * layout.PeakBytes(1, 1);
+  return tokens == 0 ? 0
+                     : layout.PeakBytes(1, 1) + (layout.BlocksFor(tokens) - 1) * layout.RowBytes();
 }
 
 FakeEngine::FakeEngine(EngineOptions options, const FakeTiers& tiers, FakeExecutor executor)

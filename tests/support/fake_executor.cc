@@ -15,18 +15,17 @@ uint64_t Mix(uint64_t state, uint64_t value) {
   return state ^ (state >> 29);
 }
 
-size_t WordsPerToken(const LayerPlacement& layer) {
-  return layer.shape.bytes_per_token() / sizeof(uint64_t);
-}
-
 // Every word of a position's KV in a layer holds the position's state.
 std::span<uint64_t> Words(const Layout& layout, const LayerPlacement& layer,
                           const StepSequence& sequence, int32_t position) {
   const PageTable& table = sequence.page_tables[layer.group];
   const size_t index = position / layout.block_tokens();
   KVKEEP_CHECK(index < table.size() && table[index] != nullptr);
-  auto* words = reinterpret_cast<uint64_t*>(table[index] + layer.offset_bytes);
-  return {words + position % layout.block_tokens() * WordsPerToken(layer), WordsPerToken(layer)};
+  const int64_t count =
+      (index == 0 ? layer.shape.first_block_bytes_per_token() : layer.shape.bytes_per_token()) / 8;
+  auto* words = reinterpret_cast<uint64_t*>(
+      table[index] + (index == 0 ? layer.first_offset_bytes : layer.offset_bytes));
+  return {words + position % layout.block_tokens() * count, static_cast<size_t>(count)};
 }
 
 // A layer in which `position` sees the position before it, or null.
@@ -90,16 +89,31 @@ void Drop(const Layout& layout, const DropSchedule& schedule, std::span<const ui
   }
 }
 
+Layout LayoutOf(const LayerShape& shape, const std::vector<AttentionSpan>& spans,
+                int32_t block_tokens) {
+  std::vector<LayerShape> layers(spans.size(), shape);
+  for (size_t layer = 0; layer < spans.size(); ++layer) layers[layer].span = spans[layer];
+  return Layout::Create(layers, block_tokens).value();
+}
+
+uint64_t SeedOf(const ModelInfo& info) {
+  uint64_t seed = 0;
+  for (const char letter : info.identity + info.kv_constants) seed = Mix(seed, letter);
+  return seed;
+}
+
 }  // namespace
 
 Layout FakeLayout(const std::vector<AttentionSpan>& spans, int32_t block_tokens,
                   int32_t bytes_per_token) {
-  std::vector<LayerShape> layers;
-  layers.reserve(spans.size());
-  for (const AttentionSpan& span : spans) {
-    layers.push_back({.kv_heads = bytes_per_token / 8, .key_dim = 2, .value_dim = 2, .span = span});
-  }
-  return Layout::Create(layers, block_tokens).value();
+  return LayoutOf({.kv_heads = bytes_per_token / 8, .key_dim = 2, .value_dim = 2}, spans,
+                  block_tokens);
+}
+
+Layout QuantisedFakeLayout(const std::vector<AttentionSpan>& spans, int32_t block_tokens) {
+  return LayoutOf(
+      {.kv_heads = 6, .key_dim = 16, .value_dim = 16, .format = {KvType::kInt4, KvType::kInt4}},
+      spans, block_tokens);
 }
 
 FakeExecutor::FakeExecutor(Layout layout, std::string identity)
@@ -111,7 +125,14 @@ FakeExecutor::FakeExecutor(Layout layout, std::string identity)
             .identity = std::move(identity),
             .numerics_id = "fake",
             .rating_id = "fake"} {
-  for (const char letter : info_.identity) seed_ = Mix(seed_, letter);
+  seed_ = SeedOf(info_);
+}
+
+Status FakeExecutor::AdoptKvConstants(std::string_view constants) {
+  if (constants == "unusable") return Executor::AdoptKvConstants(constants);
+  info_.kv_constants = constants;
+  seed_ = SeedOf(info_);
+  return {};
 }
 
 Result<std::vector<std::span<const float>>> FakeExecutor::Execute(

@@ -17,6 +17,10 @@ namespace kvkeep {
 Layout FakeLayout(const std::vector<AttentionSpan>& spans = {{}}, int32_t block_tokens = 16,
                   int32_t bytes_per_token = 8);
 
+// The same, but a sequence's first block is larger than the others.
+Layout QuantisedFakeLayout(const std::vector<AttentionSpan>& spans = {{}},
+                           int32_t block_tokens = 16);
+
 class FakeExecutor final : public Executor {
  public:
   static constexpr int32_t kVocabSize = 1000;
@@ -36,6 +40,9 @@ class FakeExecutor final : public Executor {
 
   Result<std::vector<std::span<const float>>> Execute(std::span<const StepSequence> step) override;
 
+  // KV then depends on them. It refuses the constants "unusable".
+  Status AdoptKvConstants(std::string_view constants) override;
+
   // A hash of each block's last KV, in the first layer that has the block.
   std::vector<float> RateBlocks(std::span<const PageTable> page_tables) override;
 
@@ -52,7 +59,7 @@ class FakeExecutor final : public Executor {
   uint64_t ReadVisible(const StepSequence& sequence) const;
 
   ModelInfo info_;
-  uint64_t seed_ = 0;  // From the identity: two models never agree.
+  uint64_t seed_ = 0;  // From the identity and constants: two models never agree.
   std::vector<std::vector<float>> logits_;
   std::vector<Work> last_step_;
   bool fail_next_step_ = false;
