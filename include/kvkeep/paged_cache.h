@@ -33,6 +33,9 @@ struct PagedCacheOptions {
   Location location;    // Where the pool is, and so every tensor.
   int32_t threads = 1;  // For the CPU's kernels, counting the caller's. It changes no result.
   TierOptions tiers;
+  // For quantised layers, from a KvCalibration. Without them, vectors are only rotated, which loses
+  // more. If a tier has this model's blocks under other constants, the cache takes those instead.
+  std::string kv_constants;
 
   // These mean what they do in EngineOptions.
   bool enable_prefix_caching = true;

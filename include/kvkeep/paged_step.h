@@ -15,6 +15,9 @@
 
 namespace kvkeep {
 
+// Of a sequence, and of a step. With KV constants, a sequence has up to 2^21.
+inline constexpr int32_t kMaxSequenceTokens = 1 << 30;
+
 struct AttendOptions {
   std::optional<float> scale;  // Of scores. The default is 1 / sqrt(key_dim).
   float soft_cap = 0;          // If not 0, a score s becomes soft_cap * tanh(s / soft_cap).

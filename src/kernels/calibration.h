@@ -7,15 +7,11 @@
 #include "kernels/kv_constants.h"
 #include "kernels/paged_kv.h"
 #include "kvkeep/layout.h"
+#include "kvkeep/rope.h"
 
 namespace kvkeep::kernels {
 
-// How RoPE turns a key. A wrong description costs precision, but never gives a wrong sum.
-struct Rope {
-  std::vector<float> frequencies;  // [pair] Radians a position. Empty if there is no RoPE.
-  int32_t first_channel = 0;
-  bool interleaved = false;  // A pair is two neighbours, rather than one channel from each half.
-};
+using kvkeep::Rope;
 
 class LayerCalibration {
  public:

@@ -11,11 +11,15 @@ namespace {
 
 constexpr int32_t kMinBlockTokens = 16;  // The kernels score 16 keys at a time.
 constexpr int32_t kMaxBlockTokens = 256;
+// Far beyond any model. With these, no size of a sequence overflows.
+constexpr int32_t kMaxLayerExtent = 1 << 20;
+constexpr int64_t kMaxTokenBytes = 1 << 30;
 
 int64_t DivideUp(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
 
 bool IsValid(const LayerShape& layer) {
-  return layer.kv_heads > 0 && layer.key_dim > 0 && layer.value_dim > 0 &&
+  return std::min({layer.kv_heads, layer.key_dim, layer.value_dim}) > 0 &&
+         std::max({layer.kv_heads, layer.key_dim, layer.value_dim}) <= kMaxLayerExtent &&
          (!layer.value_in_key || layer.value_dim <= layer.key_dim) &&
          (layer.span.kind == AttentionSpan::Kind::kFull) == (layer.span.tokens == 0) &&
          layer.span.tokens >= 0;
@@ -49,8 +53,10 @@ Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t blo
   Layout layout;
   layout.block_tokens_ = block_tokens;
   std::vector<LayerGroup>& groups = layout.groups_;
+  int64_t token_bytes = 0;
   for (LayerShape layer : layers) {
-    if (!IsValid(layer)) {
+    if (IsValid(layer)) token_bytes += layer.first_block_bytes_per_token();
+    if (!IsValid(layer) || token_bytes > kMaxTokenBytes) {
       return Fail(ErrorCode::kInvalidArgument,
                   fmt::format("layer {} has an impossible shape", layout.layers_.size()));
     }

@@ -6,7 +6,7 @@
 #include "base/digest.h"
 #include "base/files.h"
 #include "base/home.h"
-#include "llama/calibration_text.h"
+#include "kernels/calibration_text.h"
 
 namespace kvkeep {
 namespace {

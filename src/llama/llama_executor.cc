@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/calibration_text.h"
 #include "kernels/kv_constants.h"
 #include "kernels/numerics.h"
 #include "kernels/self_test.h"
-#include "llama/calibration_text.h"
 #include "llama/claims.h"
 #include "llama/kv_samples.h"
 #include "llama/model_file.h"

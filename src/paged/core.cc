@@ -11,17 +11,14 @@
 namespace kvkeep {
 namespace {
 
-// Of a sequence, and of a step. Positions are 32-bit.
-constexpr int64_t kMaxTokens = int64_t{1} << 30;
-
 tl::unexpected<Error> BadSequence(SequenceId id, std::string_view fault) {
   return Fail(ErrorCode::kInvalidArgument,
               fmt::format("sequence {} {}", static_cast<uint64_t>(id), fault), "id");
 }
 
-tl::unexpected<Error> TooManyTokens() {
+tl::unexpected<Error> TooManyTokens(std::string_view what, int32_t limit) {
   return Fail(ErrorCode::kContextLengthExceeded,
-              fmt::format("a sequence or a step may have up to {} tokens", kMaxTokens), "tokens");
+              fmt::format("a {} may have up to {} tokens", what, limit), "tokens");
 }
 
 }  // namespace
@@ -29,6 +26,7 @@ tl::unexpected<Error> TooManyTokens() {
 PagedCore::PagedCore(const ModelInfo& info, const EngineOptions& options, Location location,
                      std::unique_ptr<PageDevice> device, TierBackends backends)
     : location_(location),
+      max_tokens_(info.max_model_len),
       device_(std::move(device)),
       cache_(info.layout, options.kv_cache_bytes, device_->pages()),
       tiering_(info, options, std::move(backends), cache_, device_->pages(),
@@ -91,7 +89,9 @@ Status PagedCore::Extend(SequenceId id, std::span<const Token> tokens) {
   const std::scoped_lock lock(mutex_);
   return FindIdle(id).and_then([&](Entry* entry) -> Status {
     Sequence& sequence = entry->job.sequence();
-    if (sequence.num_tokens() + std::ssize(tokens) > kMaxTokens) return TooManyTokens();
+    if (sequence.num_tokens() + std::ssize(tokens) > kMaxSequenceTokens) {
+      return TooManyTokens("sequence", kMaxSequenceTokens);
+    }
     for (const Token token : tokens) sequence.Append(token);
     return {};
   });
@@ -249,8 +249,10 @@ Result<std::vector<Chunk>> PagedCore::ChunksOf(std::span<const StepPart> parts) 
     }
     chunks.push_back({&(*entry)->job, tokens == 0 ? remaining : tokens});
     rows += chunks.back().tokens;
+    const int32_t end = (*entry)->job.sequence().num_computed_tokens() + chunks.back().tokens;
+    if (Status fits = CheckFits(end); !fits) return Fail(fits.error());
   }
-  if (rows > kMaxTokens) return TooManyTokens();
+  if (rows > kMaxSequenceTokens) return TooManyTokens("step", kMaxSequenceTokens);
   return chunks;
 }
 
@@ -258,9 +260,6 @@ Status PagedCore::Reserve(std::span<const Chunk> chunks) {
   const int64_t held_bytes = cache_.pool().held_bytes();
   for (const auto& [job, tokens] : chunks) {
     if (job->Reserve(tokens)) continue;
-    if (Status fits = CheckFits(job->sequence().num_computed_tokens() + tokens); !fits) {
-      return fits;
-    }
     return Fail(ErrorCode::kOverloaded,
                 fmt::format("the KV cache has no room for the step: sequences hold {} of its {} "
                             "bytes. Free one, take fewer tokens, or raise kv_cache_bytes",
@@ -271,9 +270,10 @@ Status PagedCore::Reserve(std::span<const Chunk> chunks) {
 
 // Fails if a sequence of so many tokens would find no room even with the pool to itself.
 Status PagedCore::CheckFits(int64_t tokens) const {
-  if (tokens > kMaxTokens) return TooManyTokens();
+  if (tokens <= max_tokens_) return {};
+  if (tokens > kMaxSequenceTokens) return TooManyTokens("sequence", max_tokens_);
   const int64_t bytes = cache_.layout().PeakBytes(static_cast<int32_t>(tokens), 1);
-  if (bytes <= cache_.pool().capacity_bytes()) return {};
+  if (bytes <= cache_.pool().capacity_bytes()) return TooManyTokens("sequence", max_tokens_);
   return Fail(ErrorCode::kContextLengthExceeded,
               fmt::format("a sequence of {} tokens needs {} bytes, but kv_cache_bytes is {}",
                           tokens, bytes, cache_.pool().capacity_bytes()),

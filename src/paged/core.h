@@ -73,6 +73,7 @@ class PagedCore {
   void KeepHouse(const std::stop_token& stop);
 
   const Location location_;
+  const int32_t max_tokens_;  // Of a sequence.
   std::mutex mutex_;
   std::condition_variable tiers_moved_;
   Mailbox mailbox_{0};  // Only for what the tiers' threads have to say.

@@ -28,8 +28,9 @@ struct Workspace {
 
 class CpuDevice final : public PageDevice {
  public:
-  CpuDevice(const Layout& layout, PageArena arena, int32_t threads)
-      : layout_(layout), pages_(std::move(arena)), team_(threads) {}
+  CpuDevice(const Layout& layout, const kernels::KvTransforms& transforms, PageArena arena,
+            int32_t threads)
+      : layout_(layout), transforms_(transforms), pages_(std::move(arena)), team_(threads) {}
 
   Pages& pages() override { return pages_; }
 
@@ -59,6 +60,7 @@ class CpuDevice final : public PageDevice {
   }
 
   const Layout& layout_;
+  const kernels::KvTransforms& transforms_;
   Pages pages_;
   ThreadTeam team_;
   std::mutex mutex_;
@@ -122,7 +124,7 @@ class CpuDevice::Step final : public DeviceStep {
 
  private:
   kernels::PagedLayer Paged(int32_t layer) const {
-    return kernels::KvTransforms().View(device_.layout_, layer);
+    return device_.transforms_.View(device_.layout_, layer);
   }
 
   void Store(int32_t layer, const InputTensor& tensor, decltype(kernels::AppendKeys)& append) {
@@ -150,10 +152,12 @@ Result<std::unique_ptr<DeviceStep>> CpuDevice::Prepare(std::span<const StepSeque
 }  // namespace
 
 Result<std::unique_ptr<PageDevice>> OpenCpuDevice(const Layout& layout,
-                                                  const PagedCacheOptions& options) {
+                                                  const PagedCacheOptions& options,
+                                                  const kernels::KvTransforms& transforms,
+                                                  int32_t /*max_tokens*/) {
   Result<PageArena> arena = PageArena::Create(SizeClassBytes(layout), options.kv_cache_bytes);
   if (!arena) return Fail(arena.error());
-  return std::make_unique<CpuDevice>(layout, std::move(*arena), options.threads);
+  return std::make_unique<CpuDevice>(layout, transforms, std::move(*arena), options.threads);
 }
 
 }  // namespace kvkeep

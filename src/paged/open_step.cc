@@ -35,7 +35,7 @@ Status OpenStep::Prepare(const BlockPool& pool, PageDevice& device, void* stream
 }
 
 Status OpenStep::Append(int32_t layer, const InputTensor& keys, const InputTensor& values) {
-  if (Status known = CheckLayer(layer); !known) return known;
+  if (Status known = CheckLayer(layout_, layer); !known) return known;
   return CheckAppend({layout_.layers()[layer].shape, rows_, location_}, keys, values)
       .and_then([&] { return kernels_->Append(layer, keys, values); })
       .map([&] { appended_[layer] = true; });
@@ -43,7 +43,7 @@ Status OpenStep::Append(int32_t layer, const InputTensor& keys, const InputTenso
 
 Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                         AttendOptions options) {
-  if (Status known = CheckLayer(layer); !known) return known;
+  if (Status known = CheckLayer(layout_, layer); !known) return known;
   if (!appended_[layer]) return NotAppended(layer);
   const LayerShape& shape = layout_.layers()[layer].shape;
   if (!options.scale) options.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
@@ -55,13 +55,6 @@ Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputT
 Status OpenStep::Finish() {
   const auto missing = std::find(appended_.begin(), appended_.end(), false);
   return missing == appended_.end() ? kernels_->Finish() : NotAppended(missing - appended_.begin());
-}
-
-Status OpenStep::CheckLayer(int32_t layer) const {
-  if (layer >= 0 && layer < std::ssize(appended_)) return {};
-  return Fail(ErrorCode::kInvalidArgument,
-              fmt::format("layer must be from 0 to {}, not {}", appended_.size() - 1, layer),
-              "layer");
 }
 
 }  // namespace kvkeep

@@ -34,8 +34,6 @@ class OpenStep {
   Status Finish();
 
  private:
-  Status CheckLayer(int32_t layer) const;
-
   const Layout& layout_;
   const Location location_;
   const std::vector<Chunk> chunks_;

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 
+#include "kernels/kv_constants.h"
 #include "kvkeep/paged_cache.h"
 #include "tiers/pages.h"
 
@@ -40,8 +41,10 @@ class PageDevice {
                                                       void* stream) = 0;
 };
 
-// `layout` outlives the device.
+// `layout` and `transforms` outlive the device, unchanged. Positions are below `max_tokens`.
 Result<std::unique_ptr<PageDevice>> OpenCpuDevice(const Layout& layout,
-                                                  const PagedCacheOptions& options);
+                                                  const PagedCacheOptions& options,
+                                                  const kernels::KvTransforms& transforms,
+                                                  int32_t max_tokens);
 
 }  // namespace kvkeep

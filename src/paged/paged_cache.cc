@@ -2,16 +2,19 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "engine/factory.h"
+#include "engine/shared_constants.h"
 #include "paged/shared_core.h"
 
 namespace kvkeep {
 namespace {
 
 constexpr int32_t kMaxThreads = 512;
-constexpr size_t kMaxLayerGroups = 256;  // A block's key has a byte for its group.
+constexpr int32_t kMaxCalibratedTokens = 1 << 21;  // Their tables grow with the longest sequence.
+constexpr size_t kMaxLayerGroups = 256;            // A block's key has a byte for its group.
 
 Status CheckPagedOptions(const Layout& layout, const PagedCacheOptions& options) {
   if (options.model_identity.empty()) {
@@ -38,9 +41,24 @@ Status CheckPagedOptions(const Layout& layout, const PagedCacheOptions& options)
 }
 
 Result<std::unique_ptr<PageDevice>> OpenPageDevice(const Layout& layout,
-                                                   const PagedCacheOptions& options) {
-  if (options.location == Location()) return OpenCpuDevice(layout, options);
+                                                   const PagedCacheOptions& options,
+                                                   const kernels::KvTransforms& transforms,
+                                                   int32_t max_tokens) {
+  if (options.location == Location()) return OpenCpuDevice(layout, options, transforms, max_tokens);
   return Fail(ErrorCode::kUnsupported, "this build of kvkeep has no CUDA support", "location");
+}
+
+// All but the fingerprint, which is the device's.
+ModelInfo DescribeModel(const Layout& layout, const PagedCacheOptions& options) {
+  const bool calibrated = !options.kv_constants.empty() &&
+                          std::ranges::any_of(layout.layers(), [](const LayerPlacement& layer) {
+                            return layer.shape.format.quantised();
+                          });
+  return {.layout = layout,
+          .max_model_len = layout.LongestSequence(
+              options.kv_cache_bytes, 1, calibrated ? kMaxCalibratedTokens : kMaxSequenceTokens),
+          .identity = options.model_identity,
+          .kv_constants = calibrated ? options.kv_constants : ""};
 }
 
 }  // namespace
@@ -49,12 +67,22 @@ Result<std::unique_ptr<PagedCache>> PagedCache::Create(const Layout& layout,
                                                        const PagedCacheOptions& options) {
   if (Status valid = CheckPagedOptions(layout, options); !valid) return Fail(valid.error());
   auto shared = std::make_shared<SharedCore>(layout);
-  Result<std::unique_ptr<PageDevice>> device = OpenPageDevice(shared->layout(), options);
+  ModelInfo info = DescribeModel(layout, options);
+  const auto parse = [&](std::string_view constants) {
+    return kernels::KvTransforms::Parse(constants, layout, info.max_model_len);
+  };
+  const auto open_device = [&] {
+    return OpenPageDevice(shared->layout(), options, shared->transforms(), info.max_model_len);
+  };
+  if (!info.kv_constants.empty()) {
+    Result<kernels::KvTransforms> transforms = parse(info.kv_constants);
+    if (!transforms) return Fail(transforms.error());
+    shared->transforms() = std::move(*transforms);
+  }
+  Result<std::unique_ptr<PageDevice>> device = open_device();
   if (!device) return Fail(device.error());
+  info.numerics_id = (*device)->numerics_id();
 
-  const ModelInfo info{.layout = layout,
-                       .identity = options.model_identity,
-                       .numerics_id = (*device)->numerics_id()};
   const EngineOptions engine_options{.kv_cache_bytes = options.kv_cache_bytes,
                                      .enable_prefix_caching = options.enable_prefix_caching,
                                      .tiers = options.tiers,
@@ -64,6 +92,16 @@ Result<std::unique_ptr<PagedCache>> PagedCache::Create(const Layout& layout,
                                      .on_notice = options.on_notice};
   Result<TierBackends> backends = EngineFactory::OpenTiers(info, engine_options);
   if (!backends) return Fail(backends.error());
+  // A store's constants are filed under the fingerprint, so a device has to come first.
+  ShareKvConstants(info, engine_options, *backends, [&](std::string_view stored) {
+    return parse(stored).map([&](kernels::KvTransforms transforms) {
+      device->reset();
+      shared->transforms() = std::move(transforms);
+      info.kv_constants = stored;
+      device = open_device();
+    });
+  });
+  if (!device) return Fail(device.error());
   shared->Open(std::make_unique<PagedCore>(info, engine_options, options.location,
                                            std::move(*device), std::move(*backends)));
   return std::unique_ptr<PagedCache>(new PagedCache(std::move(shared)));

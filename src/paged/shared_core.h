@@ -21,7 +21,10 @@ class SharedCore {
 
   const Layout& layout() const { return layout_; }
 
-  // Once, before it is shared. The core may refer to layout().
+  // To be changed only while no device refers to them.
+  kernels::KvTransforms& transforms() { return transforms_; }
+
+  // Once, before it is shared. The core may refer to layout() and transforms().
   void Open(std::unique_ptr<PagedCore> core) { core_ = std::move(core); }
 
   // Calls `use`, which returns a Result, with the core kept open meanwhile.
@@ -53,6 +56,7 @@ class SharedCore {
   bool forked() const { return getpid() != process_; }
 
   const Layout layout_;
+  kernels::KvTransforms transforms_;
   const pid_t process_ = getpid();
   std::atomic<bool> closing_ = false;
   std::shared_mutex mutex_;

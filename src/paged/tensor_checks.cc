@@ -80,6 +80,12 @@ Status CheckAttendOptions(const AttendOptions& options, int64_t heads) {
 
 }  // namespace
 
+Status CheckLayer(const Layout& layout, int32_t layer) {
+  if (layer >= 0 && layer < std::ssize(layout.layers())) return {};
+  return BadTensor("layer",
+                   fmt::format("must be from 0 to {}, not {}", layout.layers().size() - 1, layer));
+}
+
 Status CheckAppend(const TensorRules& rules, const InputTensor& keys, const InputTensor& values) {
   const LayerShape& layer = rules.layer;
   return CheckTensor("keys", keys, rules, layer.kv_heads, layer.key_dim).and_then([&] {
@@ -91,8 +97,7 @@ Status CheckAppend(const TensorRules& rules, const InputTensor& keys, const Inpu
   });
 }
 
-Status CheckAttend(const TensorRules& rules, const InputTensor& queries,
-                   const OutputTensor& outputs, const AttendOptions& options) {
+Status CheckQueries(const TensorRules& rules, const InputTensor& queries) {
   const LayerShape& layer = rules.layer;
   const int64_t heads = queries.heads;
   if (heads <= 0 || heads % layer.kv_heads != 0) {
@@ -103,9 +108,15 @@ Status CheckAttend(const TensorRules& rules, const InputTensor& queries,
   if (heads > std::numeric_limits<int32_t>::max() / rules.rows) {
     return BadTensor("queries", "must have fewer than 2^31 rows times heads");
   }
-  for (const Status& status : {CheckTensor("queries", queries, rules, heads, layer.key_dim),
-                               CheckTensor("outputs", outputs, rules, heads, layer.value_dim),
-                               CheckAttendOptions(options, heads)}) {
+  return CheckTensor("queries", queries, rules, heads, layer.key_dim);
+}
+
+Status CheckAttend(const TensorRules& rules, const InputTensor& queries,
+                   const OutputTensor& outputs, const AttendOptions& options) {
+  for (const Status& status :
+       {CheckQueries(rules, queries),
+        CheckTensor("outputs", outputs, rules, queries.heads, rules.layer.value_dim),
+        CheckAttendOptions(options, queries.heads)}) {
     if (!status) return status;
   }
   if (!IsDistinct(outputs)) return BadTensor("outputs", "must not overlap themselves");

@@ -15,6 +15,10 @@ struct TensorRules {
   Location location;
 };
 
+Status CheckLayer(const Layout& layout, int32_t layer);
+
+Status CheckQueries(const TensorRules& rules, const InputTensor& queries);
+
 Status CheckAppend(const TensorRules& rules, const InputTensor& keys, const InputTensor& values);
 
 Status CheckAttend(const TensorRules& rules, const InputTensor& queries,

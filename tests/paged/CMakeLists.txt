@@ -1,1 +1,1 @@
-kvkeep_test(paged SOURCES paged_cache_test.cc paged_tiers_test.cc LIBRARIES kvkeep_paged)
+kvkeep_test(paged SOURCES paged_cache_test.cc paged_constants_test.cc paged_tiers_test.cc LIBRARIES kvkeep_paged)

@@ -1,0 +1,72 @@
+#include <gtest/gtest.h>
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+#include "kvkeep/calibration.h"
+#include "paged/toy_model.h"
+#include "support/temp_dir.h"
+
+namespace kvkeep::toy {
+namespace {
+
+constexpr KvFormat kInt4{KvType::kInt4, KvType::kInt4};
+
+// Calibrated on made-up rows that lie around `centre`.
+std::string ConstantsAround(float centre) {
+  std::vector<float> rows(2 * kDim * 64);
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = centre + std::sin(0.37F * i);
+  const InputTensor input{.data = rows.data(), .rows = 64, .heads = 2, .dim = kDim};
+  KvCalibration calibration =
+      KvCalibration::Create(MakeLayout(kInt4), std::vector<Rope>(2)).value();
+  for (int32_t layer = 0; layer < 2; ++layer) {
+    EXPECT_TRUE(calibration.Add(layer, 0, input, input, input));
+  }
+  return calibration.Finish();
+}
+
+TEST(PagedConstantsTest, ACacheTakesTheConstantsOfTheBlocksOnDisk) {
+  const TempDir folder;
+  PagedCacheOptions options = Options();
+  options.kv_constants = ConstantsAround(1);
+  const std::vector<float> other = Ask(*Open(options, kInt4), Count(140)).outputs;
+  options.kv_constants = ConstantsAround(0);
+  const std::vector<float> cold = Ask(*Open(options, kInt4), Count(140)).outputs;
+  ASSERT_NE(cold, other);
+
+  options.tiers = {.disk_directory = folder.path() / "blocks",
+                   .disk_bytes = 16 << 20,
+                   .state_directory = folder.path() / "state",
+                   .timeout = std::chrono::seconds(20)};
+  Ask(*Open(options, kInt4), Count(100));
+  options.kv_constants = ConstantsAround(1);
+  const Answer again = Ask(*Open(options, kInt4), Count(140));
+  EXPECT_EQ(again.allocation.cached_tokens, 96);
+  EXPECT_EQ(again.outputs, cold);
+
+  options.kv_constants.clear();
+  EXPECT_EQ(Ask(*Open(options, kInt4), Count(140)).allocation.cached_tokens, 0);
+}
+
+TEST(PagedConstantsTest, DamagedConstantsAreRefusedWhereTheyAreNeeded) {
+  PagedCacheOptions options = Options();
+  options.kv_constants = ConstantsAround(0) + "!";
+  EXPECT_EQ(PagedCache::Create(MakeLayout(kInt4), options).error().code,
+            ErrorCode::kInvalidArgument);
+  EXPECT_EQ(Ask(*Open(options), Count(50)).outputs, Cold(Count(50)));
+}
+
+TEST(PagedConstantsTest, NoSequenceOutgrowsTheTablesOfItsConstants) {
+  LayerShape sliding = MakeLayout(kInt4).layers().back().shape;
+  PagedCacheOptions options = Options();
+  options.kv_constants = ConstantsAround(0);
+  const auto cache =
+      PagedCache::Create(Layout::Create({sliding, sliding}).value(), options).value();
+  EXPECT_EQ(cache->Allocate(Count((1 << 21) + 1)).error().message,
+            "a sequence may have up to 2097152 tokens");
+  EXPECT_TRUE(cache->Allocate(Count(100'000)));
+}
+
+}  // namespace
+}  // namespace kvkeep::toy
