@@ -38,6 +38,7 @@ dependencies:
   - gtest=1.17.0
   - benchmark=1.9.5
   - openai=2.29.0
+  - anthropic=1.4.0
   - pytest=9.1.1
   - pyyaml=6.0.3
   - valkey-server=9.1.0

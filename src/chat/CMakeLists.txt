@@ -5,6 +5,11 @@ kvkeep_library(chat
   SOURCES beam_search.cc chat_template.cc prompt_builder.cc python_process.cc reply_builder.cc
           reply_text.cc utf8.cc
   PUBLIC kvkeep_base kvkeep_llama nlohmann_json::nlohmann_json)
+target_sources(kvkeep_chat PRIVATE
+  call_parser.cc chat_dialect.cc chat_renderer.cc reply_constraint.cc reply_parser.cc
+  grammar/automaton.cc grammar/gbnf.cc grammar/number_automata.cc grammar/regex_syntax.cc
+  grammar/reply_grammar.cc grammar/scalar_rules.cc grammar/schema_compiler.cc
+  grammar/schema_grammar.cc grammar/schema_node.cc grammar/shape.cc grammar/text_automata.cc)
 target_include_directories(kvkeep_chat SYSTEM PRIVATE ${ICU_INCLUDE_DIR})
 
 # Python is optional at build time: completions from a local GGUF run without it.

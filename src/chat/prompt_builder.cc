@@ -3,9 +3,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <utility>
-
-#include "chat/chat_template.h"
 
 namespace kvkeep {
 namespace {
@@ -20,16 +19,21 @@ Status TooLong(int32_t max_model_len, std::string_view prompt_tokens) {
                           max_model_len, prompt_tokens));
 }
 
+Error BlameMessages(Error error) {
+  error.field = "messages";
+  return error;
+}
+
 }  // namespace
 
-PromptBuilder::PromptBuilder(const Vocabulary& vocabulary, int32_t max_model_len)
-    : vocabulary_(vocabulary), tokenizer_(vocabulary), max_model_len_(max_model_len) {
+PromptBuilder::PromptBuilder(const Vocabulary& vocabulary, int32_t max_model_len,
+                             const ChatOptions& chat)
+    : vocabulary_(vocabulary),
+      tokenizer_(vocabulary),
+      max_model_len_(max_model_len),
+      chat_(std::make_shared<ChatRenderer>(vocabulary, chat)) {
   for (Token token = 0; token < vocabulary.size(); ++token) {
     longest_piece_bytes_ = std::max(longest_piece_bytes_, std::ssize(vocabulary.Piece(token)));
-  }
-  if (const auto source = vocabulary.chat_template()) {
-    chat_template_ =
-        std::make_shared<ChatTemplate>(*source, vocabulary.bos_text(), vocabulary.eos_text());
   }
 }
 
@@ -39,25 +43,27 @@ PromptBuilder PromptBuilder::WithMemo(std::shared_ptr<WordMemo> memo) const {
   return copy;
 }
 
-Status PromptBuilder::PrepareChat() const {
-  return chat_template_ ? chat_template_->Start() : Status{};
-}
-
 Result<std::vector<Token>> PromptBuilder::FromText(std::string_view text, bool add_special) const {
   return CheckTextSize(std::ssize(text)).and_then([&] {
     return tokenizer_.Tokenize(text, add_special, memo_.get());
   });
 }
 
+Result<std::string> PromptBuilder::RenderChat(const nlohmann::ordered_json& variables) const {
+  int64_t text_bytes = 0;
+  for (const auto& message : variables["messages"]) {
+    text_bytes += std::ssize(message["content"].get_ref<const std::string&>());
+  }
+  return CheckTextSize(text_bytes)
+      .and_then([&] { return chat_->Render(variables); })
+      .map_error(BlameMessages);
+}
+
 Result<std::vector<Token>> PromptBuilder::FromChat(const nlohmann::ordered_json& variables,
                                                    bool add_special) const {
-  if (!chat_template_) {
-    return Fail(ErrorCode::kInvalidArgument,
-                "This model has no chat template, so it cannot take 'messages'. Send a 'prompt' to "
-                "/v1/completions.");
-  }
-  return chat_template_->Render(variables).and_then(
-      [&](const std::string& text) { return FromText(text, add_special); });
+  return RenderChat(variables)
+      .and_then([&](const std::string& text) { return FromText(text, add_special); })
+      .map_error(BlameMessages);
 }
 
 Status PromptBuilder::CheckTextSize(int64_t bytes) const {

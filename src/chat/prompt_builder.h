@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
+#include <string>
 #include <string_view>
 #include <vector>
 
+#include "chat/chat_renderer.h"
 #include "kvkeep/result.h"
 #include "kvkeep/token.h"
 #include "llama/vocabulary.h"
@@ -15,23 +17,23 @@
 
 namespace kvkeep {
 
-class ChatTemplate;
-
 class PromptBuilder {
  public:
-  PromptBuilder(const Vocabulary& vocabulary, int32_t max_model_len);
+  PromptBuilder(const Vocabulary& vocabulary, int32_t max_model_len, const ChatOptions& chat = {});
 
   // A copy that gives the same tokens, sooner for words that have passed through `memo` before.
   PromptBuilder WithMemo(std::shared_ptr<WordMemo> memo) const;
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
+  const ChatRenderer& chat() const { return *chat_; }
 
   // Starts the template's worker, if there is a template, so that the first chat need not wait.
-  Status PrepareChat() const;
+  Status PrepareChat() const { return chat_->Prepare(); }
 
   Result<std::vector<Token>> FromText(std::string_view text, bool add_special) const;
 
-  // `variables` are the template's: `messages`, `add_generation_prompt` and so on.
+  // `variables` are the template's, and each of its `messages` has a string as `content`.
+  Result<std::string> RenderChat(const nlohmann::ordered_json& variables) const;
   Result<std::vector<Token>> FromChat(const nlohmann::ordered_json& variables,
                                       bool add_special) const;
 
@@ -47,7 +49,7 @@ class PromptBuilder {
   std::shared_ptr<WordMemo> memo_;  // May be null.
   const int32_t max_model_len_;
   int64_t longest_piece_bytes_ = 1;
-  std::shared_ptr<ChatTemplate> chat_template_;  // Null if the model has none.
+  std::shared_ptr<const ChatRenderer> chat_;
 };
 
 }  // namespace kvkeep

@@ -7,9 +7,19 @@
 namespace kvkeep {
 
 void ReplyPart::Append(ReplyPart next) {
-  text += next.text;
+  for (const ReplySpan& span : next.spans) AppendSpan(spans, span.kind, span.text);
   std::ranges::move(next.tokens, std::back_inserter(tokens));
   outcome = std::move(next.outcome);
+  stop_string = std::move(next.stop_string);
+  cached_tokens = std::max(cached_tokens, next.cached_tokens);
+}
+
+std::string ReplyPart::Joined(ReplySpan::Kind kind) const {
+  std::string text;
+  for (const ReplySpan& span : spans) {
+    if (span.kind == kind) text += span.text;
+  }
+  return text;
 }
 
 ReplyBuilder::ReplyBuilder(const Vocabulary& vocabulary, const ReplyOptions& options)
@@ -17,18 +27,34 @@ ReplyBuilder::ReplyBuilder(const Vocabulary& vocabulary, const ReplyOptions& opt
       ignore_eos_(options.ignore_eos),
       skip_special_tokens_(options.skip_special_tokens),
       wants_logprobs_(options.sampling.top_logprobs.has_value()),
-      text_(options.stop_strings) {}
+      syntax_(options.syntax),
+      text_(options.stop_strings),
+      parser_(*syntax_) {}
 
 ReplyPart ReplyBuilder::Add(Sample sample) {
   const Token token = sample.chosen.token;
+  // A piece keeps SentencePiece's leading space, the first one too: the reply continues the prompt.
+  const std::string piece = vocabulary_.Piece(token);
   saw_end_token_ = !ignore_eos_ && vocabulary_.EndsGeneration(token);
-  const bool hidden = saw_end_token_ || (skip_special_tokens_ && vocabulary_.IsControl(token));
+  const bool hidden = saw_end_token_ || (skip_special_tokens_ && vocabulary_.IsControl(token) &&
+                                         !syntax_->IsMark(piece));
 
   ReplyPart part;
   if (wants_logprobs_) part.tokens.push_back({std::move(sample), text_.characters()});
-  // A piece keeps SentencePiece's leading space, the first one too: the reply continues the prompt.
-  if (!hidden) part.text = text_.Append(vocabulary_.Piece(token));
+  if (!hidden) part.spans = parser_.Append(text_.Append(piece));
+  if (parser_.too_deep()) CutShort();
   return part;
+}
+
+bool ReplyBuilder::ended() const {
+  return saw_end_token_ || cut_short_ || text_.stopped() || parser_.complete();
+}
+
+ReplyPart ReplyBuilder::Finish(Outcome outcome) {
+  if (cut_short_ && outcome.reason == FinishReason::kStop) outcome.reason = FinishReason::kLength;
+  return {.spans = parser_.Finish(text_.Flush()),
+          .outcome = std::move(outcome),
+          .stop_string = text_.stop_string()};
 }
 
 }  // namespace kvkeep

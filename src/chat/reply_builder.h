@@ -4,10 +4,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "chat/reply_parser.h"
 #include "chat/reply_text.h"
 #include "kvkeep/request.h"
 #include "llama/sampler.h"
@@ -20,6 +22,9 @@ struct ReplyOptions {
   std::vector<std::string> stop_strings;
   bool ignore_eos = false;
   bool skip_special_tokens = true;
+  // Never null. A request's replies share it.
+  std::shared_ptr<const ReplySyntax> syntax = std::make_shared<ReplySyntax>();
+  std::string grammar;  // In GBNF. Empty for none.
 };
 
 struct ScoredToken {
@@ -29,11 +34,14 @@ struct ScoredToken {
 
 // A stretch of a reply. The last one has the outcome.
 struct ReplyPart {
-  std::string text;                 // Valid UTF-8.
+  std::vector<ReplySpan> spans;
   std::vector<ScoredToken> tokens;  // Only if log-probabilities were asked for.
   std::optional<Outcome> outcome;
+  std::string stop_string;    // With the outcome, if one ended the reply.
+  int32_t cached_tokens = 0;  // Of the prompt. A stream may need it before the outcome.
 
   void Append(ReplyPart next);
+  std::string Joined(ReplySpan::Kind kind) const;
 };
 
 // Hears from a decoder, on the engine's thread. `choice` counts the replies to one prompt.
@@ -47,16 +55,21 @@ class ReplyBuilder {
   ReplyBuilder(const Vocabulary& vocabulary, const ReplyOptions& options);
 
   ReplyPart Add(Sample sample);
-  bool ended() const { return saw_end_token_ || text_.stopped(); }
-  ReplyPart Finish(const Outcome& outcome) { return {.text = text_.Flush(), .outcome = outcome}; }
+  // The reply cannot go on, though it is not whole.
+  void CutShort() { cut_short_ = true; }
+  bool ended() const;
+  ReplyPart Finish(Outcome outcome);
 
  private:
   const Vocabulary& vocabulary_;
   const bool ignore_eos_;
   const bool skip_special_tokens_;
   const bool wants_logprobs_;
+  const std::shared_ptr<const ReplySyntax> syntax_;
   ReplyText text_;
+  ReplyParser parser_;
   bool saw_end_token_ = false;
+  bool cut_short_ = false;
 };
 
 }  // namespace kvkeep

@@ -38,7 +38,7 @@ std::string ReplyText::Flush() {
 
 // A match starts where a character does, so holding one back never splits a character.
 std::string ReplyText::Release(std::string_view text) {
-  if (stopped_ || text.empty()) return {};
+  if (stopped() || text.empty()) return {};
   characters_ += CountCharacters(text);
   size_t partial = 0;
   for (const char byte : text) {
@@ -51,7 +51,7 @@ std::string ReplyText::Release(std::string_view text) {
       if (matcher.complete()) complete = std::max(complete, matched);
     }
     if (complete > 0) {
-      stopped_ = true;
+      stop_string_ = held_.substr(held_.size() - complete);
       held_.resize(held_.size() - complete);
       return std::exchange(held_, {});
     }

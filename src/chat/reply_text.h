@@ -22,7 +22,8 @@ class ReplyText {
   // Returns all that was held back. Call it last.
   std::string Flush();
 
-  bool stopped() const { return stopped_; }
+  bool stopped() const { return !stop_string_.empty(); }
+  const std::string& stop_string() const { return stop_string_; }  // The one that stopped it.
 
   // Whole characters so far, those held back included.
   int64_t characters() const { return characters_; }
@@ -51,7 +52,7 @@ class ReplyText {
   std::string unfinished_character_;
   std::string held_;
   int64_t characters_ = 0;
-  bool stopped_ = false;
+  std::string stop_string_;
 };
 
 }  // namespace kvkeep

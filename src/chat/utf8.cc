@@ -30,4 +30,13 @@ int64_t CountCharacters(std::string_view valid_utf8) {
   return std::ranges::count_if(valid_utf8, [](char byte) { return !U8_IS_TRAIL(byte); });
 }
 
+char32_t TakeCharacter(std::string_view& valid_utf8) {
+  const char* data = valid_utf8.data();
+  int64_t length = 0;
+  UChar32 character = 0;
+  U8_NEXT(data, length, std::ssize(valid_utf8), character);  // NOLINT(bugprone-*): as above.
+  valid_utf8.remove_prefix(length);
+  return character;
+}
+
 }  // namespace kvkeep

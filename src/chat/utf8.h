@@ -15,4 +15,7 @@ size_t WholeCharactersLength(std::string_view bytes);
 
 int64_t CountCharacters(std::string_view valid_utf8);
 
+// Removes the first character of a text that has one.
+char32_t TakeCharacter(std::string_view& valid_utf8);
+
 }  // namespace kvkeep

@@ -103,10 +103,10 @@ std::unique_ptr<ResponseCache> MakeResponseCache(const ServeFlags& flags) {
 }
 
 // Returns after a drain, when the tiers have been flushed.
-Status Run(const ServeFlags& flags, const Listener& listener, const RequestLog* log,
-           LoadedModel loaded) {
+Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& listener,
+           const RequestLog* log, LoadedModel loaded) {
   const Vocabulary& vocabulary = loaded.model->vocabulary();
-  const PromptBuilder prompts(vocabulary, loaded.engine->max_model_len());
+  const PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
   if (const Status ready = prompts.PrepareChat(); !ready) {
     spdlog::warn("Chat is unavailable, but completions work: {}", ready.error().message);
   }
@@ -145,6 +145,8 @@ Status Serve(const ServeFlags& flags) {
   options.admission = flags.admission.options();
   if (Status applied = ApplyTierFlags(flags.tiers, options); !applied) return applied;
   // These come first, so that their faults are reported before a long download.
+  const Result<ChatOptions> chat = LoadChatOptions(flags.chat);
+  if (!chat) return Fail(chat.error());
   const Result<Listener> listener =
       Bind(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
   if (!listener) return Fail(listener.error());
@@ -160,7 +162,7 @@ Status Serve(const ServeFlags& flags) {
   }
   return Load(flags, std::move(options)).and_then([&](LoadedModel loaded) {
     LogCapacity(flags, loaded);
-    return Run(flags, *listener, log->get(), std::move(loaded));
+    return Run(flags, *chat, *listener, log->get(), std::move(loaded));
   });
 }
 
@@ -169,7 +171,7 @@ Status Serve(const ServeFlags& flags) {
 Command ServeCommand() {
   const auto flags = std::make_shared<ServeFlags>();
   return {.name = "serve",
-          .help = "Serve a model through OpenAI's API",
+          .help = "Serve a model through OpenAI's and Anthropic's APIs",
           .arguments = ServeArguments(*flags),
           .run = [flags] { return Serve(*flags); }};
 }

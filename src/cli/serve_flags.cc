@@ -59,9 +59,9 @@ std::vector<Argument> ModelArguments(ServeFlags& flags) {
 }  // namespace
 
 std::vector<Argument> ServeArguments(ServeFlags& flags) {
-  return Concatenate({ModelArguments(flags), ListenArguments(flags.listen),
-                      TierArguments(flags.tiers), flags.admission.Arguments(),
-                      OperatingArguments(flags)});
+  return Concatenate({ModelArguments(flags), ChatArguments(flags.chat),
+                      ListenArguments(flags.listen), TierArguments(flags.tiers),
+                      flags.admission.Arguments(), OperatingArguments(flags)});
 }
 
 int64_t OtherCacheBytes(const ServeFlags& flags) {

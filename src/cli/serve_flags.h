@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cli/admission_flags.h"
+#include "cli/chat_flags.h"
 #include "cli/command.h"
 #include "cli/kv_choice.h"
 #include "cli/listen_flags.h"
@@ -21,6 +22,7 @@ namespace kvkeep {
 struct ServeFlags {
   std::string model;
   std::string served_model_name;
+  ChatFlags chat;
   ListenFlags listen;
   TierFlags tiers;
   AdmissionFlags admission;

@@ -11,6 +11,7 @@ kvkeep_library(llama
           node_check.cc operations.cc products.cc quantize.cc rope_factors.cc runtime.cc sampler.cc
           step_context.cc survey.cc tensors.cc vocabulary.cc vocabulary_file.cc weight_store.cc
           gguf_header.cc word_tokenizer.cc
+          grammar_sampler.cc
   PUBLIC kvkeep_base kvkeep_layout
   PRIVATE kvkeep_json kvkeep_kernels llama Threads::Threads ${CMAKE_DL_LIBS})
 

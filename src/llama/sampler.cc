@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <random>
 #include <unordered_map>
 #include <utility>
@@ -110,30 +111,51 @@ class Sampler::State {
     if (options.repetition_penalty != 1) prompt_.assign(prompt.begin(), prompt.end());
   }
 
-  Sample Next(std::span<const float> logits) {
+  // `filter` may be empty.
+  std::optional<Sample> Next(std::span<const float> logits, const TokenFilter& filter) {
     KVKEEP_CHECK(!logits.empty());
     for (const Token token : std::exchange(prompt_, {})) times_generated_[token] = 0;
     const std::span<const float> scores = Penalize(logits);
-    Token token = Likeliest(scores);
-    if (options_.temperature > 0 && std::isfinite(scores[token])) {
-      token = Draw(scores, scores[token]);
-    }
+    const std::optional<Token> token = filter ? ChooseAllowed(scores, filter) : Choose(scores);
+    if (!token) return std::nullopt;
     if (options_.repetition_penalty != 1 || options_.presence_penalty != 0 ||
         options_.frequency_penalty != 0) {
-      ++times_generated_[token];
+      ++times_generated_[*token];
     }
-    Sample sample{.chosen = {.token = token}};
+    Sample sample{.chosen = {.token = *token}};
     if (options_.top_logprobs) AddLogprobs(logits, *options_.top_logprobs, sample);
     return sample;
   }
 
  private:
+  Token Choose(std::span<const float> scores) {
+    const Token token = Likeliest(scores);
+    const bool draws = options_.temperature > 0 && std::isfinite(scores[token]);
+    return draws ? Draw(scores, scores[token]) : token;
+  }
+
+  // Filtering the whole vocabulary is slow, and a model mostly picks an allowed token by itself.
+  std::optional<Token> ChooseAllowed(std::span<const float> scores, const TokenFilter& filter) {
+    std::vector<Token> allowed = {Choose(scores)};
+    filter(allowed);
+    if (!allowed.empty()) return allowed.front();
+    allowed.resize(scores.size());
+    std::iota(allowed.begin(), allowed.end(), 0);
+    filter(allowed);
+    if (allowed.empty()) return std::nullopt;
+    std::vector<float> allowed_scores;
+    allowed_scores.reserve(allowed.size());
+    for (const Token token : allowed) allowed_scores.push_back(scores[token]);
+    return allowed[Choose(allowed_scores)];
+  }
+
   // The result is valid until this thread's next call. Buffers as large as the vocabulary belong to
   // the thread, because thousands of samplers may exist at once.
   std::span<const float> Penalize(std::span<const float> logits) const {
-    if (times_generated_.empty()) return logits;
+    if (times_generated_.empty() && options_.logit_bias.empty()) return logits;
     thread_local std::vector<float> scores;
     scores.assign(logits.begin(), logits.end());
+    for (const auto& [token, bias] : options_.logit_bias) scores[token] += bias;
     for (const auto [token, times] : times_generated_) {
       float& score = scores[token];
       score = score > 0 ? score / options_.repetition_penalty : score * options_.repetition_penalty;
@@ -179,6 +201,11 @@ Sampler::~Sampler() = default;
 Sampler::Sampler(Sampler&&) noexcept = default;
 Sampler& Sampler::operator=(Sampler&&) noexcept = default;
 
-Sample Sampler::Next(std::span<const float> logits) { return state_->Next(logits); }
+Sample Sampler::Next(std::span<const float> logits) { return state_->Next(logits, {}).value(); }
+
+std::optional<Sample> Sampler::NextAllowed(std::span<const float> logits,
+                                           const TokenFilter& filter) {
+  return state_->Next(logits, filter);
+}
 
 }  // namespace kvkeep

@@ -2,16 +2,18 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kvkeep/token.h"
 
 namespace kvkeep {
 
-// Meanings and order of application are vLLM's: penalties, temperature, min_p, top_k, top_p.
+// Meanings and order of application are vLLM's: bias, penalties, temperature, min_p, top_k, top_p.
 struct SamplingOptions {
   float temperature = 1;  // 0 is greedy.
   float top_p = 1;
@@ -22,6 +24,7 @@ struct SamplingOptions {
   float repetition_penalty = 1;  // Over the prompt and generated tokens.
   std::optional<int64_t> seed;
   std::optional<int32_t> top_logprobs;  // Report log-probabilities, with so many alternatives.
+  std::vector<std::pair<Token, float>> logit_bias;
 };
 
 struct TokenLogprob {
@@ -44,6 +47,13 @@ class Sampler {
 
   // A logit that is NaN counts as minus infinity. Log-probabilities are finite: at least -9999.
   Sample Next(std::span<const float> logits);
+
+  // Removes the tokens that may not come next, and keeps the order of the rest.
+  using TokenFilter = std::function<void(std::vector<Token>&)>;
+
+  // Chooses as Next does, and if the filter refuses that token, again among those that it allows.
+  // Nothing if there are none.
+  std::optional<Sample> NextAllowed(std::span<const float> logits, const TokenFilter& filter);
 
  private:
   class State;

@@ -139,8 +139,8 @@ std::string Vocabulary::bos_text() const { return Piece(llama_vocab_bos(vocab_))
 
 std::string Vocabulary::eos_text() const { return Piece(llama_vocab_eos(vocab_)); }
 
-std::optional<std::string> Vocabulary::chat_template() const {
-  const char* text = llama_model_chat_template(model_, /*name=*/nullptr);
+std::optional<std::string> Vocabulary::chat_template(const char* name) const {
+  const char* text = llama_model_chat_template(model_, name);
   if (text == nullptr) return std::nullopt;
   return text;
 }

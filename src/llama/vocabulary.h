@@ -51,7 +51,10 @@ class Vocabulary {
 
   std::string bos_text() const;  // Empty if the model has none.
   std::string eos_text() const;
-  std::optional<std::string> chat_template() const;
+  // The default one, unless it is named.
+  std::optional<std::string> chat_template(const char* name = nullptr) const;
+
+  const llama_vocab* vocab() const { return vocab_; }
 
  private:
   const llama_model* model_;

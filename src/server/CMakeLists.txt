@@ -18,3 +18,5 @@ kvkeep_library(server
           text_prompts.cc word_memos.cc
   PUBLIC kvkeep_chat kvkeep_engine kvkeep_http prometheus-cpp::core
   PRIVATE kvkeep_page spdlog::spdlog)
+target_sources(kvkeep_server PRIVATE
+  anthropic_reply.cc anthropic_request.cc chat_request.cc messages.cc openai_demand.cc)

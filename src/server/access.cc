@@ -19,17 +19,18 @@ HttpResponse BadKeyResponse() {
 
 Route GuardedRoute(std::string method, std::string path, Route::Thread thread,
                    const Tenants& tenants, Access access,
-                   std::function<Status(const Call&)> handler) {
+                   std::function<Status(const Call&)> handler,
+                   std::function<HttpResponse(HttpResponse)> reword_error) {
   return {std::move(method), std::move(path), thread,
-          [&tenants, access, handler = std::move(handler)](const HttpRequest& request,
-                                                           const Responder& responder) {
+          [&tenants, access, handler = std::move(handler), reword = std::move(reword_error)](
+              const HttpRequest& request, const Responder& responder) {
             const Tenant* tenant = tenants.Authenticate(request);
-            if (tenant == nullptr) return responder.Send(BadKeyResponse());
+            if (tenant == nullptr) return responder.Send(reword(BadKeyResponse()));
             if (access == Access::kAdmin && !tenant->admin) {
-              return responder.Send(AdminOnlyResponse());
+              return responder.Send(reword(AdminOnlyResponse()));
             }
             const Status handled = handler({*tenant, request, responder});
-            if (!handled) responder.Send(ErrorResponse(handled.error()));
+            if (!handled) responder.Send(reword(ErrorResponse(handled.error())));
           }};
 }
 

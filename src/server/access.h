@@ -20,9 +20,11 @@ struct Call {
 enum class Access { kTenant, kAdmin };
 
 // A handler that succeeds has answered, or has arranged to; one that fails has sent nothing.
+// `reword_error` turns a refusal from OpenAI's shape into the route's own.
 Route GuardedRoute(std::string method, std::string path, Route::Thread thread,
                    const Tenants& tenants, Access access,
-                   std::function<Status(const Call&)> handler);
+                   std::function<Status(const Call&)> handler,
+                   std::function<HttpResponse(HttpResponse)> reword_error = std::identity());
 
 HttpResponse AdminOnlyResponse();
 

@@ -27,6 +27,17 @@ Digest ResponseKey(const ServedModel& model, const GenerationRequest& request, c
   hasher.Add("epoch", static_cast<int64_t>(model.engine.ErasureEpoch(call.tenant.name)));
   for (const auto& prompt : request.prompts) hasher.Add("prompt", std::as_bytes(std::span(prompt)));
   for (const std::string& stop : request.reply.stop_strings) hasher.Add("stop", stop);
+  const ReplySyntax& syntax = *request.reply.syntax;
+  hasher.Add("grammar", request.reply.grammar);
+  for (const std::string& name : syntax.tool_names) hasher.Add("tool", name);
+  for (const int64_t number : std::initializer_list<int64_t>{
+           static_cast<int64_t>(syntax.reasoning), static_cast<int64_t>(syntax.tool_format),
+           syntax.single_call, syntax.text_is_json}) {
+    hasher.Add("syntax", number);
+  }
+  for (const auto& [token, bias] : sampling.logit_bias) {
+    hasher.Add("biased", int64_t{token}).Add("bias", std::bit_cast<int64_t>(double{bias}));
+  }
   if (sampling.seed) hasher.Add("seed", *sampling.seed);
   for (const int64_t number : std::initializer_list<int64_t>{
            request.replies_per_prompt, request.max_tokens, request.priority,
@@ -44,10 +55,10 @@ Digest ResponseKey(const ServedModel& model, const GenerationRequest& request, c
 
 }  // namespace
 
-void Answer(const ServedModel& model, GenerationRequest request, const ReplyShape& shape,
+void Answer(const ServedModel& model, GenerationRequest request, const MakeReplyFormat& make_format,
             const Call& call) {
   const auto join = [&](Generation& generation, CacheUse use) {
-    return generation.Join(std::make_shared<ReplyWriter>(model, request, shape, call, use),
+    return generation.Join(std::make_shared<ReplyWriter>(model, request, make_format, call, use),
                            call.responder);
   };
   if (!model.engine.options().admission.enable_priorities) request.priority = 0;
@@ -75,7 +86,7 @@ void Answer(const ServedModel& model, GenerationRequest request, const ReplyShap
   }
   // Another client can have joined and left again since the claim, which ends a generation.
   if (!join(*fresh, refresh ? CacheUse::kBypass : CacheUse::kMiss)) {
-    return Answer(model, std::move(request), shape, call);
+    return Answer(model, std::move(request), make_format, call);
   }
   fresh->Start(std::move(request), call);
 }

@@ -4,13 +4,13 @@
 
 #include "server/access.h"
 #include "server/generation_request.h"
-#include "server/openai_reply.h"
+#include "server/reply_format.h"
 #include "server/served_model.h"
 
 namespace kvkeep {
 
 // Returns once the answer is arranged. The request has been checked.
-void Answer(const ServedModel& model, GenerationRequest request, const ReplyShape& shape,
+void Answer(const ServedModel& model, GenerationRequest request, const MakeReplyFormat& make_format,
             const Call& call);
 
 }  // namespace kvkeep

@@ -4,17 +4,43 @@
 
 #include "server/answer.h"
 #include "server/chat_prompt.h"
+#include "server/chat_request.h"
 #include "server/endpoints.h"
+#include "server/openai_demand.h"
+#include "server/openai_reply.h"
 #include "server/openai_request.h"
 #include "server/word_memos.h"
 
 namespace kvkeep {
 namespace {
 
-void AddMessage(const std::string& text, ReplyShape::Place place, Json& choice) {
-  Json& message = choice[place == ReplyShape::Place::kWholeReply ? "message" : "delta"];
+void AddCalls(const ReplyPart& part, bool whole, int32_t& calls, Json& message) {
+  for (const auto& [kind, text] : part.spans) {
+    if (kind == ReplySpan::Kind::kCall) {
+      Json call = {{"id", RandomId("call_")},
+                   {"type", "function"},
+                   {"function", {{"name", text}, {"arguments", ""}}}};
+      if (!whole) call["index"] = calls;
+      message["tool_calls"].push_back(std::move(call));
+      ++calls;
+    } else if (kind == ReplySpan::Kind::kArguments) {
+      Json& listed = message["tool_calls"];
+      if (listed.empty()) listed.push_back(Json{{"index", calls - 1}});
+      listed.back()["function"]["arguments"] = text;
+    }
+  }
+}
+
+void AddMessage(const ReplyPart& part, ReplyShape::Place place, int32_t& calls, Json& choice) {
+  const bool whole = place == ReplyShape::Place::kWholeReply;
+  Json& message = choice[whole ? "message" : "delta"];
   if (place != ReplyShape::Place::kLaterChunk) message["role"] = "assistant";
+  const std::string text = part.Joined(ReplySpan::Kind::kText);
+  const std::string reasoning = part.Joined(ReplySpan::Kind::kReasoning);
   message["content"] = text;
+  if (!reasoning.empty()) message["reasoning_content"] = reasoning;
+  AddCalls(part, whole, calls, message);
+  if (text.empty() && message.contains("tool_calls")) message["content"] = nullptr;
 }
 
 Json FormatToken(const TokenLogprob& scored, const Vocabulary& vocabulary) {
@@ -53,9 +79,14 @@ Status ServeChatCompletion(const ServedModel& model, const Call& call, const Fie
   GenerationRequest request = ReadGenerationRequest(body, /*default_max_tokens=*/INT32_MAX,
                                                     model.engine.options().max_num_seqs);
   request.reply.sampling.top_logprobs = ReadTopLogprobs(body);
-  return AddPrompt(ReadChatPrompt(body, PromptsFor(model, call.tenant.name, body)), "messages",
-                   model.prompts, request)
-      .map([&] { Answer(model, std::move(request), kChatShape, call); });
+  ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);
+  const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  const bool add_special = ReadAddSpecialToChat(body);
+  const Json variables = ReadChatVariables(body, prompts);
+  const ReplyDemand demand = ReadOpenAiDemand(body);
+  return body.status()
+      .and_then([&] { return AddChat(variables, add_special, demand, prompts, request); })
+      .map([&] { Answer(model, std::move(request), OpenAiFormat(kChatShape), call); });
 }
 
 }  // namespace kvkeep

@@ -4,75 +4,105 @@
 #include <string>
 #include <utility>
 
-#include "server/openai_request.h"
+#include "base/trim.h"
+#include "server/chat_request.h"
 
 namespace kvkeep {
 namespace {
 
-constexpr size_t kMaxMessages = 16384;
-
-std::string ReadRole(const Field& field) {
+std::string ReadRole(const Field& field, const ChatDialect& dialect) {
   std::string role = field.Required().String().value_or("");
   if (role == "developer") return "system";  // OpenAI's newer name, which few templates know.
-  if (role == "tool" || role == "function") {
-    field.Reject("is that of a tool result, and tools are not supported", ErrorCode::kUnsupported);
+  if (role == "tool") {
+    RequireTools(field, dialect);
+  } else if (role == "function") {
+    field.Reject("is not supported as 'function'; use 'tool'", ErrorCode::kUnsupported);
   } else if (role != "system" && role != "user" && role != "assistant") {
-    field.Reject("must be system, developer, user or assistant");
+    field.Reject("must be system, developer, user, assistant or tool");
   }
   return role;
 }
 
-// Several parts are joined with line breaks, as in vLLM.
-std::string ReadContent(const Field& content) {
-  if (!content.present() || content.is_string()) return content.String().value_or("");
-  if (!content.is_array()) content.Reject("must be a string or an array of text parts");
-  std::string text;
-  for (size_t i = 0, size = content.ArraySize(); i < size && content.status(); ++i) {
-    const Field part = content[i];
-    if (part["type"].Required().String() != "text") {
-      part["type"].Reject("must be \"text\"; no other content is supported",
-                          ErrorCode::kUnsupported);
-    }
-    if (i > 0) text += '\n';
-    text += part["text"].Required().String().value_or("");
-  }
-  return text;
+// Templates expect an object. A model can have written what is not one, and that stays text.
+Json ReadArguments(const Field& arguments) {
+  if (arguments.is_object()) return *arguments.json();
+  const std::string text = arguments.String().value_or("");
+  if (Trim(text).empty()) return Json::object();
+  Result<Json> parsed = ParseJson(text);
+  return parsed && parsed->is_object() ? std::move(*parsed) : Json(text);
 }
 
-Json ReadMessage(const Field& field) {
-  const std::string role = ReadRole(field.Required()["role"]);
-  for (const char* key : {"tool_calls", "function_call", "audio"}) {
+Json ReadMessage(const Field& field, const ChatDialect& dialect) {
+  const std::string role = ReadRole(field.Required()["role"], dialect);
+  for (const char* key : {"function_call", "audio"}) {
     if (field[key].present() && !field[key].Equals("[]")) {
       field[key].Reject("is not supported", ErrorCode::kUnsupported);
     }
   }
   if (role != "assistant") field["content"].Required();
-  Json message = {{"role", role}, {"content", ReadContent(field["content"])}};
-  for (const char* key : {"name", "reasoning_content"}) {
+  Json message = {{"role", role}, {"content", ReadText(field["content"])}};
+  if (field["reasoning"].is_string()) message["reasoning_content"] = *field["reasoning"].json();
+  for (const char* key : {"name", "reasoning_content", "tool_call_id"}) {
     if (auto text = field[key].String()) message[key] = std::move(*text);
+  }
+  const Field calls = field["tool_calls"];
+  for (const Field& call : calls.Items(kMaxTools)) {
+    RequireTools(calls, dialect);
+    if (role != "assistant") calls.Reject("can only be an assistant's");
+    const Field function = call["function"];
+    std::string name = function.Required()["name"].Required().String().value_or("");
+    message["tool_calls"].push_back(
+        TemplateCall(call["id"].String().value_or(""), name, ReadArguments(function["arguments"])));
   }
   return message;
 }
 
+// The template gets a tool as it was sent. Only `cache_control` goes, since clients move it about.
+Json ReadTool(const Field& tool, ToolNames& names) {
+  if (tool["type"].Required().String() != "function") {
+    tool["type"].Reject("must be \"function\"", ErrorCode::kUnsupported);
+  }
+  const Field function = tool["function"];
+  ReadToolName(function.Required()["name"], names);
+  function["description"].String();
+  function["parameters"].Object();
+  if (!tool.status()) return {};
+  Json copy = *tool.json();
+  copy.erase("cache_control");
+  return copy;
+}
+
+void ReadReasoningEffort(const Field& field, const ChatDialect& dialect, Json& variables) {
+  const std::optional<std::string> effort = field.String(32);
+  if (!effort) return;
+  if (!dialect.takes_effort) {
+    field.Reject("is not supported by the chat template", ErrorCode::kUnsupported);
+  }
+  variables["reasoning_effort"] = *effort;
+  variables["enable_thinking"] = effort != "none";
+}
+
 }  // namespace
 
-Result<std::vector<Token>> ReadChatPrompt(const Field& body, const PromptBuilder& prompts) {
+Json ReadChatVariables(const Field& body, const PromptBuilder& prompts) {
+  const ChatDialect& dialect = prompts.chat().dialect();
   Json variables = {{"add_generation_prompt", body["add_generation_prompt"].Bool().value_or(true)}};
-  // A template writes BOS itself, where the model wants one.
-  const bool add_special = body["add_special_tokens"].Bool().value_or(false);
-  const Field messages = body["messages"];
-  const size_t size = messages.Required().ArraySize(kMaxMessages);
-  if (size == 0) messages.Reject("must not be empty");
-  int64_t text_bytes = 0;
-  for (size_t i = 0; i < size; ++i) {
-    Json message = ReadMessage(messages[i]);
-    text_bytes += std::ssize(message["content"].get_ref<const std::string&>());
-    variables["messages"].push_back(std::move(message));
+  ReadReasoningEffort(body["reasoning_effort"], dialect, variables);
+  for (const Field& message : ListMessages(body)) {
+    variables["messages"].push_back(ReadMessage(message, dialect));
   }
-  if (!body.status()) return Fail(body.status().error());
-  return prompts.CheckTextSize(text_bytes)
-      .and_then([&] { return prompts.FromChat(variables, add_special); })
-      .map_error([](Error error) { return BlameField(std::move(error), "messages"); });
+  ToolNames names;
+  for (const Field& tool : ListTools(body, dialect)) {
+    variables["tools"].push_back(ReadTool(tool, names));
+  }
+  FinishVariables(body, prompts, variables);
+  return variables;
+}
+
+Result<std::vector<Token>> ReadChatPrompt(const Field& body, const PromptBuilder& prompts) {
+  const bool add_special = ReadAddSpecialToChat(body);
+  const Json variables = ReadChatVariables(body, prompts);
+  return body.status().and_then([&] { return prompts.FromChat(variables, add_special); });
 }
 
 }  // namespace kvkeep

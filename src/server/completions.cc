@@ -8,6 +8,7 @@
 #include "chat/utf8.h"
 #include "server/answer.h"
 #include "server/endpoints.h"
+#include "server/openai_reply.h"
 #include "server/openai_request.h"
 #include "server/text_prompts.h"
 #include "server/word_memos.h"
@@ -18,8 +19,8 @@ namespace {
 constexpr int32_t kDefaultMaxTokens = 16;
 constexpr size_t kMaxChoices = 1024;
 
-void AddText(const std::string& text, ReplyShape::Place /*place*/, Json& choice) {
-  choice["text"] = text;
+void AddText(const ReplyPart& part, ReplyShape::Place /*place*/, int32_t& /*calls*/, Json& choice) {
+  choice["text"] = part.Joined(ReplySpan::Kind::kText);
 }
 
 // Alternatives are keyed by text, so parts of characters are spelt as OpenAI does, to stay
@@ -55,6 +56,7 @@ constexpr ReplyShape kShape{"cmpl-", "text_completion", "text_completion", AddTe
 Status ServeCompletion(const ServedModel& model, const Call& call, const Field& body) {
   GenerationRequest request =
       ReadGenerationRequest(body, kDefaultMaxTokens, model.engine.options().max_num_seqs);
+  ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);
   if (!body["logprobs"].Equals("false")) {
     request.reply.sampling.top_logprobs = body["logprobs"].Integer(0, kMaxTopLogprobs);
   }
@@ -64,7 +66,7 @@ Status ServeCompletion(const ServedModel& model, const Call& call, const Field& 
     body["n"].Reject(
         fmt::format("times the number of prompts is over the limit of {}", kMaxChoices));
   }
-  return body.status().map([&] { Answer(model, std::move(request), kShape, call); });
+  return body.status().map([&] { Answer(model, std::move(request), OpenAiFormat(kShape), call); });
 }
 
 }  // namespace kvkeep

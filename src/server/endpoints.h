@@ -10,6 +10,8 @@ namespace kvkeep {
 
 Status ServeCompletion(const ServedModel& model, const Call& call, const Field& body);
 Status ServeChatCompletion(const ServedModel& model, const Call& call, const Field& body);
+Status ServeMessages(const ServedModel& model, const Call& call, const Field& body);
+Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body);
 Status ServeTokenize(const ServedModel& model, const Call& call, const Field& body);
 
 Status ServeEraseCache(const ServedModel& model, const Call& call);

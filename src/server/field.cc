@@ -48,6 +48,8 @@ bool Field::is_string() const { return present() && value_->is_string(); }
 
 bool Field::is_array() const { return present() && value_->is_array(); }
 
+bool Field::is_object() const { return present() && value_->is_object(); }
+
 bool Field::Equals(std::string_view json_text) const {
   return present() && *value_ == ParseJson(json_text).value();
 }
@@ -107,6 +109,21 @@ size_t Field::ArraySize(size_t max_size) const {
   if (is_array() && value_->size() <= max_size) return value_->size();
   Reject(is_array() ? fmt::format("is over the limit of {} items", max_size) : "must be an array");
   return 0;
+}
+
+std::vector<Field> Field::Items(size_t max_size) const {
+  std::vector<Field> items;
+  const size_t size = ArraySize(max_size);
+  items.reserve(size);
+  for (size_t i = 0; i < size; ++i) items.push_back((*this)[i].Required());
+  return items;
+}
+
+const Json* Field::Object(size_t max_keys) const {
+  if (!present() || (is_object() && value_->size() <= max_keys)) return value_;
+  Reject(is_object() ? fmt::format("is over the limit of {} keys", max_keys)
+                     : "must be a JSON object");
+  return nullptr;
 }
 
 void Field::Reject(std::string_view problem, ErrorCode code) const {

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kvkeep/result.h"
 #include "server/json.h"
@@ -26,7 +27,10 @@ class Field {
   bool present() const { return value_ != nullptr; }
   bool is_string() const;
   bool is_array() const;
+  bool is_object() const;
   bool Equals(std::string_view json_text) const;
+  const Json* json() const { return value_; }  // Null if it is absent.
+  const std::string& path() const { return path_; }
 
   // Rejects an absent field.
   const Field& Required() const;
@@ -39,6 +43,8 @@ class Field {
   std::optional<double> Number(double min, double max) const;
   std::optional<std::string> String(size_t max_bytes = SIZE_MAX) const;
   size_t ArraySize(size_t max_size = SIZE_MAX) const;
+  std::vector<Field> Items(size_t max_size) const;  // Rejects a null among them.
+  const Json* Object(size_t max_keys = SIZE_MAX) const;
 
   // The message is the field's name and then `problem`. Only a document's first error is kept.
   void Reject(std::string_view problem, ErrorCode code = ErrorCode::kInvalidArgument) const;

@@ -12,7 +12,11 @@ namespace {
 
 // Twice its size, since strings and vectors grow by doubling.
 int64_t BytesToKeep(const ReplyPart& part) {
-  size_t bytes = part.text.size() + (part.outcome ? sizeof(ReplyPart) : 0);
+  size_t bytes = part.stop_string.size() + (part.outcome ? sizeof(ReplyPart) : 0);
+  for (const ReplySpan& span : part.spans) {
+    // Any other span lengthens the last, or follows a call: as its arguments, or as text.
+    bytes += span.text.size() + (span.kind == ReplySpan::Kind::kCall ? 3 * sizeof span : 0);
+  }
   for (const ScoredToken& token : part.tokens) {
     bytes += sizeof token + token.sample.top.size() * sizeof(TokenLogprob);
   }

@@ -48,9 +48,8 @@ class Responder {
   // For a response that takes time to format, from a thread that has none to spare.
   void SendFromWorker(std::function<HttpResponse()> format) const;
 
-  // Sends the headers. Until EndEvents, the server fills silences with comments.
+  // Sends the headers. Events go through Relay; until EndEvents, silences are filled with comments.
   void BeginEvents(HttpHeaders headers = {}) const;
-  void SendEvent(std::string_view data) const;  // `data` has no line break.
   void EndEvents() const;
 
   // For a body that is made elsewhere, and passed on in pieces that may be split anywhere. If it is

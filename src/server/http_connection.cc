@@ -71,8 +71,6 @@ void Responder::BeginEvents(HttpHeaders headers) const {
   BeginRelay(200, std::move(headers), /*is_event_stream=*/true);
 }
 
-void Responder::SendEvent(std::string_view data) const { Relay(fmt::format("data: {}\n\n", data)); }
-
 void Responder::EndEvents() const { EndRelay(/*is_whole=*/true); }
 
 void Responder::BeginRelay(int status, HttpHeaders headers, bool is_event_stream) const {

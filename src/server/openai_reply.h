@@ -10,6 +10,7 @@
 #include "kvkeep/result.h"
 #include "server/http.h"
 #include "server/json.h"
+#include "server/reply_format.h"
 
 namespace kvkeep {
 
@@ -20,45 +21,23 @@ HttpResponse ErrorResponse(int status, std::string_view message, std::string_vie
                            std::string_view code = {});
 HttpResponse ErrorResponse(const Error& error);
 
+std::string RandomId(std::string_view prefix);
+
 // JSON has no infinity, so an impossible token gets -9999, as it does from OpenAI.
 double FiniteLogprob(float logprob);
 
-// How one API words its replies.
+// How one of OpenAI's routes words its replies.
 struct ReplyShape {
   enum class Place { kWholeReply, kFirstChunk, kLaterChunk };
 
   std::string_view id_prefix;
   std::string_view whole_object;
   std::string_view chunk_object;
-  void (*add_text)(const std::string& text, Place place, Json& choice);
+  // `calls` counts the choice's tool calls so far.
+  void (*add_content)(const ReplyPart& part, Place place, int32_t& calls, Json& choice);
   Json (*format_logprobs)(std::span<const ScoredToken> tokens, const Vocabulary& vocabulary);
 };
 
-// Formats the reply to one request. Immutable; it borrows the vocabulary.
-class ReplyFormat {
- public:
-  ReplyFormat(const ReplyShape& shape, std::string model_name, const Vocabulary& vocabulary,
-              bool include_usage);
-
-  // Each of `choices` has its outcome.
-  HttpResponse Whole(std::span<const ReplyPart> choices) const;
-  std::string UsageChunk(std::span<const ReplyPart> choices) const;
-
-  std::string Chunk(size_t index, const ReplyPart& part, bool first) const;
-
-  const std::string& id() const { return id_; }
-  bool include_usage() const { return include_usage_; }
-
- private:
-  Json Envelope(std::string_view object) const;
-  Json Choice(size_t index, const ReplyPart& part, ReplyShape::Place place) const;
-
-  ReplyShape shape_;
-  std::string model_name_;
-  const Vocabulary& vocabulary_;
-  bool include_usage_;
-  std::string id_;
-  int64_t created_;
-};
+MakeReplyFormat OpenAiFormat(const ReplyShape& shape);
 
 }  // namespace kvkeep

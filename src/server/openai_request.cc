@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cfloat>
+#include <charconv>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "server/priority.h"
@@ -13,6 +15,7 @@ namespace {
 
 constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopBytes = 1024;
+constexpr size_t kMaxLogitBiases = 1024;
 constexpr size_t kMaxSaltBytes = 1024;
 constexpr int64_t kMaxRepliesPerPrompt = 128;
 
@@ -36,16 +39,6 @@ std::string ReadFilledString(const Field& field, size_t max_bytes) {
   std::optional<std::string> text = field.String(max_bytes);
   if (text == "") field.Reject("must not be empty");
   return std::move(text).value_or("");
-}
-
-std::vector<std::string> ReadStopStrings(const Field& stop) {
-  if (stop.is_string()) return {ReadFilledString(stop, kMaxStopBytes)};
-  if (stop.present() && !stop.is_array()) stop.Reject("must be a string or an array of strings");
-  std::vector<std::string> strings(stop.ArraySize(kMaxStopStrings));
-  for (size_t i = 0; i < strings.size(); ++i) {
-    strings[i] = ReadFilledString(stop[i].Required(), kMaxStopBytes);
-  }
-  return strings;
 }
 
 int32_t ReadMaxTokens(const Field& body, int32_t fallback) {
@@ -106,6 +99,32 @@ GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_t
 
 std::string ReadCacheSalt(const Field& body) {
   return ReadFilledString(body["cache_salt"], kMaxSaltBytes);
+}
+
+std::vector<std::string> ReadStopStrings(const Field& stop) {
+  if (stop.is_string()) return {ReadFilledString(stop, kMaxStopBytes)};
+  if (stop.present() && !stop.is_array()) stop.Reject("must be a string or an array of strings");
+  std::vector<std::string> strings(stop.ArraySize(kMaxStopStrings));
+  for (size_t i = 0; i < strings.size(); ++i) {
+    strings[i] = ReadFilledString(stop[i].Required(), kMaxStopBytes);
+  }
+  return strings;
+}
+
+void ReadLogitBias(const Field& field, int32_t vocabulary_size, GenerationRequest& request) {
+  const Json* biases = field.Equals("[]") ? nullptr : field.Object(kMaxLogitBiases);
+  if (biases == nullptr || biases->empty()) return;
+  if (request.beams)
+    field.Reject("is not supported with 'use_beam_search'", ErrorCode::kUnsupported);
+  for (const auto& [key, bias] : biases->items()) {
+    Token token = -1;
+    std::from_chars(key.data(), key.data() + key.size(), token);
+    if (token < 0 || token >= vocabulary_size || key != std::to_string(token)) {
+      return field.Reject(
+          fmt::format("must have token ids from 0 to {} as its keys", vocabulary_size - 1));
+    }
+    request.reply.sampling.logit_bias.emplace_back(token, field[key].Number(-100, 100).value_or(0));
+  }
 }
 
 Error BlameField(Error error, std::string_view field) {

@@ -24,6 +24,12 @@ std::string ReadCacheSalt(const Field& body);
 // Rejects a parameter that kvkeep does not honour and whose value would change the answer.
 void RejectUnsupportedParameters(const Field& body);
 
+// The same, for those that only a chat takes.
+void RejectChatParameters(const Field& body);
+
+std::vector<std::string> ReadStopStrings(const Field& stop);
+void ReadLogitBias(const Field& field, int32_t vocabulary_size, GenerationRequest& request);
+
 // Names `field` in an error that was found after the request was read.
 Error BlameField(Error error, std::string_view field);
 

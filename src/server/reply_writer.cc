@@ -3,6 +3,7 @@
 #include <chrono>
 #include <utility>
 
+#include "server/openai_reply.h"
 #include "server/request_log.h"
 #include "server/request_metrics.h"
 
@@ -34,9 +35,9 @@ HttpResponse FailureResponse(const Outcome& outcome) {
 }  // namespace
 
 ReplyWriter::ReplyWriter(const ServedModel& model, const GenerationRequest& request,
-                         const ReplyShape& shape, const Call& call, CacheUse cache_use)
+                         const MakeReplyFormat& make_format, const Call& call, CacheUse cache_use)
     : model_(model),
-      format_(shape, model.name, model.vocabulary, request.include_usage),
+      format_(make_format(model, request)),
       responder_(call.responder),
       received_at_(call.request.received_at),
       replies_per_prompt_(request.replies_per_prompt),
@@ -44,7 +45,7 @@ ReplyWriter::ReplyWriter(const ServedModel& model, const GenerationRequest& requ
       headers_(HeadersFor(cache_use)),
       choices_(request.num_choices()),
       last_token_after_(request.num_choices()),
-      record_{.id = format_.id(),
+      record_{.id = format_->id(),
               .route = call.request.path,
               .tenant = call.tenant.name,
               .priority = request.priority,
@@ -64,7 +65,8 @@ void ReplyWriter::Deliver(size_t choice, ReplyPart part) {
   if (first || !part.outcome) TimeToken(choice);
   if (part.outcome) Count(choice, *part.outcome);
   if (stream_) {
-    responder_.SendEvent(format_.Chunk(choice, part, first));
+    if (record_.from_response_cache) part.cached_tokens = record_.prompt_tokens;
+    responder_.Relay(format_->Events(choice, part, first));
     choices_[choice].outcome = std::move(part.outcome);
   } else {
     choices_[choice].Append(std::move(part));
@@ -76,10 +78,9 @@ void ReplyWriter::Fail(const Outcome& outcome) {
   if (ended_) return;
   record_.reasons = {outcome.reason};
   Record();
-  HttpResponse response = FailureResponse(outcome);
+  HttpResponse response = format_->Failure(FailureResponse(outcome));
   if (!stream_ || !record_.admitted_after) return responder_.Send(std::move(response));
-  responder_.SendEvent(response.body);
-  EndStream();
+  EndStream(format_->FailureEvents(response));
 }
 
 Seconds ReplyWriter::Elapsed() const { return std::chrono::steady_clock::now() - received_at_; }
@@ -120,19 +121,16 @@ void ReplyWriter::SendEnd() {
   for (const ReplyPart& choice : choices_)
     record_.completion_tokens += choice.outcome->completion_tokens;
   Record();
-  if (stream_) {
-    if (format_.include_usage()) responder_.SendEvent(format_.UsageChunk(choices_));
-    return EndStream();
-  }
+  if (stream_) return EndStream(format_->LastEvents(choices_));
   responder_.SendFromWorker([format = format_, choices = std::move(choices_), headers = headers_] {
-    HttpResponse response = format.Whole(choices);
+    HttpResponse response = format->Whole(choices);
     response.headers = headers;
     return response;
   });
 }
 
-void ReplyWriter::EndStream() const {
-  responder_.SendEvent("[DONE]");
+void ReplyWriter::EndStream(std::string events) const {
+  responder_.Relay(std::move(events));
   responder_.EndEvents();
 }
 

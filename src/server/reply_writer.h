@@ -3,12 +3,13 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "server/access.h"
 #include "server/generation_request.h"
-#include "server/openai_reply.h"
+#include "server/reply_format.h"
 #include "server/request_record.h"
 #include "server/served_model.h"
 
@@ -18,8 +19,8 @@ class ReplyWriter {
  public:
   enum class CacheUse { kOff, kBypass, kMiss, kHit };
 
-  ReplyWriter(const ServedModel& model, const GenerationRequest& request, const ReplyShape& shape,
-              const Call& call, CacheUse cache_use);
+  ReplyWriter(const ServedModel& model, const GenerationRequest& request,
+              const MakeReplyFormat& make_format, const Call& call, CacheUse cache_use);
 
   // The request can no longer be refused. Comes before any part.
   void Open();
@@ -33,11 +34,11 @@ class ReplyWriter {
   void TimeToken(size_t choice);
   void Count(size_t choice, Outcome& outcome);
   void SendEnd();
-  void EndStream() const;
+  void EndStream(std::string events) const;
   void Record();
 
   const ServedModel& model_;
-  const ReplyFormat format_;
+  const std::shared_ptr<ReplyFormat> format_;
   const Responder responder_;
   const Instant received_at_;
   const size_t replies_per_prompt_;

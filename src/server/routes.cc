@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "server/anthropic_reply.h"
 #include "server/endpoints.h"
 #include "server/metrics.h"
 #include "server/openai_reply.h"
@@ -36,6 +37,17 @@ Route Post(std::string path, Endpoint endpoint, const ServedModel& model) {
       [endpoint, &model](const Call& call) { return Serve(endpoint, model, call); });
 }
 
+// `model` is not checked, since Anthropic's agents ask for its models by name.
+Route PostAsAnthropic(std::string path, Endpoint endpoint, const ServedModel& model) {
+  const auto handle = [endpoint, &model](const Call& call) {
+    return ParseJson(call.request.body).and_then([&](const Json& document) {
+      return endpoint(model, call, Field(document));
+    });
+  };
+  return GuardedRoute("POST", std::move(path), Route::Thread::kWorker, model.tenants,
+                      Access::kTenant, handle, AnthropicError);
+}
+
 // These need no key and skip the workers' queue, so they are answered at once under any load.
 Route Get(std::string path, std::function<HttpResponse()> answer) {
   return {"GET", std::move(path), Route::Thread::kIo,
@@ -61,6 +73,8 @@ HttpService MakeService(const ServedModel& model) {
           {
               Post("/v1/chat/completions", ServeChatCompletion, model),
               Post("/v1/completions", ServeCompletion, model),
+              PostAsAnthropic("/v1/messages", ServeMessages, model),
+              PostAsAnthropic("/v1/messages/count_tokens", ServeCountTokens, model),
               Post("/tokenize", ServeTokenize, model),
               GuardedRoute("DELETE", "/v1/cache", Route::Thread::kWorker, model.tenants,
                            Access::kTenant, std::bind_front(ServeEraseCache, std::cref(model))),

@@ -23,6 +23,16 @@ Tenant DefaultTenant() { return {.name = "default", .admin = true}; }
 
 Digest KeyDigest(std::string_view api_key) { return Hasher().Add("api_key", api_key).Finish(); }
 
+// Anthropic's clients send it in a header of its own.
+std::string_view SentKey(const HttpRequest& request) {
+  const std::string_view header = request.Header("authorization");
+  const size_t space = header.find(' ');
+  const size_t key_at = header.find_first_not_of(' ', space);
+  const bool bearer =
+      key_at != std::string_view::npos && ToLower(header.substr(0, space)) == "bearer";
+  return bearer ? header.substr(key_at) : request.Header("x-api-key");
+}
+
 int64_t ReadQuota(const Field& quota) {
   if (!quota.is_string()) return quota.Integer(1, INT64_MAX).value_or(0);
   const int64_t bytes = ParseByteSize(*quota.String()).value_or(0);
@@ -50,12 +60,7 @@ Result<Tenants> Tenants::Load(const std::string& api_key, const std::filesystem:
 
 const Tenant* Tenants::Authenticate(const HttpRequest& request) const {
   if (!needs_key()) return &tenants_.front();
-  const std::string_view header = request.Header("authorization");
-  const size_t space = header.find(' ');
-  const size_t key_at = header.find_first_not_of(' ', space);
-  if (key_at == std::string_view::npos || ToLower(header.substr(0, space)) != "bearer")
-    return nullptr;
-  const auto found = by_key_.find(KeyDigest(header.substr(key_at)));
+  const auto found = by_key_.find(KeyDigest(SentKey(request)));
   return found == by_key_.end() ? nullptr : &tenants_[found->second];
 }
 

@@ -36,6 +36,7 @@ Result<std::vector<Token>> ReadPrompt(const PromptBuilder& prompts, const Field&
 }  // namespace
 
 Status AddTextPrompts(const Field& body, const PromptBuilder& prompts, GenerationRequest& request) {
+  RejectChatParameters(body);
   const bool add_special = body["add_special_tokens"].Bool().value_or(true);
   for (const Field& prompt : SplitBatch(body["prompt"])) {
     if (!body.status()) break;

@@ -11,6 +11,7 @@ namespace kvkeep {
 namespace {
 
 Result<std::vector<Token>> ReadTextPrompt(const Field& body, const PromptBuilder& prompts) {
+  RejectChatParameters(body);
   const auto text = body["prompt"].Required().String();
   const bool add_special = body["add_special_tokens"].Bool().value_or(true);
   if (!body.status()) return Fail(body.status().error());

@@ -24,20 +24,14 @@ const std::vector<Parameter> kUnsupported = {
     {"echo", {"false"}},
     {"function_call", {R"("none")", R"("auto")"}},
     {"functions", {"[]"}},
-    {"logit_bias", {"{}", "[]"}},
     {"modalities", {R"(["text"])"}},
-    {"reasoning_effort", {}},
-    {"response_format", {R"({"type":"text"})"}},
     {"suffix", {R"("")"}},
-    {"tool_choice", {R"("none")", R"("auto")"}},
-    {"tools", {"[]"}},
     {"verbosity", {R"("medium")"}},
     {"web_search_options", {}},
     // vLLM
     {"allowed_token_ids", {}},
     {"bad_words", {"[]"}},
     {"chat_template", {}},
-    {"chat_template_kwargs", {"{}"}},
     {"continue_final_message", {"false"}},
     {"documents", {"[]"}},
     {"guided_choice", {}},
@@ -86,10 +80,16 @@ const std::vector<Parameter> kUnsupported = {
     {"xtc_probability", {"0"}},
 };
 
-}  // namespace
+const std::vector<Parameter> kOnlyForChat = {
+    {"chat_template_kwargs", {"{}"}},
+    {"reasoning_effort", {}},
+    {"response_format", {R"({"type":"text"})"}},
+    {"tool_choice", {R"("none")", R"("auto")"}},
+    {"tools", {"[]"}},
+};
 
-void RejectUnsupportedParameters(const Field& body) {
-  for (const auto& [name, neutral_values] : kUnsupported) {
+void RejectEach(const Field& body, const std::vector<Parameter>& parameters) {
+  for (const auto& [name, neutral_values] : parameters) {
     const Field field = body[name];
     const auto has = [&](std::string_view value) { return field.Equals(value); };
     if (!field.present() || std::ranges::any_of(neutral_values, has)) continue;
@@ -99,5 +99,11 @@ void RejectUnsupportedParameters(const Field& body) {
                  ErrorCode::kUnsupported);
   }
 }
+
+}  // namespace
+
+void RejectUnsupportedParameters(const Field& body) { RejectEach(body, kUnsupported); }
+
+void RejectChatParameters(const Field& body) { RejectEach(body, kOnlyForChat); }
 
 }  // namespace kvkeep

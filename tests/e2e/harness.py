@@ -127,13 +127,16 @@ class Server:
             popen["env"]["KVKEEP_HOME"] = str(home)
         self.folder = tempfile.TemporaryDirectory()
         self.log_path = Path(self.folder.name) / "log"
-        command = map(str, [PROGRAM, self.COMMAND, model, "--port", 0, *defaults, *flags])
+        command = map(str, self._command(model, [*defaults, *flags]))
         with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
                 list(command), stderr=log, cwd=self.folder.name, **popen
             )
         found = wait_for(self._find_url)
         self.url, self.address = found[1], (found[2], int(found[3]))
+
+    def _command(self, model, flags):
+        return [PROGRAM, self.COMMAND, model, "--port", 0, *flags]
 
     def _find_url(self):
         assert self.process.poll() is None, self.log()

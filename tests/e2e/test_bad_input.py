@@ -52,8 +52,6 @@ UNSUPPORTED = {
     "suffix": ("end", ""),
     "tools": ([{"type": "function", "function": {"name": "f"}}], []),
     "tool_choice": ("required", "none"),
-    "response_format": ({"type": "json_object"}, {"type": "text"}),
-    "logit_bias": ({"5": 10}, {}),
     "min_tokens": (5, 0),
     "stop_token_ids": ([5], []),
     "guided_regex": ("a+", None),
@@ -87,6 +85,11 @@ def test_a_parameter_that_is_not_honoured_is_refused_unless_neutral(server, path
 )
 def test_a_bad_body_is_refused_with_its_cause(server, body, status, cause):
     assert cause in server.refusal(COMPLETIONS, body, status)["message"]
+
+
+def test_only_a_chat_takes_a_response_format(server):
+    body = BASE[COMPLETIONS] | {"response_format": {"type": "json_object"}}
+    assert server.refusal(COMPLETIONS, body)["code"] == "unsupported_parameter"
 
 
 def test_a_body_with_very_many_keys_is_read(server):

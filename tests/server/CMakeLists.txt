@@ -6,3 +6,8 @@ set_property(SOURCE generation_test.cc PROPERTY COMPILE_DEFINITIONS
   KVKEEP_TEST_MODELS="${PROJECT_BINARY_DIR}/models")
 
 kvkeep_test(gate SOURCES gate_test.cc LIBRARIES kvkeep_gate)
+
+# For tests/e2e/test_tools.py.
+add_executable(scripted_server scripted_server.cc)
+kvkeep_set_flags(scripted_server)
+target_link_libraries(scripted_server PRIVATE kvkeep_fakes kvkeep_server)

@@ -132,7 +132,7 @@ TEST_F(HttpServerTest, StreamsToHttp10WithoutChunks) {
   Client client(port);
   const Responder responder = Hold(client, "POST /hold HTTP/1.0\r\nConnection: keep-alive\r\n\r\n");
   responder.BeginEvents();
-  responder.SendEvent("a");
+  responder.Relay("data: a\n\n");
   responder.EndEvents();
   EXPECT_THAT(client.Read(),
               AllOf(HasSubstr("Connection: close"), EndsWith("\r\n\r\ndata: a\n\n")));
@@ -147,7 +147,7 @@ TEST_F(HttpServerTest, FillsASilentStreamWithCommentsAndThenTakesAnotherRequest)
   EXPECT_THAT(client.Read(comment + comment), HasSubstr(comment + comment));
   responder.EndEvents();
   EXPECT_THAT(client.Read("0\r\n\r\n"), EndsWith("0\r\n\r\n"));
-  responder.SendEvent("late");
+  responder.Relay("data: late\n\n");
   EXPECT_THAT(client.Send(kPing).Read("pong"), StartsWith("HTTP/1.1 200"));
 }
 
@@ -165,7 +165,7 @@ TEST_F(HttpServerTest, DropsAStreamThatOutgrowsWhatItsClientReads) {
   Client client(port);
   const Responder responder = Hold(client);
   responder.BeginEvents();
-  for (int i = 0; i < 32; ++i) responder.SendEvent(std::string(1 << 20, 'x'));
+  for (int i = 0; i < 32; ++i) responder.Relay(std::string(1 << 20, 'x'));
   EXPECT_TRUE(WasAbandoned());
 }
 

@@ -1,0 +1,107 @@
+#include "chat/call_parser.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "base/trim.h"
+
+namespace kvkeep {
+namespace {
+
+using CallJson = nlohmann::ordered_json;
+
+// Models of either format are known to use the other's word.
+bool NamesArguments(std::string_view key) { return key == "arguments" || key == "parameters"; }
+
+CallJson ParseCall(const std::string& text) {
+  return CallJson::parse(text, nullptr, /*allow_exceptions=*/false);
+}
+
+std::string NameIn(const CallJson& call) {
+  const auto name = call.find("name");
+  return name != call.end() && name->is_string() ? name->get<std::string>() : "";
+}
+
+}  // namespace
+
+void JsonNesting::Add(char byte) {
+  if (in_string_) {
+    in_string_ = escaped_ || byte != '"';
+    escaped_ = !escaped_ && byte == '\\';
+  } else if (byte == '"') {
+    in_string_ = true;
+  } else if (byte == '{' || byte == '[') {
+    ++depth_;
+  } else if (byte == '}' || byte == ']') {
+    --depth_;
+  }
+}
+
+bool CallParser::Add(char byte, std::vector<ReplySpan>& spans) {
+  const int32_t depth = nesting_.depth();
+  const bool in_string = nesting_.in_string();
+  // A mark ends an object whose brackets the model failed to close.
+  if (closed_ || (byte == '<' && !in_string)) return false;
+  if (depth == 0 && byte != '{' && !Trim({&byte, 1}).empty()) return false;
+  if (depth == 1 && !in_string && strings_ == 1 && FirstKeyRulesItOut()) return false;
+
+  nesting_.Add(byte);
+  closed_ = depth == 1 && nesting_.depth() == 0;
+  if (is_call_) {
+    if (in_arguments_) AppendSpan(spans, ReplySpan::Kind::kArguments, {&byte, 1});
+    in_arguments_ = in_arguments_ && nesting_.depth() > 1;
+    return true;
+  }
+  held_ += byte;
+  if (in_string && !nesting_.in_string()) ++strings_;
+  if (nesting_.depth() == 2 && nested_begin_ == 0) TryBeginEarly(spans);
+  if (depth == 2 && nesting_.depth() == 1 && nested_end_ == 0) nested_end_ = held_.size();
+  if (closed_) TryWhole(spans);
+  return true;
+}
+
+// With no mark around calls, this lets most answers in JSON be streamed.
+bool CallParser::FirstKeyRulesItOut() const {
+  return syntax_.tool_format == ToolFormat::kLlama3 && !is_call_ && held_.ends_with('"') &&
+         std::ranges::none_of(
+             std::initializer_list<std::string_view>{R"("name")", R"("type")", R"("arguments")",
+                                                     R"("parameters")"},
+             [&](std::string_view key) { return held_.ends_with(key); });
+}
+
+void CallParser::TryBeginEarly(std::vector<ReplySpan>& spans) {
+  nested_begin_ = held_.size() - 1;
+  const CallJson head = ParseCall(held_ + "}}");
+  nested_is_arguments_ = head.is_object() && NamesArguments(std::prev(head.end()).key());
+  in_arguments_ = nested_is_arguments_ && Begin(NameIn(head), spans);
+  if (in_arguments_) AppendSpan(spans, ReplySpan::Kind::kArguments, "{");
+}
+
+// For arguments that come before the name, are written as a string, or are left out.
+void CallParser::TryWhole(std::vector<ReplySpan>& spans) {
+  const CallJson call = ParseCall(held_);
+  if (!call.is_object()) return;
+  const CallJson given = call.value("arguments", call.value("parameters", CallJson()));
+  std::string arguments = "{}";
+  if (nested_is_arguments_) {
+    arguments = held_.substr(nested_begin_, nested_end_ - nested_begin_);
+  } else if (given.is_object()) {
+    arguments = given.dump();
+  } else if (given.is_string()) {
+    arguments = given.get<std::string>();
+  } else if (!given.is_null() || (syntax_.tool_format == ToolFormat::kLlama3 && call.size() > 1)) {
+    return;
+  }
+  if (Begin(NameIn(call), spans)) AppendSpan(spans, ReplySpan::Kind::kArguments, arguments);
+}
+
+// Between marks, a call of an unknown tool is still a call: its client can tell the model so.
+bool CallParser::Begin(const std::string& name, std::vector<ReplySpan>& spans) {
+  is_call_ = syntax_.tool_format == ToolFormat::kHermes ? !name.empty()
+                                                        : syntax_.tool_names.contains(name);
+  if (is_call_) AppendSpan(spans, ReplySpan::Kind::kCall, name);
+  return is_call_;
+}
+
+}  // namespace kvkeep

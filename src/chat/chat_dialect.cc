@@ -1,0 +1,96 @@
+#include "chat/chat_dialect.h"
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "base/to_lower.h"
+#include "base/trim.h"
+
+namespace kvkeep {
+namespace {
+
+using Variables = nlohmann::ordered_json;
+
+// Hermes's own template needs a list of tools, and a description and parameters for each.
+void FillTools(Variables& tools) {
+  if (tools.is_null()) tools = Variables::array();
+  for (Variables& tool : tools) {
+    Variables& function = tool["function"];
+    if (function["description"].is_null()) function["description"] = "";
+    if (function["parameters"].is_null()) function["parameters"] = Variables::object();
+  }
+}
+
+// Llama's own templates take one call in a message, so each gets a message, and then its result.
+Variables OneCallAtATime(const Variables& messages) {
+  Variables parted = Variables::array();
+  for (auto next = messages.begin(); next != messages.end();) {
+    const Variables& message = *next++;
+    if (!message.contains("tool_calls") || message["tool_calls"].size() < 2) {
+      parted.push_back(message);
+      continue;
+    }
+    std::multimap<Variables, const Variables*> results;
+    for (; next != messages.end() && (*next)["role"] == "tool"; ++next) {
+      results.emplace(next->value("tool_call_id", ""), &*next);
+    }
+    Variables content = message["content"];
+    for (const Variables& call : message["tool_calls"]) {
+      parted.push_back({{"role", "assistant"},
+                        {"content", std::exchange(content, "")},
+                        {"tool_calls", Variables::array({call})}});
+      const Variables id = call.value("id", "");
+      if (results.contains(id))
+        parted.push_back(*results.extract(results.lower_bound(id)).mapped());
+    }
+    for (const auto& [id, result] : results) parted.push_back(*result);
+  }
+  return parted;
+}
+
+}  // namespace
+
+ChatDialect ChatDialect::Of(std::string_view template_source) {
+  const auto has = [&](std::string_view text) {
+    return template_source.find(text) != std::string_view::npos;
+  };
+  ChatDialect dialect{.reasons = has(kReasoningOpen) || has(kReasoningClose),
+                      .takes_effort = has("reasoning_effort") || has("enable_thinking")};
+  // Some models put XML between the same marks.
+  if (!has("tools") || has("<function=") || has("<arg_key>")) return dialect;
+  const auto has_key = [&](const std::string& key) {
+    return has('"' + key + '"') || has("\\\"" + key + "\\\"");
+  };
+  if (has(kCallOpen)) {
+    dialect.tool_format = ToolFormat::kHermes;
+  } else if (has(kPythonTag) || (has_key("name") && has_key("parameters") && !has("TOOL_CALLS"))) {
+    dialect.tool_format = ToolFormat::kLlama3;
+  }
+  return dialect;
+}
+
+ReplySyntax::Reasoning ChatDialect::ReasoningAfter(std::string_view prompt) const {
+  using enum ReplySyntax::Reasoning;
+  if (!reasons || Trim(prompt).ends_with(kReasoningClose)) return kNone;
+  return Trim(prompt).ends_with(kReasoningOpen) ? kOpenedByPrompt : kMayOpen;
+}
+
+std::optional<Variables> ChatDialect::Adapt(const Variables& variables) const {
+  Variables adapted = variables;
+  if (tool_format == ToolFormat::kHermes) FillTools(adapted["tools"]);
+  if (tool_format == ToolFormat::kLlama3)
+    adapted["messages"] = OneCallAtATime(variables["messages"]);
+  if (adapted == variables) return std::nullopt;
+  return adapted;
+}
+
+void DropBillingHeader(std::string& system_text) {
+  constexpr std::string_view kHeader = "x-anthropic-billing-header:";
+  const size_t start = std::min(system_text.find_first_not_of(" \t\r\n"), system_text.size());
+  if (ToLower(system_text.substr(start, kHeader.size())) != kHeader) return;
+  system_text.erase(0, system_text.find_first_not_of("\r\n", system_text.find('\n', start)));
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,101 @@
+#include "chat/grammar/reply_grammar.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <string_view>
+#include <vector>
+
+#include "chat/grammar/gbnf.h"
+
+namespace kvkeep {
+namespace {
+
+// Any text without `mark`, whose first character occurs in it only once.
+std::string TextWithout(std::string_view mark, Gbnf& gbnf) {
+  std::vector<std::string> after(mark.size());  // [how much of the mark has just come]
+  for (std::string& name : after) name = gbnf.NewName();
+  const auto first = static_cast<char32_t>(mark[0]);
+  for (size_t i = 0; i < mark.size(); ++i) {
+    const auto next = static_cast<char32_t>(mark[i]);
+    std::string body = fmt::format(R"("" | {} {} | {} {})",
+                                   GbnfClass(Complement(Normalize({{first, first}, {next, next}}))),
+                                   after[0], GbnfLiteral(mark.substr(0, 1)), after[1]);
+    if (i > 0 && i + 1 < mark.size()) {
+      body += fmt::format(" | {} {}", GbnfLiteral(mark.substr(i, 1)), after[i + 1]);
+    }
+    gbnf.Define(after[i], body);
+  }
+  return after[0];
+}
+
+std::string Prose(const ReplySyntax& syntax, Gbnf& gbnf) {
+  if (syntax.tool_format == ToolFormat::kHermes) return TextWithout(kCallOpen, gbnf);
+  // Anything that opens neither an object nor a mark.
+  const std::string others =
+      GbnfClass(Complement({{'\t', '\n'}, {'\r', '\r'}, {' ', ' '}, {'<', '<'}, {'{', '{'}}));
+  return gbnf.Rule(fmt::format(R"([ \t\r\n]* (({} | "<" [^|t]) .*)?)", others));
+}
+
+Result<std::string> Calls(const ReplySyntax& syntax, const ReplyDemand& demand,
+                          SchemaGrammar& schemas, Gbnf& gbnf) {
+  const bool hermes = syntax.tool_format == ToolFormat::kHermes;
+  std::map<std::string, std::string> arguments_by_head;
+  // The strict ones go first, so that the others do not use up the limits.
+  for (const bool strict : {true, false}) {
+    for (const auto& [name, parameters] : demand.tools) {
+      if (parameters.strict != strict) continue;
+      const bool followed = strict || demand.calls == ReplyDemand::Calls::kRequired;
+      Result<std::string> rule =
+          schemas.Add(followed ? parameters : JsonSchema{}, /*must_be_object=*/true);
+      if (!rule) return rule;
+      arguments_by_head[fmt::format(R"({{"name": "{}", "{}": )", name,
+                                    hermes ? "arguments" : "parameters")] = *rule;
+    }
+  }
+  const std::string object = gbnf.OneOf(arguments_by_head).text + R"( "}")";
+  if (!hermes) return gbnf.Rule(GbnfLiteral(kPythonTag) + "? " + object);
+  const std::string call = gbnf.Rule(fmt::format(R"({} "\n" {} "\n" {})", GbnfLiteral(kCallOpen),
+                                                 object, GbnfLiteral(kCallClose)));
+  return demand.single_call ? call : gbnf.Rule(fmt::format(R"({0} ("\n" {0})*)", call));
+}
+
+std::string Reasoning(const ReplySyntax& syntax, Gbnf& gbnf) {
+  if (syntax.reasoning == ReplySyntax::Reasoning::kNone) return R"("")";
+  const std::string rest = fmt::format(R"({} {} "\n"{{0,2}})", TextWithout(kReasoningClose, gbnf),
+                                       GbnfLiteral(kReasoningClose));
+  if (syntax.reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) return rest;
+  return fmt::format("({} {})?", GbnfLiteral(kReasoningOpen), rest);
+}
+
+}  // namespace
+
+bool ReplyDemand::NeedsGrammar() const {
+  if (json || only_these_tools) return true;
+  if (calls != Calls::kAllowed) return !tools.empty();
+  return std::ranges::any_of(tools, [](const auto& tool) { return tool.second.strict; });
+}
+
+Result<std::string> ReplyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand) {
+  Gbnf gbnf("r");
+  SchemaGrammar schemas;
+  std::vector<std::string> bodies;
+  std::string before_calls;
+  if (demand.calls != ReplyDemand::Calls::kRequired) {
+    Result<std::string> text =
+        demand.json ? schemas.Add(*demand.json, /*must_be_object=*/false) : Prose(syntax, gbnf);
+    if (!text) return text;
+    bodies.push_back(*text);
+    if (!demand.json && syntax.tool_format == ToolFormat::kHermes) before_calls = *text + " ";
+  }
+  if (demand.calls != ReplyDemand::Calls::kNone) {
+    Result<std::string> calls = Calls(syntax, demand, schemas, gbnf);
+    if (!calls) return calls;
+    bodies.push_back(before_calls + *calls);
+  }
+  gbnf.Define("root", fmt::format("{} ({})", Reasoning(syntax, gbnf), fmt::join(bodies, " | ")));
+  return gbnf.text() + schemas.rules();
+}
+
+}  // namespace kvkeep

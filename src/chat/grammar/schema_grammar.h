@@ -1,0 +1,43 @@
+// Turns JSON Schemas into GBNF. Whatever a grammar matches is valid under its schema, and has one
+// spelling: on one line, a space after each colon and comma, and properties in the schema's order.
+// That is how templates write a call, so one that is sent back is the same text.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <string>
+
+#include "chat/grammar/automaton.h"
+#include "kvkeep/result.h"
+
+namespace kvkeep {
+
+struct JsonSchema {
+  const nlohmann::ordered_json* schema = nullptr;  // Null for any object.
+  std::string path;                                // What errors call it.
+  // Refuse what cannot be enforced, rather than pass over it.
+  bool strict = false;
+};
+
+// Holds the schemas of one request, which share its limits.
+class SchemaGrammar {
+ public:
+  // Returns the name of the schema's rule. Only a strict schema can fail: any other that is past
+  // a limit gets the rule of any object.
+  Result<std::string> Add(const JsonSchema& schema, bool must_be_object);
+
+  const std::string& rules() const { return rules_; }
+
+ private:
+  Result<std::string> Compile(const JsonSchema& schema, bool must_be_object);
+  const std::string& AnyObject();
+
+  WorkBudget budget_{8'000'000};
+  int64_t values_ = 0;
+  int64_t text_bytes_ = 0;
+  int32_t schemas_ = 0;
+  std::string any_object_;
+  std::string rules_;
+};
+
+}  // namespace kvkeep

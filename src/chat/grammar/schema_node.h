@@ -1,0 +1,57 @@
+// Reads the keywords of one part of a JSON Schema, and remembers which were read: any other is one
+// that the grammar does not enforce. A node borrows its schema and its verdict.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "kvkeep/result.h"
+
+namespace kvkeep {
+
+class SchemaNode {
+ public:
+  using Json = nlohmann::ordered_json;
+
+  // The first thing that cannot be enforced is left in `verdict`, and then passed over.
+  SchemaNode(const Json& schema, std::string path, Status& verdict)
+      : schema_(schema), path_(std::move(path)), verdict_(verdict) {}
+
+  const Json& schema() const { return schema_; }
+  std::string PathOf(std::string_view keyword) const;
+
+  bool Has(std::string_view keyword) const;
+
+  // Null if it is absent, or not of the type.
+  const Json* Read(std::string_view keyword);
+  const Json* ReadObject(std::string_view keyword);
+  const Json* ReadArray(std::string_view keyword);
+  const std::string* ReadString(std::string_view keyword);
+  std::optional<std::string> ReadDecimal(std::string_view keyword);  // With no exponent.
+
+  struct Counts {
+    int64_t min = 0;
+    std::optional<int64_t> max;  // Not below `min`.
+  };
+  Counts ReadCounts(std::string_view min_keyword, std::string_view max_keyword);
+
+  // The message is the keyword's path, or with none the node's, and then `problem`.
+  void Refuse(std::string_view keyword, std::string_view problem,
+              ErrorCode code = ErrorCode::kUnsupported);
+
+  // `beside` is the keyword that was enforced in their place, if any.
+  void RefuseUnread(std::string_view beside);
+
+ private:
+  const Json& schema_;
+  const std::string path_;
+  Status& verdict_;
+  std::set<std::string_view> read_;  // Of string literals.
+};
+
+}  // namespace kvkeep

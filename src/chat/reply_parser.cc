@@ -1,0 +1,168 @@
+#include "chat/reply_parser.h"
+
+#include <utility>
+
+#include "base/trim.h"
+
+namespace kvkeep {
+namespace {
+
+bool IsSpaceByte(char byte) { return Trim({&byte, 1}).empty(); }
+
+}  // namespace
+
+ReplyParser::ReplyParser(const ReplySyntax& syntax) : syntax_(syntax) {
+  using enum ReplySyntax::Reasoning;
+  if (syntax.reasoning == kNone) {
+    Enter(State::kBeforeText);
+  } else {
+    Enter(syntax.reasoning == kMayOpen ? State::kBeforeReasoning : State::kReasoning);
+  }
+}
+
+std::vector<ReplySpan> ReplyParser::Append(std::string_view text) {
+  for (const char byte : text) Add(byte);
+  return std::exchange(spans_, {});
+}
+
+std::vector<ReplySpan> ReplyParser::Finish(std::string_view text) {
+  for (const char byte : text) Add(byte);
+  if (state_ == State::kBeforeReasoning) Reread(State::kBeforeText);
+  if (state_ == State::kCall && !call_->is_call()) GiveUpCall();
+  if (state_ == State::kReasoning) {
+    AppendSpan(spans_, ReplySpan::Kind::kReasoning, space_ + mark_);
+  } else if (state_ == State::kText || (state_ == State::kBeforeText && !has_call_)) {
+    AppendSpan(spans_, ReplySpan::Kind::kText, space_ + mark_);
+  }
+  return std::exchange(spans_, {});
+}
+
+void ReplyParser::Add(char byte) {
+  switch (state_) {
+    case State::kBeforeReasoning:
+      return AddBeforeReasoning(byte);
+    case State::kReasoning:
+      return AddToReasoning(byte);
+    case State::kAfterReasoning:
+      if (byte == '\n') return;
+      Enter(State::kBeforeText);
+      return Add(byte);
+    case State::kBeforeText:
+      return AddBeforeText(byte);
+    case State::kText:
+      return AddToText(byte);
+    case State::kPlainText:
+      return AddToPlainText(byte);
+    case State::kCall:
+      return AddToCall(byte);
+    case State::kComplete:
+    case State::kTooDeep:
+      break;
+  }
+}
+
+void ReplyParser::AddBeforeReasoning(char byte) {
+  (mark_.empty() && IsSpaceByte(byte) ? space_ : mark_) += byte;
+  if (mark_ == kReasoningOpen) return Enter(State::kReasoning);
+  if (!kReasoningOpen.starts_with(mark_)) Reread(State::kBeforeText);
+}
+
+void ReplyParser::AddToReasoning(char byte) {
+  if (mark_.empty() && byte == '\n') {
+    if (has_reasoning_) space_ += byte;
+    return;
+  }
+  mark_ += byte;
+  if (mark_ == kReasoningClose) return Enter(State::kAfterReasoning);
+  if (kReasoningClose.starts_with(mark_)) return;
+  has_reasoning_ = true;
+  ReleaseOne(ReplySpan::Kind::kReasoning);
+}
+
+void ReplyParser::AddBeforeText(char byte) {
+  const bool hermes = syntax_.tool_format == ToolFormat::kHermes;
+  const bool parts_calls = has_call_ && (hermes ? byte == '}' : byte == ';' || byte == ',');
+  if (mark_.empty() && (IsSpaceByte(byte) || parts_calls)) {
+    space_ += byte;
+    return;
+  }
+  if (!hermes && mark_.empty() && byte == '{') {
+    OpenCall();
+    return Add(byte);
+  }
+  mark_ += byte;
+  const std::string_view opening = hermes ? kCallOpen : kPythonTag;
+  const std::string_view closing = hermes && has_call_ ? kCallClose : "";
+  if (mark_ == closing) return Enter(syntax_.single_call ? State::kComplete : State::kBeforeText);
+  if (mark_ == opening) return hermes ? OpenCall() : Enter(State::kBeforeText);
+  if (!opening.starts_with(mark_) && !closing.starts_with(mark_)) Reread(TextState());
+}
+
+void ReplyParser::AddToText(char byte) {
+  if (mark_.empty() && byte == '\n') {
+    return AppendSpan(spans_, ReplySpan::Kind::kText, std::exchange(space_, "\n"));
+  }
+  mark_ += byte;
+  if (mark_ == kCallOpen) return OpenCall();
+  if (!kCallOpen.starts_with(mark_)) ReleaseOne(ReplySpan::Kind::kText);
+}
+
+void ReplyParser::AddToPlainText(char byte) {
+  AppendSpan(spans_, ReplySpan::Kind::kText, {&byte, 1});
+  if (syntax_.text_is_json) text_nesting_.Add(byte);
+  if (text_nesting_.depth() > kMaxReplyJsonDepth) Enter(State::kTooDeep);
+}
+
+void ReplyParser::AddToCall(char byte) {
+  if (!call_->Add(byte, spans_)) {
+    if (call_->is_call()) {
+      has_call_ = true;
+      Enter(State::kBeforeText);
+    } else {
+      GiveUpCall();
+    }
+    return Add(byte);
+  }
+  if (call_->nesting().depth() > kMaxReplyJsonDepth) {
+    if (!call_->is_call()) GiveUpCall();
+    Enter(State::kTooDeep);
+  }
+}
+
+void ReplyParser::OpenCall() {
+  if (has_call_ && syntax_.single_call) return Enter(State::kComplete);
+  call_.emplace(syntax_);
+  state_ = State::kCall;  // What is held back stays so, in case this is no call.
+}
+
+void ReplyParser::GiveUpCall() {
+  AppendSpan(spans_, ReplySpan::Kind::kText, space_ + mark_ + call_->held());
+  if (syntax_.text_is_json) text_nesting_ = call_->nesting();
+  Enter(TextState());
+}
+
+void ReplyParser::Reread(State state) {
+  const std::string held = space_ + mark_;
+  Enter(state);
+  for (const char byte : held) Add(byte);
+}
+
+void ReplyParser::ReleaseOne(ReplySpan::Kind kind) {
+  AppendSpan(spans_, kind, std::exchange(space_, {}) + mark_[0]);
+  mark_.erase(0, 1);
+  Reread(state_);
+}
+
+void ReplyParser::Enter(State state) {
+  const bool can_call = syntax_.tool_format != ToolFormat::kNone;
+  state_ = state == State::kBeforeText && !can_call ? State::kPlainText : state;
+  space_.clear();
+  mark_.clear();
+}
+
+ReplyParser::State ReplyParser::TextState() const {
+  return syntax_.tool_format == ToolFormat::kHermes && !syntax_.text_is_json ? State::kText
+                                                                             : State::kPlainText;
+}
+
+}  // namespace kvkeep

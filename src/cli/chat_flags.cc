@@ -1,0 +1,67 @@
+#include "cli/chat_flags.h"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <string_view>
+#include <utility>
+
+#include "base/files.h"
+#include "base/trim.h"
+#include "chat/chat_template.h"
+#include "chat/utf8.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr size_t kMaxTemplateBytes = 1 << 20;
+constexpr std::array<std::string_view, 3> kToolCallParsers = {"auto", "hermes", "llama3_json"};
+
+// Jinja itself reads any kind of line end as "\n".
+Result<std::string> ReadTemplate(const std::string& file) {
+  constexpr std::string_view kByteOrderMark = "\uFEFF";
+  Result<std::string> source = ReadSmallFile(file, kMaxTemplateBytes);
+  if (!source) return source;
+  if (source->starts_with(kByteOrderMark)) source->erase(0, kByteOrderMark.size());
+  const auto refuse = [&](std::string_view problem) {
+    return Fail(ErrorCode::kInvalidArgument, fmt::format("{}: {}", file, problem));
+  };
+  if (ToValidUtf8(*source) != *source || source->find('\0') != std::string::npos) {
+    return refuse("a chat template must be saved as UTF-8");
+  }
+  if (source->find("messages") == std::string::npos) {
+    return refuse("this is not a chat template: it never reads `messages`");
+  }
+  if (Trim(*source).starts_with('{') && source->find("\"chat_template\"") != std::string::npos) {
+    return refuse("this is JSON; save its \"chat_template\" as a Jinja file");
+  }
+  if (const Status compiled = ChatTemplate(*source, "", "").Start(); !compiled) {
+    return refuse(compiled.error().message);
+  }
+  return source;
+}
+
+}  // namespace
+
+std::vector<Argument> ChatArguments(ChatFlags& flags) {
+  return {
+      {"--chat-template", &flags.template_file, "A Jinja file to use in place of the model's own"},
+      {"--tool-call-parser", ChoiceValue{&flags.tool_call_parser, kToolCallParsers},
+       "The format of the model's tool calls; auto is what the template shows"},
+      {"--keep-billing-header", &flags.keep_billing_header,
+       "Keep a system prompt's first line if it is x-anthropic-billing-header (default: drop it)"},
+  };
+}
+
+Result<ChatOptions> LoadChatOptions(const ChatFlags& flags) {
+  ChatOptions options{.keep_billing_header = flags.keep_billing_header};
+  if (flags.tool_call_parser == "hermes") options.tool_format = ToolFormat::kHermes;
+  if (flags.tool_call_parser == "llama3_json") options.tool_format = ToolFormat::kLlama3;
+  if (flags.template_file.empty()) return options;
+  return ReadTemplate(flags.template_file).map([&](std::string source) {
+    options.template_source = std::move(source);
+    return options;
+  });
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,172 @@
+#include "server/anthropic_reply.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "server/openai_reply.h"
+
+namespace kvkeep {
+namespace {
+
+using SpanKind = ReplySpan::Kind;
+
+std::string_view AnthropicErrorType(int status) {
+  if (status == 401) return "authentication_error";
+  if (status == 403) return "permission_error";
+  if (status == 429) return "rate_limit_error";
+  return status < 500 ? "invalid_request_error" : "api_error";
+}
+
+std::string NamedEvent(std::string_view type, const Json& fields = Json::object()) {
+  Json event = {{"type", type}};
+  event.update(fields);
+  return fmt::format("event: {}\ndata: {}\n\n", type, ToText(event));
+}
+
+// With the span's text, or else as a stream begins it.
+Json ContentBlock(const ReplySpan& span, bool filled) {
+  const std::string_view text = filled ? std::string_view(span.text) : "";
+  if (span.kind == SpanKind::kText) return {{"type", "text"}, {"text", text}};
+  if (span.kind == SpanKind::kReasoning) {
+    return {{"type", "thinking"}, {"thinking", text}, {"signature", ""}};
+  }
+  return {{"type", "tool_use"},
+          {"id", RandomId("toolu_")},
+          {"name", span.text},
+          {"input", Json::object()}};
+}
+
+Json BlockDelta(const ReplySpan& span) {
+  if (span.kind == SpanKind::kText) return {{"type", "text_delta"}, {"text", span.text}};
+  if (span.kind == SpanKind::kReasoning)
+    return {{"type", "thinking_delta"}, {"thinking", span.text}};
+  return {{"type", "input_json_delta"}, {"partial_json", span.text}};
+}
+
+Json StopFields(const ReplyPart& last, bool has_call) {
+  const auto as = [](std::string_view reason, const Json& sequence = nullptr) -> Json {
+    return {{"stop_reason", reason}, {"stop_sequence", sequence}};
+  };
+  if (!last.stop_string.empty()) return as("stop_sequence", last.stop_string);
+  if (last.outcome->reason != FinishReason::kStop) return as("max_tokens");
+  return as(has_call ? "tool_use" : "end_turn");
+}
+
+class AnthropicFormat final : public ReplyFormat {
+ public:
+  AnthropicFormat(std::string model_name, int64_t prompt_tokens)
+      : model_name_(std::move(model_name)), prompt_tokens_(prompt_tokens) {}
+
+  const std::string& id() const override { return id_; }
+
+  HttpResponse Whole(std::span<const ReplyPart> choices) const override {
+    const ReplyPart& reply = choices.front();
+    Json message = Message(reply.outcome->cached_tokens, reply.outcome->completion_tokens);
+    for (const ReplySpan& span : reply.spans) {
+      if (span.kind != SpanKind::kArguments) {
+        message["content"].push_back(ContentBlock(span, /*filled=*/true));
+      } else if (Result<Json> input = ParseJson(span.text); input && input->is_object()) {
+        message["content"].back()["input"] = std::move(*input);
+      }
+    }
+    message.update(StopFields(reply, !reply.Joined(SpanKind::kCall).empty()));
+    return JsonResponse(message);
+  }
+
+  std::string Events(size_t /*choice*/, const ReplyPart& part, bool first) override {
+    std::string events;
+    if (first) events = NamedEvent("message_start", {{"message", Message(part.cached_tokens, 0)}});
+    for (const ReplySpan& span : part.spans) {
+      const bool begins_call = span.kind == SpanKind::kCall;
+      has_call_ |= begins_call;
+      if (span.kind != open_block_) {
+        events += CloseBlock();
+        events += BlockEvent("start", {{"content_block", ContentBlock(span, /*filled=*/false)}});
+        open_block_ = begins_call ? SpanKind::kArguments : span.kind;
+      }
+      if (!begins_call) events += BlockEvent("delta", {{"delta", BlockDelta(span)}});
+    }
+    if (!part.outcome) return events;
+    const Json usage = TokenUsage(part.outcome->cached_tokens, part.outcome->completion_tokens);
+    return events + CloseBlock() +
+           NamedEvent("message_delta", {{"delta", StopFields(part, has_call_)}, {"usage", usage}});
+  }
+
+  std::string LastEvents(std::span<const ReplyPart> /*choices*/) const override {
+    return NamedEvent("message_stop");
+  }
+
+  std::string FailureEvents(const HttpResponse& failure) const override {
+    return fmt::format("event: error\ndata: {}\n\n", failure.body);
+  }
+
+  HttpResponse Failure(HttpResponse error) const override {
+    return AnthropicError(std::move(error));
+  }
+
+ private:
+  // The three counts of input add up to the prompt. Storing costs nothing extra, so all that was
+  // computed is plain input.
+  Json TokenUsage(int64_t cached_tokens, int64_t output_tokens) const {
+    return {{"input_tokens", prompt_tokens_ - cached_tokens},
+            {"cache_creation_input_tokens", 0},
+            {"cache_read_input_tokens", cached_tokens},
+            {"output_tokens", output_tokens}};
+  }
+
+  Json Message(int64_t cached_tokens, int64_t output_tokens) const {
+    return {{"id", id_},
+            {"type", "message"},
+            {"role", "assistant"},
+            {"model", model_name_},
+            {"content", Json::array()},
+            {"stop_reason", nullptr},
+            {"stop_sequence", nullptr},
+            {"usage", TokenUsage(cached_tokens, output_tokens)}};
+  }
+
+  std::string BlockEvent(const std::string& step, Json fields) const {
+    fields["index"] = closed_blocks_;
+    return NamedEvent("content_block_" + step, fields);
+  }
+
+  std::string CloseBlock() {
+    if (!std::exchange(open_block_, std::nullopt)) return {};
+    std::string event = BlockEvent("stop", Json::object());
+    ++closed_blocks_;
+    return event;
+  }
+
+  const std::string id_ = RandomId("msg_");
+  const std::string model_name_;
+  const int64_t prompt_tokens_;
+  std::optional<SpanKind> open_block_;  // The kind of span that lengthens it.
+  int32_t closed_blocks_ = 0;
+  bool has_call_ = false;
+};
+
+}  // namespace
+
+HttpResponse AnthropicError(HttpResponse error) {
+  const Json cause = ParseJson(error.body).value()["error"];
+  // Agents look for these words, and then shorten their history.
+  const std::string lead = cause["code"] == "context_length_exceeded" ? "prompt is too long. " : "";
+  error.body = ToText({{"type", "error"},
+                       {"error",
+                        {{"type", AnthropicErrorType(error.status)},
+                         {"message", lead + cause.value("message", "")}}}});
+  return error;
+}
+
+std::unique_ptr<ReplyFormat> MakeAnthropicFormat(const ServedModel& model,
+                                                 const GenerationRequest& request) {
+  return std::make_unique<AnthropicFormat>(model.name, std::ssize(request.prompts.front()));
+}
+
+}  // namespace kvkeep

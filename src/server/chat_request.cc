@@ -1,0 +1,144 @@
+#include "server/chat_request.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "server/openai_request.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr size_t kMaxMessages = 16384;
+constexpr size_t kMaxToolNameBytes = 256;
+constexpr size_t kMaxTemplateArguments = 64;
+// Each choice has a copy of its own.
+constexpr size_t kMaxGrammarBytesInAll = 2 << 20;
+
+ReplySyntax SyntaxFor(const ChatDialect& dialect, std::string_view prompt,
+                      const ReplyDemand& demand) {
+  ReplySyntax syntax{.reasoning = dialect.ReasoningAfter(prompt),
+                     .tool_format = demand.tools.empty() ? ToolFormat::kNone : dialect.tool_format,
+                     .single_call = demand.single_call,
+                     .text_is_json = demand.json.has_value()};
+  if (demand.calls == ReplyDemand::Calls::kNone) return syntax;
+  for (const auto& [name, parameters] : demand.tools) syntax.tool_names.insert(name);
+  return syntax;
+}
+
+Status AddGrammar(const ReplyDemand& demand, GenerationRequest& request) {
+  if (!demand.NeedsGrammar()) return {};
+  if (request.beams) {
+    return Fail(ErrorCode::kUnsupported,
+                "'use_beam_search' is not supported with 'response_format', strict tools, or a "
+                "'tool_choice' other than \"auto\".",
+                "use_beam_search");
+  }
+  Result<std::string> grammar = ReplyGrammar(*request.reply.syntax, demand);
+  if (!grammar) return Fail(grammar.error());
+  if (const size_t most = kMaxGrammarBytesInAll / grammar->size(); request.num_choices() > most) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("'n' is over the limit of {} for schemas of this size.", most), "n");
+  }
+  request.reply.grammar = std::move(*grammar);
+  return {};
+}
+
+}  // namespace
+
+std::vector<Field> ListMessages(const Field& body) {
+  std::vector<Field> messages = body["messages"].Required().Items(kMaxMessages);
+  if (messages.empty()) body["messages"].Reject("must not be empty");
+  return messages;
+}
+
+std::vector<Field> ListTools(const Field& body, const ChatDialect& dialect) {
+  std::vector<Field> tools = body["tools"].Items(kMaxTools);
+  if (!tools.empty()) RequireTools(body["tools"], dialect);
+  return tools;
+}
+
+void RequireTools(const Field& field, const ChatDialect& dialect) {
+  if (dialect.tool_format != ToolFormat::kNone) return;
+  field.Reject(
+      "needs a chat template with Hermes's or Llama 3's tool format, and this model's has neither. "
+      "Start the server with --chat-template or --tool-call-parser",
+      ErrorCode::kUnsupported);
+}
+
+std::string ReadText(const Field& content) {
+  if (!content.present() || content.is_string()) return content.String().value_or("");
+  if (!content.is_array()) content.Reject("must be a string or an array of text parts");
+  std::string text;
+  for (size_t i = 0, size = content.ArraySize(); i < size && content.status(); ++i) {
+    const Field part = content[i];
+    if (part["type"].Required().String() != "text") {
+      part["type"].Reject("must be \"text\"; no other content is supported",
+                          ErrorCode::kUnsupported);
+    }
+    if (i > 0) text += '\n';
+    text += part["text"].Required().String().value_or("");
+  }
+  return text;
+}
+
+// Templates put a name between quotes as it is.
+std::string ReadToolName(const Field& field, ToolNames& names) {
+  std::string name = field.Required().String(kMaxToolNameBytes).value_or("");
+  const auto needs_escape = [](unsigned char byte) {
+    return byte < ' ' || byte == '"' || byte == '\\';
+  };
+  if (name.empty() || std::ranges::any_of(name, needs_escape)) {
+    field.Reject("must be a name with no quote, backslash or control character");
+  }
+  if (!names.insert(name).second) field.Reject("is the name of an earlier tool");
+  return name;
+}
+
+Json TemplateCall(const std::string& id, const std::string& name, Json arguments) {
+  return {{"id", id},
+          {"type", "function"},
+          {"function", {{"name", name}, {"arguments", std::move(arguments)}}}};
+}
+
+void FinishVariables(const Field& body, const PromptBuilder& prompts, Json& variables) {
+  const Field given = body["chat_template_kwargs"];
+  if (const Json* arguments = given.Object(kMaxTemplateArguments)) {
+    for (const char* key : {"messages", "tools", "add_generation_prompt"}) {
+      if (arguments->contains(key)) given[key].Reject("belongs in the body itself");
+    }
+    variables.update(*arguments);
+  }
+  if (!body.status() || prompts.chat().keeps_billing_header()) return;
+  for (Json& message : variables["messages"]) {
+    if (message["role"] == "system") DropBillingHeader(message["content"].get_ref<std::string&>());
+  }
+}
+
+JsonSchema ReadSchema(const Field& schema, bool strict) {
+  return {.schema = schema.Object(), .path = schema.path(), .strict = strict};
+}
+
+void ForceTool(const Field& name, ReplyDemand& demand) {
+  auto forced = demand.tools.extract(name.Required().String().value_or(""));
+  if (!forced) name.Reject("is not the name of one of 'tools'");
+  demand.tools.clear();
+  demand.tools.insert(std::move(forced));
+  demand.calls = ReplyDemand::Calls::kRequired;
+  demand.single_call = true;
+}
+
+Status AddChat(const Json& variables, bool add_special, const ReplyDemand& demand,
+               const PromptBuilder& prompts, GenerationRequest& request) {
+  const Result<std::string> text = prompts.RenderChat(variables);
+  if (!text) return Fail(text.error());
+  request.reply.syntax =
+      std::make_shared<ReplySyntax>(SyntaxFor(prompts.chat().dialect(), *text, demand));
+  return AddPrompt(prompts.FromText(*text, add_special), "messages", prompts, request)
+      .and_then([&] { return AddGrammar(demand, request); });
+}
+
+}  // namespace kvkeep

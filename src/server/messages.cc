@@ -1,0 +1,49 @@
+// POST /v1/messages and /v1/messages/count_tokens, as Anthropic has them.
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "server/answer.h"
+#include "server/anthropic_reply.h"
+#include "server/anthropic_request.h"
+#include "server/chat_request.h"
+#include "server/endpoints.h"
+#include "server/openai_reply.h"
+#include "server/openai_request.h"
+#include "server/word_memos.h"
+
+namespace kvkeep {
+
+Status ServeMessages(const ServedModel& model, const Call& call, const Field& body) {
+  body["max_tokens"].Required();
+  for (const char* key : {"n", "use_beam_search"}) {
+    if (body[key].present()) body[key].Reject("is not part of this API", ErrorCode::kUnsupported);
+  }
+  GenerationRequest request = ReadGenerationRequest(body, INT32_MAX, /*max_beams=*/1);
+  request.reply.stop_strings = ReadStopStrings(body["stop_sequences"]);
+  const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  CacheMarks marks;
+  Json variables = ReadAnthropicVariables(body, prompts, marks);
+  const ReplyDemand demand = ReadAnthropicDemand(body);
+  if (body.status() && variables["messages"].back()["role"] == "assistant") {
+    body["messages"].Reject("must not end with the assistant's turn: a reply cannot be prefilled",
+                            ErrorCode::kUnsupported);
+  }
+  if (!body.status()) return body.status();
+  return AddChat(variables, /*add_special=*/false, demand, prompts, request).map([&] {
+    Answer(model, std::move(request), MakeAnthropicFormat, call);
+  });
+}
+
+Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body) {
+  const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  CacheMarks marks;
+  const Json variables = ReadAnthropicVariables(body, prompts, marks);
+  return body.status()
+      .and_then([&] { return prompts.FromChat(variables, /*add_special=*/false); })
+      .map([&](const std::vector<Token>& tokens) {
+        call.responder.Send(JsonResponse({{"input_tokens", tokens.size()}}));
+      });
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,39 @@
+// How one API words the reply to one request. Use it from one thread at a time.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "chat/reply_builder.h"
+#include "server/generation_request.h"
+#include "server/http.h"
+#include "server/served_model.h"
+
+namespace kvkeep {
+
+class ReplyFormat {
+ public:
+  virtual ~ReplyFormat() = default;
+
+  virtual const std::string& id() const = 0;
+
+  // Each of `choices` has its outcome.
+  virtual HttpResponse Whole(std::span<const ReplyPart> choices) const = 0;
+
+  // These give the bytes of server-sent events, of which there may be none.
+  virtual std::string Events(size_t choice, const ReplyPart& part, bool first) = 0;
+  virtual std::string LastEvents(std::span<const ReplyPart> choices) const = 0;
+  virtual std::string FailureEvents(const HttpResponse& failure) const = 0;
+
+  // `error` is an ErrorResponse.
+  virtual HttpResponse Failure(HttpResponse error) const { return error; }
+};
+
+using MakeReplyFormat =
+    std::function<std::unique_ptr<ReplyFormat>(const ServedModel&, const GenerationRequest&)>;
+
+}  // namespace kvkeep
