@@ -8,3 +8,7 @@ target_link_libraries(kernels_benchmark PRIVATE kvkeep_kernels kvkeep_highway be
 add_executable(disk_benchmark disk_benchmark.cc)
 kvkeep_set_flags(disk_benchmark)
 target_link_libraries(disk_benchmark PRIVATE kvkeep_disk_store kvkeep_memory)
+
+add_executable(pool_benchmark pool_benchmark.cc)
+kvkeep_set_flags(pool_benchmark)
+target_link_libraries(pool_benchmark PRIVATE kvkeep_cache)

@@ -26,6 +26,11 @@
 
 namespace kvkeep {
 
+enum class EvictionPolicyKind {
+  kDefault,  // Learns from the traffic which blocks are used again.
+  kLru,
+};
+
 struct EngineOptions {
   int64_t kv_cache_bytes = 0;
   // The next two are capped at the executor's limits.
@@ -46,6 +51,10 @@ struct EngineOptions {
   // Hears what an operator should know, such as a tier's faults. Called from any thread.
   std::function<void(std::string_view)> on_notice;
   ContextBound context_bound;  // For requests that have none of their own.
+  EvictionPolicyKind eviction_policy = EvictionPolicyKind::kDefault;
+  // Of the pool, and of the RAM tier: the most that all tenants' requests may retain, from 0 to 1.
+  double max_retained_share = 0.5;
+  bool report_block_ids = false;  // In each Outcome.
 };
 
 struct EngineStats {
@@ -77,6 +86,8 @@ struct EngineStats {
 
   // The prompt tokens that were not hits, for every reason. They add up to queries less hits.
   std::map<MissReason, int64_t> missed_tokens;
+
+  int64_t retained_bytes = 0;  // The part of the pool, cached or held, that requests retain.
 };
 
 class Engine {

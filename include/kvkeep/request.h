@@ -39,6 +39,11 @@ struct Outcome {
   std::string error;  // With kFailed.
   // Under a bound, the tokens that the last step no longer saw. A hit does not change it.
   std::optional<int32_t> dropped_tokens;
+  int32_t retained_tokens = 0;  // The prefix that is retained, if the request asked for that.
+  // With `report_block_ids` and prefix caching: one for each full block of prompt and reply that
+  // was computed. Equal ids mean a shared prefix. The tenant's secret salts them, so they tell
+  // nothing of the text.
+  std::vector<uint64_t> block_ids;
 };
 
 // Follows a request. It is called on the engine's thread, between steps, so it must not block. It
@@ -92,6 +97,14 @@ struct RequestGroup {
   bool admitted = false;  // For the engine.
 };
 
+// Asks that a request's blocks be evicted last, for a time after it ends. They still yield to
+// admitted requests, expire with `cache_ttl`, and go in an erasure. What a tenant retains is
+// bounded by its quota and by `max_retained_share`.
+struct CacheRetention {
+  std::chrono::milliseconds time{0};                     // 0 is none.
+  int32_t tokens = std::numeric_limits<int32_t>::max();  // Of the prompt and then the reply.
+};
+
 struct Request {
   std::vector<Token> prompt;
   int32_t max_tokens = std::numeric_limits<int32_t>::max();  // A cap, not a reservation.
@@ -115,6 +128,7 @@ struct Request {
   // Positions at which later prompts are likely to part from this one, such as the end of its
   // system prompt. Layers that see only recent tokens keep cached what a hit there needs.
   std::vector<int32_t> resume_points;
+  CacheRetention retention;
 };
 
 }  // namespace kvkeep

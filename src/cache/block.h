@@ -29,4 +29,17 @@ struct CacheOwner {
   int64_t quota_bytes = 0;  // 0 is no quota.
 };
 
+// Why a block loses its key.
+enum class Departure {
+  kEvicted,    // For lack of room.
+  kOverQuota,  // For lack of room in its owner's quota.
+  kExpired,
+  kDropped,  // Erased, about to be written to, or moved elsewhere.
+};
+
+// Whether the block is still worth keeping somewhere else.
+constexpr bool LacksRoom(Departure why) {
+  return why == Departure::kEvicted || why == Departure::kOverQuota;
+}
+
 }  // namespace kvkeep

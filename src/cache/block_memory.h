@@ -24,4 +24,12 @@ class BlockMemory {
   virtual void Discard(BlockPlace place) = 0;
 };
 
+// For a pool whose blocks have no bytes behind them.
+class NoBlockMemory final : public BlockMemory {
+ public:
+  void Copy(BlockPlace /*from*/, BlockPlace /*to*/) override {}
+  void Clear(BlockPlace /*place*/) override {}
+  void Discard(BlockPlace /*place*/) override {}
+};
+
 }  // namespace kvkeep

@@ -41,7 +41,7 @@ BlockPool::~BlockPool() { KVKEEP_CHECK(held_bytes_ == 0); }
 BlockLease BlockPool::Allocate(int32_t size_class) {
   SizeClass& sizes = classes_[size_class];
   KVKEEP_CHECK(sizes.bytes <= available_bytes());
-  while (free_bytes() < sizes.bytes) Unpublish(policy_->Victim(), /*evicted=*/true);
+  EvictDownTo(available_bytes() - sizes.bytes);
   if (sizes.free_resident.empty()) AddResidentSlot(size_class);
 
   const BlockId id = Pop(sizes.free_resident);
@@ -52,16 +52,15 @@ BlockLease BlockPool::Allocate(int32_t size_class) {
 
 void BlockPool::Publish(BlockLease& lease, const BlockKey& key, const CacheOwner& owner) {
   KVKEEP_CHECK(lease);
-  const auto [entry, inserted] = index_.try_emplace(key, lease.id());
-  if (!inserted) {
-    lease = Acquire(entry->second);
+  if (const std::optional<BlockId> present = Find(key)) {
+    lease = Acquire(*present);
     return;
   }
-  Block& block = blocks_[Index(lease.id())];
-  KVKEEP_CHECK(block.account == nullptr);
-  block.key = key;
-  block.account = &accounts_[owner.id];
-  block.account->owner = owner;
+  const BlockId id = lease.id();
+  accounts_.Open(id, owner, bytes(id));
+  blocks_[Index(id)].key = key;
+  index_.Insert(DigestHash()(key), Index(id));
+  policy_->Publish(id, key);
 }
 
 void BlockPool::MakeWritable(BlockLease& lease) {
@@ -77,54 +76,67 @@ void BlockPool::MakeWritable(BlockLease& lease) {
 }
 
 void BlockPool::Drop(BlockId id) {
-  if (blocks_[Index(id)].account != nullptr) Unpublish(id, /*evicted=*/false);
+  if (accounts_.has_key(id)) Unpublish(id, Departure::kDropped);
 }
 
 void BlockPool::DropOwner(uint32_t owner_id) {
-  const auto account = accounts_.find(owner_id);
-  if (account == accounts_.end()) return;
   for (uint32_t index = 0; index < blocks_.size(); ++index) {
-    if (blocks_[index].account == &account->second) Drop(BlockId{index});
+    const BlockId id{index};
+    if (accounts_.has_key(id) && owner(id).id == owner_id) Drop(id);
   }
-  accounts_.erase(account);
+  accounts_.Erase(owner_id);
 }
 
 void BlockPool::DropAll() {
   for (uint32_t index = 0; index < blocks_.size(); ++index) Drop(BlockId{index});
-  accounts_.clear();
+  accounts_.Clear();
 }
 
 void BlockPool::Trim(Instant cutoff) {
-  for (auto& [owner_id, account] : accounts_) {
-    const int64_t quota_bytes = account.owner.quota_bytes;
-    while (!account.cached.empty()) {
-      const auto [used_at, id] = *account.cached.begin();
-      const bool expired = used_at < cutoff;
-      if (!expired && (quota_bytes == 0 || account.cached_bytes <= quota_bytes)) break;
-      Unpublish(id, /*evicted=*/!expired);
-    }
+  EndLapsedRetention();
+  accounts_.ForEachDue(cutoff, [this](BlockId id, Departure why) { Unpublish(id, why); });
+}
+
+void BlockPool::EvictDownTo(int64_t bytes) {
+  KVKEEP_CHECK(open_chains_ == 0);
+  while (cached_bytes_ > bytes) {
+    Unpublish(candidates_ > 0 ? policy_->Victim() : accounts_.RetainedVictim(),
+              Departure::kEvicted);
   }
 }
 
 void BlockPool::EvictIfCached(BlockId id) {
-  if (holders(id) == 0) Unpublish(id, /*evicted=*/true);
+  if (holders(id) == 0 && !retained_until(id)) Unpublish(id, Departure::kEvicted);
+}
+
+void BlockPool::Retain(std::span<const BlockId> chain, Instant until) {
+  for (const BlockId id : chain) {
+    const std::optional<Instant> before = retained_until(id);
+    if (!before && holders(id) == 0) {
+      policy_->Remove(id, /*used=*/false);
+      --candidates_;
+    }
+    if (before <= until) accounts_.SetRetention(id, until);
+  }
+  EndLapsedRetention();
 }
 
 std::optional<BlockId> BlockPool::Find(const BlockKey& key) const {
-  const auto entry = index_.find(key);
-  return entry == index_.end() ? std::nullopt : std::optional(entry->second);
+  const uint32_t found =
+      index_.Find(DigestHash()(key), [&](uint32_t index) { return blocks_[index].key == key; });
+  return found == kNoId ? std::nullopt : std::optional(BlockId{found});
 }
 
 BlockLease BlockPool::Acquire(BlockId id) {
   if (blocks_[Index(id)].holders++ == 0) {
-    Uncache(id);
+    Uncache(id, /*used=*/true);
     held_bytes_ += bytes(id);
   }
   return {this, id};
 }
 
 Instant BlockPool::used_at(BlockId id) const {
-  return holders(id) > 0 ? time_ : blocks_[Index(id)].age->first;
+  return holders(id) > 0 ? time_ : accounts_.used_at(id);
 }
 
 void BlockPool::CheckInvariants() const {
@@ -133,12 +145,19 @@ void BlockPool::CheckInvariants() const {
   int64_t cached = 0;
   int64_t held = 0;
   size_t keyed = 0;
-  for (const Block& block : blocks_) {
-    if (block.account != nullptr) ++keyed;
-    if (block.account != nullptr || block.holders > 0) {
-      (block.holders > 0 ? held : cached) += classes_[block.place.size_class].bytes;
-    }
+  int64_t retained = 0;
+  int64_t candidates = 0;
+  for (uint32_t index = 0; index < blocks_.size(); ++index) {
+    const BlockId id{index};
+    if (holders(id) > 0) held += bytes(id);
+    if (!accounts_.has_key(id)) continue;
+    ++keyed;
+    if (holders(id) == 0) cached += bytes(id);
+    if (retained_until(id)) retained += bytes(id);
+    if (holders(id) == 0 && !retained_until(id)) ++candidates;
   }
+  KVKEEP_CHECK(retained == retained_bytes() && retained <= retention_limit_bytes_);
+  KVKEEP_CHECK(candidates == candidates_);
   KVKEEP_CHECK(held == held_bytes_ && cached == cached_bytes_ && keyed == index_.size());
   KVKEEP_CHECK(free >= 0 && free + cached + held == capacity_bytes_);
 }
@@ -146,37 +165,59 @@ void BlockPool::CheckInvariants() const {
 void BlockPool::Release(BlockId id) {
   Block& block = blocks_[Index(id)];
   KVKEEP_CHECK(block.holders > 0);
-  if (--block.holders > 0) return;
-  held_bytes_ -= bytes(id);
-  if (block.account == nullptr) {
-    Free(id);
-    return;
+  const bool keyed = accounts_.has_key(id);
+  if (--block.holders == 0) {
+    held_bytes_ -= bytes(id);
+    if (!keyed) return Free(id);
+    cached_bytes_ += bytes(id);
+    accounts_.Cache(id, time_);
+    if (!retained_until(id)) return Offer(id);
   }
-  cached_bytes_ += bytes(id);
-  block.account->cached_bytes += bytes(id);
-  block.age = block.account->cached.emplace_hint(block.account->cached.end(), time_, id);
-  policy_->Add(id);
+  if (keyed && !chain_.empty() && !chain_parent_) chain_parent_ = id;
 }
 
-void BlockPool::Uncache(BlockId id) {
-  Block& block = blocks_[Index(id)];
-  KVKEEP_CHECK(block.account != nullptr);
-  policy_->Remove(id);
-  block.account->cached.erase(block.age);
-  block.account->cached_bytes -= bytes(id);
+void BlockPool::Uncache(BlockId id, bool used) {
+  accounts_.Uncache(id);
   cached_bytes_ -= bytes(id);
+  if (retained_until(id)) return;
+  policy_->Remove(id, used);
+  --candidates_;
 }
 
-void BlockPool::Unpublish(BlockId id, bool evicted) {
-  if (listener_) listener_(id, evicted);
-  if (evicted) ++evictions_;
-  Block& block = blocks_[Index(id)];
-  if (block.holders == 0) {
-    Uncache(id);
+// Makes a cached block a candidate for eviction.
+void BlockPool::Offer(BlockId id) {
+  const ChainRelease at_least_this_block(*this);
+  chain_.push_back(id);
+  chain_parent_.reset();
+}
+
+void BlockPool::EndChain() {
+  if (chain_.empty()) return;
+  policy_->Add(chain_, std::exchange(chain_parent_, std::nullopt));
+  candidates_ += std::ssize(chain_);
+  chain_.clear();
+}
+
+void BlockPool::EndLapsedRetention() {
+  const ChainRelease chain(*this);
+  std::optional<Instant> chain_until;  // What one call retained ends at one time.
+  accounts_.ForEachLapsed(time_, retention_limit_bytes_, [&](BlockId id) {
+    if (std::exchange(chain_until, retained_until(id)) != retained_until(id)) EndChain();
+    accounts_.SetRetention(id, std::nullopt);
+    if (holders(id) == 0) Offer(id);
+  });
+}
+
+void BlockPool::Unpublish(BlockId id, Departure why) {
+  if (listener_) listener_(id, why);
+  if (LacksRoom(why)) ++evictions_;
+  if (holders(id) == 0) {
+    Uncache(id, /*used=*/false);
     Free(id);
   }
-  index_.erase(block.key);
-  block.account = nullptr;
+  index_.Remove(Index(id));
+  accounts_.Close(id);
+  policy_->Unpublish(id, why);
 }
 
 void BlockPool::Free(BlockId id) {

@@ -6,17 +6,18 @@
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <optional>
-#include <unordered_map>
+#include <span>
 #include <utility>
 #include <vector>
 
 #include "base/instant.h"
+#include "cache/accounts.h"
 #include "cache/block.h"
 #include "cache/block_memory.h"
 #include "cache/eviction_policy.h"
+#include "cache/id_index.h"
 
 namespace kvkeep {
 
@@ -48,9 +49,24 @@ class BlockLease {
 
 class BlockPool {
  public:
-  // Called just before a block loses its key, while its bytes are whole. `evicted` means that it
-  // goes for lack of room, and so is still worth keeping elsewhere. It must not change this pool.
-  using UnpublishListener = std::function<void(BlockId id, bool evicted)>;
+  // Called just before a block loses its key, while its bytes are whole. It must not change this
+  // pool.
+  using UnpublishListener = std::function<void(BlockId id, Departure why)>;
+
+  // Leases that end while this lives are one sequence's, last block first. Nothing else may be done
+  // to the pool meanwhile.
+  class ChainRelease {
+   public:
+    explicit ChainRelease(BlockPool& pool) : pool_(pool) { ++pool_.open_chains_; }
+    ChainRelease(const ChainRelease&) = delete;
+    ChainRelease& operator=(const ChainRelease&) = delete;
+    ~ChainRelease() {
+      if (--pool_.open_chains_ == 0) pool_.EndChain();
+    }
+
+   private:
+    BlockPool& pool_;
+  };
 
   BlockPool(const std::vector<int64_t>& size_class_bytes, int64_t capacity_bytes,
             BlockMemory& memory, std::unique_ptr<EvictionPolicy> policy = MakeLruPolicy());
@@ -66,6 +82,7 @@ class BlockPool {
   int64_t capacity_bytes() const { return capacity_bytes_; }
   int64_t held_bytes() const { return held_bytes_; }
   int64_t cached_bytes() const { return cached_bytes_; }
+  int64_t retained_bytes() const { return accounts_.retained_bytes(); }  // Held or cached.
   int64_t free_bytes() const { return available_bytes() - cached_bytes_; }
   int64_t available_bytes() const { return capacity_bytes_ - held_bytes_; }
 
@@ -85,12 +102,27 @@ class BlockPool {
   void DropOwner(uint32_t owner_id);
   void DropAll();
 
-  // Drops cached blocks that were released before `cutoff`, and evicts the oldest of any owner
-  // whose cached blocks are over its quota.
+  // Ends retention that is due, drops cached blocks that were released before `cutoff`, and evicts
+  // the oldest of any owner whose cached blocks are over its quota.
   void Trim(Instant cutoff);
 
-  // Of a block that has a key. Does nothing while it is held.
+  // Of a block that has a key. Does nothing while it is held or retained.
   void EvictIfCached(BlockId id);
+
+  // As in EvictionPolicy. Does nothing for a block without a key.
+  void Expect(BlockId id) {
+    if (accounts_.has_key(id)) policy_->Expect(id);
+  }
+
+  // Evicts until no more than `bytes` are cached.
+  void EvictDownTo(int64_t bytes);
+
+  // Until then, these keyed blocks are evicted only when no other block is left to evict. They are
+  // one sequence's, last block first. Retention is never shortened, but ends early for what an
+  // owner retains beyond its quota, and for the owner that retains most while all are over the
+  // limit. It does not hold off expiry.
+  void Retain(std::span<const BlockId> chain, Instant until);
+  void set_retention_limit(int64_t bytes) { retention_limit_bytes_ = bytes; }
 
   std::optional<BlockId> Find(const BlockKey& key) const;
   BlockLease Acquire(BlockId id);
@@ -105,26 +137,17 @@ class BlockPool {
 
   // Of a block that has a key.
   const BlockKey& key(BlockId id) const { return blocks_[Index(id)].key; }
-  const CacheOwner& owner(BlockId id) const { return blocks_[Index(id)].account->owner; }
+  const CacheOwner& owner(BlockId id) const { return accounts_.owner(id); }
   Instant used_at(BlockId id) const;
+  std::optional<Instant> retained_until(BlockId id) const { return accounts_.retained_until(id); }
 
  private:
   friend class BlockLease;
 
-  using AgeOrder = std::multimap<Instant, BlockId>;
-
-  struct Account {
-    CacheOwner owner;
-    int64_t cached_bytes = 0;
-    AgeOrder cached;
-  };
-
   struct Block {
     BlockPlace place;
     int32_t holders = 0;
-    Account* account = nullptr;  // Set while the block has a key.
     BlockKey key{};
-    AgeOrder::iterator age;  // Valid while it is cached.
   };
 
   struct SizeClass {
@@ -135,8 +158,11 @@ class BlockPool {
   };
 
   void Release(BlockId id);
-  void Uncache(BlockId id);
-  void Unpublish(BlockId id, bool evicted);
+  void Uncache(BlockId id, bool used);
+  void Offer(BlockId id);
+  void EndChain();
+  void EndLapsedRetention();
+  void Unpublish(BlockId id, Departure why);
   void Free(BlockId id);
   void AddResidentSlot(int32_t size_class);
 
@@ -147,8 +173,13 @@ class BlockPool {
   Instant time_;
   std::vector<SizeClass> classes_;
   std::vector<Block> blocks_;
-  std::unordered_map<BlockKey, BlockId, DigestHash> index_;
-  std::map<uint32_t, Account> accounts_;  // By owner id.
+  IdIndex index_;
+  Accounts accounts_;
+  int32_t open_chains_ = 0;
+  std::vector<BlockId> chain_;           // Cached, and not yet known to the policy.
+  std::optional<BlockId> chain_parent_;  // The block that stayed behind after them.
+  int64_t candidates_ = 0;               // The policy's.
+  int64_t retention_limit_bytes_ = capacity_bytes_;
   int64_t evictions_ = 0;
   int64_t held_bytes_ = 0;
   int64_t cached_bytes_ = 0;

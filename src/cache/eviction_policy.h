@@ -1,7 +1,10 @@
-// Chooses which cached block the pool gives up next. It sees only blocks that nobody holds.
+// Chooses which cached block the pool gives up next. Its candidates are the blocks that nobody
+// holds or retains.
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <span>
 
 #include "cache/block.h"
 
@@ -11,17 +14,30 @@ class EvictionPolicy {
  public:
   virtual ~EvictionPolicy() = default;
 
-  // The block's last holder let go. A sequence lets go of its last block first.
-  virtual void Add(BlockId id) = 0;
+  // A held block has got its key.
+  virtual void Publish(BlockId /*id*/, const BlockKey& /*key*/) {}
 
-  // The block is held again, or is being dropped.
-  virtual void Remove(BlockId id) = 0;
+  // A held block with a key is about to be let go of, and a later prompt is expected to need it.
+  virtual void Expect(BlockId /*id*/) {}
 
-  // Called only while there is a block to choose.
-  virtual BlockId Victim() const = 0;
+  // These become candidates. They are one sequence's, last block first, and each is useless without
+  // the next. `parent` is the block before them, if it is not a candidate too.
+  virtual void Add(std::span<const BlockId> chain, std::optional<BlockId> parent) = 0;
+
+  // A candidate is one no longer: because a request wants it, if `used`.
+  virtual void Remove(BlockId id, bool used) = 0;
+
+  // A block that is not a candidate has lost its key.
+  virtual void Unpublish(BlockId /*id*/, Departure /*why*/) {}
+
+  // Called only while there is a candidate.
+  virtual BlockId Victim() = 0;
 };
 
 // Least recently released first, which takes a prefix's tail before its head.
 std::unique_ptr<EvictionPolicy> MakeLruPolicy();
+
+// Learns from the traffic how soon each kind of block is used again. It starts out much like LRU.
+std::unique_ptr<EvictionPolicy> MakeLearnedPolicy();
 
 }  // namespace kvkeep

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <utility>
 #include <vector>
@@ -43,8 +44,10 @@ class KvCache {
   // Executor::RateBlocks, for a sequence's tables.
   using Rater = std::function<std::vector<float>(std::span<const BlockTable>)>;
 
-  KvCache(Layout layout, int64_t capacity_bytes, BlockMemory& memory)
-      : layout_(std::move(layout)), pool_(SizeClassBytes(layout_), capacity_bytes, memory) {}
+  KvCache(Layout layout, int64_t capacity_bytes, BlockMemory& memory,
+          std::unique_ptr<EvictionPolicy> policy = MakeLearnedPolicy())
+      : layout_(std::move(layout)),
+        pool_(SizeClassBytes(layout_), capacity_bytes, memory, std::move(policy)) {}
 
   const Layout& layout() const { return layout_; }
   BlockPool& pool() { return pool_; }

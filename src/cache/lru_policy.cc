@@ -1,43 +1,29 @@
-#include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "base/check.h"
 #include "cache/eviction_policy.h"
+#include "cache/id_list.h"
 
 namespace kvkeep {
 namespace {
 
-// A ring threaded through a vector. Node 0 is its head, and block i is node i + 1.
 class LruPolicy final : public EvictionPolicy {
  public:
-  void Add(BlockId id) override {
-    const uint32_t node = Index(id) + 1;
-    if (node >= nodes_.size()) nodes_.resize(node + 1);
-    const uint32_t newest = nodes_[0].older;
-    nodes_[node] = {.older = newest, .newer = 0};
-    nodes_[newest].newer = node;
-    nodes_[0].older = node;
+  void Add(std::span<const BlockId> chain, std::optional<BlockId> /*parent*/) override {
+    for (const BlockId id : chain) order_.PushBack(links_, Index(id));
   }
 
-  void Remove(BlockId id) override {
-    const Node node = nodes_[Index(id) + 1];
-    nodes_[node.older].newer = node.newer;
-    nodes_[node.newer].older = node.older;
-  }
+  void Remove(BlockId id, bool /*used*/) override { order_.Remove(links_, Index(id)); }
 
-  BlockId Victim() const override {
-    KVKEEP_CHECK(nodes_[0].newer != 0);
-    return BlockId{nodes_[0].newer - 1};
+  BlockId Victim() override {
+    KVKEEP_CHECK(!order_.empty());
+    return BlockId{order_.front()};
   }
 
  private:
-  struct Node {
-    uint32_t older = 0;
-    uint32_t newer = 0;
-  };
-
-  std::vector<Node> nodes_{1};
+  IdList order_;
+  std::vector<IdList::Link> links_;
 };
 
 }  // namespace

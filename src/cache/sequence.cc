@@ -153,6 +153,7 @@ void Sequence::HoldResumePoints() {
 void Sequence::Release() {
   // Last block first, across groups: eviction follows this order, and a tail is useless without
   // its head.
+  const BlockPool::ChainRelease chain(cache_->pool());
   while (!tables_.empty() && num_blocks() > 0) {
     for (BlockTable& table : tables_) table.pop_back();
   }
@@ -271,7 +272,9 @@ void Sequence::AdvanceTo(int32_t num_computed_tokens) {
 void Sequence::LetGo(int32_t group, int32_t index) {
   BlockLease& lease = tables_[group][index];
   if (lease && scope_) {
-    left_behind_.Add(KeyOf(group, index), cache_->pool().bytes(lease.id()), ViewOf(group, index));
+    const BlockView view = ViewOf(group, index);
+    left_behind_.Add(KeyOf(group, index), cache_->pool().bytes(lease.id()), view);
+    if (left_behind_.IsWanted(view)) cache_->pool().Expect(lease.id());
   }
   lease.Reset();
 }

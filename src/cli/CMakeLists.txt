@@ -17,5 +17,7 @@ target_link_libraries(kvkeep PRIVATE kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_
 target_sources(kvkeep PRIVATE kv_choice.cc quality_command.cc quality_text.cc)
 target_link_libraries(kvkeep PRIVATE kvkeep_quality)
 target_sources(kvkeep PRIVATE chat_flags.cc)
+target_sources(kvkeep PRIVATE replay_command.cc)
+target_link_libraries(kvkeep PRIVATE kvkeep_replay)
 set_target_properties(kvkeep PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set_property(SOURCE main.cc PROPERTY COMPILE_DEFINITIONS KVKEEP_VERSION="${PROJECT_VERSION}")

@@ -81,5 +81,6 @@ Command PlanCommand();
 Command BenchCommand();
 Command GateCommand();
 Command QualityCommand();
+Command ReplayCommand();
 
 }  // namespace kvkeep

@@ -143,6 +143,7 @@ Status Serve(const ServeFlags& flags) {
   if (Status checked = CheckFlags(flags); !checked) return checked;
   EngineOptions options = flags.engine;
   options.admission = flags.admission.options();
+  if (flags.eviction_policy == "lru") options.eviction_policy = EvictionPolicyKind::kLru;
   if (Status applied = ApplyTierFlags(flags.tiers, options); !applied) return applied;
   // These come first, so that their faults are reported before a long download.
   const Result<ChatOptions> chat = LoadChatOptions(flags.chat);
@@ -150,9 +151,11 @@ Status Serve(const ServeFlags& flags) {
   const Result<Listener> listener =
       Bind(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
   if (!listener) return Fail(listener.error());
-  const auto log = flags.request_log.empty() ? std::unique_ptr<RequestLog>()
-                                             : RequestLog::Open(flags.request_log);
+  const auto log = flags.request_log.empty()
+                       ? std::unique_ptr<RequestLog>()
+                       : RequestLog::Open(flags.request_log, flags.block_tokens);
   if (!log) return Fail(log.error());
+  options.report_block_ids = *log != nullptr;
 
   for (const Tenant& tenant : listener->tenants.all()) {
     options.cache_quota_bytes[tenant.name] = tenant.cache_quota_bytes;

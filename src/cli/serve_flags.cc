@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <bit>
 
 #include "base/units.h"
@@ -10,6 +11,8 @@
 
 namespace kvkeep {
 namespace {
+
+constexpr std::array<std::string_view, 2> kEvictionPolicyNames = {"default", "lru"};
 
 std::vector<Argument> OperatingArguments(ServeFlags& flags) {
   return {
@@ -49,6 +52,10 @@ std::vector<Argument> ModelArguments(ServeFlags& flags) {
        "Tokens in a KV block: 16, 32, 64, 128 or 256"},
       {"--enable-prefix-caching", &flags.engine.enable_prefix_caching,
        "Reuse the KV of prefixes that were computed before (default: on)"},
+      {"--eviction-policy", ChoiceValue{&flags.eviction_policy, kEvictionPolicyNames},
+       "What the KV cache gives up first; the default learns that from the traffic"},
+      {"--max-retained-share", NumberValue{&flags.engine.max_retained_share, 0, 1},
+       "The most of the KV cache that requests may ask to have retained"},
       {"--threads", IntegerValue{&flags.threads, 1, 512},
        "Compute threads (default: the physical cores that this process may use)"},
       {"--instruction-set", ChoiceValue{&flags.instruction_set, flags.instruction_sets},

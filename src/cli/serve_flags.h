@@ -31,6 +31,7 @@ struct ServeFlags {
   std::string request_log;
   std::chrono::milliseconds max_step_time = std::chrono::minutes(5);
   std::optional<int64_t> kv_cache_bytes;
+  std::string eviction_policy = "default";
   KvChoice kv;
   int32_t max_model_len = 0;
   int32_t block_tokens = kDefaultBlockTokens;

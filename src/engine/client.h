@@ -13,6 +13,7 @@ struct Client {
   std::unique_ptr<Decoder> decoder;
   std::unique_ptr<BeamDecoder> beam_decoder;
   std::vector<std::unique_ptr<Decoder>> forks;  // Until the prompt is computed.
+  CacheRetention retention;
 
   template <typename Visit>
   void ForEachListener(const Visit& visit) const {

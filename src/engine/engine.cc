@@ -44,6 +44,10 @@ Status CheckOptions(const EngineOptions& options) {
   if (options.cache_ttl.count() < 0 || options.cache_ttl > kMaxTime) {
     return Fail(ErrorCode::kInvalidArgument, "cache_ttl must be from 0 to 10 years", "cache_ttl");
   }
+  if (!(options.max_retained_share >= 0 && options.max_retained_share <= 1)) {
+    return Fail(ErrorCode::kInvalidArgument, "max_retained_share must be from 0 to 1",
+                "max_retained_share");
+  }
   if (options.numerics_id.size() > kMaxNumericsIdChars) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("numerics_id is longer than {} characters", kMaxNumericsIdChars),

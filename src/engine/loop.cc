@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "cache/retention.h"
 
 namespace kvkeep {
 namespace {
@@ -13,6 +14,17 @@ namespace {
 // The scheduler bounds the queue, since only it knows whom to refuse. This bounds what may pile up
 // beyond that during one step.
 constexpr int64_t kMaxSurplusArrivals = 4096;
+constexpr std::chrono::milliseconds kMaxRetention = std::chrono::years(10);  // Lest time overflow.
+
+// 53 bits of each key, which every reader of JSON keeps exactly.
+std::vector<uint64_t> BlockIdsOf(const Sequence& sequence, const Layout& layout) {
+  std::vector<uint64_t> ids;
+  const size_t computed = sequence.num_computed_tokens() / layout.block_tokens();
+  for (const Digest& key : sequence.chain_keys()) {
+    if (ids.size() < computed) ids.push_back(DigestHash()(key) >> 11);
+  }
+  return ids;
+}
 
 }  // namespace
 
@@ -25,7 +37,9 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max
       bounds_(executor.info(), options),
       mailbox_(kMaxSurplusArrivals + options.admission.max_waiting_requests),
       pages_(std::move(arena)),
-      cache_(executor.info().layout, options.kv_cache_bytes, pages_),
+      cache_(executor.info().layout, options.kv_cache_bytes, pages_,
+             options.eviction_policy == EvictionPolicyKind::kLru ? MakeLruPolicy()
+                                                                 : MakeLearnedPolicy()),
       tiering_(executor.info(), options, std::move(backends), cache_, pages_,
                {.wake = [this] { mailbox_.Wake(); },
                 .on_retire =
@@ -163,7 +177,7 @@ void Engine::Loop::Add(Mailbox::Arrival arrival) {
   tiering_.Add(scheduler_.Add(Job(std::move(ticket), std::move(sequence), shape)),
                std::move(lookup));
   clients_[id] = {id, std::move(request.decoder), std::move(request.beam_decoder),
-                  std::move(request.forks)};
+                  std::move(request.forks), request.retention};
 }
 
 Sequence Engine::Loop::MakeSequence(Request& request, const Lookup& lookup) {
@@ -215,7 +229,8 @@ void Engine::Loop::Decode(Job& job, Logits logits) {
     const RequestId id{static_cast<uint64_t>(job.id()) + jobs.size()};
     jobs.push_back(&scheduler_.Fork(job, id));
     tiering_.AddFork(job, *jobs.back());
-    clients_[id] = {job.id(), std::move(decoder)};
+    clients_[id] = {
+        .request_id = job.id(), .decoder = std::move(decoder), .retention = client.retention};
   }
   for (Job* each : jobs) DecodeOne(*each, logits.front());
 }
@@ -246,18 +261,29 @@ void Engine::Loop::DecodeBeams(Job& job, Logits logits) {
 }
 
 void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
-  endings_.emplace_back(std::move(clients_.extract(job.id()).mapped()),
-                        Outcome{.reason = reason,
-                                .prompt_tokens = job.prompt_tokens(),
-                                .cached_tokens = job.CachedTokens(),
-                                .restored_tokens = tiering_.RestoredTokens(job),
-                                .completion_tokens = job.generated_tokens(),
-                                .preemptions = job.preemptions(),
-                                .error = std::move(error),
-                                .dropped_tokens = job.DroppedTokens()});
+  const int32_t retained_tokens = Retain(job, clients_.at(job.id()).retention);
+  endings_.emplace_back(
+      std::move(clients_.extract(job.id()).mapped()),
+      Outcome{.reason = reason,
+              .prompt_tokens = job.prompt_tokens(),
+              .cached_tokens = job.CachedTokens(),
+              .restored_tokens = tiering_.RestoredTokens(job),
+              .completion_tokens = job.generated_tokens(),
+              .preemptions = job.preemptions(),
+              .error = std::move(error),
+              .dropped_tokens = job.DroppedTokens(),
+              .retained_tokens = retained_tokens,
+              .block_ids = options_.report_block_ids ? BlockIdsOf(job.sequence(), cache_.layout())
+                                                     : std::vector<uint64_t>()});
   explainer_.OnEnded(job, now_);
   tiering_.Remove(job);
   scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength);
+}
+
+int32_t Engine::Loop::Retain(const Job& job, const CacheRetention& retention) {
+  if (retention.time.count() <= 0 || retention.tokens <= 0) return 0;
+  return RetainPrefix(cache_, job.sequence(), job.prompt_tokens(), retention.tokens,
+                      now_ + std::min(retention.time, kMaxRetention));
 }
 
 // Statistics go first, so that a client that has its answer also sees its blocks released.
@@ -276,6 +302,7 @@ void Engine::Loop::Report() {
   stats_.free_bytes = pool.free_bytes();
   stats_.cached_bytes = pool.cached_bytes();
   stats_.held_bytes = pool.held_bytes();
+  stats_.retained_bytes = pool.retained_bytes();
   stats_.unfilled_bytes = scheduler_.UnfilledBytes();
   stats_.tiers = tiering_.stats();
   stats_.missed_tokens = explainer_.missed_tokens();

@@ -61,6 +61,7 @@ class Engine::Loop {
   void DecodeBeams(Job& job, Logits logits);
   bool IsToken(Token token) const { return token >= 0 && token < vocab_size_; }
   void End(Job& job, FinishReason reason, std::string error = {});
+  int32_t Retain(const Job& job, const CacheRetention& retention);
   void Report();
 
   Executor& executor_;

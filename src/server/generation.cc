@@ -76,7 +76,8 @@ Request Generation::MakeRequest(GenerationRequest& request, size_t prompt, const
                .priority = request.priority,
                .received_at = call.request.received_at,
                .tenant = call.tenant.name,
-               .cache_salt = request.cache_salt};
+               .cache_salt = request.cache_salt,
+               .retention = request.retention};
   if (request.beams) {
     made.beam_decoder = std::make_unique<BeamSearch>(
         model_.vocabulary, request.reply, *request.beams, request.replies_per_prompt, sink);

@@ -9,6 +9,7 @@
 
 #include "chat/beam_search.h"
 #include "chat/reply_builder.h"
+#include "kvkeep/request.h"
 #include "kvkeep/token.h"
 
 namespace kvkeep {
@@ -25,6 +26,7 @@ struct GenerationRequest {
   int32_t priority = 0;
   bool stream = false;
   bool include_usage = false;
+  CacheRetention retention;
 
   // A prompt's choices are neighbours.
   size_t num_choices() const { return prompts.size() * replies_per_prompt; }

@@ -83,6 +83,8 @@ std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& en
       Family("kvkeep_kv_cache_blocks", "The same in blocks.", ByState(stats, block_bytes)),
       Family("kvkeep_kv_cache_unfilled_bytes", "Held KV memory that holds no token yet.",
              stats.unfilled_bytes),
+      Family("kvkeep_kv_cache_retained_bytes", "Cached or held KV memory that requests retain.",
+             stats.retained_bytes),
   };
 }
 

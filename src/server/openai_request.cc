@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <cfloat>
 #include <charconv>
+#include <chrono>
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/units.h"
 #include "server/priority.h"
 
 namespace kvkeep {
@@ -18,6 +20,8 @@ constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxLogitBiases = 1024;
 constexpr size_t kMaxSaltBytes = 1024;
 constexpr int64_t kMaxRepliesPerPrompt = 128;
+constexpr size_t kMaxDurationBytes = 32;
+constexpr std::chrono::hours kMaxRequestedRetention{24};
 
 SamplingOptions ReadSampling(const Field& body) {
   SamplingOptions options;
@@ -75,6 +79,22 @@ std::optional<BeamOptions> ReadBeams(const Field& body, const GenerationRequest&
   return beams;
 }
 
+// OpenAI has spelt its default in two ways, and has a newer field for the same purpose. Any other
+// duration is an extension.
+CacheRetention ReadRetention(const Field& body) {
+  CacheRetention retention;
+  for (const Field& field : {body["prompt_cache_retention"], body["prompt_cache_options"]["ttl"]}) {
+    const std::optional<std::string> text = field.String(kMaxDurationBytes);
+    if (!text || text == "in_memory" || text == "in-memory") continue;
+    const Result<std::chrono::milliseconds> time = ParseDuration(*text);
+    if (!time || *time > kMaxRequestedRetention) {
+      field.Reject("must be 'in_memory', '24h', or a shorter time such as '30m'");
+    }
+    retention.time = std::max(retention.time, time.value_or(retention.time));
+  }
+  return retention;
+}
+
 }  // namespace
 
 GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_tokens,
@@ -91,7 +111,8 @@ GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_t
       .cache_salt = ReadCacheSalt(body),
       .priority = ReadPriority(body),
       .stream = body["stream"].Bool().value_or(false),
-      .include_usage = body["stream_options"]["include_usage"].Bool().value_or(false)};
+      .include_usage = body["stream_options"]["include_usage"].Bool().value_or(false),
+      .retention = ReadRetention(body)};
   request.beams = ReadBeams(body, request, max_beams);
   if (request.include_usage && !request.stream) body["stream_options"].Reject("needs 'stream'");
   return request;

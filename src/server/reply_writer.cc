@@ -108,6 +108,11 @@ void ReplyWriter::Count(size_t choice, Outcome& outcome) {
                .cached_tokens = outcome.prompt_tokens,
                .completion_tokens = outcome.completion_tokens};
   }
+  if (model_.log != nullptr && outcome.prompt_tokens > 0 && !record_.from_response_cache &&
+      model_.engine.options().enable_prefix_caching) {
+    record_.prompts.push_back(
+        {outcome.prompt_tokens, outcome.completion_tokens, std::move(outcome.block_ids)});
+  }
   record_.reasons.push_back(outcome.reason);
   record_.cached_tokens += outcome.cached_tokens;
   record_.preemptions += outcome.preemptions;

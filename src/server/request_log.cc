@@ -32,15 +32,28 @@ Json CachedByTier(const RequestRecord& record) {
   return tiers;
 }
 
+Json PromptsOf(const RequestRecord& record) {
+  Json prompts = Json::array();
+  for (const RequestRecord::Prompt& prompt : record.prompts) {
+    prompts.push_back({{"prompt_tokens", prompt.prompt_tokens},
+                       {"completion_tokens", prompt.completion_tokens},
+                       {"block_ids", prompt.block_ids}});
+  }
+  return prompts;
+}
+
 }  // namespace
 
 struct RequestLog::Writer {
+  int32_t block_tokens = 0;
   std::shared_ptr<spdlog::details::thread_pool> thread;
   std::shared_ptr<spdlog::async_logger> logger;
 };
 
-Result<std::unique_ptr<RequestLog>> RequestLog::Open(const std::filesystem::path& file) {
+Result<std::unique_ptr<RequestLog>> RequestLog::Open(const std::filesystem::path& file,
+                                                     int32_t block_tokens) {
   auto writer = std::make_unique<Writer>();
+  writer->block_tokens = block_tokens;
   writer->thread = std::make_shared<spdlog::details::thread_pool>(kMaxUnwrittenLines, 1);
   try {
     writer->logger = std::make_shared<spdlog::async_logger>(
@@ -74,7 +87,9 @@ void RequestLog::Write(const RequestRecord& record) const {
                                 {"preemptions", record.preemptions},
                                 {"queue_seconds", ToJson(record.admitted_after)},
                                 {"ttft_seconds", ToJson(record.first_token_after)},
-                                {"total_seconds", ToJson(record.ended_after)}}));
+                                {"total_seconds", ToJson(record.ended_after)},
+                                {"block_size", writer_->block_tokens},
+                                {"prompts", PromptsOf(record)}}));
 }
 
 }  // namespace kvkeep

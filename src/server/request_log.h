@@ -2,6 +2,7 @@
 // 8,192 lines behind, the oldest are dropped.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 
@@ -13,7 +14,8 @@ namespace kvkeep {
 class RequestLog {
  public:
   // Appends to the file.
-  static Result<std::unique_ptr<RequestLog>> Open(const std::filesystem::path& file);
+  static Result<std::unique_ptr<RequestLog>> Open(const std::filesystem::path& file,
+                                                  int32_t block_tokens);
   ~RequestLog();
 
   void Write(const RequestRecord& record) const;

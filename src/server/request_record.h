@@ -14,6 +14,13 @@
 namespace kvkeep {
 
 struct RequestRecord {
+  // A prompt with its first choice, once that is completed.
+  struct Prompt {
+    int32_t prompt_tokens = 0;
+    int32_t completion_tokens = 0;
+    std::vector<uint64_t> block_ids;
+  };
+
   std::string id;
   std::string route;
   std::string tenant;
@@ -27,6 +34,7 @@ struct RequestRecord {
   std::map<std::string, int64_t> restored_tokens;  // By tier. Other cached tokens were in the pool.
   int64_t completion_tokens = 0;
   int64_t preemptions = 0;
+  std::vector<Prompt> prompts;  // Only for the request log.
 
   // Since the request was received.
   std::optional<Seconds> admitted_after;

@@ -3,6 +3,8 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <array>
+#include <optional>
 #include <utility>
 
 namespace kvkeep {
@@ -30,7 +32,15 @@ void RamStore::Put(const BlockPool& from, BlockId id, std::span<const std::byte>
   checksums_.resize(std::max<size_t>(checksums_.size(), Index(lease.id()) + 1));
   checksums_[Index(lease.id())] = XXH3_64bits(page.data(), page.size());
   pool_.Publish(lease, from.key(id), from.owner(id));
+  if (const std::optional<Instant> until = from.retained_until(id)) {
+    pool_.Retain(std::array{lease.id()}, *until);
+  }
   written_bytes_ += from.bytes(id);
+}
+
+void RamStore::Trim(Instant now, Instant cutoff) {
+  pool_.set_time(now);
+  pool_.Trim(cutoff);
 }
 
 bool RamStore::Take(BlockLease lease, std::span<std::byte> page) {

@@ -26,11 +26,14 @@ class RamStore {
   BlockPool& pool() { return pool_; }
   const Pages& pages() const { return pages_; }
 
-  // Copies a block that `from` is about to evict, if it fits.
+  // Copies a block that `from` is about to evict, if it fits. Its retention comes with it.
   void Put(const BlockPool& from, BlockId id, std::span<const std::byte> page);
 
   // Moves the block out into `page`. False if it was damaged.
   bool Take(BlockLease lease, std::span<std::byte> page);
+
+  // As BlockPool::Trim.
+  void Trim(Instant now, Instant cutoff);
 
   int64_t written_bytes() const { return written_bytes_; }
 

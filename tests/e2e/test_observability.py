@@ -54,6 +54,8 @@ def test_the_log_has_a_line_of_counts_for_each_request_and_no_text(tmp_path):
     assert "SECRET" not in log.read_text()
     line = json.loads(lines[2])
     assert 0 < line["queue_seconds"] <= line["ttft_seconds"] <= line["total_seconds"]
+    first, other, again = (json.loads(each)["prompts"][0]["block_ids"] for each in lines[:3])
+    assert len(set(first + other)) == 62 + 32 and again == first
     assert {name: value for name, value in line.items() if not isinstance(value, float)} == {
         "version": 1,
         "id": reply["id"],
@@ -66,6 +68,8 @@ def test_the_log_has_a_line_of_counts_for_each_request_and_no_text(tmp_path):
         "cached_tokens_by_tier": {"response": 0, "pool": 512, "ram": 480, "disk": 0, "remote": 0},
         "completion_tokens": 3,
         "preemptions": 0,
+        "block_size": 16,
+        "prompts": [{"prompt_tokens": 1001, "completion_tokens": 3, "block_ids": first}],
     }
 
 

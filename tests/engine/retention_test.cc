@@ -54,6 +54,56 @@ TEST(Retention, AQuotaCostsOnlyItsOwnTenant) {
   EXPECT_EQ(cached("other", 0), 992);
 }
 
+// The tokens of a document that a pool of 1,024 still has, after `wait` and then a flood.
+int32_t SurvivorsOfAFlood(CacheRetention retention, std::chrono::seconds wait) {
+  FakeEngine fake({.kv_cache_bytes = BytesFor(1024), .eviction_policy = EvictionPolicyKind::kLru});
+  fake.Ask({.prompt = Prompt(0, 330), .max_tokens = 1, .retention = retention});
+  fake.RunFor(wait);
+  for (int document = 1; document < 9; ++document) fake.Ask(Prompt(document, 300));
+  return fake.Ask(Prompt(0, 330)).cached_tokens;
+}
+
+TEST(Retention, ARetainedPrefixOutlastsAFloodUntilItsTimeIsUp) {
+  EXPECT_EQ(SurvivorsOfAFlood({}, 1s), 0);
+  EXPECT_EQ(SurvivorsOfAFlood({.time = 10s}, 1s), 320);
+  EXPECT_EQ(SurvivorsOfAFlood({.time = 10s, .tokens = 100}, 1s), 96);
+  EXPECT_EQ(SurvivorsOfAFlood({.time = 10s}, 11s), 0);
+}
+
+TEST(Retention, ATenantRetainsNoMoreThanItsQuotaAndAllNoMoreThanTheShare) {
+  FakeEngine fake(
+      {.kv_cache_bytes = BytesFor(1024), .cache_quota_bytes = {{"small", BytesFor(160)}}});
+  const auto retain = [&](const char* tenant) {
+    return fake
+        .Ask({.prompt = Prompt(1, 800), .max_tokens = 1, .tenant = tenant, .retention = {100s}})
+        .retained_tokens;
+  };
+  EXPECT_EQ(retain("small"), 160);
+  EXPECT_EQ(retain("large"), 512 - 160);
+  EXPECT_EQ(fake.stats().retained_bytes, BytesFor(512));
+}
+
+TEST(Retention, RetainedBlocksYieldToARequestAndKeepTheirHead) {
+  FakeEngine fake({.kv_cache_bytes = BytesFor(1024)});
+  fake.Ask({.prompt = Prompt(1, 490), .max_tokens = 1, .retention = {100s}});
+  EXPECT_EQ(fake.Ask(Prompt(2, 860)).reason, FinishReason::kLength);
+  EXPECT_EQ(fake.Ask(Prompt(1, 490)).cached_tokens, 160);
+}
+
+TEST(Retention, RetainedBlocksStillExpireAndAreErased) {
+  FakeEngine fake({.kv_cache_bytes = BytesFor(1024), .cache_ttl = 10s});
+  const auto retain = [&] {
+    fake.Ask({.prompt = Prompt(1, 100), .max_tokens = 1, .tenant = "a", .retention = {100s}});
+    EXPECT_EQ(fake.stats().retained_bytes, BytesFor(96));
+  };
+  retain();
+  fake.RunFor(11s);
+  EXPECT_EQ(fake.stats().cached_bytes + fake.stats().retained_bytes, 0);
+  retain();
+  fake.Erase("a");
+  EXPECT_EQ(fake.stats().cached_bytes + fake.stats().retained_bytes, 0);
+}
+
 TEST(Retention, AResetEmptiesMemoryAndLeavesStores) {
   for (const bool with_disk : {false, true}) {
     FakeEngine fake({.kv_cache_bytes = BytesFor(512), .tiers = {.ram_bytes = BytesFor(4096)}},

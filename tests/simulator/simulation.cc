@@ -129,6 +129,7 @@ class Simulation {
                     .cache_salt = Below(6) == 0 ? "salt" : "",
                     .context_bound = bound,
                     .resume_points = {Below(kContext)}};
+    if (Below(4) == 0) request.retention = {std::chrono::milliseconds(Below(2000)), Below(400)};
     Asked asked{
         .prompt = request.prompt,
         .max_tokens =

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 #include "cache/block_keys.h"
@@ -52,7 +53,11 @@ Tiering::Tiering(const ModelInfo& info, const EngineOptions& options, TierBacken
       restorer_({cache.pool(), pages, ram_.get(), ram_stats_, context_, timeout_ / 5.0},
                 cache.layout(), Borrow(tiers_), std::bind_front(&Tiering::OnRestored, this)),
       erasures_(ram_ != nullptr, Borrow(tiers_)) {
-  cache_.pool().set_listener([this](BlockId id, bool evicted) { OnUnpublish(id, evicted); });
+  cache_.pool().set_listener([this](BlockId id, Departure why) { OnUnpublish(id, why); });
+  for (BlockPool* pool : {&cache_.pool(), ram_ ? &ram_->pool() : nullptr}) {
+    if (pool == nullptr) continue;
+    pool->set_retention_limit(std::llround(options.max_retained_share * pool->capacity_bytes()));
+  }
   if (!ledger_ && !tiers_.empty()) {
     context_.notify("With no home folder, an erasure that a tier misses is lost at a restart.");
   }
@@ -122,7 +127,7 @@ void Tiering::BeginStep(Instant now) {
   const Instant cutoff = ttl_.count() > 0 ? now - ttl_ : Instant::min();
   cache_.pool().Trim(cutoff);
   pages_.Flush();
-  if (ram_) ram_->pool().Trim(cutoff);
+  if (ram_) ram_->Trim(now, cutoff);
   for (const auto& tier : tiers_) tier->write_behind.Pump(now);
   if (now >= next_upkeep_) {
     next_upkeep_ = now + kUpkeepInterval;
@@ -136,7 +141,8 @@ void Tiering::StartLoads(std::span<Job* const> running, Instant now) {
 }
 
 std::optional<Instant> Tiering::NextDeadline(Instant now) const {
-  if (tiers_.empty() && ttl_.count() == 0) return std::nullopt;
+  if (tiers_.empty() && ttl_.count() == 0 && cache_.pool().retained_bytes() == 0)
+    return std::nullopt;
   Instant next = std::min({next_upkeep_, restorer_.NextDeadline(now).value_or(Instant::max()),
                            erasures_.NextDeadline()});
   for (const auto& tier : tiers_) {
@@ -253,7 +259,8 @@ void Tiering::OnRestored(Lookup& lookup, const NeededBlock& block) {
   Offer(lookup, block.key);
 }
 
-void Tiering::OnUnpublish(BlockId id, bool evicted) {
+void Tiering::OnUnpublish(BlockId id, Departure why) {
+  const bool evicted = LacksRoom(why);
   const BlockPool& pool = cache_.pool();
   if (evicted && ram_) {
     pages_.Read(pool.place(id),

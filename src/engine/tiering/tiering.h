@@ -83,7 +83,7 @@ class Tiering {
 
   void Touch(const Client& client);
   void OnRestored(Lookup& lookup, const NeededBlock& block);
-  void OnUnpublish(BlockId id, bool evicted);
+  void OnUnpublish(BlockId id, Departure why);
   void Offer(Lookup& lookup, const BlockKey& key);
   void OfferBlocks(Lookup& lookup, std::span<const Digest> chain_keys);
 

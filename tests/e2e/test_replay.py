@@ -1,0 +1,84 @@
+"""`kvkeep replay`, and the eviction and retention of a running server."""
+
+import json
+
+import pytest
+from harness import COMPLETIONS, Server, cached, pool, run, tokens
+
+RETAINED = "kvkeep_kv_cache_retained_bytes"
+
+
+@pytest.fixture
+def trace(tmp_path):
+    """Three prompts of two blocks, twice in turn."""
+    path = tmp_path / "<i>.jsonl"
+    lines = (
+        {"timestamp": n, "input_length": 1000, "output_length": 1, "hash_ids": [n % 3, 9]}
+        for n in range(6)
+    )
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return path
+
+
+def results(*arguments):
+    result = run("replay", *arguments, "--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)["results"]
+
+
+def test_hit_rates_are_given_for_each_size_and_policy(trace):
+    found = results(trace, "--capacity-blocks", "4, 5", "--policy", "LRU,optimal")
+    assert [(r["policy"], r["capacity_blocks"], r["hit_rate"]) for r in found] == [
+        ("lru", 4, 0),
+        ("optimal", 4, 2000 / 6000),
+        ("lru", 5, 3 * 512 / 6000),
+        ("optimal", 5, 2512 / 6000),
+    ]
+
+
+def test_the_page_has_a_chart_and_the_name_stays_text(trace, tmp_path):
+    page = tmp_path / "page.html"
+    assert "never evicts hits 50.0%" in run("replay", trace, "--html", page).stdout
+    assert "<svg" in page.read_text() and "&#60;i&#62;.jsonl" in page.read_text()
+
+
+def test_bad_flags_are_named_and_the_trace_is_left_whole(trace):
+    before = trace.read_text()
+    for flag, value in [
+        ("--policy", "fifo"),
+        ("--capacity-blocks", "4,000"),
+        ("--capacity-blocks", "1.5"),
+        ("--html", trace),
+    ]:
+        result = run("replay", trace, flag, value)
+        assert result.returncode == 1 and flag in result.stderr
+    assert trace.read_text() == before
+
+
+def test_a_request_log_replays_to_the_hits_that_the_server_had(tmp_path):
+    log = tmp_path / "requests.jsonl"
+    with Server(*pool(4096), "--request-log", log) as server:
+        asked = [(1, 320, "a"), (1, 320, "a"), (2, 100, "a"), (1, 500, "a"), (1, 500, "b")]
+        hits = [cached(server.complete(tokens(s, n), 20, cache_salt=salt)) for s, n, salt in asked]
+        server.stop()
+    assert hits == [0, 304, 0, 320, 0]
+    assert {r["hit_tokens"] for r in results(log, "--capacity-blocks", 256)} == {sum(hits)}
+
+
+@pytest.mark.parametrize(("retention", "hit"), [("in_memory", 0), ("24h", 288)])
+def test_a_retained_prompt_outlasts_a_flood(serve, retention, hit):
+    server = serve(*pool(1024), "--eviction-policy", "lru")
+    server.complete(tokens(0, 300), 1, prompt_cache_retention=retention)
+    for seed in range(1, 6):
+        server.complete(tokens(seed, 300), 1)
+    assert (server.metrics()[RETAINED] > 0) == (hit > 0)
+    assert cached(server.complete(tokens(0, 300), 1)) == hit
+
+
+def test_a_retention_that_is_too_long_or_no_time_is_refused(serve):
+    server = serve(*pool(1024))
+    for retention in ("25h", "forever"):
+        status, reply = server.send(
+            COMPLETIONS, {"prompt": "a", "prompt_cache_retention": retention}
+        ).result()
+        assert (status, reply["error"]["param"]) == (400, "prompt_cache_retention")

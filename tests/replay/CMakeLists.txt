@@ -1,0 +1,3 @@
+kvkeep_test(replay
+  SOURCES hit_rates_test.cc trace_test.cc
+  LIBRARIES kvkeep_replay)
