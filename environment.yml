@@ -25,6 +25,7 @@ dependencies:
   - libcurl=8.23.0
   - indicators=2.3
   - icu=78.3
+  - nanobind=2.12.0
   # Python helpers
   - python=3.12
   - gguf=0.17.1

@@ -56,8 +56,10 @@ std::vector<kvkeep::Token> Forward(kvkeep::PagedCache& cache,
     const auto queries = Project(hidden, kHeads, 3), keys = Project(hidden, kKvHeads, 3),
                values = Project(hidden, kKvHeads, 7);
     OrExit(step.Append(layer, view(keys, kKvHeads), view(values, kKvHeads)));
+    std::vector<float> out(hidden.size());
     OrExit(step.Attend(layer, view(queries, kHeads),
-                       {.data = hidden.data(), .rows = step.rows(), .heads = kHeads, .dim = kDim}));
+                       {.data = out.data(), .rows = step.rows(), .heads = kHeads, .dim = kDim}));
+    for (size_t i = 0; i < out.size(); ++i) hidden[i] += out[i];
   }
   OrExit(step.Commit());
 

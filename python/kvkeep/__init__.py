@@ -1,5 +1,48 @@
-"""kvkeep's Python side: the jobs whose reference library is Python.
+"""A paged KV cache with prefix reuse and tiers, for engines in Python. See docs/python.md.
 
-The program runs `kvkeep.pull` and `kvkeep.chat_worker` as child processes. Both import this file,
-so it must stay cheap to import.
+The program runs `kvkeep.pull` and `kvkeep.chat_worker` as child processes, which need no compiled
+extension. Both import this file, so it loads each name only when that is first used.
 """
+
+import importlib
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "Calibration",
+    "Layer",
+    "Layout",
+    "PagedCache",
+    "Rope",
+    "Sequence",
+    "Step",
+    "Tiers",
+    "plan",
+]
+
+if TYPE_CHECKING:
+    from kvkeep.cache import PagedCache, Sequence
+    from kvkeep.calibration import Calibration, Rope
+    from kvkeep.layout import Layer, Layout
+    from kvkeep.sizing import plan
+    from kvkeep.step import Step
+    from kvkeep.tiers import Tiers
+else:
+    _MODULES = {
+        "Calibration": "calibration",
+        "Layer": "layout",
+        "Layout": "layout",
+        "PagedCache": "cache",
+        "Rope": "calibration",
+        "Sequence": "cache",
+        "Step": "step",
+        "Tiers": "tiers",
+        "plan": "sizing",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'kvkeep' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"kvkeep.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

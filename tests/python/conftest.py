@@ -1,7 +1,13 @@
+from pathlib import Path
+
 import gguf
 import pytest
 
+import kvkeep
 from kvkeep.convert.checkpoint import Checkpoint
+
+# The compiled extension, which a wheel would have beside the sources.
+kvkeep.__path__.append(str(Path(__file__).parents[2] / "build/src/python"))
 
 
 class Converted:

@@ -1,0 +1,79 @@
+"""One forward pass over some sequences of a cache."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+from kvkeep import _native
+
+
+class Tensor(Protocol):
+    """[row][head][dimension] of float32, float16 or bfloat16, from NumPy, PyTorch or the like.
+
+    It is used where it lies. Rows and heads may have any strides that are not negative.
+    """
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class Part(NamedTuple):
+    """One sequence's rows."""
+
+    first_position: int
+    tokens: list[int]
+
+
+class Step:
+    """For each layer in turn, `append` and then `attend`; at the end, `commit`.
+
+    A `with` block commits it, or aborts it on an exception. Kernels run without the GIL.
+    """
+
+    def __init__(self, native: _native.Step, sequences: object) -> None:
+        self._native = native
+        self._sequences = sequences  # They, and their cache, last only while referred to.
+        self._ended = False
+        self.parts = [Part(*part) for part in native.parts()]
+        self.rows = sum(len(part.tokens) for part in self.parts)  # Of each tensor, in that order.
+
+    def append(self, layer: int, keys: Tensor, values: Tensor | None = None) -> None:
+        """Stores keys, after RoPE, and values. A layer with `value_in_key` takes no values."""
+        self._native.append(locals())
+
+    def attend(
+        self,
+        layer: int,
+        queries: Tensor,
+        outputs: Tensor,
+        *,
+        scale: float | None = None,
+        soft_cap: float = 0,
+        max_alibi_bias: float = 0,
+        sinks: Sequence[float] = (),
+    ) -> None:
+        """Causal attention over all that the layer sees, into `outputs`.
+
+        Neighbouring heads share a KV head. `scale` is 1 / sqrt(key_dim) by default. With a
+        `soft_cap`, a score s becomes soft_cap * tanh(s / soft_cap). `sinks` gives each head one
+        more score, whose value is zero.
+        """
+        self._native.attend(locals())
+
+    def commit(self) -> None:
+        """Its tokens now count as computed, and full blocks can be reused and go to the tiers."""
+        self._native.commit()
+        self._ended = True
+
+    def abort(self) -> None:
+        """Ends the step as if it had never begun. Does nothing if it has ended."""
+        self._native.abort()
+        self._ended = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        try:
+            if error_type is None and not self._ended:
+                self.commit()
+        finally:
+            self.abort()
