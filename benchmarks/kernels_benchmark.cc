@@ -17,6 +17,7 @@
 #include "kernels/numerics.h"
 #include "kernels/product.h"
 #include "kernels/run_team.h"
+#include "kernels/sharing.h"
 #include "machine_limits.h"
 
 namespace kvkeep::kernels {
@@ -147,6 +148,7 @@ void Attentions(benchmark::State& state, AttentionCase shape) {
           batch[i] = {std::span(blocks).subspan(step / kLayers * pages, pages),
                       shape.context - shape.tokens, shape.tokens, i * shape.tokens};
         }
+        GroupSharers(batch, 16);
         attention.layer.offset_bytes = attention.layer.first_offset_bytes =
             step % kLayers * layer_bytes;
         Attend(attention, scratch.bytes(), worker);

@@ -27,7 +27,7 @@ endfunction()
 
 kvkeep_kernel_library(attention
   SOURCES attention.cc attention_plan.cc calibration.cc kv_constants.cc numerics.cc paged_kv.cc
-          stored_kv.cc team.cc
+          sharing.cc stored_kv.cc team.cc
   PUBLIC kvkeep_layout kvkeep_memory)
 
 # The weight products are no part of the installed library, and need a recent Highway.

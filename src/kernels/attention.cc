@@ -37,9 +37,11 @@ class TaskRunner {
         partial_floats_(PartialFloats(attention.layer)) {
     const int32_t group = attention.heads / attention.layer.kv_heads;
     for (int32_t i = 0; i < task.queries; ++i) {
-      const int32_t token = (task.first_query + i) / group;
-      const int32_t position = task.sequence->first_position + token;
-      queries_[i] = {task.sequence->first_row + token,
+      const int32_t index = (task.first_query + i) / group;
+      const PagedSequence& sequence = task.sequences[task.sequences.size() > 1 ? index : 0];
+      const int32_t token = task.sequences.size() > 1 ? 0 : index;
+      const int32_t position = sequence.first_position + token;
+      queries_[i] = {&sequence, sequence.first_row + token,
                      task.kv_head * group + (task.first_query + i) % group, position,
                      attention.span.FirstVisible(position)};
     }
@@ -47,13 +49,19 @@ class TaskRunner {
 
   void Attend() {
     PackQueries();
-    if (task_.partials) return MakePartials(task_.first_segment, task_.partials);
-    StartMerging();
+    const HeadTiles head(attention_.layer, task_.kv_head);
+    if (!task_.partials) StartMerging();
     for (int32_t i = 0; i < task_.segments; ++i) {
-      MakePartials(task_.first_segment + i, scratch_.fresh);
-      MergePartials(task_.first_segment + i, scratch_.fresh);
+      const int32_t segment = task_.first_segment + i;
+      float* partials = task_.partials ? task_.partials + i * task_.segment_stride : scratch_.fresh;
+      for (int64_t first = 0; first < task_.queries;) {
+        const int64_t end = EndOfReaders(segment, first);
+        MakePartials(head, segment, {first, end}, partials);
+        first = end;
+      }
+      if (!task_.partials) MergePartials(segment, partials);
     }
-    WriteOutputs();
+    if (!task_.partials) WriteOutputs();
   }
 
   void Merge() {
@@ -66,6 +74,7 @@ class TaskRunner {
 
  private:
   struct Query {
+    const PagedSequence* sequence;
     int32_t row;
     int32_t head;
     int32_t position;
@@ -79,31 +88,58 @@ class TaskRunner {
             std::min(queries_[first + count - 1].position + 1 - start, kSegmentTokens)};
   }
 
+  // The end of the run of queries, from `first` on, that find a segment in the same pages.
+  int64_t EndOfReaders(int32_t segment, int64_t first) const {
+    if (task_.sequences.size() == 1) return task_.queries;
+    int64_t end = first + 1;
+    while (end < task_.queries &&
+           (queries_[end].sequence == queries_[end - 1].sequence ||
+            queries_[end].sequence->shared_tokens >= (segment + 1) * kSegmentTokens)) {
+      ++end;
+    }
+    return end;
+  }
+
   void PackQueries() {
     const PagedLayer& layer = attention_.layer;
     const int64_t dim = layer.key_dim;
     const float scale = attention_.soft_cap == 0 ? attention_.scale * kLog2E
                                                  : attention_.scale / attention_.soft_cap;
-    auto* query = reinterpret_cast<float*>(scratch_.unpacked);
+    auto* query = reinterpret_cast<float*>(scratch_.keys);
+    for (int32_t i = 0; i < task_.queries; ++i) {  // Another core may have computed them.
+      const float* from = attention_.queries.at(queries_[i].row, queries_[i].head);
+      for (int64_t d = 0; d < dim; d += kTileWidth) hwy::Prefetch(from + d);
+    }
     for (int32_t i = 0; i < task_.queries; ++i) {
       const float* from = attention_.queries.at(queries_[i].row, queries_[i].head);
-      for (int64_t d = 0; d < dim; ++d) query[d] = from[d] * scale;
       const int64_t index = InterleavedIndex(i, dim);
+      float* to = scratch_.queries + index;
+      if (!IsQuantised(layer, KvSide::kKeys)) {
+        HWY_UNROLL(4)
+        for (int64_t d = 0; d < dim; ++d) to[d * kTileRows] = from[d] * scale;
+        continue;
+      }
+      for (int64_t d = 0; d < dim; ++d) query[d] = from[d] * scale;
       if (HasTurningMeans(layer)) {
         MeanTerms(layer, task_.kv_head, query, scratch_.mean_terms + index, kTileRows);
       }
-      if (IsQuantised(layer, KvSide::kKeys)) TransformQuery(layer, task_.kv_head, query);
-      for (int64_t d = 0; d < dim; ++d) scratch_.queries[index + d * kTileRows] = query[d];
+      TransformQuery(layer, task_.kv_head, query);
+      for (int64_t d = 0; d < dim; ++d) to[d * kTileRows] = query[d];
     }
   }
 
   // The partials of queries that see nothing of the segment are left arbitrary.
-  void MakePartials(int32_t index, float* partials) {
-    const Range all = Visible(index, 0, task_.queries);
+  void MakePartials(const HeadTiles& head, int32_t index, Range readers, float* partials) {
+    const Range all = Visible(index, readers.first, readers.end - readers.first);
     if (all.empty()) return;
-    const Segment segment(attention_.layer, task_, index, all, scratch_);
-    if (segment.all_holes()) return ClearPartials(partials, [](int32_t) { return kNoScores; });
-    ForEachTile(0, task_.queries, [&](auto rows, int64_t first) HWY_ATTR {
+    const Segment segment(head, queries_[readers.first].sequence->pages, index, all,
+                          /*goes_on=*/index + 1 < task_.first_segment + task_.segments, scratch_);
+    if (segment.all_holes()) {
+      for (int64_t i = readers.first; i < readers.end; ++i)
+        Clear(partials + i * partial_floats_, kNoScores);
+      return;
+    }
+    ForEachTileFrom(readers.first, readers.end, [&](auto rows, int64_t first) HWY_ATTR {
       constexpr int kRows = decltype(rows)::value;
       const Range range = Visible(index, first, kRows);
       if (range.empty()) return;
@@ -113,7 +149,7 @@ class TaskRunner {
                            scratch_.scores);
       for (int64_t row = 0; row < kRows; ++row) {
         NormalizerOf(tile_partials + row * partial_floats_, padded_dim_) =
-            Weigh(segment, index, first + row, range, scratch_.scores + row * kSegmentTokens);
+            Weigh(segment, index, first + row, range, scratch_.scores + row * kScoreStride);
       }
       segment.SumValues<kRows>(scratch_.scores, range, tile_partials);
     });
@@ -138,12 +174,9 @@ class TaskRunner {
     return WeighScores(tiles);
   }
 
-  template <typename NormalizerFor>
-  void ClearPartials(float* partials, const NormalizerFor& normalizer_for) const {
-    for (int32_t i = 0; i < task_.queries; ++i) {
-      std::fill_n(partials + i * partial_floats_, padded_dim_, 0.0F);
-      NormalizerOf(partials + i * partial_floats_, padded_dim_) = normalizer_for(i);
-    }
+  void Clear(float* partial, Normalizer normalizer) const {
+    std::fill_n(partial, padded_dim_, 0.0F);
+    NormalizerOf(partial, padded_dim_) = normalizer;
   }
 
   Normalizer SinkOf(int32_t query) const {
@@ -152,7 +185,8 @@ class TaskRunner {
   }
 
   void StartMerging() {
-    ClearPartials(scratch_.merged, [this](int32_t query) { return SinkOf(query); });
+    for (int32_t i = 0; i < task_.queries; ++i)
+      Clear(scratch_.merged + i * partial_floats_, SinkOf(i));
   }
 
   void MergePartials(int32_t segment, float* partials) {

@@ -11,23 +11,21 @@ namespace {
 // A sequence is split if one of its tasks would be more than this part of a thread's share.
 constexpr int64_t kMinTasksPerThread = 6;
 // Room to split a short chunk, or a few decoding sequences, however short the longest context is.
-constexpr int64_t kMinPartials = 4096;
+constexpr int64_t kMinPartials = 8192;
 
 int64_t ThreadFloats(const PagedLayer& layer) {
-  return kTaskQueries * (2 * layer.key_dim + kSegmentTokens + 2 * PartialFloats(layer)) +
-         kSegmentTokens * PaddedValueDim(layer) / 2 +
-         kTileTokens * std::max(layer.key_dim, layer.value_dim);
+  return kTaskQueries * (2 * layer.key_dim + kScoreStride + 2 * PartialFloats(layer)) +
+         kSegmentTokens * PaddedValueDim(layer) / 2 + int64_t{kSegmentTokens} * layer.key_dim / 2;
 }
 
 ThreadScratch CarveScratch(const PagedLayer& layer, float* start) {
   ThreadScratch scratch{.queries = start};
   scratch.mean_terms = scratch.queries + int64_t{kTaskQueries} * layer.key_dim;
   scratch.scores = scratch.mean_terms + int64_t{kTaskQueries} * layer.key_dim;
-  scratch.fresh = scratch.scores + int64_t{kTaskQueries} * kSegmentTokens;
+  scratch.fresh = scratch.scores + int64_t{kTaskQueries} * kScoreStride;
   scratch.merged = scratch.fresh + kTaskQueries * PartialFloats(layer);
   scratch.values = reinterpret_cast<Half*>(scratch.merged + kTaskQueries * PartialFloats(layer));
-  scratch.unpacked =
-      reinterpret_cast<std::byte*>(scratch.values + kSegmentTokens * PaddedValueDim(layer));
+  scratch.keys = scratch.values + kSegmentTokens * PaddedValueDim(layer);
   return scratch;
 }
 
@@ -61,42 +59,54 @@ AttentionPlan::AttentionPlan(const Attention& attention, std::span<std::byte> sc
   for (const PagedSequence& sequence : attention.sequences) {
     work += VisibleTokens(attention, sequence) * sequence.tokens * attention.heads;
   }
-  max_task_work_ = worker.count() == 1 ? work : work / (kMinTasksPerThread * worker.count());
-  while (end_.sequence < attention.sequences.size()) end_ = Next(end_);
+  max_task_work_ =
+      worker.count() == 1 ? work : hwy::DivCeil(work, kMinTasksPerThread * worker.count());
+  while (end_.sequence < attention.sequences.size()) end_ = ShareAt(end_).end;
 }
 
-AttentionTask AttentionPlan::Whole(const Cursor& cursor) const {
+// One that has more of its own than it shares would make the task lopsided.
+size_t AttentionPlan::CountSharers(size_t first) const {
+  if (attention_.span.kind != AttentionSpan::Kind::kFull) return 1;
+  const std::span rest = attention_.sequences.subspan(first);
+  size_t count = 1;
+  while (count < rest.size() && rest[count].shared_tokens >= kSegmentTokens &&
+         rest[count].shared_tokens >=
+             std::max(rest[count].first_position, rest[count - 1].first_position) / 2 &&
+         (count + 1) * attention_.heads <= size_t{kTaskQueries} * attention_.layer.kv_heads) {
+    ++count;
+  }
+  return count;
+}
+
+AttentionPlan::Share AttentionPlan::ShareAt(const Cursor& cursor) const {
   const PagedLayer& layer = attention_.layer;
-  const PagedSequence& sequence = attention_.sequences[cursor.sequence];
-  AttentionTask task{.sequence = &sequence};
-  task.queries = sequence.tokens * (attention_.heads / layer.kv_heads);
-  task.first_segment = attention_.span.FirstVisible(sequence.first_position) / kSegmentTokens;
+  AttentionTask task{
+      .sequences = attention_.sequences.subspan(cursor.sequence, CountSharers(cursor.sequence))};
+  const PagedSequence& longest =
+      *std::ranges::max_element(task.sequences, {}, &PagedSequence::first_position);
+  task.queries = longest.tokens * task.sequences.size() * (attention_.heads / layer.kv_heads);
+  task.first_segment = attention_.span.FirstVisible(longest.first_position) / kSegmentTokens;
   task.segments =
-      (sequence.first_position + sequence.tokens - 1) / kSegmentTokens + 1 - task.first_segment;
+      (longest.first_position + longest.tokens - 1) / kSegmentTokens + 1 - task.first_segment;
   task.segment_stride = task.queries * PartialFloats(layer);
 
-  const int64_t work = VisibleTokens(attention_, sequence) * std::min(task.queries, kTaskQueries);
+  Share share{.start = cursor, .end = cursor, .whole = task, .parts = 1};
+  const int64_t work = VisibleTokens(attention_, longest) * std::min(task.queries, kTaskQueries);
   const int64_t end = cursor.partial + task.segment_stride * task.segments * layer.kv_heads;
   if (task.segments > 1 && work > max_task_work_ && end <= partials_.size()) {
-    task.partials = &partials_[cursor.partial];
+    share.whole.partials = &partials_[cursor.partial];
+    share.parts = std::min<int64_t>(task.segments, hwy::DivCeil(work, max_task_work_));
+    share.end.merge += int64_t{layer.kv_heads} * task.queries;
+    share.end.partial = end;
   }
-  return task;
+  share.end.sequence += task.sequences.size();
+  share.end.task +=
+      int64_t{share.parts} * layer.kv_heads * hwy::DivCeil(task.queries, kTaskQueries);
+  return share;
 }
 
-AttentionPlan::Cursor AttentionPlan::Next(const Cursor& cursor) const {
-  const AttentionTask whole = Whole(cursor);
-  const int64_t kv_heads = attention_.layer.kv_heads;
-  const int64_t tasks = kv_heads * hwy::DivCeil(whole.queries, kTaskQueries);
-  if (!whole.partials) {
-    return {cursor.sequence + 1, cursor.task + tasks, cursor.merge, cursor.partial};
-  }
-  return {cursor.sequence + 1, cursor.task + tasks * whole.segments,
-          cursor.merge + kv_heads * whole.queries,
-          cursor.partial + kv_heads * whole.segments * whole.segment_stride};
-}
-
-void AttentionPlan::Seek(Cursor& cursor, int64_t Cursor::* counter, int64_t index) const {
-  for (Cursor next = Next(cursor); next.*counter <= index; next = Next(cursor)) cursor = next;
+void AttentionPlan::Seek(Share& share, int64_t Cursor::* counter, int64_t index) const {
+  while (share.end.*counter <= index) share = ShareAt(share.end);
 }
 
 void AttentionPlan::Narrow(AttentionTask& task, int32_t kv_head, int32_t first_query,
@@ -110,26 +120,27 @@ void AttentionPlan::Narrow(AttentionTask& task, int32_t kv_head, int32_t first_q
 }
 
 AttentionTask AttentionPlan::Task(int64_t index) {
-  Seek(task_cursor_, &Cursor::task, index);
-  AttentionTask task = Whole(task_cursor_);
+  Seek(task_share_, &Cursor::task, index);
+  AttentionTask task = task_share_.whole;
   const int32_t kv_heads = attention_.layer.kv_heads;
   const int32_t runs = hwy::DivCeil(task.queries, kTaskQueries);
-  const int64_t local = index - task_cursor_.task;
+  const int64_t local = index - task_share_.start.task;
   // Late queries see the most, so they go first and the short tasks even out the end.
   Narrow(task, local % kv_heads, (runs - 1 - local / kv_heads % runs) * kTaskQueries, kTaskQueries);
   if (task.partials) {
-    const int32_t segment = local / kv_heads / runs;
-    task.first_segment += segment;
-    task.segments = 1;
-    task.partials += segment * task.segment_stride;
+    const int64_t part = local / kv_heads / runs;
+    const int32_t first = task.segments * part / task_share_.parts;
+    task.segments = task.segments * (part + 1) / task_share_.parts - first;
+    task.first_segment += first;
+    task.partials += first * task.segment_stride;
   }
   return task;
 }
 
 AttentionTask AttentionPlan::Merge(int64_t index) {
-  Seek(merge_cursor_, &Cursor::merge, index);
-  AttentionTask task = Whole(merge_cursor_);
-  const int64_t local = index - merge_cursor_.merge;
+  Seek(merge_share_, &Cursor::merge, index);
+  AttentionTask task = merge_share_.whole;
+  const int64_t local = index - merge_share_.start.merge;
   Narrow(task, local / task.queries, local % task.queries, 1);
   return task;
 }

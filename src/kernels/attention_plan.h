@@ -3,11 +3,13 @@
 //
 // Context is cut into segments at fixed absolute positions. Each query has a softmax of its own in
 // each segment, a "partial", and partials merge in order. One thread may do all of that, or a
-// sequence is split and many threads make its partials: the arithmetic is the same.
+// sequence is split and many threads make its partials: the arithmetic is the same. Neighbours
+// that decode after the same blocks count as one sequence, with as many queries as a task takes.
 #pragma once
 
 #include <hwy/base.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -24,6 +26,25 @@ inline constexpr int32_t kSegmentTokens = 256;
 // to this many, a multiple of every instruction set's tile height.
 inline constexpr int32_t kTaskQueries = 48;
 
+// Rows of scores lie this far apart, so that they do not compete for a cache's sets.
+inline constexpr int32_t kScoreStride = kSegmentTokens + 16;
+
+// Positions [first, end), from a segment's start.
+struct Range {
+  int64_t first;
+  int64_t end;
+
+  bool empty() const { return first >= end; }
+  int64_t first_tile() const { return first / kTileTokens; }
+  int64_t end_tile() const { return (end + kTileTokens - 1) / kTileTokens; }
+  Range Within(Range other) const {
+    return {std::max(first, other.first), std::min(end, other.end)};
+  }
+  Range InTile(int64_t tile) const {
+    return Within({tile * kTileTokens, (tile + 1) * kTileTokens});
+  }
+};
+
 // A partial is `value_dim` weighted sums, padded to whole tiles, then their `Normalizer`.
 struct Normalizer {
   float max;  // The highest score, as a power of 2. Weights are relative to it.
@@ -35,15 +56,16 @@ inline int64_t PartialFloats(const PagedLayer& layer) { return PaddedValueDim(la
 struct ThreadScratch {
   float* queries;     // [kTaskQueries * key_dim]
   float* mean_terms;  // The same.
-  float* scores;      // [kTaskQueries][kSegmentTokens]
+  float* scores;      // [kTaskQueries][kScoreStride]
   float* fresh;       // [kTaskQueries] partials of the current segment.
   float* merged;      // [kTaskQueries] partials of all segments so far.
   Half* values;  // [kSegmentTokens][PaddedValueDim], for values that tiles cannot read in place.
-  std::byte* unpacked;  // One tile's keys or values, at up to 16 bits.
+  Half* keys;    // [kSegmentTokens * key_dim], likewise. Between segments, one query.
 };
 
 struct AttentionTask {
-  const PagedSequence* sequence;
+  // If there are several, each has one token, and queries are numbered [sequence][head].
+  std::span<const PagedSequence> sequences;
   int32_t kv_head;
   int32_t first_query;
   int32_t queries;
@@ -76,18 +98,24 @@ class AttentionPlan {
     int64_t partial = 0;
   };
 
-  // The whole of KV head 0 of a sequence.
-  AttentionTask Whole(const Cursor& cursor) const;
-  Cursor Next(const Cursor& cursor) const;
-  void Seek(Cursor& cursor, int64_t Cursor::* counter, int64_t index) const;
+  struct Share {
+    Cursor start;
+    Cursor end;
+    AttentionTask whole;  // All of KV head 0.
+    int32_t parts;        // Runs of segments that it is split into.
+  };
+
+  size_t CountSharers(size_t first) const;
+  Share ShareAt(const Cursor& cursor) const;
+  void Seek(Share& share, int64_t Cursor::* counter, int64_t index) const;
   void Narrow(AttentionTask& task, int32_t kv_head, int32_t first_query, int32_t queries) const;
 
   const Attention& attention_;
   ThreadScratch scratch_;
   std::span<float> partials_;
   int64_t max_task_work_;
-  Cursor task_cursor_;
-  Cursor merge_cursor_;
+  Share task_share_{};
+  Share merge_share_{};
   Cursor end_;
 };
 

@@ -10,10 +10,12 @@
 #include <algorithm>
 
 #include "kernels/attention_plan.h"
+#include "kernels/head_tiles.h"
 #include "kernels/kv_transform.h"
 #include "kernels/page_tile.h"
 #include "kernels/tile-inl.h"
 #include "kernels/unpack-inl.h"
+#include "kernels/wide_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
@@ -23,212 +25,181 @@ inline constexpr int64_t kSegmentTiles = kSegmentTokens / kTileTokens;
 static_assert(kTileTokens == kTileWidth && kTaskQueries % kTileRows == 0);
 static_assert(kSegmentTiles == kTurnTiles && kTurnTiles == kTileWidth);
 
-// Positions [first, end).
-struct Range {
-  int64_t first;
-  int64_t end;
-
-  bool empty() const { return first >= end; }
-  int64_t first_tile() const { return first / kTileTokens; }
-  int64_t end_tile() const { return (end + kTileTokens - 1) / kTileTokens; }
-  Range InTile(int64_t tile) const {
-    return {std::max(first, tile * kTileTokens), std::min(end, (tile + 1) * kTileTokens)};
-  }
-};
-
 class Segment {
  public:
-  // `range` is not empty, and all of it that is not in a hole is written.
-  Segment(const PagedLayer& layer, const AttentionTask& task, int32_t index, Range range,
-          const ThreadScratch& scratch)
-      : layer_(layer),
-        unpacked_(scratch.unpacked),
-        first_tile_(range.first_tile()),
-        tiles_(range.end_tile() - first_tile_) {
-    if (HasTurningMeans(layer)) {
-      turns_ = layer.transform.turns + TurnIndex(layer.key_dim, index * kSegmentTokens, 0);
+  // `range` is not empty, and all of it that is not in a hole is written. `goes_on` says that this
+  // thread takes the next segment next.
+  Segment(const HeadTiles& head, std::span<std::byte* const> pages, int32_t index, Range range,
+          bool goes_on, const ThreadScratch& scratch)
+      : layer_(head.layer()), start_(index * kSegmentTokens) {
+    const std::byte* stored[kSegmentTiles] = {};
+    const HeadTiles::Form* last_form = nullptr;
+    for (int64_t tile = range.first_tile(); tile < range.end_tile(); ++tile) {
+      stored[tile] = head.TileAt(pages, start_ + tile * kTileTokens);
+      const HeadTiles::Form* form =
+          stored[tile] ? &head.FormAt(start_ + tile * kTileTokens) : nullptr;
+      if (form != nullptr && form != last_form) runs_[run_count_++] = range.InTile(tile);
+      last_form = form;
+      if (form == nullptr) continue;
+      runs_[run_count_ - 1].end = range.InTile(tile).end;
+      keys_[tile] = Unpack<KvSide::kKeys>(stored[tile], form->keys, layer_.key_dim,
+                                          scratch.keys + tile * kTileTokens * layer_.key_dim);
+      values_[tile] =
+          UnpackValues(layer_, stored[tile], form->values, keys_[tile], range.InTile(tile),
+                       scratch.values + tile * kTileTokens * PaddedValueDim(layer_));
     }
-    const bool in_place = !layer.value_in_key && layer.value_dim == PaddedValueDim(layer);
-    for (int64_t i = 0; i < tiles_; ++i) {
-      const int64_t first = (first_tile_ + i) * kTileTokens;
-      const int64_t position = int64_t{index} * kSegmentTokens + first;
-      const std::byte* page = PageAt(layer, task.sequence->pages, position);
-      Elements& keys = reads_[i] = {};
-      Elements& values = reads_[tiles_ + i] = {};
-      if (page == nullptr) {
-        ++holes_;
-        continue;
-      }
-      keys = Locate(page, PartOf(layer, KvSide::kKeys, task.kv_head, position));
-      if (i < kTilesAhead) PrefetchKeys(keys);
-      values = layer.value_in_key
-                   ? Unpack<KvSide::kKeys>(keys, layer.key_dim)
-                   : Locate(page, PartOf(layer, KvSide::kValues, task.kv_head, position));
-      if (in_place) continue;
-      Half* staged = scratch.values + first * PaddedValueDim(layer);
-      values = Stage(values, range.InTile(first_tile_ + i), staged);
-    }
-    // The next tile of queries starts over.
-    for (int64_t i = 0; i < kTilesAhead; ++i) reads_[2 * tiles_ + i] = reads_[i];
+    PlanPrefetches(head, stored, goes_on ? pages : pages.first(0));
   }
 
-  bool all_holes() const { return holes_ == tiles_; }
+  bool all_holes() const { return run_count_ == 0; }
 
   // Fills whole tiles of scores[row][position]. Those of unwritten positions are arbitrary.
   // `mean_terms` are the queries' MeanTerms, if HasTurningMeans.
   template <int kRows>
   HWY_NOINLINE void Score(const float* queries, const float* mean_terms, Range range,
                           float* scores) const {
-    float biases[kRows * kSegmentTiles];
-    if (IsQuantised(layer_, KvSide::kKeys)) {
+    float biases[kRows * kSegmentTiles];  // [row][tile] The query's product with the mean key.
+    const bool quantised = IsQuantised(layer_, KvSide::kKeys);
+    if (quantised) {
       Tile<kRows> sums;
-      if (turns_ != nullptr) {
-        sums.template Accumulate<1, kTileRows>(mean_terms, turns_, kTurnTiles, layer_.key_dim,
-                                               turns_);
+      if (HasTurningMeans(layer_)) {
+        const float* turns = layer_.transform.turns + TurnIndex(layer_.key_dim, start_, 0);
+        sums.template Accumulate<1, kTileRows>(mean_terms, turns, kTurnTiles, layer_.key_dim,
+                                               turns);
       }
       sums.Store(biases, kSegmentTiles);
     }
-    for (int64_t tile = range.first_tile(); tile < range.end_tile(); ++tile) {
-      const Elements* stored = &reads_[tile - first_tile_];
-      if (stored->data == nullptr) continue;
-      hwy::Prefetch(stored[kTilesAhead].scales);
-      const Elements keys = Unpack<KvSide::kKeys>(*stored, layer_.key_dim);
-      Tile<kRows> sums;
-      Visit(keys, stored[kTilesAhead].data, [&](const auto* data, const auto* ahead) HWY_ATTR {
-        sums.template Accumulate<1, kTileRows>(queries, data, kTileTokens, layer_.key_dim, ahead);
-      });
-      if (IsQuantised(layer_, KvSide::kKeys)) {
-        sums.ScaleAndShift(ScalesOf(keys), biases + tile, kSegmentTiles);
-      }
-      sums.Store(scores + tile * kTileTokens, kSegmentTokens);
+    for (const Range& whole : runs()) {
+      const Range run = whole.Within(range);
+      if (run.empty()) continue;
+      const auto score = keys_[run.first_tile()].halves ? &Segment::ScoreRun<kRows, Half>
+                                                        : &Segment::ScoreRun<kRows, int8_t>;
+      (this->*score)(queries, quantised ? biases : nullptr, run, scores);
     }
   }
 
   // Sets one query's scores to `masked` wherever there is no page.
   void MaskHoles(Range range, float masked, float* scores) const {
-    for (int64_t tile = range.first_tile(); holes_ > 0 && tile < range.end_tile(); ++tile) {
-      if (reads_[tile - first_tile_].data != nullptr) continue;
-      std::fill_n(scores + tile * kTileTokens, kTileTokens, masked);
+    int64_t first = range.first;
+    for (const Range& run : runs()) {
+      if (first < run.first) std::fill(scores + first, scores + run.first, masked);
+      first = run.end;
     }
+    if (first < range.end) std::fill(scores + first, scores + range.end, masked);
   }
 
   // partials[row] = sum of weights[row][position] * values[position]. Reads no value outside
   // `range`, and leaves the weights arbitrary.
   template <int kRows>
   HWY_NOINLINE void SumValues(float* weights, Range range, float* partials) const {
-    const int64_t dim = PaddedValueDim(layer_);
-    const int64_t stride = PartialFloats(layer_);
-    for (int row = 0; row < kRows; ++row) std::fill_n(partials + row * stride, dim, 0.0F);
-    for (int64_t tile = range.first_tile(); tile < range.end_tile(); ++tile) {
-      const Elements* stored = &reads_[tiles_ + tile - first_tile_];
-      if (stored->data == nullptr) continue;
-      const Elements values = Unpack<KvSide::kValues>(*stored, dim);
-      if (values.scales != &kUnitScales[0]) {
-        Tile<kRows> scaled(weights + tile * kTileTokens, kSegmentTokens);
-        scaled.Scale(ScalesOf(values));
-        scaled.Store(weights + tile * kTileTokens, kSegmentTokens);
+    for (int64_t i = 0; i < PaddedValueDim(layer_); i += kTileWidth) {
+      Tile<kRows>().Store(partials + i, PartialFloats(layer_));
+    }
+    for (const Range& whole : runs()) {
+      const Range run = whole.Within(range);
+      if (run.empty()) continue;
+      const Elements& first = values_[run.first_tile()];
+      for (int64_t tile = run.first_tile(); first.scales && tile < run.end_tile(); ++tile) {
+        Tile<kRows> scaled(weights + tile * kTileTokens, kScoreStride);
+        scaled.Scale(values_[tile].Scales());
+        scaled.Store(weights + tile * kTileTokens, kScoreStride);
       }
-      const Range own = range.InTile(tile);
-      Visit(values, stored[kTilesAhead].data, [&](const auto* data, const auto* ahead) HWY_ATTR {
-        for (int64_t i = 0; i < dim; i += kTileWidth) {
-          Tile<kRows> sums(partials + i, stride);
-          sums.template Accumulate<kSegmentTokens, 1>(weights + own.first,
-                                                      data + own.first % kTileTokens * dim + i, dim,
-                                                      own.end - own.first, ahead + i * kTileTokens);
-          sums.Store(partials + i, stride);
-        }
-      });
+      const auto sum =
+          first.halves ? &Segment::SumRun<kRows, Half> : &Segment::SumRun<kRows, int8_t>;
+      (this->*sum)(weights, run, partials);
     }
   }
 
  private:
-  // Tiles lie a block apart, where no hardware prefetcher follows.
-  static constexpr int64_t kTilesAhead = 2;
+  std::span<const Range> runs() const { return {runs_, run_count_}; }
 
-  static constexpr auto kUnitScales = [] {
-    std::array<ScaleBits, kTileTokens> scales{};
-    scales.fill(0x3F80);
-    return scales;
-  }();
-
-  // A tile's keys or values. An element is worth `unit` times its token's scale.
-  struct Elements {
-    const std::byte* data;  // Null for a hole.
-    const ScaleBits* scales;
-    float unit;
-    KvType type;
-  };
-
-  static Elements Locate(const std::byte* page, const TilePart& part) {
-    const auto* scales = reinterpret_cast<const ScaleBits*>(page + part.scales_offset);
-    return {page + part.codes_offset, part.type == KvType::kF16 ? kUnitScales.data() : scales, 1,
-            part.type};
-  }
-
-  static HWY_INLINE TileRow ScalesOf(const Elements& elements) {
-    const auto* scales = reinterpret_cast<const hwy::bfloat16_t*>(elements.scales);
-    TileRow row;
-    HWY_UNROLL(4)
-    for (ptrdiff_t v = 0; v < kVectors; ++v) {
-      row.vectors[v] = hn::Mul(LoadAsFloats(scales + v * kLanes), hn::Set(kFloats, elements.unit));
-    }
-    return row;
-  }
-
-  // The same elements as 16-bit floats or int8. They last until the next call.
-  template <KvSide kSide>
-  HWY_INLINE Elements Unpack(const Elements& stored, int64_t dim) const {
-    if (stored.type == KvType::kInt4) {
-      UnpackInt4<kSide>(stored.data, kTileTokens * dim, unpacked_);
-      return {unpacked_, stored.scales, 1, KvType::kInt8};
-    }
-    if (stored.type != KvType::kFp8) return stored;
-    UnpackFp8(stored.data, kTileTokens * dim, unpacked_);
-    return {unpacked_, stored.scales, kUnpackedFp8Unit, KvType::kF16};
-  }
-
-  // Calls `body` with both pointers, as those of unpacked elements' own type.
-  template <typename Body>
-  static HWY_INLINE void Visit(const Elements& elements, const std::byte* ahead, const Body& body) {
-    if (ahead == nullptr) ahead = elements.data;
-    if (elements.type == KvType::kF16) {
-      body(reinterpret_cast<const Half*>(elements.data), reinterpret_cast<const Half*>(ahead));
-    } else {
-      body(reinterpret_cast<const int8_t*>(elements.data), reinterpret_cast<const int8_t*>(ahead));
+  // Tiles lie a block apart, where no hardware prefetcher follows. They are read by halves, first
+  // all keys and then all values, and the product with each half fetches a later one.
+  void PlanPrefetches(const HeadTiles& head, const std::byte* const* stored,
+                      std::span<std::byte* const> next_pages) {
+    constexpr int64_t kHalvesAhead = 4;
+    half_tile_bytes_ = head.FormAt(layer_.block_tokens).bytes / 2;
+    for (int64_t half = kHalvesAhead; half < 2 * kSegmentTiles + kHalvesAhead; ++half) {
+      const int64_t tile = half % kSegmentTiles;
+      const std::byte* start =
+          half < 2 * kSegmentTiles
+              ? stored[tile]
+              : head.TileAt(next_pages, start_ + kSegmentTokens + tile * kTileTokens);
+      ahead_[half - kHalvesAhead] = start == nullptr
+                                        ? reinterpret_cast<const std::byte*>(this)
+                                        : start + half / kSegmentTiles % 2 * half_tile_bytes_;
     }
   }
 
-  void PrefetchKeys(const Elements& keys) const {
-    const int64_t bytes = kTileTokens * VectorBytes(keys.type, layer_.key_dim);
-    for (int64_t i = 0; i < bytes; i += 64) hwy::Prefetch(keys.data + i);
-  }
-
-  // Copies values that are part of keys, or not whole tiles wide, to padded rows.
-  Elements Stage(Elements source, Range range, Half* staged) const {
-    const int64_t dim = PaddedValueDim(layer_);
-    const KvSide side = layer_.value_in_key ? KvSide::kKeys : KvSide::kValues;
-    Visit(source, nullptr, [&]<typename T>(const T* from, const T*) HWY_ATTR {
-      for (int64_t position = range.first; position < range.end; ++position) {
-        const int64_t token = position % kTileTokens;
-        T* row = reinterpret_cast<T*>(staged) + token * dim;
-        for (int32_t i = 0; i < layer_.value_dim; ++i) {
-          row[i] = from[ElementIndex(side, layer_.value_dim, token, i)];
-        }
-        std::fill(row + layer_.value_dim, row + dim, T{});
+  template <int kRows, typename T>
+  HWY_NOINLINE void ScoreRun(const float* queries, const float* biases, Range run,
+                             float* scores) const {
+    using Sums = WideTile<kRows>;
+    const int64_t dim = layer_.key_dim;
+    const int64_t ahead_stride = hwy::DivCeil(2 * half_tile_bytes_, dim);
+    const int64_t end = run.end_tile();
+    for (int64_t first = run.first_tile(); first < end; first += Sums::kTiles) {
+      typename Sums::Pointers data;
+      HWY_UNROLL(4)
+      for (int i = 0; i < Sums::kTiles; ++i) {
+        data[i] = keys_[std::min(first + i, end - 1)].data;  // Sums past the end are not used.
       }
-    });
-    source.data = reinterpret_cast<const std::byte*>(staged);
-    return source;
+      Sums sums;
+      HWY_UNROLL(1)
+      for (size_t i = 0; i < Sums::kTiles; ++i) {
+        sums.template Accumulate<T, 1, kTileRows>(
+            queries, data, kTileTokens, dim * i / Sums::kTiles, dim * (i + 1) / Sums::kTiles,
+            ahead_[first + i], ahead_stride);
+      }
+      HWY_UNROLL(4)
+      for (int i = 0; i < Sums::kTiles; ++i) {
+        if (first + i >= end) break;
+        Tile<kRows> tile = sums.Get(i);
+        if (biases)
+          tile.ScaleAndShift(keys_[first + i].Scales(), biases + first + i, kSegmentTiles);
+        tile.Store(scores + (first + i) * kTileTokens, kScoreStride);
+      }
+    }
+  }
+
+  template <int kRows, typename T>
+  HWY_NOINLINE void SumRun(const float* weights, Range run, float* partials) const {
+    using Sums = WideTile<kRows>;
+    const int64_t dim = PaddedValueDim(layer_);
+    const int64_t stride = PartialFloats(layer_);
+    const int64_t ahead_stride = hwy::DivCeil(2 * half_tile_bytes_, dim);
+    for (int64_t first = 0; first < dim; first += Sums::kTiles * kTileWidth) {
+      Sums sums;
+      int64_t columns[Sums::kTiles];  // Those past the end repeat the last.
+      HWY_UNROLL(4)
+      for (int i = 0; i < Sums::kTiles; ++i) {
+        columns[i] = std::min(first + i * kTileWidth, dim - kTileWidth);
+        sums.Set(i, Tile<kRows>(partials + columns[i], stride));
+      }
+      for (int64_t tile = run.first_tile(); tile < run.end_tile(); ++tile) {
+        const int64_t start = tile * kTileTokens;
+        const Range own = run.InTile(tile);
+        typename Sums::Pointers data;
+        HWY_UNROLL(4)
+        for (int i = 0; i < Sums::kTiles; ++i)
+          data[i] = values_[tile].data + columns[i] * sizeof(T);
+        sums.template Accumulate<T, kScoreStride, 1>(
+            weights + start, data, dim, own.first - start, own.end - start,
+            ahead_[kSegmentTiles + tile] + (first >> 1) * ahead_stride, ahead_stride);
+      }
+      HWY_UNROLL(4)
+      for (int i = 0; i < Sums::kTiles; ++i) sums.Get(i).Store(partials + columns[i], stride);
+    }
   }
 
   const PagedLayer& layer_;
-  std::byte* unpacked_;
-  const float* turns_ = nullptr;  // [key_dim][tile]
-  int64_t first_tile_;
-  int64_t tiles_;
-  int64_t holes_ = 0;
-  // In the order in which they are read: every tile's keys, then every tile's values.
-  Elements reads_[kSegmentTiles * 2 + kTilesAhead];
+  int32_t start_;
+  Range runs_[kSegmentTiles];  // Of neighbouring tiles in one form. Holes lie between them.
+  size_t run_count_ = 0;
+  Elements keys_[kSegmentTiles];
+  Elements values_[kSegmentTiles];
+  int64_t half_tile_bytes_ = 0;
+  const std::byte* ahead_[2 * kSegmentTiles];  // [keys, then values][tile]
 };
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

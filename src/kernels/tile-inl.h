@@ -59,6 +59,16 @@ HWY_INLINE int64_t InterleavedIndex(int64_t row, int64_t steps) {
   return row / kTileRows * kTileRows * steps + row % kTileRows;
 }
 
+// The same, for any `first`.
+template <typename Body>
+HWY_INLINE void ForEachTileFrom(int64_t first, int64_t end, const Body& body) {
+  while (first < end) {
+    const int64_t stop = std::min(end, (first / kTileRows + 1) * kTileRows);
+    ForEachTile(first, stop, body);
+    first = stop;
+  }
+}
+
 template <int kBytes>
 HWY_INLINE void PrefetchBytes(const void* start) {
   HWY_UNROLL(16)
@@ -90,6 +100,8 @@ class Tile {
       hn::StoreU(sums_[i], kFloats, to + i / kVectors * row_stride + i % kVectors * kLanes);
     }
   }
+
+  HWY_INLINE Floats& operator[](int index) { return sums_[index]; }  // [row][vector]
 
   // tile[row][i] *= factors[i].
   HWY_INLINE void Scale(const TileRow& factors) {

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/attention.h"
+#include "kernels/sharing.h"
 #include "llama/tensors.h"
 
 namespace kvkeep {
@@ -35,6 +36,7 @@ void Operations::BeginStep(std::span<const StepSequence> step) {
     }
     rows_ += std::ssize(sequence.tokens);
   }
+  for (auto& group : sequences_) kernels::GroupSharers(group, info_.layout.block_tokens());
 }
 
 Result<Operation> Operations::For(const ggml_tensor* node) {

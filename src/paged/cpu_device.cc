@@ -9,6 +9,7 @@
 #include "kernels/buffer.h"
 #include "kernels/kv_constants.h"
 #include "kernels/numerics.h"
+#include "kernels/sharing.h"
 #include "paged/float_rows.h"
 #include "paged/page_device.h"
 #include "paged/thread_team.h"
@@ -85,6 +86,7 @@ class CpuDevice::Step final : public DeviceStep {
       rows += tokens;
       longest_ = std::max(longest_, sequence.first_position + tokens);
     }
+    for (auto& group : sequences_) kernels::GroupSharers(group, device.layout_.block_tokens());
   }
 
   ~Step() override { device_.LeaveWorkspace(std::move(workspace_)); }

@@ -8,6 +8,8 @@
 #include "kernels/attention_plan.h"
 #include "kernels/buffer.h"
 #include "kernels/paged_model.h"
+#include "kernels/run_team.h"
+#include "kernels/sharing.h"
 #include "kernels/support.h"
 
 namespace kvkeep::kernels {
@@ -206,6 +208,50 @@ TEST(Attention, StoresOnlyFiniteValues) {
   model.keys = model.values = {1e9F, -INFINITY, 65520, NAN, 1.5F};
   ForEachTarget(
       [&] { EXPECT_EQ(model.Run({{0, 1}}), (std::vector<float>{65504, -65504, 65504, 0, 1.5F})); });
+}
+
+// Sequences decode on a tree of pages: a trunk, two limbs, and a twig each, with a few outsiders.
+TEST(Attention, SequencesThatShareBlocksGetTheSameBitsInFewerTasks) {
+  constexpr int32_t kHeads = 10;
+  constexpr int64_t kDim = 32;
+  constexpr int64_t kBlockBytes = kDim * 16 * 2 * 4;
+  std::vector<hwy::float16_t> pool;
+  for (const float x : RandomFloats(400 * kBlockBytes / 2, 6)) pool.push_back(hwy::F16FromF32(x));
+  std::vector<std::vector<std::byte*>> tables(23);
+  std::vector<PagedSequence> sequences;
+  int32_t rows = 0;
+  for (int32_t i = 0; i < std::ssize(tables); ++i) {
+    for (int32_t block = 0; block < 60 + i; ++block) {
+      const int32_t branch = i % 11 == 5 || block >= 52 ? 3 + i : block >= 20 ? 1 + i % 2 : 0;
+      tables[i].push_back(reinterpret_cast<std::byte*>(pool.data()) +
+                          (block + 12 * branch) * kBlockBytes);
+    }
+    const int32_t tokens = i == 7 ? 3 : 1;
+    sequences.push_back({tables[i], i == 9 ? 700 : 945 + 16 * i, tokens, rows});
+    rows += tokens;
+  }
+  const std::vector<float> queries = RandomFloats(rows * kDim * kHeads, 7);
+  const PagedLayer layer{16, 0, 2, kDim, kDim};
+  const Buffer scratch(AttentionScratchBytes(layer, kHeads, 2000, 5));
+  const auto run = [&](std::span<const PagedSequence> step, int32_t threads) {
+    std::vector<float> outputs(queries.size());
+    const Attention attention{.layer = layer,
+                              .heads = kHeads,
+                              .sequences = step,
+                              .queries = {queries.data(), kHeads * kDim, kDim},
+                              .outputs = {outputs.data(), kHeads * kDim, kDim}};
+    RunTeam(threads, [&](Worker worker) { Attend(attention, scratch.bytes(), worker); });
+    Team team;
+    return std::pair(outputs, AttentionPlan(attention, scratch.bytes(), {team, 0, 1}).tasks());
+  };
+  std::vector<PagedSequence> grouped = sequences;
+  GroupSharers(grouped, 16);
+  ForEachTarget([&] {
+    const auto [expected, tasks] = run(sequences, 1);
+    for (const int32_t threads : {1, 5})
+      EXPECT_TRUE(SameBits(run(grouped, threads).first, expected));
+    EXPECT_LE(run(grouped, 1).second, tasks / 3);
+  });
 }
 
 TEST(AttentionPlan, SplitsOneLongDecodeAmongAllThreadsButNotABatchOfThem) {
