@@ -17,6 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Cuda.cmake)
 
 # Each folder depends only on folders that come before it.
 add_subdirectory(src/base)
@@ -25,6 +26,9 @@ add_subdirectory(src/layout)
 add_subdirectory(src/plan)
 add_subdirectory(src/cache)
 add_subdirectory(src/kernels)
+if(KVKEEP_HAS_CUDA)
+  add_subdirectory(src/cuda)
+endif()
 add_subdirectory(src/schedule)
 add_subdirectory(src/tiers)
 add_subdirectory(src/engine)

@@ -1,0 +1,73 @@
+// Owners of the CUDA runtime's resources, and the GPU that they belong to.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <type_traits>
+
+namespace kvkeep::cuda {
+
+template <auto kRelease>
+struct Release {
+  void operator()(auto* resource) const { kRelease(resource); }
+};
+
+using DeviceBytes = std::unique_ptr<std::byte, Release<cudaFree>>;
+using PinnedBytes = std::unique_ptr<std::byte, Release<cudaFreeHost>>;
+using OwnedStream =
+    std::unique_ptr<std::remove_pointer_t<cudaStream_t>, Release<cudaStreamDestroy>>;
+using Event = std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Release<cudaEventDestroy>>;
+using MemoryPool =
+    std::unique_ptr<std::remove_pointer_t<cudaMemPool_t>, Release<cudaMemPoolDestroy>>;
+
+// A failure that is handled here must not be reported again, to whoever next asks for the last one.
+inline cudaError_t Handled(cudaError_t result) {
+  if (result != cudaSuccess) cudaGetLastError();
+  return result;
+}
+
+// One GPU, and the first fault of the work on a pool's pages there. Most of that is started by
+// calls that cannot fail, so its faults are kept here for the next call that can. Thread-safe.
+class Gpu {
+ public:
+  // Makes the GPU the thread's current one, while it lives.
+  class Scope {
+   public:
+    explicit Scope(Gpu& gpu);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    int device_;
+    int previous_ = 0;
+  };
+
+  explicit Gpu(int device) : device_(device) {}
+
+  int device() const { return device_; }
+  cudaError_t fault() const { return fault_; }
+
+  // Notes a call's result. Returns whether all has gone well so far.
+  bool Check(cudaError_t result);
+
+  // These are null for lack of memory, which is no fault. They need a Scope.
+  static DeviceBytes Allocate(int64_t bytes);
+  static PinnedBytes AllocatePinned(int64_t bytes);
+
+  // So do these. The stream runs beside every other, the default stream too.
+  OwnedStream MakeStream();
+  Event MakeEvent();
+  // It keeps what is freed, for the next step.
+  MemoryPool MakePool();
+
+ private:
+  const int device_;
+  std::atomic<cudaError_t> fault_ = cudaSuccess;
+};
+
+}  // namespace kvkeep::cuda
