@@ -47,6 +47,7 @@ if(KVKEEP_BUILD_PROGRAM)
   add_subdirectory(src/bench)
   add_subdirectory(src/quality)
   add_subdirectory(src/replay)
+  add_subdirectory(src/lint)
   add_subdirectory(src/cli)
 endif()
 

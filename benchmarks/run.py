@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import kv_quality
+import prefixes
 import pressure
 import serving
 import tiering
@@ -19,6 +20,8 @@ SCENARIOS = {
         serving.shared,
         serving.waste,
         serving.memory,
+        prefixes.warm,
+        prefixes.prepare,
         tiering.disk,
         tiering.cliff,
         tiering.restart,

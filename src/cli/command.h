@@ -78,6 +78,7 @@ inline constexpr const char* kModelHelp =
 Command ServeCommand();
 Command PullCommand();
 Command PlanCommand();
+Command LintCommand();
 Command BenchCommand();
 Command GateCommand();
 Command QualityCommand();

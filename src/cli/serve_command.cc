@@ -17,6 +17,7 @@
 #include "kernels/numerics.h"
 #include "kvkeep/engine.h"
 #include "llama/model.h"
+#include "server/cache_warm.h"
 #include "server/http_server.h"
 #include "server/request_log.h"
 #include "server/request_metrics.h"
@@ -104,7 +105,7 @@ std::unique_ptr<ResponseCache> MakeResponseCache(const ServeFlags& flags) {
 
 // Returns after a drain, when the tiers have been flushed.
 Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& listener,
-           const RequestLog* log, LoadedModel loaded) {
+           const RequestLog* log, WarmFile warm, LoadedModel loaded) {
   const Vocabulary& vocabulary = loaded.model->vocabulary();
   const PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
   if (const Status ready = prompts.PrepareChat(); !ready) {
@@ -127,6 +128,7 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
   // The engine's last calls reach all of the above, so it must go before them.
   const std::unique_ptr<Engine> engine = std::move(loaded.engine);
 
+  if (Status warming = StartWarming(model, std::move(warm)); !warming) return warming;
   HttpServer& server = *listener.server;
   server.DrainOnSignals();
   if (Status listening = server.Listen(MakeService(model)); !listening) return listening;
@@ -148,6 +150,8 @@ Status Serve(const ServeFlags& flags) {
   // These come first, so that their faults are reported before a long download.
   const Result<ChatOptions> chat = LoadChatOptions(flags.chat);
   if (!chat) return Fail(chat.error());
+  Result<WarmFile> warm = flags.warm_file.empty() ? WarmFile() : ReadWarmFile(flags.warm_file);
+  if (!warm) return Fail(warm.error());
   const Result<Listener> listener =
       Bind(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
   if (!listener) return Fail(listener.error());
@@ -165,7 +169,7 @@ Status Serve(const ServeFlags& flags) {
   }
   return Load(flags, std::move(options)).and_then([&](LoadedModel loaded) {
     LogCapacity(flags, loaded);
-    return Run(flags, *chat, *listener, log->get(), std::move(loaded));
+    return Run(flags, *chat, *listener, log->get(), std::move(*warm), std::move(loaded));
   });
 }
 

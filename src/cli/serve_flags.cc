@@ -19,6 +19,8 @@ std::vector<Argument> OperatingArguments(ServeFlags& flags) {
       {"--response-cache", ByteSizeValue{&flags.response_cache_bytes},
        "Memory for whole replies to deterministic requests (default: off)"},
       {"--response-cache-ttl", DurationValue{&flags.response_cache_ttl}, "How long they are kept"},
+      {"--warm", &flags.warm_file,
+       "A file of request bodies whose prompts are computed, in the background, at the start"},
       {"--request-log", &flags.request_log,
        "A file that gets a line of JSON, with no text, for each request"},
       {"--max-step-time", DurationValue{&flags.max_step_time},

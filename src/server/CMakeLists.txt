@@ -16,6 +16,7 @@ kvkeep_library(server
           generation.cc metrics.cc openai_reply.cc openai_request.cc reply_writer.cc request_log.cc
           request_metrics.cc response_cache.cc routes.cc tokenize.cc unsupported_parameters.cc
           text_prompts.cc word_memos.cc
+          cache_explain.cc cache_warm.cc prompt_map.cc request_file.cc request_prompts.cc
   PUBLIC kvkeep_chat kvkeep_engine kvkeep_http prometheus-cpp::core
   PRIVATE kvkeep_page spdlog::spdlog)
 target_sources(kvkeep_server PRIVATE

@@ -14,6 +14,8 @@ Status ServeMessages(const ServedModel& model, const Call& call, const Field& bo
 Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body);
 Status ServeTokenize(const ServedModel& model, const Call& call, const Field& body);
 
+Status ServeExplain(const ServedModel& model, const Call& call, const Field& body);
+Status ServeWarm(const ServedModel& model, const Call& call, const Field& body);
 Status ServeEraseCache(const ServedModel& model, const Call& call);
 Status ServeResetPrefixCache(const ServedModel& model, const Call& call);
 

@@ -7,6 +7,8 @@
 #include <random>
 #include <utility>
 
+#include "server/request_record.h"
+
 namespace kvkeep {
 namespace {
 
@@ -149,6 +151,20 @@ HttpResponse ErrorResponse(const Error& error) {
 }
 
 double FiniteLogprob(float logprob) { return logprob > -9999 ? logprob : -9999; }
+
+HttpResponse FailureResponse(const Outcome& outcome) {
+  const std::string_view code = NameOf(outcome.reason);
+  switch (outcome.reason) {
+    case FinishReason::kQueueFull:
+      return ErrorResponse(429, "The server is overloaded: its queue is full.", {}, code);
+    case FinishReason::kQueueTimeout:
+      return ErrorResponse(429, "The server is overloaded: the request waited too long.", {}, code);
+    case FinishReason::kFailed:
+      return ErrorResponse(500, "The model failed: " + outcome.error);
+    default:
+      return ErrorResponse(503, "The server is stopping.");
+  }
+}
 
 std::string RandomId(std::string_view prefix) {
   thread_local std::random_device device;

@@ -20,6 +20,8 @@ HttpResponse JsonResponse(const Json& body);
 HttpResponse ErrorResponse(int status, std::string_view message, std::string_view param = {},
                            std::string_view code = {});
 HttpResponse ErrorResponse(const Error& error);
+// For a request that was not completed.
+HttpResponse FailureResponse(const Outcome& outcome);
 
 std::string RandomId(std::string_view prefix);
 

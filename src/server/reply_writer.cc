@@ -18,20 +18,6 @@ HttpHeaders HeadersFor(CacheUse use) {
   return {{"X-Response-Cache", use == CacheUse::kHit ? "hit" : "miss"}};
 }
 
-HttpResponse FailureResponse(const Outcome& outcome) {
-  const std::string_view code = NameOf(outcome.reason);
-  switch (outcome.reason) {
-    case FinishReason::kQueueFull:
-      return ErrorResponse(429, "The server is overloaded: its queue is full.", {}, code);
-    case FinishReason::kQueueTimeout:
-      return ErrorResponse(429, "The server is overloaded: the request waited too long.", {}, code);
-    case FinishReason::kFailed:
-      return ErrorResponse(500, "The model failed: " + outcome.error);
-    default:
-      return ErrorResponse(503, "The server is stopping.");
-  }
-}
-
 }  // namespace
 
 ReplyWriter::ReplyWriter(const ServedModel& model, const GenerationRequest& request,

@@ -76,6 +76,8 @@ HttpService MakeService(const ServedModel& model) {
               PostAsAnthropic("/v1/messages", ServeMessages, model),
               PostAsAnthropic("/v1/messages/count_tokens", ServeCountTokens, model),
               Post("/tokenize", ServeTokenize, model),
+              Post("/v1/cache/explain", ServeExplain, model),
+              Post("/v1/cache/warm", ServeWarm, model),
               GuardedRoute("DELETE", "/v1/cache", Route::Thread::kWorker, model.tenants,
                            Access::kTenant, std::bind_front(ServeEraseCache, std::cref(model))),
               GuardedRoute("POST", "/reset_prefix_cache", Route::Thread::kWorker, model.tenants,

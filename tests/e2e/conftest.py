@@ -1,10 +1,12 @@
 import contextlib
+import json
 import os
 from pathlib import Path
 
 import gguf
 import make_models
 import pytest
+from agent_logs import TOOL_TEMPLATE
 from harness import Server
 
 
@@ -31,6 +33,14 @@ def key_file(tmp_path_factory):
 
 
 @pytest.fixture
+def two_tenants(tmp_path):
+    """The flags for tenants a and b, whose keys are their names."""
+    tenants = [{"name": name, "api_key": name} for name in "ab"]
+    (tmp_path / "two.json").write_text(json.dumps({"tenants": tenants}))
+    return "--tenants", tmp_path / "two.json"
+
+
+@pytest.fixture
 def serve():
     """Starts servers that last for one test."""
     with contextlib.ExitStack() as servers:
@@ -41,6 +51,12 @@ def serve():
 def server():
     """Shared between tests, so its cache and counters start in no particular state."""
     with Server() as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def tool_server():
+    with Server(*TOOL_TEMPLATE) as shared:
         yield shared
 
 

@@ -1,0 +1,84 @@
+// kvkeep lint
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <iostream>
+#include <memory>
+
+#include "cli/chat_flags.h"
+#include "cli/command.h"
+#include "cli/pull.h"
+#include "kvkeep/layout.h"
+#include "lint/lint.h"
+#include "llama/vocabulary_file.h"
+#include "report/text.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr int64_t kMaxLintedBytes = int64_t{1} << 30;
+
+struct LintFlags {
+  std::string requests;
+  std::string model;
+  ChatFlags chat;
+  int32_t block_tokens = kDefaultBlockTokens;
+  double min_hit_rate = 0;
+  bool json = false;
+};
+
+Status ReportLint(const LintFlags& flags, const lint::Results& results) {
+  if (const auto& skipped = results.first_skipped) {
+    const std::string cause =
+        report::Printable(AtLine(flags.requests, skipped->line, skipped->error).message);
+    if (results.requests == 0) {
+      return Fail(ErrorCode::kInvalidArgument, "the server would refuse every request. " + cause);
+    }
+    spdlog::warn("Skipped what the server would refuse, first at {}", cause);
+  }
+  std::cout << (flags.json ? lint::ToJson(results) : lint::RenderText(results));
+  if (!std::cout.flush()) return Fail(ErrorCode::kIo, "cannot write to standard output");
+  if (results.as_sent.hit_rate() >= flags.min_hit_rate) return {};
+  return Fail(ErrorCode::kInvalidArgument,
+              fmt::format("the hit rate of {:.4f} is below --min-hit-rate {}",
+                          results.as_sent.hit_rate(), flags.min_hit_rate));
+}
+
+Status LintFile(const LintFlags& flags) {
+  if (flags.model.empty()) {
+    return Fail(ErrorCode::kInvalidArgument,
+                "--model is required: prompts depend on its tokenizer and chat template");
+  }
+  // These come first, so that their faults are reported before a long download.
+  const Result<ChatOptions> chat = LoadChatOptions(flags.chat);
+  if (!chat) return Fail(chat.error());
+  const auto log = ReadRequestFile(flags.requests, kMaxLintedBytes);
+  if (!log) return Fail(log.error());
+  const Result<VocabularyFile> model = PullModel(flags.model).and_then(LoadVocabulary);
+  if (!model) return Fail(model.error());
+  const PromptBuilder prompts(model->vocabulary, model->trained_context, *chat);
+  return lint::Lint(*log, prompts, flags.block_tokens).and_then([&](const lint::Results& results) {
+    return ReportLint(flags, results);
+  });
+}
+
+}  // namespace
+
+Command LintCommand() {
+  const auto flags = std::make_shared<LintFlags>();
+  return {.name = "lint",
+          .help = "Find where a log of requests wastes the cache",
+          .arguments =
+              Concatenate({{{"REQUESTS", &flags->requests,
+                             "A file of OpenAI-style request bodies, one on each line"},
+                            {"--model", &flags->model, kModelHelp},
+                            {"--block-size", IntegerValue{&flags->block_tokens, 1, 4096},
+                             "Tokens in a KV block of the server"},
+                            {"--min-hit-rate", NumberValue{&flags->min_hit_rate, 0, 1},
+                             "Fail if a smaller share of prompt tokens would hit, from 0 to 1"},
+                            {"--json", &flags->json, "Print JSON instead of text"}},
+                           ChatArguments(flags->chat)}),
+          .run = [flags] { return LintFile(*flags); }};
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,139 @@
+#include "server/cache_warm.h"
+
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "server/endpoints.h"
+#include "server/openai_reply.h"
+#include "server/request_prompts.h"
+#include "server/request_record.h"
+#include "server/word_memos.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr int64_t kMaxWarmFileBytes = int64_t{64} << 20;
+
+// Ends a request as soon as its prompt is computed.
+class PromptOnlyDecoder final : public Decoder {
+ public:
+  explicit PromptOnlyDecoder(std::function<void(const Outcome&)> done) : done_(std::move(done)) {}
+
+  Choice Next(std::span<const float> /*logits*/) override { return {.stop = true}; }
+  void Finish(const Outcome& outcome) override { done_(outcome); }
+
+ private:
+  std::function<void(const Outcome&)> done_;
+};
+
+// It still lacks a decoder.
+Result<Request> ReadWarmRequest(const ServedModel& model, const std::string& tenant,
+                                const Field& body) {
+  const EngineOptions& options = model.engine.options();
+  if (!options.enable_prefix_caching) {
+    return Fail(ErrorCode::kInvalidArgument, "Nothing can be warmed: prefix caching is off.");
+  }
+  Result<GenerationRequest> read = ReadOnePrompt(body, PromptsFor(model, tenant, body));
+  if (!read) return Fail(read.error());
+  return Request{.prompt = std::move(read->prompts.front()),
+                 .max_tokens = 1,
+                 .priority = options.admission.enable_priorities ? std::max(read->priority, 1) : 0,
+                 .tenant = tenant,
+                 .cache_salt = read->cache_salt,
+                 .retention = read->retention};
+}
+
+std::string ReadWarmTenant(const Tenants& tenants, const Field& field) {
+  const std::vector<Tenant>& all = tenants.all();
+  if (all.size() > 1) field.Required();
+  std::string name = field.String().value_or(all.front().name);
+  if (std::ranges::count(all, name, &Tenant::name) == 0) field.Reject("is not a tenant's name");
+  return name;
+}
+
+// One request at a time, so that a long file neither fills the queue nor times out in it.
+struct WarmingRun {
+  Engine& engine;
+  std::filesystem::path path;
+  std::deque<std::pair<int64_t, Request>> waiting;  // With their lines.
+  int64_t prompts = 0;
+  int64_t tokens = 0;
+  int64_t retained_tokens = 0;
+
+  void Warn(int64_t line, std::string_view cause) const {
+    spdlog::warn("{}, line {}, was not warmed: {}", path.string(), line, cause);
+  }
+};
+
+void WarmNext(const std::shared_ptr<WarmingRun>& run) {
+  while (!run->waiting.empty()) {
+    const int64_t line = run->waiting.front().first;
+    Request request = std::move(run->waiting.front().second);
+    run->waiting.pop_front();
+    request.decoder = std::make_unique<PromptOnlyDecoder>([run, line](const Outcome& outcome) {
+      if (outcome.reason == FinishReason::kCancelled) return;  // The server is stopping.
+      if (IsComplete(outcome.reason)) {
+        ++run->prompts;
+        run->tokens += outcome.prompt_tokens;
+        run->retained_tokens += outcome.retained_tokens;
+      } else {
+        run->Warn(line, NameOf(outcome.reason));
+      }
+      WarmNext(run);
+    });
+    const Result<RequestId> id = run->engine.Submit(std::move(request));
+    if (id) return;
+    run->Warn(line, id.error().message);
+  }
+  spdlog::info("Warmed from {}: prompts: {}; tokens: {}; retained tokens: {}", run->path.string(),
+               run->prompts, run->tokens, run->retained_tokens);
+}
+
+}  // namespace
+
+Status ServeWarm(const ServedModel& model, const Call& call, const Field& body) {
+  Result<Request> request = ReadWarmRequest(model, call.tenant.name, body);
+  if (!request) return Fail(request.error());
+  request->received_at = call.request.received_at;
+  request->decoder =
+      std::make_unique<PromptOnlyDecoder>([responder = call.responder](const Outcome& outcome) {
+        if (!IsComplete(outcome.reason)) return responder.Send(FailureResponse(outcome));
+        responder.Send(JsonResponse({{"object", "cache.warming"},
+                                     {"prompt_tokens", outcome.prompt_tokens},
+                                     {"cached_tokens", outcome.cached_tokens},
+                                     {"retained_tokens", outcome.retained_tokens}}));
+      });
+  return model.engine.Submit(std::move(*request)).map([&](RequestId id) {
+    call.responder.OnAbandoned([&engine = model.engine, id] { engine.Cancel(id); });
+  });
+}
+
+Result<WarmFile> ReadWarmFile(const std::filesystem::path& path) {
+  return ReadRequestFile(path, kMaxWarmFileBytes).map([&](std::vector<FiledRequest> requests) {
+    return WarmFile{path, std::move(requests)};
+  });
+}
+
+Status StartWarming(const ServedModel& model, WarmFile file) {
+  if (file.requests.empty()) return {};
+  const auto run = std::make_shared<WarmingRun>(WarmingRun{model.engine, std::move(file.path)});
+  for (const auto& [line, text] : file.requests) {
+    const Json document = ParseJson(text).value();
+    const Field body(document, "The request");
+    Result<Request> request =
+        ReadWarmRequest(model, ReadWarmTenant(model.tenants, body["tenant"]), body);
+    if (!request) return Fail(AtLine(run->path, line, request.error()));
+    run->waiting.emplace_back(line, std::move(*request));
+  }
+  WarmNext(run);
+  return {};
+}
+
+}  // namespace kvkeep

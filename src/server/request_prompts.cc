@@ -1,0 +1,49 @@
+#include "server/request_prompts.h"
+
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "server/anthropic_request.h"
+#include "server/chat_prompt.h"
+#include "server/openai_request.h"
+#include "server/text_prompts.h"
+
+namespace kvkeep {
+namespace {
+
+bool HasAnthropicsShape(const Field& body) {
+  const Field tools = body["tools"];
+  return body["system"].present() || body["thinking"].present() ||
+         (tools.ArraySize() > 0 && tools[size_t{0}]["input_schema"].present());
+}
+
+Result<std::vector<Token>> ReadEitherChat(const Field& body, const PromptBuilder& prompts,
+                                          CacheRetention& retention) {
+  if (!HasAnthropicsShape(body)) return ReadChatPrompt(body, prompts);
+  CacheMarks marks;
+  const Json variables = ReadAnthropicVariables(body, prompts, marks);
+  if (marks.time > retention.time) retention.time = marks.time;
+  return body.status().and_then([&] { return prompts.FromChat(variables, /*add_special=*/false); });
+}
+
+}  // namespace
+
+Result<GenerationRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts) {
+  const bool chat = body["messages"].present();
+  if (chat == body["prompt"].present()) body.Reject("must have either 'messages' or 'prompt'");
+  GenerationRequest request =
+      ReadGenerationRequest(body, /*default_max_tokens=*/1, /*max_beams=*/INT32_MAX);
+  const Status added = chat ? AddPrompt(ReadEitherChat(body, prompts, request.retention),
+                                        "messages", prompts, request)
+                            : AddTextPrompts(body, prompts, request);
+  return added.map([&] { return std::move(request); });
+}
+
+Result<GenerationRequest> ReadOnePrompt(const Field& body, const PromptBuilder& prompts) {
+  Result<GenerationRequest> request = ReadAnyRequest(body, prompts);
+  if (!request || request->prompts.size() == 1) return request;
+  return Fail(ErrorCode::kInvalidArgument, "'prompt' must be one prompt here, not a batch.",
+              "prompt");
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,128 @@
+"""POST /v1/cache/explain, and the metrics of missed tokens."""
+
+import pytest
+from agent_logs import RULES, as_anthropic, chat, clock, prose, tool
+from harness import BLOCK, CHAT, COMPLETIONS, COMPUTED, cached, pool, tokens, user
+
+EXPLAIN = "/v1/cache/explain"
+
+
+def misses(explanation):
+    return [(miss["reason"], miss["tokens"]) for miss in explanation["misses"]]
+
+
+def test_a_timestamp_stops_the_hit_and_is_named(serve):
+    server = serve()
+    before, after = f"é {prose('before', 70)}\n", f"\n{prose('after', 70)}"
+    first, second = (chat(before + clock(minute) + after, "Hello") for minute in (10, 25))
+    server.chat(first["messages"], 1)
+    computed = server.metrics()[COMPUTED]
+    explanation = server.post(EXPLAIN, **second)
+    assert server.metrics()[COMPUTED] == computed
+
+    old, new = (server.post("/tokenize", **body)["tokens"] for body in (first, second))
+    differs = next(i for i, token in enumerate(old) if token != new[i])
+    assert min(differs, len(new) - differs) > 2000
+    hit = differs // BLOCK * BLOCK
+    character = len(before) + clock(25).index("25")
+    (miss,) = explanation["misses"]
+    assert miss["diverged_at"].pop("text").startswith("25:07.\n")
+    assert miss == {
+        "reason": "diverged",
+        "first_token": hit,
+        "tokens": len(new) - hit,
+        "diverged_at": {
+            "token": differs,
+            "message": 0,
+            "field": "messages[0].content",
+            "character": character,
+        },
+    }
+    assert (
+        f"token {differs}, in messages[0].content at character {character}."
+        in explanation["summary"]
+    )
+    assert explanation["cached_tokens"] == cached(server.chat(second["messages"], 1)) == hit
+    metrics = server.metrics()
+    assert metrics["kvkeep_missed_tokens_total/diverged"] == len(new) - hit
+    assert metrics["kvkeep_missed_tokens_total/never_seen"] == len(old)
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "place"),
+    [
+        ({"prompt": f"{RULES} 1"}, {"prompt": f"{RULES} ?"}, (None, "prompt", len(RULES) + 1)),
+        (chat(RULES, "1"), chat(RULES, "user"), (1, "messages[1].content", 0)),
+        (chat(RULES, "A", "A", "A"), chat(RULES, "A", "A", "AB"), (3, "messages[3].content", 1)),
+        (chat(RULES, "AB"), chat(RULES, "A"), (1, "messages[1].content", 1)),
+        (
+            chat(RULES, parts("A", "BC")),
+            chat(RULES, parts("A", "BD")),
+            (1, "messages[1].content[1].text", 1),
+        ),
+        (
+            chat(RULES, "A", "B"),
+            {"messages": chat(RULES, "A")["messages"] + user("B")},
+            (2, "messages[2].content", None),
+        ),
+        (chat(RULES, "A", "B", "C"), chat(RULES, "A", "B"), (None, None, None)),
+        (
+            chat(RULES, "A", tools=[tool(0), tool(1), tool(2)]),
+            chat(RULES, "A", tools=[tool(0), tool(2), tool(1)]),
+            (None, "tools[1]", None),
+        ),
+        (
+            chat(f"{RULES} 1", "A"),
+            as_anthropic(chat(f"{RULES} ?", "A")),
+            (None, "system[0].text", len(RULES) + 1),
+        ),
+    ],
+)
+def test_a_divergence_is_traced_to_its_field(tool_server, request, old, new, place):
+    salt = {"cache_salt": request.node.name}
+    tool_server.post(COMPLETIONS if "prompt" in old else CHAT, **old | salt, max_tokens=1)
+    found = tool_server.post(EXPLAIN, **new | salt)["misses"][0]["diverged_at"]
+    assert (found["message"], found["field"], found["character"]) == place
+
+
+def test_another_tenants_prompt_was_never_seen(serve, two_tenants):
+    server = serve(*two_tenants)
+    sender, other = server.as_caller("a"), server.as_caller("b")
+    unsent = other.post(EXPLAIN, prompt=tokens(1, 100))
+    sender.complete(tokens(1, 100), 1)
+    assert other.post(EXPLAIN, prompt=tokens(1, 100)) == unsent
+    assert misses(unsent) == [("never_seen", 100)]
+    assert misses(sender.post(EXPLAIN, prompt=tokens(1, 100))) == [("partial_block", 4)]
+    server.refusal(EXPLAIN, {"prompt": "a"}, 401)
+
+
+@pytest.mark.parametrize(
+    ("flags", "tiers", "lost"),
+    [
+        ((), {"pool": 512}, [("evicted", 480), ("partial_block", 9)]),
+        (("--ram-cache", "8MiB"), {"pool": 512, "ram": 480}, [("partial_block", 9)]),
+    ],
+)
+def test_what_left_the_pool_is_in_a_tier_or_evicted(serve, flags, tiers, lost):
+    server = serve(*pool(1024), "--eviction-policy", "lru", *flags)
+    server.complete(tokens(1, 1001), 1)
+    server.complete(tokens(2, 512), 1)
+    explanation = server.post(EXPLAIN, prompt=tokens(1, 1001))
+    assert (explanation["cached_tokens_by_tier"], misses(explanation)) == (tiers, lost)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({}, "either 'messages' or 'prompt'"),
+        ({"prompt": "a", "messages": user("a")}, "either 'messages' or 'prompt'"),
+        ({"prompt": ["a", "b"]}, "not a batch"),
+        ({"prompt": tokens(1, 9000)}, "maximum context length"),
+    ],
+)
+def test_a_body_that_is_not_one_prompt_is_refused(server, body, cause):
+    assert cause in server.refusal(EXPLAIN, body)["message"]
