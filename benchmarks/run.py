@@ -17,6 +17,7 @@ SCENARIOS = {
     scenario.__name__: scenario
     for scenario in [
         serving.speed,
+        serving.kv_types,
         serving.shared,
         serving.waste,
         serving.memory,

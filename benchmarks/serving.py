@@ -51,6 +51,23 @@ def speed(setting: Setting) -> None:
     print_table("Tokens a second", columns, rows)
 
 
+def kv_types(setting: Setting) -> None:
+    """Decode after 8,000 tokens with each KV type. The servers take turns, best of five."""
+    with contextlib.ExitStack() as stack:
+        servers = {
+            name: stack.enter_context(setting.kvkeep(CONTEXT_TOKENS, "--kv-cache-dtype", name))
+            for name in ("f16", "fp8", "int8", "int4")
+        }
+        runs: dict[str, list[list[float]]] = {name: [] for name in servers}
+        for _ in range(5):
+            for name, server in servers.items():
+                time.sleep(0.5)
+                runs[name].append(_speeds(server, "long", 8000))
+    decode = {name: max(decode for _, decode in found) for name, found in runs.items()}
+    rows = [[name, runs[name][0][0], rate, rate / decode["f16"]] for name, rate in decode.items()]
+    print_table("Tokens a second", ["Prefill of 8,000", "Decode after 8,000", "Over f16"], rows)
+
+
 def _crowd(server: Server) -> list[object]:
     def ask(user: int) -> tuple[float, int]:
         reply = server.complete(prompt("prefix", 2048) + prompt(f"user {user}", 32), 32)
