@@ -7,6 +7,7 @@ dependencies:
   - gxx=14.4.0
   - cmake=4.4.4
   - ninja=1.13.2
+  - patchelf=0.19.2
   - clang-tools=22.1.0
   - clang-22=22.1.5 # For the compiler headers that clang-tidy needs.
   # Libraries

@@ -1,0 +1,73 @@
+"""Every tier at once, with cancels, and a Valkey that is killed and restarted.
+
+KVKEEP_SOAK_SECONDS sets the length. Memory is checked only in runs of five minutes or more.
+"""
+
+import collections
+import os
+import random
+import re
+import time
+from pathlib import Path
+
+from harness import COMPLETIONS, GREEDY, HELD, pool, tier, together, tokens
+from valkey import Valkey
+
+SECONDS = float(os.environ.get("KVKEEP_SOAK_SECONDS", 4))
+CLIENTS = 6
+DOCUMENTS = 60  # Of 400 tokens: more than the pool, RAM and disk hold together.
+ROUNDS = 20  # In each, Valkey is up for a while, and then down.
+
+
+def resident_mib(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
+
+
+def ask(server, cold, generator):
+    document = int(DOCUMENTS * generator.random() ** 2)
+    prompt = tokens(document, 400) + tokens(generator.random(), generator.randrange(1, 200))
+    if generator.random() < 0.8:
+        server.ask_like(cold, prompt)
+        return "answered"
+    call = server.send(COMPLETIONS, GREEDY | {"prompt": prompt, "max_tokens": 300, "stream": True})
+    time.sleep(generator.random() / 20)
+    call.close()
+    return "cancelled"
+
+
+def test_no_answer_is_wrong_and_no_request_fails(serve, cold, key_file, tmp_path):
+    with Valkey("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru") as valkey:
+        flags = [*pool(2048), "--ram-cache", "2MiB", "--cache-key-file", key_file]
+        flags += ["--disk-cache", tmp_path / "cache", "--disk-cache-size", "8MiB"]
+        server = serve(*flags, "--remote-cache", valkey.url)
+        end = time.monotonic() + SECONDS
+        outcomes = collections.Counter()
+        resident = []
+
+        def use(client):
+            generator = random.Random(client)
+            while time.monotonic() < end:
+                outcomes[client, ask(server, cold, generator)] += 1
+                time.sleep(generator.random() * min(SECONDS / 200, 3))
+
+        def disturb(_):
+            rounds = min(ROUNDS, max(int(SECONDS / 4), 1))
+            for _ in range(rounds):
+                time.sleep(0.6 * SECONDS / rounds)
+                valkey.kill()
+                time.sleep(0.2 * SECONDS / rounds)
+                valkey.restart()
+                time.sleep(0.2 * SECONDS / rounds)
+                resident.append(round(resident_mib(server), 1))
+
+        together(lambda job: (disturb if job == CLIENTS else use)(job), range(CLIENTS + 1))
+        metrics = server.wait_until_idle()
+        hits = {name: metrics[tier("hits_total", name)] for name in ("ram", "disk", "remote")}
+        cancelled = sum(count for (_, kind), count in outcomes.items() if kind == "cancelled")
+        print(f"{outcomes.total()} requests, {cancelled} cancelled; hits {hits}; MiB {resident}")
+        assert metrics[HELD] == 0
+        assert all(outcomes[client, "answered"] for client in range(CLIENTS))
+        if SECONDS >= 300:
+            assert all(hits.values())
+            assert max(resident[ROUNDS // 2 :]) < 1.05 * max(resident[: ROUNDS // 2])
