@@ -1,6 +1,6 @@
 // The kernels' speed, beside this machine's memory bandwidth and FP32 peak on the same threads.
 // Each benchmark reports `bytes_per_second`, `flops_per_second` or both. Beside Google Benchmark's
-// flags it takes --threads=N; the default is every core.
+// flags it takes --threads=N, whose default is every core, and --instruction-set=NAME.
 #include <benchmark/benchmark.h>
 
 #include <algorithm>
@@ -9,7 +9,7 @@
 #include <numeric>
 #include <random>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "kernels/attention.h"
@@ -74,19 +74,25 @@ void Fp32Peak(benchmark::State& state) {
 }
 
 // The seven matrices of a SmolLM2-135M layer, as [rows, columns].
-constexpr int64_t kLayerMatrices[][2] = {{576, 576},  {192, 576},  {192, 576}, {576, 576},
-                                         {1536, 576}, {1536, 576}, {576, 1536}};
+using LayerMatrices = std::vector<std::pair<int64_t, int64_t>>;
+const LayerMatrices kSmolLayer = {{576, 576},  {192, 576},  {192, 576}, {576, 576},
+                                  {1536, 576}, {1536, 576}, {576, 1536}};
+// Of Qwen3-0.6B, whose rows are whole blocks of a K-quant.
+const LayerMatrices kQwenLayer = {{2048, 1024}, {1024, 1024}, {1024, 1024}, {1024, 2048},
+                                  {3072, 1024}, {3072, 1024}, {1024, 3072}};
+constexpr int64_t kWidestMatrix = 3072;
 
 // Takes `tokens` through layers of distinct weights. Few tokens pass through all of Memory().
-void Products(benchmark::State& state, WeightFormat format, int64_t tokens) {
-  const std::vector<float> inputs = RandomFloats(tokens * 1536);
-  const Buffer outputs(tokens * 1536 * sizeof(float));
-  const Buffer scratch(ProductScratchBytes(1536, threads));
+void Products(benchmark::State& state, const LayerMatrices& layer, WeightFormat format,
+              int64_t tokens) {
+  const std::vector<float> inputs = RandomFloats(tokens * kWidestMatrix);
+  const Buffer outputs(tokens * kWidestMatrix * sizeof(float));
+  const Buffer scratch(ProductScratchBytes(kWidestMatrix, threads));
   std::vector<Product> products;
   int64_t bytes = 0;
   double flops = 0;
   while (bytes < kMemoryBytes * 9 / 10 && flops < 1e10) {
-    for (const auto& [rows, columns] : kLayerMatrices) {
+    for (const auto& [rows, columns] : layer) {
       const WeightShape shape{format, rows, columns};
       products.push_back({{shape, &Memory()[bytes]},
                           tokens,
@@ -170,10 +176,22 @@ void AddBenchmarks() {
   for (const auto& [name, format] : {std::pair{"Q8_0", WeightFormat::kQ8_0},
                                      {"F16", WeightFormat::kF16},
                                      {"BF16", WeightFormat::kBF16}}) {
-    Add(std::string("DecodeProducts/") + name, Products, format, 1);
-    Add(std::string("PrefillProducts/") + name, Products, format, 512);
+    Add(std::string("DecodeProducts/") + name, Products, kSmolLayer, format, 1);
+    Add(std::string("PrefillProducts/") + name, Products, kSmolLayer, format, 512);
   }
-  Add("BatchProducts/Q8_0/tokens:16", Products, WeightFormat::kQ8_0, 16);
+  Add("BatchProducts/Q8_0/tokens:16", Products, kSmolLayer, WeightFormat::kQ8_0, 16);
+  for (const auto& [name, format] : {std::pair{"Q8_0", WeightFormat::kQ8_0},
+                                     {"Q4_0", WeightFormat::kQ4_0},
+                                     {"Q5_0", WeightFormat::kQ5_0},
+                                     {"MXFP4", WeightFormat::kMxfp4},
+                                     {"Q4_K", WeightFormat::kQ4_K},
+                                     {"Q5_K", WeightFormat::kQ5_K},
+                                     {"Q6_K", WeightFormat::kQ6_K}}) {
+    for (const int64_t tokens : {1, 16, 512}) {
+      Add(std::string("QwenProducts/") + name + "/tokens:" + std::to_string(tokens), Products,
+          kQwenLayer, format, tokens);
+    }
+  }
   Add("DecodeAttention/head:64/context:512", Attentions, AttentionCase{9, 3, 64, 512});
   Add("DecodeAttention/head:64/context:4096", Attentions, AttentionCase{9, 3, 64, 4096});
   Add("DecodeAttention/head:128/context:4096", Attentions, AttentionCase{16, 8, 128, 4096});
@@ -191,17 +209,25 @@ void AddBenchmarks() {
   Add("SharedAttention/head:64/sequences:32", Attentions, AttentionCase{9, 3, 64, 4096, 1, 32});
 }
 
+// Returns whether it is one of ours, with a good value.
+bool TakeFlag(const std::string& flag) {
+  const std::string value = flag.substr(flag.find('=') + 1);
+  if (flag.starts_with("--threads=")) {
+    threads = static_cast<int32_t>(std::strtol(value.c_str(), nullptr, 10));
+    return threads > 0;
+  }
+  if (!flag.starts_with("--instruction-set=")) return false;
+  UseTarget(value);
+  return TargetName() == value;
+}
+
 }  // namespace
 }  // namespace kvkeep::kernels
 
 int main(int argc, char** argv) {
   namespace kernels = kvkeep::kernels;
   benchmark::Initialize(&argc, argv);
-  constexpr std::string_view kThreadsFlag = "--threads=";
-  if (argc == 2 && std::string_view(argv[1]).starts_with(kThreadsFlag)) {
-    kernels::threads = std::strtol(argv[1] + kThreadsFlag.size(), nullptr, 10);
-    if (kernels::threads > 0) argc = 1;
-  }
+  argc = static_cast<int>(std::remove_if(argv + 1, argv + argc, kernels::TakeFlag) - argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   benchmark::AddCustomContext("instruction_set", std::string(kernels::TargetName()));
   benchmark::AddCustomContext("threads", std::to_string(kernels::threads));

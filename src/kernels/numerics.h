@@ -9,6 +9,8 @@ namespace kvkeep::kernels {
 
 // Raise this with any change to a kernel's output bits or to the layout of a page.
 inline constexpr int32_t kKernelVersion = 1;
+// Or this, if only products of 4-, 5- and 6-bit weights change. It counts for models that have any.
+inline constexpr int32_t kLowBitProductVersion = 1;
 
 // The instruction set that the kernels run on here, such as "AVX2".
 std::string_view TargetName();

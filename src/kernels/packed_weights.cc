@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "base/check.h"
+#include "kernels/low_bit_codec.h"
 #include "kernels/panel.h"
 
 namespace kvkeep::kernels {
@@ -60,6 +61,10 @@ struct Codec {
 template <typename T>
 constexpr Codec kFloatCodec{1, kPanelRows * sizeof(T), PackFloatRow<T>, UnpackFloatRow<T>};
 
+template <typename Slab>
+constexpr Codec kLowBitCodec{Slab::kBlocks * kInputColumns, sizeof(Slab), PackLowBitRow<Slab>,
+                             UnpackLowBitRow<Slab>};
+
 Codec CodecOf(WeightFormat format) {
   switch (format) {
     case WeightFormat::kF16:
@@ -68,6 +73,18 @@ Codec CodecOf(WeightFormat format) {
       return kFloatCodec<hwy::bfloat16_t>;
     case WeightFormat::kQ8_0:
       return {kQ8Columns, sizeof(Q8Slab), PackQ8Row, UnpackQ8Row};
+    case WeightFormat::kQ4_0:
+      return kLowBitCodec<PlainSlab<4>>;
+    case WeightFormat::kQ5_0:
+      return kLowBitCodec<PlainSlab<5>>;
+    case WeightFormat::kMxfp4:
+      return kLowBitCodec<Fp4Slab>;
+    case WeightFormat::kQ4_K:
+      return kLowBitCodec<MinimumsSlab<4>>;
+    case WeightFormat::kQ5_K:
+      return kLowBitCodec<MinimumsSlab<5>>;
+    case WeightFormat::kQ6_K:
+      return kLowBitCodec<SixBitSlab>;
     case WeightFormat::kF32:
       break;
   }

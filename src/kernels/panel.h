@@ -2,7 +2,8 @@
 //
 // Rows are taken 16 at a time, as a panel, and the last panel is padded with zeros. Within a panel
 // the row varies fastest, so each vector lane owns one output and no sum ever crosses lanes.
-// A panel of floats is [column][row]; a panel of Q8_0 is a run of `Q8Slab`.
+// A panel of floats is [column][row]; a panel of Q8_0 is a run of `Q8Slab`; low_bit_slabs.h has
+// the rest.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +13,8 @@
 namespace kvkeep::kernels {
 
 inline constexpr int64_t kPanelRows = 16;
+// A kernel takes a strip of up to this many panels at a time.
+inline constexpr int kMaxStripPanels = 2;
 inline constexpr int64_t kQ8Columns = 32;
 // Activations are prepared for a product in runs of this many columns.
 inline constexpr int64_t kInputColumns = 32;

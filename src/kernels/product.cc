@@ -10,6 +10,7 @@
 #define HWY_TARGET_INCLUDE "kernels/product.cc"
 #include <hwy/foreach_target.h>
 
+#include "kernels/low_bit_panel-inl.h"
 #include "kernels/panel_kernels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -37,13 +38,13 @@ class BatchRunner {
         workspace_(scratch.workspace) {}
 
   void Run(Worker worker) const {
-    const ProductPlan plan(shape_, tokens_, worker.count());
+    const ProductPlan plan(shape_, Panel::kPanels, tokens_, worker.count());
     if (tokens_ <= kFewTokens) {
       if (worker.index() < plan.tasks()) PrefetchBytes<kPrefetchBytes>(Start(plan, worker));
       Encode(0, tokens_);
     } else {
-      worker.ForEach(hwy::DivCeil(tokens_, kTileRows), [&](int64_t tile) HWY_ATTR {
-        Encode(tile * kTileRows, std::min(tokens_, (tile + 1) * kTileRows));
+      worker.ForEach(hwy::DivCeil(tokens_, kTokens), [&](int64_t tile) HWY_ATTR {
+        Encode(tile * kTokens, std::min(tokens_, (tile + 1) * kTokens));
       });
     }
     worker.ForEach(plan.tasks(), [&](int64_t index) HWY_ATTR { Multiply(plan.Task(index)); });
@@ -53,6 +54,14 @@ class BatchRunner {
   using Input = typename Panel::Input;
   static_assert(sizeof(Input) <= kInputColumns * sizeof(float));
 
+  static constexpr int kTokens = Panel::kTokens;
+  static constexpr int64_t kOutputs = Panel::kPanels * kPanelRows;
+
+  // Inputs lie [tile][run of 32 columns][token of the tile].
+  Input* InputsOf(int64_t token) const {
+    return inputs_ + token / kTokens * kTokens * token_inputs_ + token % kTokens;
+  }
+
   // The first weights that `worker` reads.
   const std::byte* Start(const ProductPlan& plan, Worker worker) const {
     return product_.weights.data + plan.Task(worker.index()).first_panel * PanelBytes(shape_);
@@ -61,8 +70,8 @@ class BatchRunner {
   void Encode(int64_t first, int64_t end) const {
     for (int64_t token = first; token < end; ++token) {
       const float* from = product_.inputs.at(first_token_ + token);
-      Input* to = inputs_ + InterleavedIndex(token, token_inputs_);
-      for (int64_t column = 0; column < shape_.columns; column += kInputColumns, to += kTileRows) {
+      Input* to = InputsOf(token);
+      for (int64_t column = 0; column < shape_.columns; column += kInputColumns, to += kTokens) {
         Panel::Encode(from + column, std::min(kInputColumns, shape_.columns - column), *to);
       }
     }
@@ -70,24 +79,26 @@ class BatchRunner {
 
   void Multiply(const ProductTask& task) const {
     const int64_t panel_bytes = PanelBytes(shape_);
-    for (int64_t index = task.first_panel; index < task.end_panel; ++index) {
-      const Panel panel(product_.weights.data + index * panel_bytes, shape_.columns,
-                        task.end_token - task.first_token, workspace_);
-      ForEachTile(task.first_token, task.end_token, [&](auto rows, int64_t first) HWY_ATTR {
-        constexpr int kRows = decltype(rows)::value;
-        HWY_ALIGN float sums[kRows * kPanelRows];
-        panel.template Multiply<kRows>(inputs_ + InterleavedIndex(first, token_inputs_), sums);
-        WriteOutputs(sums, first, kRows, index * kPanelRows);
-      });
+    for (int64_t index = task.first_panel; index < task.end_panel; index += Panel::kPanels) {
+      const Strip strip(product_.weights.data + index * panel_bytes, panel_bytes,
+                        std::min<int64_t>(Panel::kPanels, task.end_panel - index));
+      Panel panel(strip, shape_.columns, task.end_token - task.first_token, workspace_);
+      ForEachTile<kTokens>(task.first_token, task.end_token,
+                           [&](auto rows, int64_t first) HWY_ATTR {
+                             constexpr int kRows = decltype(rows)::value;
+                             HWY_ALIGN float sums[kRows * kOutputs];
+                             panel.template Multiply<kRows>(InputsOf(first), sums);
+                             WriteOutputs(sums, first, kRows, index * kPanelRows);
+                           });
     }
   }
 
   HWY_NOINLINE void WriteOutputs(const float* sums, int64_t first, int64_t tokens,
                                  int64_t first_row) const {
-    for (int64_t token = first; token < first + tokens; ++token, sums += kPanelRows) {
+    for (int64_t token = first; token < first + tokens; ++token, sums += kOutputs) {
       float* to = product_.outputs.at(first_token_ + token) + first_row;
-      if (first_row + kPanelRows <= shape_.rows) {
-        Tile<1>(sums, 0).Store(to, 0);
+      if (first_row + kOutputs <= shape_.rows) {
+        Tile<Panel::kPanels>(sums, kPanelRows).Store(to, kPanelRows);
       } else {
         std::copy_n(sums, shape_.rows - first_row, to);
       }
@@ -122,6 +133,18 @@ void RunProduct(const Product& product, std::span<std::byte> scratch, Worker wor
       return RunBatches<FloatPanel<hwy::bfloat16_t>>(product, scratch, worker);
     case WeightFormat::kQ8_0:
       return RunBatches<Q8Panel>(product, scratch, worker);
+    case WeightFormat::kQ4_0:
+      return RunBatches<LowBitPanel<PlainSlab<4>>>(product, scratch, worker);
+    case WeightFormat::kQ5_0:
+      return RunBatches<LowBitPanel<PlainSlab<5>>>(product, scratch, worker);
+    case WeightFormat::kMxfp4:
+      return RunBatches<LowBitPanel<Fp4Slab>>(product, scratch, worker);
+    case WeightFormat::kQ4_K:
+      return RunBatches<LowBitPanel<MinimumsSlab<4>>>(product, scratch, worker);
+    case WeightFormat::kQ5_K:
+      return RunBatches<LowBitPanel<MinimumsSlab<5>>>(product, scratch, worker);
+    case WeightFormat::kQ6_K:
+      return RunBatches<LowBitPanel<SixBitSlab>>(product, scratch, worker);
   }
 }
 

@@ -23,7 +23,7 @@ int64_t Bytes(int64_t count, int64_t columns, int64_t element_bytes) {
 int64_t SharedBytes(int64_t columns) { return Bytes(kBatchTokens, columns, sizeof(float)); }
 int64_t OwnInputBytes(int64_t columns) { return Bytes(kGroupTokens, columns, sizeof(float)); }
 int64_t ThreadBytes(int64_t columns) {
-  return OwnInputBytes(columns) + Bytes(kPanelRows, columns, sizeof(int16_t));
+  return OwnInputBytes(columns) + Bytes(kMaxStripPanels * kPanelRows, columns, sizeof(int16_t));
 }
 
 }  // namespace
@@ -38,11 +38,15 @@ ProductScratch CarveProductScratch(std::span<std::byte> scratch, int64_t columns
   return {scratch.data(), own, own + OwnInputBytes(columns)};
 }
 
-ProductPlan::ProductPlan(const WeightShape& shape, int64_t tokens, int32_t threads)
-    : panels_(hwy::DivCeil(shape.rows, kPanelRows)), tokens_(tokens) {
+ProductPlan::ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t tokens,
+                         int32_t threads)
+    : panels_(hwy::DivCeil(shape.rows, kPanelRows)),
+      strip_panels_(strip_panels),
+      strips_(hwy::DivCeil(panels_, strip_panels)),
+      tokens_(tokens) {
   const int64_t work = shape.rows * shape.columns * tokens;
   const int64_t per_thread = std::clamp<int64_t>(work / threads / kTaskWork, 1, kMaxTasksPerThread);
-  panel_parts_ = std::min(panels_, threads * per_thread);
+  panel_parts_ = std::min(strips_, threads * per_thread);
   // Tokens are divided only when there are too few panels to go round.
   token_parts_ = std::min(hwy::DivCeil(tokens, kGroupTokens),
                           hwy::DivCeil(threads * std::min<int64_t>(per_thread, 4), panel_parts_));
@@ -52,7 +56,8 @@ ProductTask ProductPlan::Task(int64_t index) const {
   const int64_t panel_part = index % panel_parts_;
   const int64_t token_part = index / panel_parts_;
   const int64_t groups = hwy::DivCeil(tokens_, kGroupTokens);
-  return {panels_ * panel_part / panel_parts_, panels_ * (panel_part + 1) / panel_parts_,
+  return {strips_ * panel_part / panel_parts_ * strip_panels_,
+          std::min(panels_, strips_ * (panel_part + 1) / panel_parts_ * strip_panels_),
           groups * token_part / token_parts_ * kGroupTokens,
           std::min(tokens_, groups * (token_part + 1) / token_parts_ * kGroupTokens)};
 }

@@ -18,7 +18,7 @@ inline constexpr int64_t kGroupTokens = 12;
 struct ProductScratch {
   std::byte* shared_inputs;  // For kBatchTokens.
   std::byte* own_inputs;     // For kGroupTokens.
-  std::byte* workspace;      // 16 bits for each weight of a panel.
+  std::byte* workspace;      // 16 bits for each weight of a strip.
 };
 
 ProductScratch CarveProductScratch(std::span<std::byte> scratch, int64_t columns, Worker worker);
@@ -33,13 +33,16 @@ struct ProductTask {
 
 class ProductPlan {
  public:
-  ProductPlan(const WeightShape& shape, int64_t tokens, int32_t threads);
+  // Tasks hold whole strips of `strip_panels`.
+  ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t tokens, int32_t threads);
 
   int64_t tasks() const { return panel_parts_ * token_parts_; }
   ProductTask Task(int64_t index) const;
 
  private:
   int64_t panels_;
+  int64_t strip_panels_;
+  int64_t strips_;
   int64_t tokens_;
   int64_t panel_parts_;
   int64_t token_parts_;

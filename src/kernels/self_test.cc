@@ -30,19 +30,20 @@ bool Agrees(size_t row_size, const Run& run) {
   return together == alone;
 }
 
-bool ProductsAgree(WeightFormat format, int64_t row_bytes, Worker worker) {
-  const WeightShape shape{.format = format, .rows = 40, .columns = kWidth};
+bool ProductsAgree(WeightFormat format, int64_t columns, Worker worker) {
+  const WeightShape shape{.format = format, .rows = 40, .columns = columns};
+  const int64_t row_bytes = 2 * columns;  // Room for any format but F32.
   // Bytes below 0x40 make finite numbers in every format.
   std::vector<uint8_t> source(shape.rows * row_bytes);
   for (size_t i = 0; i < source.size(); ++i) source[i] = i * 37 % 61;
   const Buffer packed(PackedBytes(shape));
   const PackedWeights weights = PackWeights(shape, source.data(), row_bytes, packed.bytes().data());
-  const Buffer scratch(ProductScratchBytes(kWidth, 1));
-  const std::vector<float> inputs = Waves(size_t{kTokens} * kWidth);
+  const Buffer scratch(ProductScratchBytes(columns, 1));
+  const std::vector<float> inputs = Waves(kTokens * columns);
   return Agrees(shape.rows, [&](int64_t first, int64_t count, float* outputs) {
     Multiply({weights,
               count,
-              {&inputs[first * kWidth], kWidth},
+              {&inputs[first * columns], columns},
               {outputs + first * shape.rows, shape.rows}},
              scratch.bytes(), worker);
   });
@@ -81,12 +82,14 @@ bool AttentionAgrees(KvFormat format, Worker worker) {
 
 }  // namespace
 
-bool BatchesAgreeWithSingleTokens(bool quantised_kv) {
-  constexpr int64_t kQ8RowBytes = int64_t{kWidth} / 32 * 34;
+bool BatchesAgreeWithSingleTokens(bool quantised_kv, bool low_bit_weights) {
+  using enum WeightFormat;
   Team team;
   const Worker worker(team, 0, 1);
-  return ProductsAgree(WeightFormat::kQ8_0, kQ8RowBytes, worker) &&
-         ProductsAgree(WeightFormat::kF16, int64_t{2} * kWidth, worker) &&
+  for (const WeightFormat format : {kQ4_0, kQ5_0, kMxfp4, kQ4_K, kQ5_K, kQ6_K}) {
+    if (low_bit_weights && !ProductsAgree(format, 256, worker)) return false;
+  }
+  return ProductsAgree(kQ8_0, kWidth, worker) && ProductsAgree(kF16, kWidth, worker) &&
          AttentionAgrees({}, worker) &&
          (!quantised_kv || (AttentionAgrees({KvType::kInt4, KvType::kFp8}, worker) &&
                             AttentionAgrees({KvType::kInt8, KvType::kInt4}, worker)));

@@ -5,6 +5,6 @@ namespace kvkeep::kernels {
 
 // Whether a long batch, which takes the widest tiles and several segments, gives the bits that its
 // tokens give one at a time.
-bool BatchesAgreeWithSingleTokens(bool quantised_kv);
+bool BatchesAgreeWithSingleTokens(bool quantised_kv, bool low_bit_weights);
 
 }  // namespace kvkeep::kernels

@@ -229,7 +229,7 @@ Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
             });
     if (!calibrated) return Fail(Refusal(model, calibrated.error().message));
   }
-  if (!kernels::BatchesAgreeWithSingleTokens(quantised)) {
+  if (!kernels::BatchesAgreeWithSingleTokens(quantised, prepared.weights.has_low_bit_weights())) {
     return Fail(
         ErrorCode::kInternal,
         fmt::format("kvkeep's kernels fail their self-test on {}; try another instruction set",

@@ -63,14 +63,15 @@ std::vector<float> LibmSamples() {
   return samples;
 }
 
-std::string NumericsId() {
+std::string NumericsId(const WeightStore& weights) {
   const std::vector<float> libm = LibmSamples();
-  const Digest digest = Hasher()
-                            .Add("kernel version", kernels::kKernelVersion)
-                            .Add("instruction set", kernels::TargetName())
-                            .Add("ggml", GgmlBuild())
-                            .Add("libm", std::as_bytes(std::span(libm)))
-                            .Finish();
+  Hasher hasher;
+  hasher.Add("kernel version", kernels::kKernelVersion)
+      .Add("instruction set", kernels::TargetName())
+      .Add("ggml", GgmlBuild())
+      .Add("libm", std::as_bytes(std::span(libm)));
+  if (weights.has_low_bit_weights()) hasher.Add("low-bit products", kernels::kLowBitProductVersion);
+  const Digest digest = hasher.Finish();
   return ToHex(std::span(digest).first(kNumericsIdBytes));
 }
 
@@ -94,7 +95,7 @@ Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOpt
                    .max_model_len = *served,
                    .max_step_tokens = options.max_step_tokens,
                    .max_step_sequences = options.max_step_sequences,
-                   .numerics_id = NumericsId()};
+                   .numerics_id = NumericsId(prepared.weights)};
 }
 
 std::string ModelIdentity(const PreparedModel& prepared, std::span<const float> rope_factors) {

@@ -2,6 +2,7 @@
 
 #include <ggml-backend.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "base/check.h"
@@ -20,6 +21,18 @@ std::optional<kernels::WeightFormat> PackedFormat(ggml_type type) {
       return kernels::WeightFormat::kBF16;
     case GGML_TYPE_Q8_0:
       return kernels::WeightFormat::kQ8_0;
+    case GGML_TYPE_Q4_0:
+      return kernels::WeightFormat::kQ4_0;
+    case GGML_TYPE_Q5_0:
+      return kernels::WeightFormat::kQ5_0;
+    case GGML_TYPE_Q4_K:
+      return kernels::WeightFormat::kQ4_K;
+    case GGML_TYPE_Q5_K:
+      return kernels::WeightFormat::kQ5_K;
+    case GGML_TYPE_Q6_K:
+      return kernels::WeightFormat::kQ6_K;
+    case GGML_TYPE_MXFP4:
+      return kernels::WeightFormat::kMxfp4;
     default:
       return std::nullopt;
   }
@@ -55,6 +68,12 @@ WeightStore::WeightStore(std::span<const ggml_tensor* const> matrices) {
     KVKEEP_CHECK(std::string_view(ggml_backend_buffer_name(matrix->buffer)) == "CPU_Mapped");
     ReleasePages(matrix);
   }
+}
+
+bool WeightStore::has_low_bit_weights() const {
+  return std::ranges::any_of(packed_, [](const auto& entry) {
+    return kernels::IsLowBit(entry.second.front().shape.format);
+  });
 }
 
 std::span<const kernels::PackedWeights> WeightStore::Find(const ggml_tensor* tensor) const {

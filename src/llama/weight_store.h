@@ -18,6 +18,8 @@ class WeightStore {
   // `matrices` are weights that are mapped from their file.
   explicit WeightStore(std::span<const ggml_tensor* const> matrices);
 
+  bool has_low_bit_weights() const;
+
   // One entry for each expert or head of `tensor`; none if it is not packed.
   std::span<const kernels::PackedWeights> Find(const ggml_tensor* tensor) const;
 

@@ -20,8 +20,8 @@ constexpr double kFitMargin = 2;
 
 using Choose = std::function<Result<Formats>(Probe&, const Layout&)>;
 
-// The identity of an executor with `sample` formats covers the weights, the codecs and their
-// constants. It is gone before the probe makes others.
+// An executor with `sample` formats tells the model's KV constants, which are the same for every
+// lossy setting. It is gone before the probe makes others.
 Result<Assessment> Assess(const Subject& subject, const Formats& sample, std::string_view question,
                           const Choose& choose) {
   const Result<ModelInfo> info = subject.create_executor(sample).map(
@@ -31,6 +31,7 @@ Result<Assessment> Assess(const Subject& subject, const Formats& sample, std::st
                          .Add("method", kMethodVersion)
                          .Add("question", question)
                          .Add("model", info->identity)
+                         .Add("KV constants", info->kv_constants)
                          .Add("numerics", info->numerics_id)
                          .Add("block tokens", info->layout.block_tokens())
                          .Add("text", std::as_bytes(std::span(subject.text.tokens)))

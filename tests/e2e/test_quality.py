@@ -137,6 +137,17 @@ def test_fit_meets_its_bound_and_survives_a_damaged_record(serve):
     assert start() == (True, layers)
 
 
+def test_a_latent_is_measured_and_fitted_as_one_vector():
+    model = MODELS / "deepseek2.gguf"
+    settings = by_name(quality(*QUICK, model=model))
+    # Two layers, each with one vector of 80 elements and a scale.
+    assert [settings[name]["bytes_per_token"] for name in ("f16", "int8", "int4")] == [320, 164, 84]
+    assert 0 < settings["int8"]["kl_divergence"] < settings["int4"]["kl_divergence"]
+    flags = ("--kv-cache-dtype", "fit", "--kv-max-kl", settings["int4"]["kl_divergence"] / 3)
+    fit = by_name(quality(*QUICK, *flags, model=model))["fit"]
+    assert 84 < fit["bytes_per_token"] < 320 and "/" not in "".join(fit["layers"])
+
+
 def test_a_file_that_expands_its_latent_gets_a_warning(serve):
     assert "latent attention" in serve(model=MODELS / "deepseek2-expanded.gguf").log()
     assert "latent attention" not in serve(model=MODELS / "deepseek2.gguf").log()

@@ -4,6 +4,7 @@
 #include <hwy/base.h>
 
 #include <cmath>
+#include <map>
 #include <numeric>
 #include <vector>
 
@@ -14,17 +15,46 @@
 namespace kvkeep::kernels {
 namespace {
 
-// Random weights: as GGUF rows, as the numbers that those stand for, and packed.
+struct GgufBlock {
+  int64_t columns = 1;
+  int64_t bytes = 0;
+  std::vector<int64_t> halves;  // Where its 16-bit floats are.
+  float largest_integer = 0;    // That one of those multiplies.
+};
+
+GgufBlock BlockOf(WeightFormat format) {
+  using enum WeightFormat;
+  const std::map<WeightFormat, GgufBlock> blocks = {{kQ8_0, {.columns = 32}},
+                                                    {kQ4_0, {32, 18, {0}, 8}},
+                                                    {kMxfp4, {32, 17}},
+                                                    {kQ5_0, {32, 22, {0}, 16}},
+                                                    {kQ4_K, {256, 144, {0, 2}, 63 * 15}},
+                                                    {kQ5_K, {256, 176, {0, 2}, 63 * 31}},
+                                                    {kQ6_K, {256, 210, {208}, 128 * 32}}};
+  return blocks.contains(format) ? blocks.at(format) : GgufBlock();
+}
+
+// Random weights: as GGUF rows, as the numbers that those stand for, and packed. For a low-bit
+// format the numbers come from UnpackRow, which tests/llama holds to ggml's own, and `set_bits` are
+// set in each byte of quants.
 class Matrix {
  public:
-  explicit Matrix(WeightShape shape)
+  explicit Matrix(WeightShape shape, uint8_t set_bits = 0)
       : values_(RandomFloats(shape.rows * shape.columns, 1)), memory_(PackedBytes(shape)) {
+    const GgufBlock block = BlockOf(shape.format);
     for (size_t i = 0; i < values_.size(); ++i) {
-      values_[i] = Encode(shape.format, i);
+      if (!IsLowBit(shape.format)) {
+        values_[i] = Encode(shape.format, i);
+      } else if (i % block.columns == 0) {
+        PutBlock(block, &values_[i], set_bits);
+      }
       if ((i + 1) % shape.columns == 0) Put<char>(0);  // Rows may be strided and unaligned.
     }
     std::ranges::fill(memory_.bytes(), std::byte{0xFF});
     packed_ = PackWeights(shape, rows_.data(), rows_.size() / shape.rows, memory_.bytes().data());
+    for (int64_t row = 0; row < shape.rows && IsLowBit(shape.format); ++row) {
+      UnpackRow(packed_, row, &values_[row * shape.columns]);
+    }
   }
 
   const PackedWeights& packed() const { return packed_; }
@@ -56,6 +86,18 @@ class Matrix {
     return value;
   }
 
+  void PutBlock(const GgufBlock& block, const float* noise, uint8_t set_bits) {
+    for (int64_t at = 0; at < block.bytes; ++at) {
+      if (block.halves.empty() && at == 0) {
+        Put(static_cast<uint8_t>(123 + 2 * noise[at]));  // MXFP4's exponent.
+      } else if (std::ranges::count(block.halves, at) == 0) {
+        Put(static_cast<uint8_t>(static_cast<int>((noise[at] + 1) * 128) | set_bits));
+      } else {
+        Put(hwy::F16FromF32(noise[at++] / block.largest_integer));
+      }
+    }
+  }
+
   float Encode(WeightFormat format, size_t i) {
     const float value = values_[i];
     if (format == WeightFormat::kF32) return Put(value);
@@ -74,27 +116,49 @@ class Matrix {
 
 constexpr std::vector<int32_t> AllTokens() { return {}; }
 
-void ExpectNearReference(const Matrix& matrix, const std::vector<float>& inputs) {
-  const auto [format, rows, columns] = matrix.packed().shape;
-  const std::vector<float> outputs = matrix.Times(inputs, AllTokens(), 2);
-  const double tolerance = (format == WeightFormat::kQ8_0 ? 2e-5 : 1e-6) * std::sqrt(columns);
-  for (size_t i = 0; i < outputs.size(); ++i) {
-    const std::span<const float> row = matrix.Row(i % rows);
-    const double sum = std::inner_product(row.begin(), row.end(), &inputs[i / rows * columns], 0.0);
-    ASSERT_NEAR(outputs[i], sum, tolerance) << rows << " by " << columns << ", output " << i;
+void RoundToBytes(std::span<float> inputs) {
+  for (; !inputs.empty(); inputs = inputs.subspan(32)) {
+    float largest = 0;
+    for (const float value : inputs.first(32)) largest = std::max(largest, std::abs(value));
+    for (float& value : inputs.first(32))
+      value = std::rint(value * (127 / largest)) * largest / 127;
   }
+}
+
+void ExpectNearReference(const Matrix& matrix, const std::vector<float>& inputs) {
+  const WeightShape shape = matrix.packed().shape;
+  std::vector<float> rounded = inputs;
+  if (IsLowBit(shape.format)) RoundToBytes(rounded);
+  std::vector<double> sums(inputs.size() / shape.columns * shape.rows);
+  for (size_t i = 0; i < sums.size(); ++i) {
+    const float* row = matrix.Row(i % shape.rows).data();
+    sums[i] =
+        std::inner_product(row, row + shape.columns, &rounded[i / shape.rows * shape.columns], 0.0);
+  }
+  const double tolerance =
+      (shape.format == WeightFormat::kQ8_0 ? 2e-5 : 1e-6) * std::sqrt(shape.columns);
+  ForEachTarget([&] {
+    const std::vector<float> outputs = matrix.Times(inputs, AllTokens(), 2);
+    for (size_t i = 0; i < sums.size(); ++i) {
+      ASSERT_NEAR(outputs[i], sums[i], std::max(tolerance, 1e-6 * std::abs(sums[i])))
+          << shape.rows << " by " << shape.columns << ", output " << i;
+    }
+  });
 }
 
 class ProductTest : public testing::TestWithParam<WeightFormat> {
  protected:
   // The nearest that the format allows.
   static WeightShape Shape(int64_t rows, int64_t columns) {
-    if (GetParam() == WeightFormat::kQ8_0) columns = hwy::RoundUpTo(columns, 32);
-    return {GetParam(), rows, columns};
+    return {GetParam(), rows,
+            static_cast<int64_t>(hwy::RoundUpTo(columns, BlockOf(GetParam()).columns))};
   }
 };
 
-TEST_P(ProductTest, UnpackingGivesTheOriginalRows) {
+class WideProductTest : public ProductTest {};
+class LowBitProductTest : public ProductTest {};
+
+TEST_P(WideProductTest, UnpackingGivesTheOriginalRows) {
   const Matrix matrix(Shape(35, 67));
   std::vector<float> row(matrix.packed().shape.columns);
   for (int64_t i = 0; i < 35; ++i) {
@@ -104,11 +168,11 @@ TEST_P(ProductTest, UnpackingGivesTheOriginalRows) {
 }
 
 TEST_P(ProductTest, MatchesTheReference) {
-  for (const WeightShape shape : {Shape(1, 1), Shape(16, 64), Shape(37, 131)}) {
+  for (const WeightShape shape : {Shape(1, 1), Shape(16, 64), Shape(35, 259)}) {
     const Matrix matrix(shape);
     for (const int64_t tokens : {1, 2, 3, 4, 5, 23, 59}) {
       const std::vector<float> inputs = RandomFloats(tokens * shape.columns, 2);
-      ForEachTarget([&] { ExpectNearReference(matrix, inputs); });
+      ExpectNearReference(matrix, inputs);
     }
   }
 }
@@ -134,9 +198,9 @@ TEST_P(ProductTest, BitsDoNotDependOnOtherTokensOrThreads) {
 }
 
 TEST_P(ProductTest, ZerosGiveZeroAndANanSpoilsOnlyItsOwnToken) {
-  const Matrix matrix(Shape(1, 64));
-  std::vector<float> inputs(128);
-  inputs[70] = NAN;
+  const Matrix matrix(Shape(1, 256));
+  std::vector<float> inputs(512);
+  inputs[262] = NAN;
   ForEachTarget([&] {
     const std::vector<float> outputs = matrix.Times(inputs, AllTokens(), 1);
     EXPECT_EQ(outputs[0], 0);
@@ -144,22 +208,51 @@ TEST_P(ProductTest, ZerosGiveZeroAndANanSpoilsOnlyItsOwnToken) {
   });
 }
 
-// New hashes need a new kKernelVersion.
-TEST_P(ProductTest, EveryFusedInstructionSetGivesTheRecordedBits) {
-  ASSERT_EQ(kKernelVersion, 1);
-  constexpr uint32_t kHashes[] = {4192113615, 1639245730, 2729567076, 1449217110};
-  const Matrix matrix(Shape(37, 96));
-  const std::vector<float> inputs = RandomFloats(int64_t{61} * 96, 2);
+void ExpectHash(WeightShape shape, uint32_t hash) {
+  const Matrix matrix(shape);
+  const std::vector<float> inputs = RandomFloats(61 * shape.columns, 2);
   ForEachTarget([&] {
     if (!TargetFusesMultiplyAdd()) return;
-    EXPECT_EQ(HashBits(matrix.Times(inputs, AllTokens(), 2)),
-              kHashes[static_cast<int>(GetParam())]);
+    EXPECT_EQ(HashBits(matrix.Times(inputs, AllTokens(), 2)), hash);
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(, ProductTest,
-                         testing::Values(WeightFormat::kF32, WeightFormat::kF16,
-                                         WeightFormat::kBF16, WeightFormat::kQ8_0));
+// New hashes need a new kKernelVersion.
+TEST_P(WideProductTest, EveryFusedInstructionSetGivesTheRecordedBits) {
+  ASSERT_EQ(kKernelVersion, 1);
+  constexpr uint32_t kHashes[] = {4192113615, 1639245730, 2729567076, 1449217110};
+  ExpectHash(Shape(37, 96), kHashes[static_cast<int>(GetParam())]);
+}
+
+// New hashes need a new kLowBitProductVersion.
+TEST_P(LowBitProductTest, EveryFusedInstructionSetGivesTheRecordedBits) {
+  ASSERT_EQ(kLowBitProductVersion, 1);
+  constexpr uint32_t kHashes[] = {206539147,  4117192908, 3617333151,
+                                  1515411093, 1100185687, 338268204};
+  ExpectHash(Shape(37, 512),
+             kHashes[static_cast<int>(GetParam()) - static_cast<int>(WeightFormat::kQ4_0)]);
+}
+
+TEST_P(LowBitProductTest, TheLargestQuantsAndInputsOverflowNothing) {
+  const Matrix matrix(Shape(16, 32), /*set_bits=*/GetParam() == WeightFormat::kMxfp4 ? 0x77 : 0xFF);
+  for (const float input : {1.0F, -1.0F}) {
+    for (const int64_t tokens : {1, 13}) {
+      const std::vector<float> inputs(tokens * matrix.packed().shape.columns, input);
+      ExpectNearReference(matrix, inputs);
+    }
+  }
+}
+
+constexpr WeightFormat kWideFormats[] = {WeightFormat::kF32, WeightFormat::kF16,
+                                         WeightFormat::kBF16, WeightFormat::kQ8_0};
+constexpr WeightFormat kLowBitFormats[] = {WeightFormat::kQ4_0, WeightFormat::kQ5_0,
+                                           WeightFormat::kQ4_K, WeightFormat::kQ5_K,
+                                           WeightFormat::kQ6_K, WeightFormat::kMxfp4};
+
+INSTANTIATE_TEST_SUITE_P(WideFormats, ProductTest, testing::ValuesIn(kWideFormats));
+INSTANTIATE_TEST_SUITE_P(LowBitFormats, ProductTest, testing::ValuesIn(kLowBitFormats));
+INSTANTIATE_TEST_SUITE_P(, WideProductTest, testing::ValuesIn(kWideFormats));
+INSTANTIATE_TEST_SUITE_P(, LowBitProductTest, testing::ValuesIn(kLowBitFormats));
 
 }  // namespace
 }  // namespace kvkeep::kernels

@@ -50,8 +50,8 @@ class AgreementTest : public ModelTest {};
 
 TEST_P(AgreementTest, LogitsAgreeWithStockLlamaCpp) {
   // Where ggml rounds activations to 8 bits, small differences flip roundings and so grow.
-  const std::set<std::string> quantized = {"llama-q8_0", "llama-k-quants", "gpt-oss",
-                                           "deepseek2-q8_0", "Q8_0"};
+  const std::set<std::string> quantized = {"llama-q8_0",     "llama-k-quants", "gpt-oss",
+                                           "deepseek2-q8_0", "qwen3moe-q4_1",  "Q8_0"};
   const double tolerance = quantized.contains(GetParam()) ? 0.08 : 0.01;
   const auto executor = Must(model->CreateExecutor(kRoomyOptions));
   const bool is_small = model->weight_bytes() < 10'000'000;

@@ -49,7 +49,7 @@ std::string ErrorWith(Fault injected, const std::string& name) {
 }
 
 TEST(LoadCheckTest, RefusesAWrongProduct) {
-  for (const char* name : {"llama", "llama-q8_0"}) {
+  for (const char* name : {"llama", "llama-q8_0", "llama-k-quants"}) {
     EXPECT_THAT(ErrorWith(Fault::kLastTokenLost, name),
                 AllOf(HasSubstr("this llama model"), HasSubstr("(MUL_MAT) differs")));
   }
@@ -90,13 +90,15 @@ TEST(TunedKernelsTest, RunEveryExpertAndEveryHeadOfLatentAttention) {
   constexpr int kFeedForward = 3;
   constexpr int kExperts = 1 + 4 * kFeedForward;  // With the router.
   constexpr int kLatentAttention = 4 + 2 * 4;     // Two matrices for each of four heads.
-  EXPECT_EQ(MatricesOnTunedKernels("qwen3moe"), kOutput + 2 * (4 + kExperts));
+  for (const char* name : {"qwen3moe", "gpt-oss"}) {
+    EXPECT_EQ(MatricesOnTunedKernels(name), kOutput + 2 * (4 + kExperts)) << name;
+  }
   for (const char* name : {"deepseek2", "deepseek2-q8_0"}) {
     EXPECT_EQ(MatricesOnTunedKernels(name),
               kOutput + 2 * (kLatentAttention + kFeedForward) + kExperts);
   }
-  EXPECT_EQ(MatricesOnTunedKernels("gpt-oss"),
-            2);  // Q4_0 has no tuned kernel; its routers are F32.
+  // Q4_1 has no tuned kernel; the routers are F32.
+  EXPECT_EQ(MatricesOnTunedKernels("qwen3moe-q4_1"), 2);
 }
 
 }  // namespace

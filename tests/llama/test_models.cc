@@ -19,10 +19,11 @@ bool IsReal(const std::string& name) { return name == "Q8_0" || name == "F16"; }
 }  // namespace
 
 std::vector<std::string> GeneratedModels() {
-  return {"llama",  "llama-q8_0", "llama-k-quants", "qwen2",
-          "qwen3",  "qwen3moe",   "gemma2",         "gemma3",
-          "gpt2",   "bloom",      "phi3",           "gpt-oss",
-          "llama4", "deepseek2",  "deepseek2-q8_0", "deepseek2-expanded"};
+  return {"llama",        "llama-q8_0", "llama-k-quants", "qwen2",
+          "qwen3",        "qwen3moe",   "gemma2",         "gemma3",
+          "gpt2",         "bloom",      "phi3",           "gpt-oss",
+          "llama4",       "deepseek2",  "deepseek2-q8_0", "deepseek2-expanded",
+          "qwen3moe-q4_1"};
 }
 
 std::vector<std::string> AllModels() {

@@ -9,6 +9,7 @@
 #include <limits>
 #include <memory>
 #include <string>
+#include <utility>
 
 #include "base/files.h"
 #include "quality/toy_model.h"
@@ -27,11 +28,14 @@ class AssessTest : public testing::Test {
 
   TempDir home;
   std::string identity = "toy";
+  std::string kv_constants = "first";
   int64_t computed_tokens = 0;
   const Subject subject{
       .create_executor = [this](const Formats& formats) -> Result<std::unique_ptr<Executor>> {
-        return std::make_unique<ToyModel>(ToyModel::Options{
-            .formats = formats, .identity = identity, .computed_tokens = &computed_tokens});
+        return std::make_unique<ToyModel>(ToyModel::Options{.formats = formats,
+                                                            .identity = identity,
+                                                            .kv_constants = kv_constants,
+                                                            .computed_tokens = &computed_tokens});
       },
       .text = PeriodicText(1024),
       .progress = [](std::string_view /*place*/) {}};
@@ -51,6 +55,17 @@ TEST_F(AssessTest, ASettingIsMeasuredOnceForEachModel) {
   EXPECT_EQ(Assess("int8").measurement.kl, 0);
   identity = "another";
   EXPECT_FALSE(Assess("int4").recalled);
+}
+
+TEST_F(AssessTest, NothingIsRecalledForOtherKvConstants) {
+  const auto recalled = [&] {
+    return std::pair(Assess("int4").recalled, AssessFit(subject, 0.1).value().recalled);
+  };
+  recalled();
+  kv_constants = "second";
+  EXPECT_EQ(recalled(), std::pair(false, false));
+  kv_constants = "first";
+  EXPECT_EQ(recalled(), std::pair(true, true));
 }
 
 TEST_F(AssessTest, AFitIsRememberedForItsBound) {

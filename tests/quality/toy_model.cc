@@ -25,7 +25,8 @@ ToyModel::ToyModel(Options options)
             .max_model_len = 4096,
             .max_step_tokens = 48,
             .max_step_sequences = 1,
-            .identity = options_.identity} {}
+            .identity = options_.identity,
+            .kv_constants = options_.kv_constants} {}
 
 Result<std::vector<std::span<const float>>> ToyModel::Execute(std::span<const StepSequence> step) {
   const StepSequence& sequence = step.front();

@@ -25,6 +25,7 @@ class ToyModel final : public Executor {
     Formats formats = {{}};  // Each layer with int4 keys adds 1 to the logit of token 0.
     int32_t window = INT32_MAX;
     std::string identity = "toy";
+    std::string kv_constants;
     int64_t* computed_tokens = nullptr;
   };
 

@@ -15,6 +15,7 @@ HEADS = 4
 HEAD_SIZE = 32
 EXPERTS = 4
 WINDOW = 24
+MXFP4 = 39  # A type that the gguf package may not know.
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CHATML = (
     "{% for message in messages %}"
@@ -117,16 +118,25 @@ class Builder:
 
     def matrix(self, name, *shape, gain=1.0, bias=False):
         kind = next(self.types)
-        if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+        if kind != MXFP4 and shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             kind = Type.Q5_0  # Rows too short for a K-quant get a type with smaller blocks.
         deviation = gain / shape[-1] ** 0.5
-        if kind in (Type.Q4_K, Type.Q6_K):
+        if kind == MXFP4:
+            data = self.mxfp4(shape, deviation)
+        elif kind in (Type.Q4_K, Type.Q5_K, Type.Q6_K):
             data = self.k_quant(kind, shape, deviation)
         else:
             data = gguf.quantize(self.noise(shape, deviation), kind)
-        self.writer.add_tensor(f"{name}.weight", data, raw_dtype=kind)
+        raw_shape = shape if kind == MXFP4 else None
+        self.writer.add_tensor(f"{name}.weight", data, raw_shape, kind)
         if bias:
             self.vector(f"{name}.bias", *shape[:-1])
+
+    def mxfp4(self, shape, deviation):
+        """Random codes under a fitting exponent. The writer takes signed bytes as they are."""
+        blocks = self.random.integers(256, size=(*shape[:-1], shape[-1] // 32, 17))
+        blocks[..., 0] = 128 + np.frexp(deviation / 8)[1]
+        return blocks.astype(np.int8)
 
     def k_quant(self, kind, shape, deviation):
         """The gguf package cannot make K-quants, so these are random bytes under fitting scales."""
@@ -135,6 +145,8 @@ class Builder:
         blocks = blocks.astype(np.uint8)
         if kind == Type.Q4_K:
             blocks[..., :4] = (np.array([1, 7.5]) * deviation / 260).astype("<f2").view(np.uint8)
+        elif kind == Type.Q5_K:
+            blocks[..., :4] = (np.array([1, 15.5]) * deviation / 520).astype("<f2").view(np.uint8)
         else:
             blocks[..., -2:] = np.array([deviation / 1370], "<f2").view(np.uint8)
         return blocks.reshape(*shape[:-1], -1)
@@ -346,18 +358,19 @@ MODELS: dict[str, tuple[str, Callable, dict]] = {
     "llama-k-quants": (
         "llama",
         dense,
-        {"types": [Type.Q4_K, Type.Q6_K], "width": 256, "hidden": 256},
+        {"types": [Type.Q4_K, Type.Q6_K, Type.Q5_K], "width": 256, "hidden": 256},
     ),
     "llama-split": ("llama", dense, {"split": 12}),
     "qwen2": ("qwen2", partial(dense, bias=True), {"types": [Type.F32], "hidden": 171}),
     "qwen3": ("qwen3", partial(dense, head_norms=True), {"types": [Type.BF16], "width": 96}),
     "qwen3moe": ("qwen3moe", qwen3moe, {}),
+    "qwen3moe-q4_1": ("qwen3moe", qwen3moe, {"types": [Type.Q4_1]}),
     "gemma2": ("gemma2", gemma2, {}),
     "gemma3": ("gemma3", partial(gemma, layers=6, head_norms=True), {}),
     "gpt2": ("gpt2", gpt2, {}),
     "bloom": ("bloom", bloom, {"hidden": 171}),
     "phi3": ("phi3", phi3, {}),
-    "gpt-oss": ("gpt-oss", gpt_oss, {"types": [Type.Q4_0]}),
+    "gpt-oss": ("gpt-oss", gpt_oss, {"types": [Type.Q4_0, MXFP4]}),
     "llama4": ("llama4", llama4, {}),
     "deepseek2": ("deepseek2", deepseek2, {}),
     "deepseek2-q8_0": ("deepseek2", deepseek2, {"types": [Type.Q8_0]}),
