@@ -12,6 +12,7 @@
 #include "kernels/sharing.h"
 #include "paged/float_rows.h"
 #include "paged/page_device.h"
+#include "paged/paged_sequences.h"
 #include "paged/thread_team.h"
 
 namespace kvkeep {
@@ -71,22 +72,10 @@ class CpuDevice final : public PageDevice {
 class CpuDevice::Step final : public DeviceStep {
  public:
   Step(CpuDevice& device, std::span<const StepSequence> step)
-      : device_(device),
-        workspace_(device.TakeWorkspace()),
-        sequences_(device.layout_.groups().size()) {
-    int32_t rows = 0;
-    for (const StepSequence& sequence : step) {
-      const auto tokens = static_cast<int32_t>(sequence.tokens.size());
-      for (size_t group = 0; group < sequences_.size(); ++group) {
-        sequences_[group].push_back({.pages = sequence.page_tables[group],
-                                     .first_position = sequence.first_position,
-                                     .tokens = tokens,
-                                     .first_row = rows});
-      }
-      rows += tokens;
-      longest_ = std::max(longest_, sequence.first_position + tokens);
+      : device_(device), workspace_(device.TakeWorkspace()), sequences_(SequencesByGroup(step)) {
+    for (const kernels::PagedSequence& sequence : sequences_.front()) {
+      longest_ = std::max(longest_, sequence.first_position + sequence.tokens);
     }
-    for (auto& group : sequences_) kernels::GroupSharers(group, device.layout_.block_tokens());
   }
 
   ~Step() override { device_.LeaveWorkspace(std::move(workspace_)); }

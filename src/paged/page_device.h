@@ -46,5 +46,10 @@ Result<std::unique_ptr<PageDevice>> OpenCpuDevice(const Layout& layout,
                                                   const PagedCacheOptions& options,
                                                   const kernels::KvTransforms& transforms,
                                                   int32_t max_tokens);
+// The same, on the GPU that `options.location` names.
+Result<std::unique_ptr<PageDevice>> OpenCudaDevice(const Layout& layout,
+                                                   const PagedCacheOptions& options,
+                                                   const kernels::KvTransforms& transforms,
+                                                   int32_t max_tokens);
 
 }  // namespace kvkeep

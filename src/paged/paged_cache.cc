@@ -45,7 +45,10 @@ Result<std::unique_ptr<PageDevice>> OpenPageDevice(const Layout& layout,
                                                    const kernels::KvTransforms& transforms,
                                                    int32_t max_tokens) {
   if (options.location == Location()) return OpenCpuDevice(layout, options, transforms, max_tokens);
-  return Fail(ErrorCode::kUnsupported, "this build of kvkeep has no CUDA support", "location");
+  if (options.location.kind == Location::Kind::kCpu) {
+    return Fail(ErrorCode::kInvalidArgument, "the CPU's index must be 0", "location");
+  }
+  return OpenCudaDevice(layout, options, transforms, max_tokens);
 }
 
 // All but the fingerprint, which is the device's.

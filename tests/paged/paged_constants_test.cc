@@ -13,19 +13,6 @@ namespace {
 
 constexpr KvFormat kInt4{KvType::kInt4, KvType::kInt4};
 
-// Calibrated on made-up rows that lie around `centre`.
-std::string ConstantsAround(float centre) {
-  std::vector<float> rows(2 * kDim * 64);
-  for (size_t i = 0; i < rows.size(); ++i) rows[i] = centre + std::sin(0.37F * i);
-  const InputTensor input{.data = rows.data(), .rows = 64, .heads = 2, .dim = kDim};
-  KvCalibration calibration =
-      KvCalibration::Create(MakeLayout(kInt4), std::vector<Rope>(2)).value();
-  for (int32_t layer = 0; layer < 2; ++layer) {
-    EXPECT_TRUE(calibration.Add(layer, 0, input, input, input));
-  }
-  return calibration.Finish();
-}
-
 TEST(PagedConstantsTest, ACacheTakesTheConstantsOfTheBlocksOnDisk) {
   const TempDir folder;
   PagedCacheOptions options = Options();

@@ -9,8 +9,10 @@
 #include <memory>
 #include <numeric>
 #include <span>
+#include <string>
 #include <vector>
 
+#include "kvkeep/calibration.h"
 #include "kvkeep/paged_cache.h"
 
 namespace kvkeep::toy {
@@ -32,20 +34,40 @@ inline std::unique_ptr<PagedCache> Open(const PagedCacheOptions& options = Optio
   return PagedCache::Create(MakeLayout(format), options).value();
 }
 
+// Calibrated on made-up rows that lie around `centre`.
+inline std::string ConstantsAround(float centre) {
+  std::vector<float> rows(2 * kDim * 64);
+  for (size_t i = 0; i < rows.size(); ++i) rows[i] = centre + std::sin(0.37F * i);
+  const InputTensor input{.data = rows.data(), .rows = 64, .heads = 2, .dim = kDim};
+  KvCalibration calibration =
+      KvCalibration::Create(MakeLayout({KvType::kInt4, KvType::kInt4}), std::vector<Rope>(2))
+          .value();
+  for (int32_t layer = 0; layer < 2; ++layer) {
+    EXPECT_TRUE(calibration.Add(layer, 0, input, input, input));
+  }
+  return calibration.Finish();
+}
+
 inline std::vector<Token> Count(int32_t tokens, Token first = 0) {
   std::vector<Token> result(tokens);
   std::iota(result.begin(), result.end(), first);
   return result;
 }
 
-// Runs the layers, and leaves the step open. Returns the outputs of its last row.
-inline std::vector<float> RunLayers(PagedStep& step) {
+// The first layer's inputs, [row][2][kDim].
+inline std::vector<float> Embed(const PagedStep& step) {
   std::vector<float> hidden;
   for (const StepSequence& sequence : step.sequences()) {
     for (const Token token : sequence.tokens) {
       for (int i = 0; i < 2 * kDim; ++i) hidden.push_back(std::sin(0.37F * token * (i + 1)));
     }
   }
+  return hidden;
+}
+
+// Runs the layers, and leaves the step open. Returns the outputs of its last row.
+inline std::vector<float> RunLayers(PagedStep& step) {
+  std::vector<float> hidden = Embed(step);
   for (int32_t layer = 0; layer < 2; ++layer) {
     std::vector<float> outputs(hidden.size());
     const InputTensor input{.data = hidden.data(), .rows = step.rows(), .heads = 2, .dim = kDim};

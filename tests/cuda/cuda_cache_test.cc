@@ -1,0 +1,190 @@
+// PagedCache with its pool on the emulated GPU.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "cuda/check.h"
+#include "cuda/gpu_tensor.h"
+#include "paged/toy_model.h"
+#include "support/temp_dir.h"
+
+namespace kvkeep::toy {
+namespace {
+
+using testing::HasSubstr;
+using TokensByTier = std::map<std::string, int32_t>;
+
+constexpr Location kGpu{Location::Kind::kCuda, 0};
+
+class CudaCacheTest : public testing::Test {
+ protected:
+  CudaCacheTest() { options_.location = kGpu; }
+  ~CudaCacheTest() override { EXPECT_EQ(cuda::failed_expectations, 0); }
+
+  // The toy model, with its tensors on the GPU. Returns the outputs of the step's last row.
+  std::vector<float> RunOnGpu(PagedStep& step) {
+    std::vector<float> hidden = Embed(step);
+    for (int32_t layer = 0; layer < 2; ++layer) {
+      const cuda::GpuTensor input(hidden, ElementType::kFloat32, 2, kDim, stream_.get());
+      const cuda::GpuTensor output(hidden, ElementType::kFloat32, 2, kDim, stream_.get());
+      EXPECT_TRUE(step.Append(layer, input.input(), input.input()));
+      EXPECT_TRUE(step.Attend(layer, input.input(), output.output()));
+      hidden = output.Read();
+    }
+    return {hidden.end() - 2 * kDim, hidden.end()};
+  }
+
+  PagedStep Begin(PagedCache& cache, SequenceId id) {
+    return cache.BeginStep(std::vector<StepPart>{{id}}, stream_.get()).value();
+  }
+
+  std::vector<float> ForwardOnGpu(PagedCache& cache, SequenceId id) {
+    PagedStep step = Begin(cache, id);
+    std::vector<float> outputs = RunOnGpu(step);
+    EXPECT_TRUE(step.Commit());
+    return outputs;
+  }
+
+  Answer AskGpu(PagedCache& cache, const std::vector<Token>& prompt) {
+    Answer answer{cache.Allocate(prompt).value()};
+    answer.outputs = ForwardOnGpu(cache, answer.allocation.id);
+    EXPECT_TRUE(cache.Free(answer.allocation.id));
+    return answer;
+  }
+
+  void AddDisk() {
+    options_.tiers = {.disk_directory = folder_.path() / "blocks",
+                      .disk_bytes = 16 << 20,
+                      .state_directory = folder_.path() / "state",
+                      .timeout = std::chrono::seconds(20)};
+  }
+
+  Error Refusal(const Layout& layout) const { return PagedCache::Create(layout, options_).error(); }
+
+  TempDir folder_;
+  PagedCacheOptions options_ = Options();
+  cuda::Gpu gpu_{0};
+  cuda::OwnedStream stream_ = gpu_.MakeStream();
+};
+
+TEST_F(CudaCacheTest, StoresTheBytesThatTheCpuDoes) {
+  options_.kv_constants = ConstantsAround(0.2);
+  PagedCacheOptions on_cpu = options_;
+  on_cpu.location = {};
+  for (const KvType type : {KvType::kF16, KvType::kFp8, KvType::kInt8, KvType::kInt4}) {
+    const auto host = Open(on_cpu, {type, type});
+    const auto gpu = Open(options_, {type, type});
+    PagedStep host_step =
+        host->BeginStep(std::vector<StepPart>{{host->Allocate(Count(70)).value().id}}).value();
+    PagedStep gpu_step = Begin(*gpu, gpu->Allocate(Count(70)).value().id);
+    // The second layer's keys differ a little, and then so do some of their codes.
+    const float tolerance = type == KvType::kF16 ? 0.002 : 0.05;
+    EXPECT_THAT(RunOnGpu(gpu_step),
+                testing::Pointwise(testing::FloatNear(tolerance), RunLayers(host_step)));
+    for (int32_t block = 0; block < 5; ++block) {
+      const size_t bytes = gpu->layout().BlockBytes(0, block);
+      const std::byte* expected = host_step.sequences()[0].page_tables[0][block];
+      EXPECT_TRUE(cuda::Download({gpu_step.sequences()[0].page_tables[0][block], bytes}, nullptr) ==
+                  std::vector(expected, expected + bytes));
+    }
+  }
+}
+
+TEST_F(CudaCacheTest, AHitOrAForkChangesNoBit) {
+  const KvFormat format{KvType::kInt8, KvType::kInt4};
+  const auto cache = Open(options_, format);
+  const Answer cold = AskGpu(*cache, Count(100));
+  const Answer hit = AskGpu(*cache, Count(100));
+  EXPECT_EQ(hit.allocation.cached_tokens, 96);
+  EXPECT_EQ(hit.outputs, cold.outputs);
+
+  const SequenceId parent = cache->Allocate(Count(99)).value().id;
+  ForwardOnGpu(*cache, parent);
+  const SequenceId child = cache->Fork(parent).value();
+  ASSERT_TRUE(cache->Extend(parent, Count(1, 7)) && cache->Extend(child, Count(1, 99)));
+  EXPECT_NE(ForwardOnGpu(*cache, parent), cold.outputs);
+  EXPECT_EQ(ForwardOnGpu(*cache, child), cold.outputs);
+}
+
+TEST_F(CudaCacheTest, WhatThePoolEvictsComesBackFromRam) {
+  options_.kv_cache_bytes = 8 * kRowBytes;
+  options_.tiers = {.ram_bytes = 1 << 20, .state_directory = folder_.path()};
+  const auto cache = Open(options_);
+  const Answer cold = AskGpu(*cache, Count(100));
+  AskGpu(*cache, Count(128, 500));
+  const Answer swapped = AskGpu(*cache, Count(100));
+  EXPECT_EQ(swapped.allocation.restored_tokens, (TokensByTier{{"ram", 96}}));
+  EXPECT_EQ(swapped.outputs, cold.outputs);
+}
+
+TEST_F(CudaCacheTest, AnOpenStepFollowsItsBlocksWhenTheyMove) {
+  const KvFormat format{KvType::kInt4, KvType::kInt4};
+  const std::vector<float> cold = AskGpu(*Open(options_, format), Count(40)).outputs;
+  options_.kv_cache_bytes = 10 * kRowBytes;
+  const auto cache = Open(options_, format);
+  AskGpu(*cache, Count(10, 300));
+  PagedStep step = Begin(*cache, cache->Allocate(Count(40)).value().id);
+  for (const int32_t tokens : {100, 17, 18, 19, 20, 21, 101}) {
+    ASSERT_EQ(RunOnGpu(step), cold);
+    AskGpu(*cache, Count(tokens, 1000 * tokens));  // Long and short ones need different sizes.
+  }
+}
+
+TEST_F(CudaCacheTest, DiskOutlivesTheCacheButIsNotTheCpus) {
+  AddDisk();
+  const Answer cold = AskGpu(*Open(options_), Count(100));
+  PagedCacheOptions on_cpu = options_;
+  on_cpu.location = {};
+  EXPECT_EQ(Ask(*Open(on_cpu), Count(100)).allocation.cached_tokens, 0);
+
+  const Answer restored = AskGpu(*Open(options_), Count(100));
+  EXPECT_EQ(restored.allocation.restored_tokens, (TokensByTier{{"disk", 96}}));
+  EXPECT_EQ(restored.outputs, cold.outputs);
+}
+
+TEST_F(CudaCacheTest, AFaultIsAnErrorAndReachesNoTier) {
+  AddDisk();
+  auto cache = Open(options_);
+  PagedStep step = Begin(*cache, cache->Allocate(Count(100)).value().id);
+  const std::vector<float> cold = RunOnGpu(step);
+  cuda::emulator::SetBroken(true);
+  EXPECT_EQ(step.Commit().error().message, "CUDA: unspecified launch failure");
+  cache->Close();
+  cuda::emulator::SetBroken(false);
+
+  const Answer again = AskGpu(*Open(options_), Count(100));
+  EXPECT_EQ(again.allocation.cached_tokens, 0);
+  EXPECT_EQ(again.outputs, cold);
+}
+
+TEST_F(CudaCacheTest, RefusesTheHostsMemoryPassedOffAsTheGpus) {
+  const auto cache = Open(options_);
+  PagedStep step = Begin(*cache, cache->Allocate(Count(1)).value().id);
+  const std::vector<float> floats(2 * kDim);
+  const InputTensor tensor{
+      .data = floats.data(), .rows = 1, .heads = 2, .dim = kDim, .location = kGpu};
+  EXPECT_THAT(step.Append(0, tensor, tensor).error().message, HasSubstr("keys are said to be on"));
+  RunOnGpu(step);
+  EXPECT_TRUE(step.Commit());
+}
+
+TEST_F(CudaCacheTest, SaysWhyItCannotOpen) {
+  for (const int32_t dim : {40, 592}) {
+    const Layout layout =
+        Layout::Create({{.kv_heads = 1, .key_dim = dim, .value_dim = 32}}).value();
+    EXPECT_THAT(Refusal(layout).message, HasSubstr("layer 0 has one of " + std::to_string(dim)));
+  }
+  const LayerShape wide{
+      .kv_heads = 1, .key_dim = 576, .value_dim = 576, .format = {KvType::kInt8, KvType::kInt8}};
+  EXPECT_THAT(Refusal(Layout::Create({wide}).value()).message, HasSubstr("shared memory"));
+  options_.kv_cache_bytes = 2 * cuda::emulator::kDeviceBytes;
+  EXPECT_THAT(Refusal(MakeLayout()).message, HasSubstr("on cuda:0: out of memory"));
+  options_.location.index = 1;
+  EXPECT_EQ(Refusal(MakeLayout()).message, "cannot use cuda:1: invalid device ordinal");
+}
+
+}  // namespace
+}  // namespace kvkeep::toy
