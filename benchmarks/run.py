@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import bounded
 import kv_quality
 import prefixes
 import pressure
@@ -13,6 +14,7 @@ import serving
 import tiering
 from setting import BUILD, MODEL, Setting
 
+NEED_TEXT = [*kv_quality.SCENARIOS, bounded.planted]
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in [
@@ -29,7 +31,8 @@ SCENARIOS = {
         pressure.classes,
         pressure.beams,
         pressure.streams,
-        *kv_quality.SCENARIOS,
+        bounded.sliding,
+        *NEED_TEXT,
     ]
 }
 
@@ -57,12 +60,12 @@ def main() -> None:
         help="a server to compare with; {model} is the GGUF, and --host and --port are added",
     )
     parser.add_argument("--folder", default=BUILD, help="on the disk to measure (default: build)")
-    parser.add_argument("--text", type=Path, help="for the quality scenarios, which need it")
+    parser.add_argument("--text", type=Path, help="planted and the quality scenarios need it")
     parser.add_argument("--llama-perplexity", metavar="PROGRAM", help="their baseline")
     flags = parser.parse_args()
-    possible = [n for n, run in SCENARIOS.items() if flags.text or run not in kv_quality.SCENARIOS]
+    possible = [n for n, run in SCENARIOS.items() if flags.text or run not in NEED_TEXT]
     if not set(flags.scenarios) <= set(possible):
-        parser.error("the quality scenarios need --text")
+        parser.error("planted and the quality scenarios need --text")
 
     model = Path(subprocess.check_output([BUILD / "kvkeep", "pull", MODEL], text=True).strip())
     with tempfile.TemporaryDirectory(dir=flags.folder) as scratch:

@@ -3,7 +3,7 @@ find_path(ICU_INCLUDE_DIR unicode/utf8.h REQUIRED) # Only its macros, so there i
 
 kvkeep_library(chat
   SOURCES beam_search.cc chat_template.cc prompt_builder.cc python_process.cc reply_builder.cc
-          reply_text.cc utf8.cc
+          reply_text.cc resume_points.cc utf8.cc
   PUBLIC kvkeep_base kvkeep_llama nlohmann_json::nlohmann_json)
 target_sources(kvkeep_chat PRIVATE
   call_parser.cc chat_dialect.cc chat_renderer.cc reply_constraint.cc reply_parser.cc

@@ -26,6 +26,7 @@ class PromptBuilder {
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   const ChatRenderer& chat() const { return *chat_; }
+  void set_max_model_len(int32_t tokens) { max_model_len_ = tokens; }
 
   // Starts the template's worker, if there is a template, so that the first chat need not wait.
   Status PrepareChat() const { return chat_->Prepare(); }
@@ -47,7 +48,7 @@ class PromptBuilder {
   const Vocabulary& vocabulary_;
   const WordTokenizer tokenizer_;
   std::shared_ptr<WordMemo> memo_;  // May be null.
-  const int32_t max_model_len_;
+  int32_t max_model_len_;
   int64_t longest_piece_bytes_ = 1;
   std::shared_ptr<const ChatRenderer> chat_;
 };

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/units.h"
+#include "cache/drop_schedule.h"
 #include "chat/utf8.h"
 #include "cli/command.h"
 #include "cli/pull.h"
@@ -52,6 +53,12 @@ void LogCapacity(const ServeFlags& flags, const LoadedModel& loaded) {
         "Context: {} tokens{}", served,
         served < trained ? fmt::format(", of the model's {}, by --max-model-len", trained) : "");
   }
+  if (const DropSchedule schedule(flags.engine.context_bound, info.layout.block_tokens(),
+                                  info.rating_id);
+      schedule.drops()) {
+    spdlog::info("Bounded context (lossy): a request keeps at most {} tokens, chosen by {}",
+                 schedule.PositionOf(0), schedule.chooses() ? "rating" : "position");
+  }
   if (loaded.model->expands_latent()) {
     spdlog::warn(
         "This model has latent attention (MLA), but llama.cpp expands it for this file, so whole "
@@ -82,7 +89,8 @@ Result<LoadedModel> Load(const ServeFlags& flags, EngineOptions options) {
                                    .max_step_tokens = options.max_num_batched_tokens,
                                    .max_step_sequences = options.max_num_seqs,
                                    .max_model_len = flags.max_model_len,
-                                   .kv_cache_bytes = options.kv_cache_bytes};
+                                   .kv_cache_bytes = options.kv_cache_bytes,
+                                   .bounded_by_default = options.context_bound.drops()};
   auto executor =
       ChooseKvFormats(**model, flags.kv, executor_options).and_then([&](quality::Formats formats) {
         executor_options.kv_formats = std::move(formats);

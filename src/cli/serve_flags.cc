@@ -28,6 +28,19 @@ std::vector<Argument> OperatingArguments(ServeFlags& flags) {
   };
 }
 
+std::vector<Argument> BoundArguments(ContextBound& bound) {
+  return {
+      {"--kv-window", IntegerValue{&bound.window_tokens, 0, kMaxBoundTokens},
+       "Lossy: a request keeps only its sinks and this many of its latest tokens; 0 is off, or a "
+       "quarter of --kv-budget"},
+      {"--kv-sinks", IntegerValue{&bound.sink_tokens, 0, kMaxBoundTokens},
+       "The first tokens of a request, which a window or a budget always keeps"},
+      {"--kv-budget", IntegerValue{&bound.budget_tokens, 0, kMaxBoundTokens},
+       "Lossy: a request keeps this many tokens, which are its sinks, its window, and the most "
+       "distinctive blocks between; 0 is off"},
+  };
+}
+
 std::vector<Argument> ModelArguments(ServeFlags& flags) {
   return {
       {"MODEL", &flags.model, kModelHelp},
@@ -68,9 +81,10 @@ std::vector<Argument> ModelArguments(ServeFlags& flags) {
 }  // namespace
 
 std::vector<Argument> ServeArguments(ServeFlags& flags) {
-  return Concatenate({ModelArguments(flags), ChatArguments(flags.chat),
-                      ListenArguments(flags.listen), TierArguments(flags.tiers),
-                      flags.admission.Arguments(), OperatingArguments(flags)});
+  return Concatenate({ModelArguments(flags), BoundArguments(flags.engine.context_bound),
+                      ChatArguments(flags.chat), ListenArguments(flags.listen),
+                      TierArguments(flags.tiers), flags.admission.Arguments(),
+                      OperatingArguments(flags)});
 }
 
 int64_t OtherCacheBytes(const ServeFlags& flags) {
@@ -92,6 +106,9 @@ Status CheckFlags(const ServeFlags& flags) {
     return Fail(ErrorCode::kInvalidArgument, "--block-size must be 16, 32, 64, 128 or 256");
   }
   if (Status checked = CheckKvChoice(flags.kv); !checked) return checked;
+  if (const Status valid = CheckContextBound(flags.engine.context_bound); !valid) {
+    return Fail(ErrorCode::kInvalidArgument, "--kv-budget cannot be met: " + valid.error().message);
+  }
   const int64_t usable_bytes = UsableMemoryBytes();
   if (flags.kv_cache_bytes &&
       (*flags.kv_cache_bytes < kBlockAlignmentBytes || *flags.kv_cache_bytes > usable_bytes)) {

@@ -6,7 +6,8 @@ endif()
 find_package(Threads REQUIRED)
 
 kvkeep_library(llama
-  SOURCES calibration_memory.cc claims.cc file_digest.cc key_rope.cc kv_samples.cc
+  SOURCES block_rating.cc
+          calibration_memory.cc claims.cc file_digest.cc key_rope.cc kv_samples.cc
           llama_executor.cc model.cc model_file.cc model_info.cc
           node_check.cc operations.cc products.cc quantize.cc rope_factors.cc runtime.cc sampler.cc
           step_context.cc survey.cc tensors.cc vocabulary.cc vocabulary_file.cc weight_store.cc

@@ -9,6 +9,7 @@
 #include "kernels/kv_constants.h"
 #include "kernels/numerics.h"
 #include "kernels/self_test.h"
+#include "llama/block_rating.h"
 #include "llama/claims.h"
 #include "llama/kv_samples.h"
 #include "llama/model_file.h"
@@ -53,7 +54,7 @@ class LlamaExecutor final : public Executor {
 
   // Until this is called, KV is stored at 16 bits.
   Status AdoptKvConstants(std::string_view constants) override {
-    return kernels::KvTransforms::Parse(constants, info_.layout, info_.max_model_len)
+    return kernels::KvTransforms::Parse(constants, info_.layout, info_.max_bounded_len)
         .map([&](kernels::KvTransforms transforms) {
           transforms_ = std::move(transforms);
           info_.kv_constants = constants;
@@ -64,6 +65,10 @@ class LlamaExecutor final : public Executor {
   Result<Logits> Execute(std::span<const StepSequence> step) override {
     if (step.empty()) return Logits();
     return Validate(step).and_then([&] { return Run(step); });
+  }
+
+  std::vector<float> RateBlocks(std::span<const PageTable> page_tables) override {
+    return RateByValues(info_.layout, page_tables, operations_.layers());
   }
 
   // Call it once, before any step: it needs a graph whose nodes are not claimed yet.
@@ -122,7 +127,7 @@ class LlamaExecutor final : public Executor {
     int64_t tokens = 0;
     for (const StepSequence& sequence : step) {
       const int64_t end = sequence.first_position + std::ssize(sequence.tokens);
-      if (sequence.tokens.empty() || sequence.first_position < 0 || end > info_.max_model_len) {
+      if (sequence.tokens.empty() || sequence.first_position < 0 || end > info_.max_bounded_len) {
         return Fail(ErrorCode::kInvalidArgument, "a sequence is empty or outside the context");
       }
       if (sequence.logit_rows < 1 || sequence.logit_rows > std::ssize(sequence.tokens)) {
@@ -170,6 +175,19 @@ class LlamaExecutor final : public Executor {
   std::unique_ptr<StepContext> context_;
 };
 
+// One set serves every request, so bounded ones get no more context than it is meant for.
+Result<RopeFactors> ChooseRopeFactors(const PreparedModel& prepared, const ExecutorOptions& options,
+                                      ModelInfo& info) {
+  const llama_model* model = prepared.model.get();
+  Result<RopeFactors> whole = RopeFactors::Read(model, prepared.files, info.max_bounded_len);
+  if (!whole || whole->values().empty() || options.bounded_by_default) return whole;
+  Result<RopeFactors> capped = RopeFactors::Read(model, prepared.files, info.max_model_len);
+  if (capped && !std::ranges::equal(capped->values(), whole->values())) {
+    info.max_bounded_len = info.max_model_len;
+  }
+  return capped;
+}
+
 // In an executor of its own, so that the constants do not depend on the served limits.
 Result<std::string> CalibrateModel(const PreparedModel& prepared, ModelInfo info,
                                    const RopeFactors& factors, int32_t threads) {
@@ -180,6 +198,7 @@ Result<std::string> CalibrateModel(const PreparedModel& prepared, ModelInfo info
   info.layout = ExactLayout(prepared, info);
   info.max_model_len = std::min({static_cast<int32_t>(tokens->size()), kMaxCalibrationTokens,
                                  llama_model_n_ctx_train(model)});
+  info.max_bounded_len = info.max_model_len;
   tokens->resize(info.max_model_len);
   auto context = StepContext::Create(
       model, {.tokens = kCalibrationStepTokens, .sequences = 1, .threads = threads});
@@ -199,7 +218,7 @@ Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
   }
   Result<ModelInfo> info = DescribeModel(prepared, options);
   if (!info) return Fail(info.error());
-  Result<RopeFactors> factors = RopeFactors::Read(model, prepared.files, info->max_model_len);
+  Result<RopeFactors> factors = ChooseRopeFactors(prepared, options, *info);
   if (!factors) return Fail(factors.error());
   info->identity = ModelIdentity(prepared, factors->values());
 

@@ -23,6 +23,8 @@ struct ExecutorOptions {
   int32_t max_model_len = 0;
   int64_t kv_cache_bytes = 0;
   std::vector<KvFormat> kv_formats;  // One for all layers, or one for each. None is 16 bits.
+  // The engine has a ContextBound, so the context that picks RoPE factors is not capped.
+  bool bounded_by_default = false;
 };
 
 // Use it from one thread at a time; its vocabulary and its executors are independent of that.

@@ -8,6 +8,7 @@
 
 #include "base/digest.h"
 #include "kernels/numerics.h"
+#include "llama/block_rating.h"
 #include "llama/runtime.h"
 #include "llama/step_context.h"
 
@@ -36,9 +37,13 @@ Result<Layout> MakeLayout(std::vector<LayerShape> layers, const ExecutorOptions&
   return Layout::Create(layers, options.block_tokens);
 }
 
+int32_t WantedTokens(int32_t trained_tokens, const ExecutorOptions& options) {
+  return options.max_model_len == 0 ? trained_tokens : options.max_model_len;
+}
+
 Result<int32_t> ServedTokens(const Layout& layout, int32_t trained_tokens,
                              const ExecutorOptions& options) {
-  const int32_t wanted = options.max_model_len == 0 ? trained_tokens : options.max_model_len;
+  const int32_t wanted = WantedTokens(trained_tokens, options);
   if (wanted < 1 || wanted > trained_tokens) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("cannot serve a context of {} tokens: the model was trained for {}",
@@ -95,7 +100,9 @@ Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOpt
                    .max_model_len = *served,
                    .max_step_tokens = options.max_step_tokens,
                    .max_step_sequences = options.max_step_sequences,
-                   .numerics_id = NumericsId(prepared.weights)};
+                   .numerics_id = NumericsId(prepared.weights),
+                   .rating_id = std::string(kRatingId),
+                   .max_bounded_len = WantedTokens(llama_model_n_ctx_train(model), options)};
 }
 
 std::string ModelIdentity(const PreparedModel& prepared, std::span<const float> rope_factors) {

@@ -33,7 +33,7 @@ class Operations {
   // Operations that are made from now on also feed `samples`, which they borrow.
   void SampleInto(KvSamples& samples) { samples_ = &samples; }
 
-  const kernels::PagedLayer& Paged(int32_t layer) const { return layers_[layer]; }
+  std::span<const kernels::PagedLayer> layers() const { return layers_; }
 
   // Operations, those made earlier too, then work on this step's pages.
   void BeginStep(std::span<const StepSequence> step);

@@ -12,7 +12,7 @@ kvkeep_library(http
 add_subdirectory(page)
 
 kvkeep_library(server
-  SOURCES access.cc answer.cc cache_admin.cc chat_completions.cc chat_prompt.cc completions.cc
+  SOURCES access.cc answer.cc bound_fields.cc cache_admin.cc chat_completions.cc chat_prompt.cc completions.cc
           generation.cc metrics.cc openai_reply.cc openai_request.cc reply_writer.cc request_log.cc
           request_metrics.cc response_cache.cc routes.cc tokenize.cc unsupported_parameters.cc
           text_prompts.cc word_memos.cc

@@ -22,6 +22,7 @@ bool IsDeterministic(const GenerationRequest& request) {
 Digest ResponseKey(const ServedModel& model, const GenerationRequest& request, const Call& call) {
   const SamplingOptions& sampling = request.reply.sampling;
   const BeamOptions beams = request.beams.value_or(BeamOptions{.width = 0});
+  const ContextBound bound = request.context_bound.value_or(model.engine.options().context_bound);
   Hasher hasher;
   hasher.Add("tenant", call.tenant.name).Add("salt", request.cache_salt);
   hasher.Add("epoch", static_cast<int64_t>(model.engine.ErasureEpoch(call.tenant.name)));
@@ -42,7 +43,8 @@ Digest ResponseKey(const ServedModel& model, const GenerationRequest& request, c
   for (const int64_t number : std::initializer_list<int64_t>{
            request.replies_per_prompt, request.max_tokens, request.priority,
            request.reply.ignore_eos, request.reply.skip_special_tokens, sampling.top_k,
-           sampling.top_logprobs.value_or(-1), beams.width}) {
+           sampling.top_logprobs.value_or(-1), beams.width, bound.window_tokens, bound.sink_tokens,
+           bound.budget_tokens}) {
     hasher.Add("integer", number);
   }
   for (const double number : std::initializer_list<double>{

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include "server/bound_fields.h"
 #include "server/openai_reply.h"
 
 namespace kvkeep {
@@ -68,6 +69,7 @@ class AnthropicFormat final : public ReplyFormat {
   HttpResponse Whole(std::span<const ReplyPart> choices) const override {
     const ReplyPart& reply = choices.front();
     Json message = Message(reply.outcome->cached_tokens, reply.outcome->completion_tokens);
+    AddDroppedTokens(choices, message["usage"]);
     for (const ReplySpan& span : reply.spans) {
       if (span.kind != SpanKind::kArguments) {
         message["content"].push_back(ContentBlock(span, /*filled=*/true));
@@ -93,7 +95,8 @@ class AnthropicFormat final : public ReplyFormat {
       if (!begins_call) events += BlockEvent("delta", {{"delta", BlockDelta(span)}});
     }
     if (!part.outcome) return events;
-    const Json usage = TokenUsage(part.outcome->cached_tokens, part.outcome->completion_tokens);
+    Json usage = TokenUsage(part.outcome->cached_tokens, part.outcome->completion_tokens);
+    AddDroppedTokens({&part, 1}, usage);
     return events + CloseBlock() +
            NamedEvent("message_delta", {{"delta", StopFields(part, has_call_)}, {"usage", usage}});
   }

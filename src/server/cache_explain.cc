@@ -84,7 +84,8 @@ Status ServeExplain(const ServedModel& model, const Call& call, const Field& bod
       {.prompt = std::move(prompt),
        .received_at = call.request.received_at,
        .tenant = call.tenant.name,
-       .cache_salt = request->cache_salt},
+       .cache_salt = request->cache_salt,
+       .context_bound = request->context_bound},
       [map, responder = call.responder](const Explanation& explanation) {
         responder.SendFromWorker([=] { return ExplanationResponse(explanation, *map); });
       });

@@ -47,6 +47,7 @@ Result<Request> ReadWarmRequest(const ServedModel& model, const std::string& ten
                  .priority = options.admission.enable_priorities ? std::max(read->priority, 1) : 0,
                  .tenant = tenant,
                  .cache_salt = read->cache_salt,
+                 .context_bound = read->context_bound,
                  .retention = read->retention};
 }
 

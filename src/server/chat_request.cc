@@ -135,6 +135,9 @@ Status AddChat(const Json& variables, bool add_special, const ReplyDemand& deman
                const PromptBuilder& prompts, GenerationRequest& request) {
   const Result<std::string> text = prompts.RenderChat(variables);
   if (!text) return Fail(text.error());
+  if (const Json& first = variables["messages"].front(); first["role"] == "system") {
+    request.system_text = first["content"];
+  }
   request.reply.syntax =
       std::make_shared<ReplySyntax>(SyntaxFor(prompts.chat().dialect(), *text, demand));
   return AddPrompt(prompts.FromText(*text, add_special), "messages", prompts, request)

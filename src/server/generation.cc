@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "chat/reply_decoder.h"
+#include "chat/resume_points.h"
 
 namespace kvkeep {
 namespace {
@@ -21,6 +22,12 @@ int64_t BytesToKeep(const ReplyPart& part) {
     bytes += sizeof token + token.sample.top.size() * sizeof(TokenLogprob);
   }
   return static_cast<int64_t>(2 * bytes);
+}
+
+bool LeavesBlocksBehind(const Engine& engine, const GenerationRequest& request) {
+  return request.context_bound.value_or(engine.options().context_bound).drops() ||
+         std::ranges::any_of(engine.layout().groups(),
+                             [](const LayerGroup& group) { return group.span != AttentionSpan{}; });
 }
 
 }  // namespace
@@ -77,7 +84,11 @@ Request Generation::MakeRequest(GenerationRequest& request, size_t prompt, const
                .received_at = call.request.received_at,
                .tenant = call.tenant.name,
                .cache_salt = request.cache_salt,
+               .context_bound = request.context_bound,
                .retention = request.retention};
+  if (LeavesBlocksBehind(model_.engine, request)) {
+    made.resume_points = FindResumePoints(model_.vocabulary, made.prompt, request.system_text);
+  }
   if (request.beams) {
     made.beam_decoder = std::make_unique<BeamSearch>(
         model_.vocabulary, request.reply, *request.beams, request.replies_per_prompt, sink);

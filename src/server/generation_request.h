@@ -9,6 +9,7 @@
 
 #include "chat/beam_search.h"
 #include "chat/reply_builder.h"
+#include "kvkeep/context_bound.h"
 #include "kvkeep/request.h"
 #include "kvkeep/token.h"
 
@@ -22,7 +23,9 @@ struct GenerationRequest {
   std::optional<BeamOptions> beams;
   int32_t max_tokens = 0;
   std::string cache_salt;
+  std::optional<ContextBound> context_bound;
 
+  std::string system_text;  // Of a chat. It shows where the next chat will part from this one.
   int32_t priority = 0;
   bool stream = false;
   bool include_usage = false;

@@ -7,6 +7,7 @@
 #include <random>
 #include <utility>
 
+#include "server/bound_fields.h"
 #include "server/request_record.h"
 
 namespace kvkeep {
@@ -23,10 +24,12 @@ Json Usage(std::span<const ReplyPart> choices) {
     cached += choice.outcome->cached_tokens;
     completion += choice.outcome->completion_tokens;
   }
-  return {{"prompt_tokens", prompt},
-          {"completion_tokens", completion},
-          {"total_tokens", prompt + completion},
-          {"prompt_tokens_details", {{"cached_tokens", cached}}}};
+  Json usage = {{"prompt_tokens", prompt},
+                {"completion_tokens", completion},
+                {"total_tokens", prompt + completion},
+                {"prompt_tokens_details", {{"cached_tokens", cached}}}};
+  AddDroppedTokens(choices, usage);
+  return usage;
 }
 
 std::string_view ErrorType(int status) {

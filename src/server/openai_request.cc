@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "base/units.h"
+#include "server/bound_fields.h"
 #include "server/priority.h"
 
 namespace kvkeep {
@@ -109,6 +110,7 @@ GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_t
                 .skip_special_tokens = body["skip_special_tokens"].Bool().value_or(true)},
       .max_tokens = ReadMaxTokens(body, default_max_tokens),
       .cache_salt = ReadCacheSalt(body),
+      .context_bound = ReadContextBound(body),
       .priority = ReadPriority(body),
       .stream = body["stream"].Bool().value_or(false),
       .include_usage = body["stream_options"]["include_usage"].Bool().value_or(false),

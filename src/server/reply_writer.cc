@@ -92,7 +92,8 @@ void ReplyWriter::Count(size_t choice, Outcome& outcome) {
     outcome = {.reason = outcome.reason,
                .prompt_tokens = outcome.prompt_tokens,
                .cached_tokens = outcome.prompt_tokens,
-               .completion_tokens = outcome.completion_tokens};
+               .completion_tokens = outcome.completion_tokens,
+               .dropped_tokens = outcome.dropped_tokens};
   }
   if (model_.log != nullptr && outcome.prompt_tokens > 0 && !record_.from_response_cache &&
       model_.engine.options().enable_prefix_caching) {

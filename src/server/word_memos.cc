@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "server/bound_fields.h"
 #include "server/openai_request.h"
 
 namespace kvkeep {
@@ -42,8 +43,12 @@ void WordMemos::Clear() {
 }
 
 PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, const Field& body) {
-  if (model.word_memos == nullptr) return model.prompts;
-  return model.prompts.WithMemo(
+  PromptBuilder prompts = model.prompts;
+  if (const auto bound = ReadContextBound(body)) {
+    prompts.set_max_model_len(model.engine.max_model_len(*bound));
+  }
+  if (model.word_memos == nullptr) return prompts;
+  return prompts.WithMemo(
       model.word_memos->Get({tenant, ReadCacheSalt(body), model.engine.ErasureEpoch(tenant)},
                             std::chrono::steady_clock::now()));
 }

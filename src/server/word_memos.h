@@ -47,7 +47,8 @@ class WordMemos {
   std::list<Entry> entries_;  // The most recently used first.
 };
 
-// The model's prompt builder, with the memo of the tenant and of the body's `cache_salt`.
+// The model's prompt builder, with the memo of the tenant and of the body's `cache_salt`, and
+// the context that the body's bound allows.
 PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, const Field& body);
 
 }  // namespace kvkeep

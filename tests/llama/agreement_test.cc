@@ -83,6 +83,12 @@ TEST(RopeFactorsTest, FollowTheServedContextAndNotTheStep) {
   EXPECT_LT(RelativeError(RunInChunks(*small_cache, tokens, 9), with_short), 0.01);
   EXPECT_NE(long_context->info().identity, short_context->info().identity);
   EXPECT_EQ(small_cache->info().identity, short_context->info().identity);
+
+  EXPECT_EQ(small_cache->info().max_bounded_len, 1024);
+  const auto bounded =
+      Must(model->CreateExecutor({.kv_cache_bytes = bytes_for_1024, .bounded_by_default = true}));
+  EXPECT_EQ(bounded->info().max_bounded_len, 8192);
+  EXPECT_EQ(bounded->info().identity, long_context->info().identity);
 }
 
 TEST(RopeFactorsTest, AgreeWithStockLlamaCppBeyondTheOriginalContext) {

@@ -197,8 +197,8 @@ def dense(model, *, bias=False, head_norms=False, **shape):
     return layers
 
 
-def gemma(model, **shape):
-    model.writer.add_sliding_window(WINDOW)
+def gemma(model, *, window=WINDOW, **shape):
+    model.writer.add_sliding_window(window)
     for layer in dense(model, tied=True, **shape):
         model.norm(layer + "post_attention_norm")
         model.norm(layer + "post_ffw_norm")
@@ -367,6 +367,11 @@ MODELS: dict[str, tuple[str, Callable, dict]] = {
     "qwen3moe-q4_1": ("qwen3moe", qwen3moe, {"types": [Type.Q4_1]}),
     "gemma2": ("gemma2", gemma2, {}),
     "gemma3": ("gemma3", partial(gemma, layers=6, head_norms=True), {}),
+    "gemma3-long": (
+        "gemma3",
+        partial(gemma, layers=6, head_norms=True, window=1024, context=1 << 16),
+        {},
+    ),
     "gpt2": ("gpt2", gpt2, {}),
     "bloom": ("bloom", bloom, {"hidden": 171}),
     "phi3": ("phi3", phi3, {}),
