@@ -11,6 +11,7 @@ import kv_quality
 import prefixes
 import pressure
 import serving
+import simulation
 import tiering
 from setting import BUILD, MODEL, Setting
 
@@ -32,6 +33,7 @@ SCENARIOS = {
         pressure.beams,
         pressure.streams,
         bounded.sliding,
+        simulation.simulated,
         *NEED_TEXT,
     ]
 }

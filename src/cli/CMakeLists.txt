@@ -9,8 +9,8 @@ kvkeep_library(cli
 
 add_executable(kvkeep main.cc bench_command.cc bench_output.cc gate_command.cc listen_flags.cc pull_command.cc
                serve_command.cc serve_flags.cc tier_flags.cc)
-target_sources(kvkeep PRIVATE plan_command.cc sizing_flags.cc)
-target_link_libraries(kvkeep PRIVATE kvkeep_plan_report)
+target_sources(kvkeep PRIVATE plan_command.cc simulation_flags.cc sizing_flags.cc)
+target_link_libraries(kvkeep PRIVATE kvkeep_plan_report kvkeep_simulation)
 kvkeep_set_flags(kvkeep)
 target_link_libraries(kvkeep PRIVATE kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_server CLI11::CLI11
                       indicators::indicators spdlog::spdlog)

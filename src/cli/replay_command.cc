@@ -6,7 +6,6 @@
 #include <filesystem>
 #include <iostream>
 #include <memory>
-#include <nlohmann/json.hpp>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -15,7 +14,9 @@
 #include "base/trim.h"
 #include "cli/bench_output.h"
 #include "cli/command.h"
-#include "replay/hit_report.h"
+#include "cli/price_flags.h"
+#include "cli/simulation_flags.h"
+#include "replay/simulation/replay_report.h"
 
 namespace kvkeep {
 namespace {
@@ -30,6 +31,8 @@ struct ReplayFlags {
   int32_t block_tokens = 0;
   bool json = false;
   std::string html;
+  PriceFlags prices;
+  SimulationFlags simulation;
 };
 
 // Items with commas between, each once. `parse` returns nothing for one that is not `expected`.
@@ -80,6 +83,8 @@ Status Replay(const ReplayFlags& flags) {
   auto capacities = ParseFlagList("--capacity-blocks", flags.capacities, ParseCapacity,
                                   "a count from 1 to 2^40, with no thousands separator");
   if (!capacities) return Fail(capacities.error());
+  const Result<std::optional<Prices>> prices = flags.prices.Read();
+  if (!prices) return Fail(prices.error());
   if (Status writable = CheckPageFile(flags); !writable) return writable;
   const Result<Trace> trace = flags.trace == "-"
                                   ? ReadTrace(std::cin, "standard input", flags.block_tokens)
@@ -87,14 +92,15 @@ Status Replay(const ReplayFlags& flags) {
   if (!trace) return Fail(trace.error());
   if (capacities->empty()) *capacities = DefaultCapacities(*trace);
 
-  const HitRates rates = ReplayHitRates(*trace, *policies, *capacities);
-  std::cout << (flags.json ? HitRatesJson(*trace, rates).dump(2) + '\n'
-                           : HitRatesText(*trace, rates));
+  Result<std::optional<sim::Study>> study = flags.simulation.Run(*trace);
+  if (!study) return Fail(study.error());
+  const ReplayReport report{*trace, ReplayHitRates(*trace, *policies, *capacities), *prices,
+                            std::move(*study)};
+  std::cout << (flags.json ? report.JsonText() : report.Text());
   if (!std::cout.flush()) return Fail(ErrorCode::kIo, "cannot write to standard output");
   if (flags.html.empty()) return {};
-  report::Page page("Replay of " + std::filesystem::path(flags.trace).filename().string());
-  AddHitRates(*trace, rates, page);
-  return WriteOutput(flags.html, page.Render());
+  const std::string name = std::filesystem::path(flags.trace).filename().string();
+  return WriteOutput(flags.html, report.Html("Replay of " + name));
 }
 
 }  // namespace
@@ -103,18 +109,20 @@ Command ReplayCommand() {
   const auto flags = std::make_shared<ReplayFlags>();
   return {
       .name = "replay",
-      .help = "Run a trace of requests through the real cache, with no model",
-      .arguments =
-          {{"TRACE", &flags->trace,
-            "JSON lines in Mooncake's format, or a --request-log; - is standard input"},
-           {"--capacity-blocks", &flags->capacities,
-            "Cache sizes in the trace's blocks, with commas between (default: eight that suit "
-            "the trace)"},
-           {"--policy", &flags->policies, "Eviction policies, with commas between"},
-           {"--block-size", IntegerValue{&flags->block_tokens, 1, kMaxTraceBlockTokens},
-            "The tokens that one of the trace's ids stands for (default: found from the trace)"},
-           {"--json", &flags->json, "Print JSON instead of a table"},
-           {"--html", &flags->html, "Write a self-contained page of charts to this file"}},
+      .help = "Run a trace of requests through the real cache, or a simulated deployment",
+      .arguments = Concatenate(
+          {{{"TRACE", &flags->trace,
+             "JSON lines in Mooncake's format, or a --request-log; - is standard input"},
+            {"--capacity-blocks", &flags->capacities,
+             "Cache sizes in the trace's blocks, with commas between (default: eight that suit "
+             "the trace)"},
+            {"--policy", &flags->policies, "Eviction policies, with commas between"},
+            {"--block-size", IntegerValue{&flags->block_tokens, 1, kMaxTraceBlockTokens},
+             "The tokens that one of the trace's ids stands for (default: found from the trace)"},
+            {"--json", &flags->json, "Print JSON instead of a table"},
+            {"--html", &flags->html, "Write a self-contained page of charts to this file"}},
+           flags->prices.Arguments(),
+           flags->simulation.Arguments()}),
       .run = [flags] { return Replay(*flags); }};
 }
 

@@ -35,6 +35,9 @@ struct TierBackends {
   std::vector<StoreBackend> stores;  // The fastest first.
   Digest cache_key{};
   std::filesystem::path ledger_directory;  // Empty is no ledger.
+  // Large enough to keep a disk busy, and small enough that little is left to decrypt when it is
+  // done.
+  int64_t read_batch_bytes = int64_t{1280} << 10;
   std::function<std::unique_ptr<TaskQueue>(Lane)> make_queue = MakeThreadQueue;
   std::function<Instant()> now = std::chrono::steady_clock::now;
 };

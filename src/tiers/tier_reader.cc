@@ -6,15 +6,12 @@
 namespace kvkeep {
 namespace {
 
-// Large enough to keep a disk busy, and small enough that little is left to decrypt when it is
-// done.
-constexpr size_t kReadBatchBytes = size_t{1280} << 10;
 constexpr int32_t kMaxTasks = 4096;  // Reached only when a disk hangs.
 
 }  // namespace
 
-TierReader::TierReader(TierLink& link, std::unique_ptr<TaskQueue> queue)
-    : link_(link), queue_(std::move(queue)) {}
+TierReader::TierReader(TierLink& link, std::unique_ptr<TaskQueue> queue, int64_t batch_bytes)
+    : link_(link), batch_bytes_(batch_bytes), queue_(std::move(queue)) {}
 
 bool TierReader::usable() const {
   return tasks_ < kMaxTasks && !rest_.resting(link_.context().now());
@@ -54,7 +51,7 @@ void TierReader::Post(const std::shared_ptr<Load>& load) {
   ++tasks_;
   queue_->Post([this, load] {
     --tasks_;
-    const Load::Batch batch = load->TakeBatch(kReadBatchBytes);
+    const Load::Batch batch = load->TakeBatch(batch_bytes_);
     if (batch.begin == batch.end) return;
     ReadBatch(*load, batch);
     if (load->Settle(batch, link_.context().now())) {

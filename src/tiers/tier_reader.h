@@ -19,7 +19,7 @@ enum class Recency { kRenew, kKeep };
 
 class TierReader {
  public:
-  TierReader(TierLink& link, std::unique_ptr<TaskQueue> queue);
+  TierReader(TierLink& link, std::unique_ptr<TaskQueue> queue, int64_t batch_bytes);
 
   // False for a while after a fault.
   bool usable() const;
@@ -40,6 +40,7 @@ class TierReader {
   void Failed(const Error& error);
 
   TierLink& link_;
+  const size_t batch_bytes_;
   Rest rest_;
   std::atomic<int32_t> tasks_ = 0;
   const std::unique_ptr<TaskQueue> queue_;  // Last, so that its tasks end first.

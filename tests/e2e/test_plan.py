@@ -40,6 +40,7 @@ def error(*arguments):
     ("name", "flags"),
     [
         ("llama", ["--block-size", 64]),
+        ("llama", ["--kv-cache-dtype", "int8"]),
         ("llama-split-00001-of-00002", []),
         *((name, []) for name in ["qwen3", "gpt2", "phi3", "gemma2", "gemma3", "gpt-oss"]),
         *((name, []) for name in ["llama4", "deepseek2", "deepseek2-expanded"]),

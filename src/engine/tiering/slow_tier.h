@@ -16,7 +16,7 @@ struct SlowTier {
   SlowTier(StoreBackend& backend, const TierBackends& backends, const TierContext& context,
            const BlockPool& pool, const Pages& pages)
       : link(backend, context),
-        reader(link, backends.make_queue(Lane::kReads)),
+        reader(link, backends.make_queue(Lane::kReads), backends.read_batch_bytes),
         writer(link, backends.make_queue(Lane::kWrites)),
         write_behind(writer, pool, pages, backend.write_bytes_per_second),
         stats{.name = backend.name, .capacity_bytes = backend.capacity_bytes} {}

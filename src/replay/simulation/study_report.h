@@ -1,0 +1,18 @@
+// A study as tables and as JSON. Both say that it is simulated.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "plan/plan_tables.h"
+#include "replay/prices.h"
+#include "replay/simulation/study.h"
+#include "server/json.h"
+
+namespace kvkeep::sim {
+
+std::vector<plan::TitledTable> TablesOf(const Study& study, const std::optional<Prices>& prices);
+
+Json ToJson(const Study& study, const std::optional<Prices>& prices);
+
+}  // namespace kvkeep::sim
