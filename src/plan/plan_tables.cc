@@ -145,8 +145,7 @@ class Tabulator {
   std::string Longest() const {
     const int32_t tokens = plan_.capacity->longest_context;
     const int32_t limit = plan_.model.max_context;
-    const std::string in_memory =
-        tokens == kMaxContextTokens ? "any length" : Counted(tokens, "token");
+    std::string in_memory = tokens == kMaxContextTokens ? "any length" : Counted(tokens, "token");
     if (limit == 0 || tokens <= limit) return in_memory;
     return fmt::format("the model's {}; memory would hold {}", Digits(limit), in_memory);
   }

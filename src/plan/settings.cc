@@ -21,7 +21,7 @@ std::string ShellWord(std::string_view text) {
     return std::isalnum(letter) != 0 ||
            std::string_view("/._-:+").find(static_cast<char>(letter)) != std::string_view::npos;
   };
-  const std::string word = (text.starts_with('-') ? "./" : "") + report::Printable(text);
+  std::string word = (text.starts_with('-') ? "./" : "") + report::Printable(text);
   if (std::ranges::all_of(word, is_plain)) return word;
   std::string quoted = "'";
   for (const char letter : word) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);

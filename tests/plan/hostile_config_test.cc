@@ -73,7 +73,7 @@ TEST(HostileConfigTest, ChangedFieldsAndBytes) {
       "layer_types": ["mamba", "sliding_attention", "chunked_attention", "full_attention"],
       "no_rope_layers": [1, 1, 0, 1], "hybrid_override_pattern": "M*-M", "num_kv_shared_layers": 1,
       "sliding_window_pattern": "LG", "attn_layer_indices": [1], "use_sliding_window": true)")));
-  std::mt19937 random(1);
+  std::mt19937 random(Rounds());
   int planned = 0;
   for (int round = 0; round < Rounds(); ++round) {
     std::string text = Mutated(documents, random).dump();
@@ -95,9 +95,10 @@ TEST(HostileConfigTest, ChangedGgufMetadata) {
         "attention.sliding_window_pattern": [1, 1, 0, 0], "attention.shared_kv_layers": 0,
         "nextn_predict_layers": 0, "full_attention_interval": 2, "ssm.state_size": 16,
         "ssm.inner_size": 64, "ssm.conv_kernel": 4, "ssm.group_count": 1})");
-    for (const auto& [key, value] : members.items()) header[name + "." + key] = value;
+    const std::string prefix = name + ".";
+    for (const auto& [key, value] : members.items()) header[prefix + key] = value;
   }
-  std::mt19937 random(1);
+  std::mt19937 random(Rounds());
   int planned = 0;
   for (int round = 0; round < Rounds(); ++round) {
     const Json header = Mutated(documents, random);

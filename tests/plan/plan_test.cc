@@ -77,7 +77,7 @@ TEST(PlanTest, WindowsStopGrowing) {
   EXPECT_EQ(gemma.options.context_tokens, 131'072);
   EXPECT_EQ(gemma.bytes_per_token_past_window, 81'920);
   EXPECT_EQ(gemma.bytes_per_user, 11'173'625'856);
-  EXPECT_EQ(gemma.allocated_bytes_per_user, 11'173'625'856 + 16 * (507'904 - 81'920));
+  EXPECT_EQ(gemma.allocated_bytes_per_user, 11'173'625'856 + int64_t{16} * (507'904 - 81'920));
   EXPECT_EQ(PlanOf("gemma-3-27b", {.context_tokens = 512}).bytes_per_user, 512 * 507'904);
   EXPECT_EQ(PlanOf("gpt-oss-20b", {}).bytes_per_token_past_window, 24'576);
 }
