@@ -73,7 +73,7 @@ TEST(HostileConfigTest, ChangedFieldsAndBytes) {
       "layer_types": ["mamba", "sliding_attention", "chunked_attention", "full_attention"],
       "no_rope_layers": [1, 1, 0, 1], "hybrid_override_pattern": "M*-M", "num_kv_shared_layers": 1,
       "sliding_window_pattern": "LG", "attn_layer_indices": [1], "use_sliding_window": true)")));
-  std::mt19937 random(Rounds());
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   int planned = 0;
   for (int round = 0; round < Rounds(); ++round) {
     std::string text = Mutated(documents, random).dump();
@@ -98,7 +98,7 @@ TEST(HostileConfigTest, ChangedGgufMetadata) {
     const std::string prefix = name + ".";
     for (const auto& [key, value] : members.items()) header[prefix + key] = value;
   }
-  std::mt19937 random(Rounds());
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   int planned = 0;
   for (int round = 0; round < Rounds(); ++round) {
     const Json header = Mutated(documents, random);
