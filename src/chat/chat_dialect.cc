@@ -60,13 +60,10 @@ ChatDialect ChatDialect::Of(std::string_view template_source) {
                       .takes_effort = has("reasoning_effort") || has("enable_thinking")};
   // Some models put XML between the same marks.
   if (!has("tools") || has("<function=") || has("<arg_key>")) return dialect;
-  const auto has_key = [&](const std::string& key) {
-    return has('"' + key + '"') || has("\\\"" + key + "\\\"");
-  };
   if (has(kCallOpen)) {
     dialect.tool_format = ToolFormat::kHermes;
-  } else if (has(kPythonTag) || (has_key("name") && has_key("parameters") && !has("TOOL_CALLS"))) {
-    dialect.tool_format = ToolFormat::kLlama3;
+  } else if (has(kPythonTag) || (has("ipython") && has("parameters"))) {
+    dialect.tool_format = ToolFormat::kLlama3;  // `ipython` is its role for a tool's result.
   }
   return dialect;
 }

@@ -16,11 +16,12 @@ namespace kvkeep {
 
 Status ServeMessages(const ServedModel& model, const Call& call, const Field& body) {
   body["max_tokens"].Required();
-  for (const char* key : {"n", "use_beam_search"}) {
+  for (const char* key : {"n", "use_beam_search", "stop", "response_format"}) {
     if (body[key].present()) body[key].Reject("is not part of this API", ErrorCode::kUnsupported);
   }
   GenerationRequest request = ReadGenerationRequest(body, INT32_MAX, /*max_beams=*/1);
   request.reply.stop_strings = ReadStopStrings(body["stop_sequences"]);
+  ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);
   const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
   CacheMarks marks;
   Json variables = ReadAnthropicVariables(body, prompts, marks);

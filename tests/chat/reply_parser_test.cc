@@ -116,9 +116,9 @@ TEST(ReplyParserTest, StopsAtArgumentsTooDeepToSendBack) {
 TEST(ChatDialectTest, TheTemplateShowsTheToolFormat) {
   const auto format = [](std::string_view source) { return ChatDialect::Of(source).tool_format; };
   EXPECT_EQ(format("{{ tools }}<tool_call>"), ToolFormat::kHermes);
-  EXPECT_EQ(format(R"({{ tools }}{"name": x, "parameters": y})"), ToolFormat::kLlama3);
+  EXPECT_EQ(format(R"({{ tools }}ipython {"parameters": y})"), ToolFormat::kLlama3);
   EXPECT_EQ(format("{{ tools }}<tool_call><function=f>"), ToolFormat::kNone);
-  EXPECT_EQ(format(R"({{ tools }}[TOOL_CALLS] "name" "parameters")"), ToolFormat::kNone);
+  EXPECT_EQ(format(R"({{ tools }}{"name": x, "parameters": y})"), ToolFormat::kNone);
   EXPECT_EQ(format("{{ messages }}"), ToolFormat::kNone);
 }
 

@@ -3,6 +3,7 @@
 import json
 
 import anthropic
+import make_models
 import pytest
 from agents import MESSAGES, TEMPLATES, anthropic_client, closed, openai_tools
 from harness import BLOCK, CHAT, COMPLETIONS, COMPUTED, GREEDY, LLAMA, Server, cached, run, user
@@ -74,6 +75,24 @@ def test_a_tools_keys_keep_their_order_across_a_restart(serve, tmp_path):
             full_hit = cached(reply) >= reply["usage"]["prompt_tokens"] - BLOCK
             assert full_hit == (start + request > 0)
         server.stop()
+
+
+def test_a_models_second_template_renders_only_chats_with_tools(serve, tmp_path):
+    model = make_models.Builder(tmp_path / "model.gguf", "llama")
+    make_models.dense(model)
+    model.writer.add_string("tokenizer.chat_template.tool_use", HERMES.read_text())
+    model.write()
+    server = serve(model=tmp_path / "model.gguf")
+    assert "<tool_call>" in rendered(server, messages=user("Hi"), tools=openai_tools())
+    assert rendered(server, messages=user("Hi")).startswith("<|im_start|>user")
+
+
+def test_a_flag_names_the_format_that_a_template_does_not_show(serve):
+    server = serve("--tool-call-parser", "llama3_json")
+    force = {"type": "function", "function": {"name": "add"}}
+    reply = server.post(CHAT, messages=user("Hi"), tools=openai_tools(), tool_choice=force, seed=1)
+    [call] = reply["choices"][0]["message"]["tool_calls"]
+    assert list(json.loads(call["function"]["arguments"])) == ["z", "a"]
 
 
 def with_call(**call):
@@ -190,6 +209,7 @@ def test_anthropics_client_gets_errors_in_its_own_shape(serve):
         ({"messages": user([{"type": "image"}])}, "'messages[0].content[0].type'"),
         ({"messages": [*user("Hi"), {"role": "assistant", "content": "{"}]}, "prefilled"),
         ({"tools": [{"name": "f", "input_schema": {}}]}, "--chat-template"),
+        ({"extra_body": {"stop": "a"}}, "'stop'"),
         ({"cache_control": {"type": "ephemeral", "ttl": "9d"}}, "'cache_control.ttl'"),
     ]:
         assert cause in refusal(anthropic.BadRequestError, **change)

@@ -4,6 +4,8 @@ import copy
 import random
 
 import pytest
+from agents import MESSAGES as ANTHROPIC
+from agents import TEMPLATES, anthropic_tools, closed, openai_tools
 from harness import CHAT, COMPLETIONS, COMPUTED, HELD, user
 
 MESSAGES = user("Hello")
@@ -174,4 +176,47 @@ def test_no_value_in_any_field_fails_the_server_or_reaches_its_log(serve):
                 assert reply["error"]["param"], (body, reply)
     assert statuses == {200, 400, 404}
     assert server.wait_until_idle()[HELD] == 0
+    assert "SECRET" not in server.log()
+
+
+SCHEMA = closed(a={"anyOf": [{"$ref": "#"}, {"enum": [1]}]}, b={"pattern": "a+", "maxLength": 3})
+CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}
+MARK = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+AGENT_BODIES = {
+    CHAT: {
+        "messages": [
+            {"role": "assistant", "content": None, "reasoning": "r", "tool_calls": [CALL, CALL]},
+            {"role": "tool", "tool_call_id": "1", "content": "SECRET"},
+        ],
+        "tools": openai_tools(strict=True), "parallel_tool_calls": False,
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"tools": [CALL]}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
+        "chat_template_kwargs": {"a": 1}, "logit_bias": {"1": 1},
+    },
+    ANTHROPIC: MARK | {
+        "system": [{"type": "text", "text": "SECRET"} | MARK],
+        "messages": [
+            {"role": "assistant", "content": [
+                {"type": "thinking", "thinking": "r"},
+                {"type": "tool_use", "id": "1", "name": "add", "input": {}},
+            ]},
+            *user([{"type": "tool_result", "tool_use_id": "1", "content": "SECRET"}]),
+        ],
+        "tools": anthropic_tools(), "tool_choice": {"type": "tool", "name": "add"},
+        "output_config": {"format": {"schema": SCHEMA}}, "thinking": {"type": "enabled"},
+    },
+}  # fmt: skip
+
+
+def test_no_value_in_an_agents_request_fails_the_server_or_reaches_its_log(serve):
+    server = serve("--chat-template", TEMPLATES / "llama3.jinja")
+    sample = random.Random(1).sample
+    for path, valid in AGENT_BODIES.items():
+        server.post(path, **valid, max_tokens=2)
+        for place in places(valid):
+            for odd in sample(ODD_VALUES, 2):
+                status, reply = server.send(
+                    path, replaced(valid, place, odd) | {"max_tokens": 2}
+                ).result()
+                assert status in (200, 400), (place, odd, reply)
     assert "SECRET" not in server.log()

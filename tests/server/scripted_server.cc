@@ -42,7 +42,7 @@ class ScriptedExecutor final : public Executor {
     if (!(reply_ >> token)) return Fail(ErrorCode::kInternal, "the script is empty");
     logits_.assign(info_.vocab_size, 0);
     logits_.at(token) = 1000;
-    return {{logits_}};
+    return std::vector<std::span<const float>>(1, logits_);
   }
 
  private:
