@@ -48,7 +48,7 @@ class GenerationTest : public testing::Test {
 };
 
 TEST_F(GenerationTest, APrefillSendsCommentsAndTheFirstTokenSendsTheFirstChunk) {
-  Client client(server->port());
+  RawClient client(server->port());
   client.Send(Post("/v1/completions", R"({"prompt":[1,2,3,4],"stream":true})"));
   StepOnceThereIsWork();
   const std::string comments = ": keep-alive\n\n\r\ne\r\n: keep-alive";
@@ -58,7 +58,7 @@ TEST_F(GenerationTest, APrefillSendsCommentsAndTheFirstTokenSendsTheFirstChunk) 
 }
 
 TEST_F(GenerationTest, AFailedStepEndsAStreamWithAnError) {
-  Client client(server->port());
+  RawClient client(server->port());
   client.Send(Post("/v1/completions", R"({"prompt":[1],"stream":true})"));
   StepOnceThereIsWork();
   executor.FailNextStep();
@@ -68,7 +68,7 @@ TEST_F(GenerationTest, AFailedStepEndsAStreamWithAnError) {
 }
 
 TEST_F(GenerationTest, AFailedPromptFailsItsBatchOnceAndCancelsTheRest) {
-  Client client(server->port());
+  RawClient client(server->port());
   client.Send(Post("/v1/completions", R"({"prompt":[[1],[2],[3],[4]]})"));
   while (engine->stats().requests_waiting < 4) std::this_thread::yield();
   executor.FailNextStep();

@@ -54,7 +54,7 @@ class HttpServerTest : public testing::Test {
 
   void TearDown() override { server->Drain(); }
 
-  Responder Hold(Client& client, std::string_view request = "POST /hold HTTP/1.1\r\n\r\n") {
+  Responder Hold(RawClient& client, std::string_view request = "POST /hold HTTP/1.1\r\n\r\n") {
     client.Send(request);
     return held.get_future().get();
   }
@@ -71,14 +71,14 @@ class HttpServerTest : public testing::Test {
 
 TEST_F(HttpServerTest, AnswersPipelinedRequestsInOrderOnOneConnection) {
   Start();
-  Client client(port);
+  RawClient client(port);
   client.Send(Post("/echo", "one") + "\r\n" + std::string(kPing) + Post("/echo?a=b", "two"));
   EXPECT_THAT(client.Read("<two>"), testing::ContainsRegex("<one>HTTP.*pongHTTP.*<two>$"));
 }
 
 TEST_F(HttpServerTest, ReadsAChunkedBodyThatArrivesAByteAtATime) {
   Start();
-  Client client(port);
+  RawClient client(port);
   for (const char byte :
        std::string_view("POST /echo HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n"
                         "2\r\nab\r\n1\r\nc\r\n0\r\n\r\n")) {
@@ -94,7 +94,7 @@ TEST_F(HttpServerTest, InvitesTheBodyOnlyIfItIsWithinTheLimit) {
     return fmt::format("POST /echo HTTP/1.1\r\nExpect: 100-continue\r\nContent-Length: {}\r\n\r\n",
                        size);
   };
-  Client client(port);
+  RawClient client(port);
   EXPECT_EQ(client.Send(head(4)).Read("\r\n\r\n"), "HTTP/1.1 100 Continue\r\n\r\n");
   EXPECT_THAT(client.Send("four").Read(">"), EndsWith("<four>"));
   EXPECT_THAT(client.Send(head(5)).Read(), StartsWith("HTTP/1.1 413"));
@@ -110,14 +110,14 @@ TEST_F(HttpServerTest, RefusesBadAndOversizedRequestsWithAReasonThatArrives) {
            {chunked + "3e9\r\n", "413"},
            {chunked + "1;" + std::string(2000, 'x'), "431"},
            {"GET /ping HTTP/1.1\r\nA: " + std::string(2000, 'x'), "431"}}) {
-    EXPECT_THAT(Client(port).Send(request).Read(),
+    EXPECT_THAT(RawClient(port).Send(request).Read(),
                 AllOf(StartsWith("HTTP/1.1 " + status), EndsWith("$")));
   }
 }
 
 TEST_F(HttpServerTest, RoutesByPathAndMethod) {
   Start();
-  Client client(port);
+  RawClient client(port);
   EXPECT_THAT(client.Send(Post("/absent", "")).Read("$"), StartsWith("HTTP/1.1 404"));
   EXPECT_THAT(client.Send(Post("/ping", "")).Read("$"),
               AllOf(StartsWith("HTTP/1.1 405"), HasSubstr("Allow: GET\r\n")));
@@ -129,7 +129,7 @@ TEST_F(HttpServerTest, RoutesByPathAndMethod) {
 
 TEST_F(HttpServerTest, StreamsToHttp10WithoutChunks) {
   Start();
-  Client client(port);
+  RawClient client(port);
   const Responder responder = Hold(client, "POST /hold HTTP/1.0\r\nConnection: keep-alive\r\n\r\n");
   responder.BeginEvents();
   responder.Relay("data: a\n\n");
@@ -140,7 +140,7 @@ TEST_F(HttpServerTest, StreamsToHttp10WithoutChunks) {
 
 TEST_F(HttpServerTest, FillsASilentStreamWithCommentsAndThenTakesAnotherRequest) {
   Start({.heartbeat = 5ms});
-  Client client(port);
+  RawClient client(port);
   const Responder responder = Hold(client);
   responder.BeginEvents();
   const std::string comment = "e\r\n: keep-alive\n\n\r\n";
@@ -154,7 +154,7 @@ TEST_F(HttpServerTest, FillsASilentStreamWithCommentsAndThenTakesAnotherRequest)
 TEST_F(HttpServerTest, NoticesAClientThatLeavesBeforeAnythingWasSent) {
   Start();
   {
-    Client client(port);
+    RawClient client(port);
     Hold(client);
   }
   EXPECT_TRUE(WasAbandoned());
@@ -162,7 +162,7 @@ TEST_F(HttpServerTest, NoticesAClientThatLeavesBeforeAnythingWasSent) {
 
 TEST_F(HttpServerTest, DropsAStreamThatOutgrowsWhatItsClientReads) {
   Start({.max_unsent_event_bytes = 1 << 16, .write_timeout = 1h});
-  Client client(port);
+  RawClient client(port);
   const Responder responder = Hold(client);
   responder.BeginEvents();
   for (int i = 0; i < 32; ++i) responder.Relay(std::string(1 << 20, 'x'));
@@ -171,7 +171,7 @@ TEST_F(HttpServerTest, DropsAStreamThatOutgrowsWhatItsClientReads) {
 
 TEST_F(HttpServerTest, DropsAClientThatAcceptsNoBytes) {
   Start({.write_timeout = 20ms});
-  Client client(port);
+  RawClient client(port);
   Hold(client).Send({.body = std::string(32 << 20, 'x')});
   server->Drain();
   io_thread.join();
@@ -180,15 +180,15 @@ TEST_F(HttpServerTest, DropsAClientThatAcceptsNoBytes) {
 
 TEST_F(HttpServerTest, TimesOutIdleConnections) {
   Start({.idle_timeout = 10ms});
-  EXPECT_EQ(Client(port).Read(), "");
+  EXPECT_EQ(RawClient(port).Read(), "");
 }
 
 TEST_F(HttpServerTest, TimesOutSlowRequestsButNotSlowHandlers) {
   Start({.request_timeout = 20ms});
-  Client waiting(port);
+  RawClient waiting(port);
   const Responder responder = Hold(waiting);
   for (const char* start : {"GET /pi", "POST /echo HTTP/1.1\r\nContent-Length: 9\r\n\r\nab"}) {
-    EXPECT_THAT(Client(port).Send(start).Read(), StartsWith("HTTP/1.1 408"));
+    EXPECT_THAT(RawClient(port).Send(start).Read(), StartsWith("HTTP/1.1 408"));
   }
   responder.Send({.body = "at last"});
   EXPECT_THAT(waiting.Read("at last"), EndsWith("at last"));
@@ -196,15 +196,15 @@ TEST_F(HttpServerTest, TimesOutSlowRequestsButNotSlowHandlers) {
 
 TEST_F(HttpServerTest, RefusesConnectionsOverTheLimit) {
   Start({.max_connections = 1});
-  Client first(port);
+  RawClient first(port);
   EXPECT_THAT(first.Send(kPing).Read("pong"), EndsWith("pong"));
-  EXPECT_THAT(Client(port).Send(kPing).Read(), StartsWith("HTTP/1.1 503"));
+  EXPECT_THAT(RawClient(port).Send(kPing).Read(), StartsWith("HTTP/1.1 503"));
   EXPECT_THAT(first.Send(kPing).Read("pong"), EndsWith("pong"));
 }
 
 TEST_F(HttpServerTest, BoundsTheBodiesThatItHoldsAtOnce) {
   Start({.max_total_body_bytes = 1000});
-  Client client(port);
+  RawClient client(port);
   for (int i = 0; i < 20; ++i) {
     EXPECT_THAT(client.Send(Post("/echo", std::string(100, 'x'))).Read(">"), EndsWith("x>"));
   }
@@ -214,22 +214,22 @@ TEST_F(HttpServerTest, BoundsTheBodiesThatItHoldsAtOnce) {
 
 TEST_F(HttpServerTest, AnswersQuickRoutesWhileEveryWorkerIsBusy) {
   Start();
-  std::list<Client> blocked;
+  std::list<RawClient> blocked;
   for (int i = 0; i < 16; ++i) blocked.emplace_back(port).Send(Post("/block", ""));
-  EXPECT_THAT(Client(port).Send(kPing).Read("pong"), EndsWith("pong"));
+  EXPECT_THAT(RawClient(port).Send(kPing).Read("pong"), EndsWith("pong"));
   unblocked = true;
   unblocked.notify_all();
-  for (Client& client : blocked) EXPECT_THAT(client.Read("unblocked"), EndsWith("unblocked"));
+  for (RawClient& client : blocked) EXPECT_THAT(client.Read("unblocked"), EndsWith("unblocked"));
 }
 
 TEST_F(HttpServerTest, DrainingClosesIdleConnectionsAndFinishesTheRest) {
   Start();
-  Client idle(port);
-  Client busy(port);
+  RawClient idle(port);
+  RawClient busy(port);
   const Responder responder = Hold(busy);
   server->Drain();
   EXPECT_EQ(idle.Read(), "");
-  EXPECT_FALSE(Client(port).connected());
+  EXPECT_FALSE(RawClient(port).connected());
   responder.Send({.body = "done"});
   EXPECT_THAT(busy.Read(), AllOf(HasSubstr("Connection: close"), EndsWith("done")));
   io_thread.join();

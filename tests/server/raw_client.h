@@ -13,20 +13,20 @@
 
 namespace kvkeep {
 
-class Client {
+class RawClient {
  public:
-  explicit Client(uint16_t port) : fd_(socket(AF_INET, SOCK_STREAM, 0)) {
+  explicit RawClient(uint16_t port) : fd_(socket(AF_INET, SOCK_STREAM, 0)) {
     const timeval patience{.tv_sec = 30};
     setsockopt(fd_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
     const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
     connected_ = connect(fd_, reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
   }
-  Client(const Client&) = delete;
-  ~Client() { close(fd_); }
+  RawClient(const RawClient&) = delete;
+  ~RawClient() { close(fd_); }
 
   bool connected() const { return connected_; }
 
-  Client& Send(std::string_view bytes) {
+  RawClient& Send(std::string_view bytes) {
     EXPECT_EQ(send(fd_, bytes.data(), bytes.size(), MSG_NOSIGNAL), bytes.size());
     return *this;
   }
