@@ -13,6 +13,24 @@
 #include "server/word_memos.h"
 
 namespace kvkeep {
+namespace {
+
+// Only the template knows where a message ends, so this finds how far the prompt agrees with that
+// of a chat which goes on differently from there.
+CacheRetention RetentionFor(const CacheMarks& marks, Json variables, std::span<const Token> prompt,
+                            const PromptBuilder& prompts) {
+  CacheRetention retention{.time = marks.time};
+  auto& messages = variables["messages"].get_ref<Json::array_t&>();
+  if (marks.messages == messages.size()) return retention;
+  messages.resize(marks.messages);
+  messages.push_back({{"role", "user"}, {"content", ""}});
+  if (const auto other = prompts.FromChat(variables, /*add_special=*/false)) {
+    retention.tokens = std::ranges::mismatch(prompt, *other).in1 - prompt.begin();
+  }
+  return retention;
+}
+
+}  // namespace
 
 Status ServeMessages(const ServedModel& model, const Call& call, const Field& body) {
   body["max_tokens"].Required();
@@ -32,6 +50,9 @@ Status ServeMessages(const ServedModel& model, const Call& call, const Field& bo
   }
   if (!body.status()) return body.status();
   return AddChat(variables, /*add_special=*/false, demand, prompts, request).map([&] {
+    if (marks.time.count() > 0) {
+      request.retention = RetentionFor(marks, std::move(variables), request.prompts[0], prompts);
+    }
     Answer(model, std::move(request), MakeAnthropicFormat, call);
   });
 }

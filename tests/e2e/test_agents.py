@@ -6,7 +6,20 @@ import anthropic
 import make_models
 import pytest
 from agents import MESSAGES, TEMPLATES, anthropic_client, closed, openai_tools
-from harness import BLOCK, CHAT, COMPLETIONS, COMPUTED, GREEDY, LLAMA, Server, cached, run, user
+from harness import (
+    BLOCK,
+    CHAT,
+    COMPLETIONS,
+    COMPUTED,
+    GREEDY,
+    LLAMA,
+    Server,
+    cached,
+    pool,
+    run,
+    tokens,
+    user,
+)
 
 HERMES = TEMPLATES / "hermes.jinja"
 HEADER = "x-anthropic-billing-header: cc_version=2; cch={};"
@@ -191,6 +204,20 @@ def test_a_stream_of_messages_starts_with_its_usage(tooled):
         assert usage.input_tokens + usage.cache_read_input_tokens == count
         computed.append(usage.input_tokens)
     assert computed[0] > 100 and 0 < computed[1] <= BLOCK and computed[2] == 0
+
+
+@pytest.mark.parametrize("marked", [False, True])
+def test_cache_control_keeps_the_marked_prefix_through_a_flood(serve, marked):
+    server = serve(*pool(1024), "--eviction-policy", "lru")
+    system = {"type": "text", "text": "Rule. " * 40}
+    alone = server.post(f"{MESSAGES}/count_tokens", system=[system], messages=user(""))
+    system |= {"cache_control": {"type": "ephemeral"}} if marked else {}
+    body = {"system": [system], "messages": user("Ask. " * 40), "max_tokens": 1}
+    server.post(MESSAGES, **body)
+    for seed in range(5):
+        server.complete(tokens(seed, 300), 1)
+    hit = server.post(MESSAGES, **body)["usage"]["cache_read_input_tokens"]
+    assert alone["input_tokens"] - 2 * BLOCK <= hit <= alone["input_tokens"] if marked else hit == 0
 
 
 def test_anthropics_client_gets_errors_in_its_own_shape(serve):

@@ -205,10 +205,8 @@ def test_sentencepiece_prompts_have_one_bos_and_replies_keep_their_spaces(
     assert server.post("/tokenize", messages=user("hi"))["tokens"] == plain
     assert server.post("/tokenize", prompt="hi", add_special_tokens=False)["tokens"] == plain[1:]
 
-    choices = [server.complete(f"hi {i}", 2, logprobs=0)["choices"][0] for i in range(10)]
-    words = [choice for choice in choices if choice["logprobs"]["tokens"][0].startswith(" ")]
-    assert words
-    assert all(word["text"].startswith(word["logprobs"]["tokens"][0]) for word in words)
+    word = server.post("/tokenize", prompt="a")["tokens"][-1]
+    assert server.complete("hi", 2, logit_bias={word: 100})["choices"][0]["text"] == " a a"
 
     error = server.refusal(CHAT, {"messages": [{"role": "assistant", "content": "hi"}]})
     assert error["param"] == "messages"
