@@ -10,7 +10,7 @@
 #include "kvkeep/token.h"
 #include "llama/vocabulary.h"
 
-struct llama_sampler;
+struct llama_sampler;  // NOLINT(readability-identifier-naming): libllama's.
 
 namespace kvkeep {
 

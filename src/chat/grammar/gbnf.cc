@@ -152,6 +152,7 @@ GbnfTerm Gbnf::Accepted(const Automaton& automaton) {
       by_target[target].push_back(characters);
     }
     std::vector<std::string> ways;
+    ways.reserve(by_target.size() + 1);
     for (const auto& [target, characters] : by_target) {
       ways.push_back(Rule(InJsonString(Normalize(characters))) + " " + names[target]);
     }

@@ -63,8 +63,8 @@ Result<std::string> Calls(const ReplySyntax& syntax, const ReplyDemand& demand,
 
 std::string Reasoning(const ReplySyntax& syntax, Gbnf& gbnf) {
   if (syntax.reasoning == ReplySyntax::Reasoning::kNone) return R"("")";
-  const std::string rest = fmt::format(R"({} {} "\n"{{0,2}})", TextWithout(kReasoningClose, gbnf),
-                                       GbnfLiteral(kReasoningClose));
+  std::string rest = fmt::format(R"({} {} "\n"{{0,2}})", TextWithout(kReasoningClose, gbnf),
+                                 GbnfLiteral(kReasoningClose));
   if (syntax.reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) return rest;
   return fmt::format("({} {})?", GbnfLiteral(kReasoningOpen), rest);
 }

@@ -61,12 +61,6 @@ std::set<std::string> ReadRequired(SchemaNode& node) {
   return names;
 }
 
-struct Property {
-  std::string name;
-  int32_t value;
-  bool required;
-};
-
 }  // namespace
 
 SchemaCompiler::SchemaCompiler(const Json& root, const std::string& path, bool root_is_object,
@@ -282,8 +276,11 @@ SchemaCompiler::Written SchemaCompiler::WriteObject(SchemaNode& node) {
     return WriteList(Shape::Kind::kObject, AnyStringRule(gbnf_).text + R"( ": " )", other_value(),
                      {});
   }
+  return WriteProperties(properties);
+}
 
-  // From the last property back: `from` matches one or more of those that are left.
+// From the last property back: `from` matches one or more of those that are left.
+SchemaCompiler::Written SchemaCompiler::WriteProperties(const std::vector<Property>& properties) {
   Shape shape{.kind = Shape::Kind::kObject};
   std::string from;
   bool may_end = true;

@@ -41,6 +41,12 @@ class SchemaCompiler {
     std::string rule;
   };
 
+  struct Property {
+    std::string name;
+    int32_t value;
+    bool required;
+  };
+
   struct Written {
     Shape shape;
     std::string body;
@@ -59,6 +65,7 @@ class SchemaCompiler {
   Written WriteType(SchemaNode& node, std::string_view type);
   Written WriteArray(SchemaNode& node);
   Written WriteObject(SchemaNode& node);
+  Written WriteProperties(const std::vector<Property>& properties);
   Written WriteList(Shape::Kind kind, const std::string& label, int32_t item,
                     const SchemaNode::Counts& counts);
 
