@@ -55,8 +55,8 @@ void BlockCopiesOfMixedSizesLeaveTheirNeighboursAlone() {
   constexpr int64_t kStride = 20'000;
   constexpr int64_t kCopies = 131;  // More than one launch takes.
   std::vector<std::byte> expected(2 * kCopies * kStride);
-  std::ranges::generate(expected,
-                        [random = std::mt19937()]() mutable { return std::byte(random()); });
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  std::ranges::generate(expected, [&] { return std::byte(random()); });
   const DeviceBytes memory = CopyToDevice(expected, nullptr);
   std::vector<BlockCopy> copies;
   for (int64_t i = 0; i < kCopies; ++i) {
@@ -111,7 +111,7 @@ void SlotsKeepTheirBytesThroughAnyHistory() {
   int64_t room = 24 * kPage;
   Gpu gpu(0);
   const std::unique_ptr<Arena> arena = Arena::Create(gpu, sizes, room);
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::map<Slot, int> slots;
   const auto any = [&] { return std::next(slots.begin(), random() % slots.size()); };
   for (int turn = 1; turn <= 400; ++turn) {

@@ -41,7 +41,7 @@ TestPool::TestPool(const PoolShape& shape, int32_t sequences, int32_t max_tokens
     arena.Commit({0, i});
     free_pages_.push_back(arena.At({0, i}).data());
   }
-  std::ranges::shuffle(free_pages_, std::mt19937());
+  std::ranges::shuffle(free_pages_, std::mt19937(blocks));
 }
 
 std::vector<std::byte*> TestPool::TakePages(int32_t tokens) {
@@ -52,7 +52,7 @@ std::vector<std::byte*> TestPool::TakePages(int32_t tokens) {
 }
 
 kernels::KvTransform TestPool::MakeConstants(const PoolShape& shape, int32_t max_tokens) {
-  std::mt19937 random;
+  std::mt19937 random(shape.key_dim);
   std::uniform_real_distribution<float> uniform(0.5, 2);
   for (const int side : {0, 1}) {
     for (int32_t i = 0; i < shape.kv_heads * (side == 0 ? shape.key_dim : shape.value_dim); ++i) {
