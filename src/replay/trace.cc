@@ -3,11 +3,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <boost/unordered/unordered_flat_map.hpp>
 #include <cerrno>
 #include <cstdlib>
 #include <fstream>
-#include <memory>
+#include <string>
 #include <system_error>
 #include <utility>
 
@@ -36,6 +37,16 @@ std::optional<int32_t> InferBlockTokens(const std::vector<TraceRequest>& request
     if (const auto count = fitting(size); count > best.second) best = {size, count};
   }
   return best.second * 10 >= std::ssize(requests) * 9 ? std::optional(best.first) : std::nullopt;
+}
+
+// Like std::getline, but gives up soon after the line is too long.
+void ReadBoundedLine(std::istream& lines, std::string& line) {
+  std::array<char, 4096> piece{};
+  for (line.clear(); line.size() <= kMaxTraceLineBytes; lines.clear()) {
+    lines.getline(piece.data(), piece.size());
+    line.append(piece.data(), lines.gcount() - (lines.good() ? 1 : 0));
+    if (lines.rdstate() != std::ios::failbit) return;  // Alone, it means that the piece is full.
+  }
 }
 
 class TraceBuilder {
@@ -123,15 +134,15 @@ Result<Trace> ReadTrace(std::istream& lines, std::string_view name, int32_t bloc
     return Fail(ErrorCode::kInvalidArgument, fmt::format("{}{} {}", name, place, problem));
   };
   TraceBuilder builder;
-  const auto buffer = std::make_unique_for_overwrite<char[]>(kMaxTraceLineBytes + 1);
+  std::string line;
   for (int64_t number = 1; !lines.eof(); ++number) {
-    lines.getline(buffer.get(), kMaxTraceLineBytes + 1);
+    ReadBoundedLine(lines, line);
     if (lines.bad()) return Fail(ErrorCode::kIo, fmt::format("cannot read {}", name));
-    if (lines.fail() && !lines.eof()) {
+    if (line.size() > kMaxTraceLineBytes) {
       return blame(fmt::format(": line {}", number),
                    fmt::format("is longer than the limit of {} bytes", kMaxTraceLineBytes));
     }
-    std::string_view text(buffer.get(), lines.gcount() - (lines.eof() ? 0 : 1));
+    std::string_view text = line;
     if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
     if (Trim(text).empty()) continue;
     const Status added =

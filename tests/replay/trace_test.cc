@@ -72,6 +72,16 @@ TEST(Trace, AByteOrderMarkCarriageReturnsAndBlankLinesChangeNothing) {
   EXPECT_EQ(ReadText(kMooncakeText.substr(0, kMooncakeText.size() - 1)).value().num_blocks, 4);
 }
 
+TEST(Trace, ALineMayBeLongUpToTheLimit) {
+  const std::string line = LineWith("1", "[1]");
+  for (size_t length = 4090; length < 4100; ++length) {
+    const std::string padded = std::string(length - line.size(), ' ') + line;
+    EXPECT_EQ(ReadText(padded + padded.substr(0, length - 1)).value().requests.size(), 2);
+  }
+  EXPECT_THAT(ReadText(std::string(kMaxTraceLineBytes, ' ') + line).error().message,
+              HasSubstr("line 1 is longer than the limit"));
+}
+
 TEST(Trace, AnIdIsSharedOnlyAfterTheSamePrefix) {
   const Trace trace = ReadText(LineWith("1024", "[1,2]") + LineWith("1024", R"(["a",2])") +
                                LineWith("1024", "[1.0,2]"))
@@ -118,7 +128,7 @@ TEST(Trace, AFaultNamesItsLineAndCause) {
 TEST(Trace, AMutatedTraceIsRefusedOrReplaysWithinBounds) {
   constexpr std::array<std::string_view, 14> kPieces = {
       "", "0", "9", "-", ",", "[", "}", "\"", "\n", "e9", ".5", "null", "2147483647", "\xFF"};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   int read = 0;
   for (int round = 0; round < 2000; ++round) {
     std::string text(round % 2 == 0 ? kMooncakeText : kLogText);
