@@ -55,7 +55,7 @@ class Chats {
   NoBlockMemory memory_;
   BlockPool pool_;
   std::vector<BlockLease> table_;
-  std::mt19937_64 random_{1};
+  std::mt19937_64 random_{1};  // NOLINT(bugprone-random-generator-seed)
   uint64_t chats_ = 0;
 };
 

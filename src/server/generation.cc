@@ -18,6 +18,7 @@ int64_t BytesToKeep(const ReplyPart& part) {
     // Any other span lengthens the last, or follows a call: as its arguments, or as text.
     bytes += span.text.size() + (span.kind == ReplySpan::Kind::kCall ? 3 * sizeof span : 0);
   }
+  if (part.outcome) bytes += part.outcome->block_ids.size() * sizeof(uint64_t);
   for (const ScoredToken& token : part.tokens) {
     bytes += sizeof token + token.sample.top.size() * sizeof(TokenLogprob);
   }

@@ -17,7 +17,7 @@ TEST(LearnedPolicy, NeverEvictsABlockThatACachedOneFollows) {
     parents.erase(pool.key(id));
     for (const auto& [child, parent] : parents) ASSERT_NE(parent, pool.key(id));
   });
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int request = 0; request < 1000; ++request) {
     std::vector<BlockLease> table;
     BlockKey key{};

@@ -65,7 +65,7 @@ class Traffic {
   }
 
  private:
-  std::mt19937 random_{1};
+  std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
   Trace trace_{.block_tokens = 1};
 };
 
