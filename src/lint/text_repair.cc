@@ -43,15 +43,20 @@ class Commonness {
   std::vector<Move> FindMoves() const {
     std::vector<Move> moves;
     std::vector<size_t> earlier;  // In this source, each commoner than all since.
+    size_t landmark = 0;
     for (size_t i = 0; i < opening_; ++i) {
       const Segment& segment = segments_[i];
-      if (i > 0 && segments_[i - 1].source != segment.source) earlier.clear();
+      if (i == 0 || segments_[i - 1].source != segment.source) {
+        earlier.clear();
+        landmark = CommonestOfSource(i);
+      }
       if (IsDisplaced(i)) {
-        // A place is known by the stable text just ahead of it.
+        // A place is known by the stable text just ahead of it, and by whose text it is in.
         const auto after = std::ranges::partition_point(
             earlier, [&](size_t each) { return counts_[each] >= stable_[i + 1]; });
-        const uint64_t place = Chain(sources_[segment.source].name,
-                                     after == earlier.begin() ? 0 : segments_[after[-1]].hash);
+        uint64_t place = sources_[segment.source].name;
+        if (after != earlier.begin()) place = Chain(place, segments_[after[-1]].hash);
+        if (counts_[landmark] >= stable_[i + 1]) place = Chain(place, segments_[landmark].hash);
         const auto past = std::ranges::partition_point(
             commonest_, [&](int64_t count) { return count > counts_[i]; });
         moves.push_back(
@@ -103,6 +108,15 @@ class Commonness {
       }
       if (bytes >= kLeastStableBytes) stable_[i] = heaviest.top().first;
     }
+  }
+
+  // Among the source's segments, which begin with `first`. Of equals, the last.
+  size_t CommonestOfSource(size_t first) const {
+    size_t best = first;
+    for (size_t i = first; i < opening_ && segments_[i].source == segments_[first].source; ++i) {
+      if (BytesOf(i) >= kShortestTellingBytes && counts_[i] >= counts_[best]) best = i;
+    }
+    return best;
   }
 
   size_t BytesOf(size_t index) const { return segments_[index].end - segments_[index].begin; }

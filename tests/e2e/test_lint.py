@@ -100,6 +100,13 @@ def test_a_fault_does_not_hide_the_next(lint):
     assert report["hit_rate_if_fixed"] > 0.65
 
 
+def test_two_applications_faults_in_the_same_place_are_told_apart(lint):
+    systems = [
+        text for n in range(6) for text in (f"{clock(n)} {RULES}", f"{session(n)}. {EXAMPLES}")
+    ]
+    assert kinds(lint([chat(system, "Hello") for system in systems])) == ["id", "timestamp"]
+
+
 def parts(*texts):
     return {"messages": user([{"type": "text", "text": text} for text in texts])}
 
