@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "server/endpoints.h"
+#include "server/generation.h"
 #include "server/openai_reply.h"
 #include "server/request_prompts.h"
 #include "server/request_record.h"
@@ -42,12 +43,14 @@ Result<Request> ReadWarmRequest(const ServedModel& model, const std::string& ten
   }
   Result<GenerationRequest> read = ReadOnePrompt(body, PromptsFor(model, tenant, body));
   if (!read) return Fail(read.error());
+  std::vector<int32_t> resume_points = ResumePointsFor(model, *read, read->prompts.front());
   return Request{.prompt = std::move(read->prompts.front()),
                  .max_tokens = 1,
                  .priority = options.admission.enable_priorities ? std::max(read->priority, 1) : 0,
                  .tenant = tenant,
                  .cache_salt = read->cache_salt,
                  .context_bound = read->context_bound,
+                 .resume_points = std::move(resume_points),
                  .retention = read->retention};
 }
 

@@ -33,6 +33,12 @@ bool LeavesBlocksBehind(const Engine& engine, const GenerationRequest& request) 
 
 }  // namespace
 
+std::vector<int32_t> ResumePointsFor(const ServedModel& model, const GenerationRequest& request,
+                                     std::span<const Token> prompt) {
+  if (!LeavesBlocksBehind(model.engine, request)) return {};
+  return FindResumePoints(model.vocabulary, prompt, request.system_text);
+}
+
 Generation::Generation(const ServedModel& model, const GenerationRequest& request,
                        std::optional<Keeper> keeper)
     : model_(model),
@@ -87,9 +93,7 @@ Request Generation::MakeRequest(GenerationRequest& request, size_t prompt, const
                .cache_salt = request.cache_salt,
                .context_bound = request.context_bound,
                .retention = request.retention};
-  if (LeavesBlocksBehind(model_.engine, request)) {
-    made.resume_points = FindResumePoints(model_.vocabulary, made.prompt, request.system_text);
-  }
+  made.resume_points = ResumePointsFor(model_, request, made.prompt);
   if (request.beams) {
     made.beam_decoder = std::make_unique<BeamSearch>(
         model_.vocabulary, request.reply, *request.beams, request.replies_per_prompt, sink);

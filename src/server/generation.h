@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "server/access.h"
@@ -16,6 +17,10 @@
 #include "server/served_model.h"
 
 namespace kvkeep {
+
+// None if every block of the prompt stays anyway.
+std::vector<int32_t> ResumePointsFor(const ServedModel& model, const GenerationRequest& request,
+                                     std::span<const Token> prompt);
 
 class Generation : public std::enable_shared_from_this<Generation> {
  public:

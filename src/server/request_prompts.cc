@@ -5,6 +5,7 @@
 
 #include "server/anthropic_request.h"
 #include "server/chat_prompt.h"
+#include "server/chat_request.h"
 #include "server/openai_request.h"
 #include "server/text_prompts.h"
 
@@ -17,13 +18,15 @@ bool HasAnthropicsShape(const Field& body) {
          (tools.ArraySize() > 0 && tools[size_t{0}]["input_schema"].present());
 }
 
-Result<std::vector<Token>> ReadEitherChat(const Field& body, const PromptBuilder& prompts,
-                                          CacheRetention& retention) {
-  if (!HasAnthropicsShape(body)) return ReadChatPrompt(body, prompts);
+Status AddEitherChat(const Field& body, const PromptBuilder& prompts, GenerationRequest& request) {
+  const bool anthropic = HasAnthropicsShape(body);
+  const bool add_special = !anthropic && ReadAddSpecialToChat(body);
   CacheMarks marks;
-  const Json variables = ReadAnthropicVariables(body, prompts, marks);
-  if (marks.time > retention.time) retention.time = marks.time;
-  return body.status().and_then([&] { return prompts.FromChat(variables, /*add_special=*/false); });
+  const Json variables =
+      anthropic ? ReadAnthropicVariables(body, prompts, marks) : ReadChatVariables(body, prompts);
+  if (marks.time > request.retention.time) request.retention.time = marks.time;
+  return body.status().and_then(
+      [&] { return AddChat(variables, add_special, ReplyDemand(), prompts, request); });
 }
 
 }  // namespace
@@ -33,9 +36,7 @@ Result<GenerationRequest> ReadAnyRequest(const Field& body, const PromptBuilder&
   if (chat == body["prompt"].present()) body.Reject("must have either 'messages' or 'prompt'");
   GenerationRequest request =
       ReadGenerationRequest(body, /*default_max_tokens=*/1, /*max_beams=*/INT32_MAX);
-  const Status added = chat ? AddPrompt(ReadEitherChat(body, prompts, request.retention),
-                                        "messages", prompts, request)
-                            : AddTextPrompts(body, prompts, request);
+  const Status added = (chat ? AddEitherChat : AddTextPrompts)(body, prompts, request);
   return added.map([&] { return std::move(request); });
 }
 

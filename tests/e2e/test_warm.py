@@ -1,7 +1,7 @@
 """POST /v1/cache/warm, and --warm."""
 
 import pytest
-from agent_logs import RULES, chat, write_log
+from agent_logs import EXAMPLES, RULES, as_anthropic, chat, write_log
 from harness import (
     BLOCK,
     COMPLETIONS,
@@ -9,6 +9,7 @@ from harness import (
     GREEDY,
     HELD,
     LLAMA,
+    MODELS,
     RUNNING,
     cached,
     pool,
@@ -29,6 +30,21 @@ def test_a_warmed_system_prompt_hits_and_changes_no_answer(serve, cold):
     answer = server.chat(messages, 8)
     assert cached(answer) >= reply["prompt_tokens"] - 2 * BLOCK
     assert answer["choices"] == cold.chat(messages, 8)["choices"]
+
+
+def test_a_sliding_model_keeps_the_end_of_a_warmed_system_prompt(serve):
+    flags = "--kv-cache-memory", "1MiB", "--max-num-batched-tokens", 32
+    server = serve(*flags, model=MODELS / "gemma3.gguf")
+    server.post(WARM, **chat(RULES, 2 * EXAMPLES))  # Twice what the pool would hold of every layer.
+    reply = server.chat(chat(RULES, "Hello")["messages"], 1)
+    assert cached(reply) >= reply["usage"]["prompt_tokens"] - 3 * BLOCK
+
+
+def test_anthropics_mark_pins_what_is_warmed(server):
+    body = as_anthropic(chat(RULES, "Hello")) | {"cache_salt": "marked"}
+    assert server.post(WARM, **body)["retained_tokens"] == 0
+    reply = server.post(WARM, **body, cache_control={"type": "ephemeral"})
+    assert reply["retained_tokens"] > reply["prompt_tokens"] - BLOCK
 
 
 @pytest.mark.parametrize(("retention", "kept"), [(None, 0), ("1h", 256)])
