@@ -20,6 +20,7 @@ namespace {
 constexpr size_t kMaxSuspects = 64;
 // A fault costs at least this in each request that has it, on average.
 constexpr int64_t kLeastTokensLost = 32;
+constexpr double kLeastShareLost = 0.005;  // Of the log's tokens. Less may be chance.
 constexpr size_t kRequestsThatNameAKind = 9;
 constexpr size_t kFindingExcerptBytes = 60;
 constexpr int64_t kMemoBytes = int64_t{64} << 20;
@@ -81,10 +82,19 @@ class Linter {
       faults.erase(suspect);
       best = without;
     }
-    results.if_fixed = best;
 
     std::map<uint64_t, Suspects> by_place;
     for (const Suspect& fault : faults) by_place[fault.second].insert(fault);
+    std::erase_if(by_place, [&](const auto& place) {
+      Suspects others = Without(faults, place.second);
+      const Usage without = Measure(others);
+      const int64_t lost = without.missed_tokens() - best.missed_tokens();
+      if (lost >= kLeastShareLost * results.as_sent.prompt_tokens) return false;
+      faults = std::move(others);
+      best = without;
+      return true;
+    });
+    results.if_fixed = best;
     for (const auto& [place, parts] : by_place) {
       Finding finding = Describe(parts);
       finding.tokens_lost = Measure(Without(faults, parts)).missed_tokens() - best.missed_tokens();

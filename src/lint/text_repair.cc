@@ -140,6 +140,18 @@ class Commonness {
   std::vector<int64_t> stable_;
 };
 
+// Applications that share some text may have different faults in what looks like one place.
+void SetTimestampsApart(const Segmented& request, std::vector<Move>& moves) {
+  std::map<uint64_t, std::string> texts;
+  for (const auto& [segment, requests, place, anchor] : moves) {
+    texts[place].append(*request.sources[segment.source].text, segment.begin,
+                        segment.end - segment.begin);
+  }
+  for (Move& move : moves) {
+    if (KindOfText(texts[move.place]) == Kind::kTimestamp) move.place = Chain(move.place, "time");
+  }
+}
+
 // Cuts and insertions, by their offsets in texts that stay as they are until Finish.
 class TextEdits {
  public:
@@ -210,7 +222,9 @@ class TextRepair final : public Repair {
     TextEdits edits(split);
     Segment counted;  // The characters before its `begin` are `characters`.
     int64_t characters = 0;
-    for (const Move& move : Commonness(split, std::move(counts)).FindMoves()) {
+    std::vector<Move> moves = Commonness(split, std::move(counts)).FindMoves();
+    SetTimestampsApart(split, moves);
+    for (const Move& move : moves) {
       const Segment& segment = move.segment;
       const std::string_view whole = *split.sources[segment.source].text;
       if (segment.source != counted.source) counted.begin = characters = 0;

@@ -101,9 +101,8 @@ def test_a_fault_does_not_hide_the_next(lint):
 
 
 def test_two_applications_faults_in_the_same_place_are_told_apart(lint):
-    systems = [
-        text for n in range(6) for text in (f"{clock(n)} {RULES}", f"{session(n)}. {EXAMPLES}")
-    ]
+    starts = [(f"{clock(n)} {RULES}", f"{session(n)}. {EXAMPLES}") for n in range(6)]
+    systems = [f"{start} Both applications end with this." for pair in starts for start in pair]
     assert kinds(lint([chat(system, "Hello") for system in systems])) == ["id", "timestamp"]
 
 
@@ -156,6 +155,12 @@ def test_what_is_common_by_chance_is_no_fault(lint):
         system = f"{prose(n % 2, 14)} {prose('footer', 3)}"
         requests += [chat(system, *history[:count]) for count in (1, 3, 5)]
     assert lint(requests)["findings"] == []
+
+
+def test_a_fault_that_costs_next_to_nothing_is_left_out(lint):
+    stamped = [{"prompt": f"{clock(n)} {RULES[:200]}"} for n in range(2)]
+    assert kinds(lint(stamped)) == ["timestamp"]
+    assert kinds(lint(stamped + [{"prompt": tokens(1, 8000)}] * 5)) == []
 
 
 def test_the_servers_own_replies_are_counted_apart(lint):
