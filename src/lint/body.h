@@ -28,6 +28,7 @@ inline bool IsInstruction(const Json& message) {
 // OpenAI wraps a tool's name, description and schema, and Anthropic does not.
 template <typename MaybeConstJson>
 MaybeConstJson& FunctionOf(MaybeConstJson& tool) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): no caller passes a temporary.
   return Member(tool, "function").is_object() ? tool["function"] : tool;
 }
 

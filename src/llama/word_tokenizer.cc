@@ -91,7 +91,7 @@ Result<std::vector<Token>> WordTokenizer::Tokenize(std::string_view text, bool a
   excerpt += text.substr(cuts.back());
 
   const Result<std::vector<Token>> found = vocabulary_.Tokenize(excerpt, add_special);
-  if (!found) return found;
+  if (!found) return Fail(found.error());
   const std::optional<std::vector<size_t>> ends = Cuts(*found);
   // The tokenizer dropped or changed a character, and so made or hid a cut.
   if (!ends || ends->size() != unknown.size() + 1) return vocabulary_.Tokenize(text, add_special);

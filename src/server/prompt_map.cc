@@ -88,7 +88,7 @@ void PromptMap::AddText(const Field& text, std::optional<int32_t> message) {
   for (const size_t skipped : {size_t{0}, whole.find('\n'), whole.rfind('\n')}) {
     if (skipped >= whole.size()) return;
     const std::string_view wanted = Trim(whole.substr(skipped));
-    const std::string_view ahead(value.data(), wanted.data());
+    const std::string_view ahead(value.data(), &wanted.front() - value.data());
     if (Add(wanted, {text.path(), message, CountCharacters(ahead)})) return;
   }
 }
