@@ -40,7 +40,7 @@ kvkeep_need_package(fmt fmt::fmt libfmt-dev fmt)
 kvkeep_need_package(hwy hwy::hwy libhwy-dev libhwy)
 kvkeep_need_package(nlohmann_json nlohmann_json::nlohmann_json nlohmann-json3-dev nlohmann_json)
 kvkeep_need_library(hiredis hiredis/hiredis.h libhiredis-dev libhiredis)
-kvkeep_need_library(sodium sodium.h libsodium-dev libsodium)
+kvkeep_need_library(sodium sodium/crypto_aead_aegis256.h libsodium-dev libsodium)
 kvkeep_need_library(xxhash xxhash.h libxxhash-dev xxhash)
 if(KVKEEP_BUILD_PYTHON)
   kvkeep_need_package("Python;COMPONENTS;Interpreter;Development.Module" Python::Module
@@ -51,5 +51,6 @@ if(missing_debian)
   message(FATAL_ERROR "kvkeep needs libraries that were not found. Install them with one of\n"
                       "  sudo apt install${missing_debian}\n"
                       "  conda install -c conda-forge${missing_conda}\n"
-                      "or add the folder that has them to CMAKE_PREFIX_PATH.")
+                      "or add the folder that has them to CMAKE_PREFIX_PATH. libsodium must be "
+                      "1.0.19 or later, which some systems' own packages are not.")
 endif()

@@ -23,8 +23,9 @@ void StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) 
   const hn::Rebind<Half, FloatTag> halves_tag;
   for (int64_t i = 0; i < count; i += kLanes) {
     const int64_t lanes = std::min<int64_t>(kLanes, count - i);
-    Floats values =
-        lanes == kLanes ? hn::LoadU(kFloats, from + i) : hn::LoadN(kFloats, from + i, lanes);
+    float tail[kLanes] = {};  // Highway 1.0 has no LoadN.
+    if (lanes < kLanes) std::copy_n(from + i, lanes, tail);
+    Floats values = hn::LoadU(kFloats, lanes < kLanes ? tail : from + i);
     values = hn::Clamp(hn::IfThenZeroElse(hn::IsNaN(values), values),
                        hn::Set(kFloats, -kLargestHalf), hn::Set(kFloats, kLargestHalf));
     Half halves[kLanes];

@@ -1,7 +1,5 @@
 #include "kernels/paged_kv.h"
 
-#include <hwy/base.h>
-
 #include <algorithm>
 #include <vector>
 
@@ -20,9 +18,9 @@ void ReadVector(const PagedLayer& layer, KvSide side, std::span<std::byte* const
   const int32_t dim = DimOf(layer, side);
   const int32_t token = position % kTileTokens;
   if (part.type == KvType::kF16) {
-    const auto* halves = reinterpret_cast<const hwy::float16_t*>(page + part.codes_offset);
+    const auto* halves = reinterpret_cast<const _Float16*>(page + part.codes_offset);
     for (int32_t i = 0; i < dim; ++i) {
-      vector[i] = hwy::F32FromF16(halves[ElementIndex(side, dim, token, i)]);
+      vector[i] = static_cast<float>(halves[ElementIndex(side, dim, token, i)]);
     }
   } else {
     LoadCodes(page, part, side, dim, token, vector);

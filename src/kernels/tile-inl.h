@@ -30,9 +30,11 @@ inline constexpr FloatTag kFloats;
 inline constexpr IntTag kInts;
 inline constexpr int kLanes = hn::MaxLanes(kFloats);
 inline constexpr int kVectors = kTileWidth / kLanes;
+// Highway 1.0 has no HWY_REGISTERS.
+inline constexpr int kRegisters = HWY_ARCH_X86 && kLanes < 16 ? 16 : 32;
 // Sums get up to three quarters of the registers: 3 rows on SSE2, 6 on AVX2 and NEON, 12 on
 // AVX-512.
-inline constexpr int kTileRows = std::min(12, HWY_REGISTERS * 3 / 4 / kVectors);
+inline constexpr int kTileRows = std::min(12, kRegisters * 3 / 4 / kVectors);
 
 template <typename T>
 HWY_INLINE Floats LoadAsFloats(const T* from) {

@@ -20,7 +20,7 @@ template <int kRows>
 class WideTile {
  public:
   static constexpr int kTiles =
-      std::bit_floor<unsigned>(std::clamp(HWY_REGISTERS * 3 / 4 / (kRows * kVectors), 1, 4));
+      std::bit_floor<unsigned>(std::clamp(kRegisters * 3 / 4 / (kRows * kVectors), 1, 4));
   using Pointers = std::array<const std::byte*, kTiles>;
 
   HWY_INLINE WideTile() {
