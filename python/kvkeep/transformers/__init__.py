@@ -1,0 +1,6 @@
+"""kvkeep under Hugging Face's `generate`. It needs PyTorch. See docs/transformers.md."""
+
+from kvkeep.transformers.batch_cache import BatchCache
+from kvkeep.transformers.model_cache import ModelCache
+
+__all__ = ["BatchCache", "ModelCache"]

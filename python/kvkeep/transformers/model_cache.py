@@ -1,0 +1,118 @@
+"""One model's pool and tiers, which last from one call of `generate` to the next."""
+
+import inspect
+import logging
+from typing import Any, Self
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvkeep.cache import PagedCache
+from kvkeep.calibration import CALIBRATION_TEXT
+from kvkeep.errors import InvalidArgumentError, UnsupportedError
+from kvkeep.layout import Layout
+from kvkeep.transformers.attention import switch_attention
+from kvkeep.transformers.batch_cache import BatchCache, add_hooks
+from kvkeep.transformers.identity import keys_depend_on_length, model_digest, weights_state
+from kvkeep.transformers.survey import Survey, check_architecture
+
+_PROBE_TOKENS = [11, 5, 7, 3, 13, 9, 4, 12]
+# Of a token's logits. Rounding in a bfloat16 model stays well below it.
+_MAX_PROBE_ERROR = 0.1
+
+
+class ModelCache:
+    """Paging, prefix reuse, quantised KV and tiers for a decoder-only model. Safe from any thread.
+
+    A quantised `kv_cache_dtype` needs the `tokenizer`, to calibrate with. `model_identity` is by
+    default a digest of the weights. Other `options`, such as `tiers`, are those of `PagedCache`.
+    Calls of the model that are not given one of its caches give the same results as before.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        *,
+        kv_cache_bytes: int | str = "1GiB",
+        kv_cache_dtype: str = "f16",
+        block_size: int = 16,
+        model_identity: str | None = None,
+        **options: Any,
+    ) -> None:
+        check_architecture(model)
+        switch_attention(model)
+        add_hooks(model)
+        self._model = model
+        self._weights = weights_state(model)
+        parameters = inspect.signature(model.forward).parameters
+        self._keyword = "cache" if "cache" in parameters else "past_key_values"
+
+        with torch.no_grad():
+            survey = Survey(model, _PROBE_TOKENS)
+            layout, exact = (survey.layout(name, block_size) for name in (kv_cache_dtype, "f16"))
+            self._check_agreement(exact)
+            if layout.bytes_per_token < exact.bytes_per_token and "kv_constants" not in options:
+                options["kv_constants"] = self._calibrate(layout, tokenizer)
+        if keys_depend_on_length(model):
+            logging.getLogger("kvkeep").warning("This model's RoPE rules out reuse of prefixes")
+            options["enable_prefix_caching"] = False
+        options.setdefault("threads", torch.get_num_threads())
+        self.pool = PagedCache(
+            layout,
+            model_identity=model_digest(model) if model_identity is None else model_identity,
+            kv_cache_bytes=kv_cache_bytes,
+            device=str(model.device),
+            **options,
+        )
+
+    def batch(self, *, tenant: str = "", cache_salt: str = "") -> BatchCache:
+        """An empty cache to pass to `generate` or `forward`. It finds its own cached prefixes."""
+        return BatchCache(self.pool, self._check_model, tenant=tenant, cache_salt=cache_salt)
+
+    def generate(self, *args: Any, tenant: str = "", cache_salt: str = "", **kwargs: Any) -> Any:
+        """The model's `generate` on a new batch, which is released at the end."""
+        batch = self.batch(tenant=tenant, cache_salt=cache_salt)
+        try:
+            return self._model.generate(*args, **kwargs, **{self._keyword: batch})
+        finally:
+            batch.release()
+
+    def close(self) -> None:
+        self.pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_model(self, model: PreTrainedModel) -> None:
+        if model is not self._model:
+            raise InvalidArgumentError("this cache serves only the model that it was made for")
+        if weights_state(model) != self._weights:
+            raise InvalidArgumentError("the model's weights have changed: make a new ModelCache")
+
+    def _check_agreement(self, layout: Layout) -> None:
+        """Refuses a model that does more in attention than its calls show, such as a bias."""
+        model = self._model
+        tokens = torch.tensor([_PROBE_TOKENS], device=model.device)
+        expected = model(tokens, use_cache=False).logits.float()
+        size = layout.peak_bytes(len(_PROBE_TOKENS))
+        with PagedCache(
+            layout, model_identity="probe", kv_cache_bytes=size, device=str(model.device)
+        ) as pool:
+            inputs = {self._keyword: BatchCache(pool, self._check_model), "use_cache": True}
+            halves = [model(half, **inputs).logits for half in tokens.tensor_split(2, dim=1)]
+        errors = (torch.cat(halves, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+        if not (error := float(errors.median())) <= _MAX_PROBE_ERROR:
+            raise UnsupportedError(
+                f"kvkeep cannot serve this {type(model).__name__}: with kvkeep's attention, its "
+                f"logits differ from its own by {error:.0%}"
+            )
+
+    def _calibrate(self, layout: Layout, tokenizer: PreTrainedTokenizerBase | None) -> bytes:
+        if tokenizer is None:
+            raise InvalidArgumentError("a quantised kv_cache_dtype needs the model's tokenizer")
+        limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        return Survey(self._model, tokenizer.encode(CALIBRATION_TEXT)[:limit]).constants(layout)

@@ -1,0 +1,126 @@
+"""Learns a model's layers, and the constants to quantise them with, by watching it run."""
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from kvkeep.calibration import Calibration, Rope
+from kvkeep.errors import UnsupportedError
+from kvkeep.layout import Layer, Layout
+from kvkeep.transformers.attention import ATTENDER
+
+_ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+class _Sample(NamedTuple):
+    """Tensors are [token][head][dim]."""
+
+    layer_index: int
+    queries: torch.Tensor
+    keys: torch.Tensor
+    values: torch.Tensor
+
+
+def check_architecture(model: PreTrainedModel) -> None:
+    config = model.config.get_text_config()
+    others = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_KINDS
+    devices = {parameter.device for parameter in model.parameters()}
+    if model.config.is_encoder_decoder or not model.can_generate():
+        fault = "it is not a decoder-only language model"
+    elif others or getattr(model, "_is_stateful", False):
+        fault = f"it has layers of another kind than attention: {', '.join(others) or 'recurrent'}"
+    elif not model.is_backend_compatible():
+        fault = "it does not use transformers' attention interface"
+    elif len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
+        fault = "its weights are not all on the CPU, or all on one CUDA device"
+    elif model.training:
+        fault = "it is in training mode: call model.eval()"
+    else:
+        return
+    raise UnsupportedError(f"kvkeep cannot serve this {type(model).__name__}: {fault}")
+
+
+class Survey:
+    """What each layer's attention is given, on `tokens`."""
+
+    def __init__(self, model: PreTrainedModel, tokens: list[int]) -> None:
+        self._model = model
+        self._samples: list[_Sample] = []
+        inputs = torch.tensor([tokens], device=model.device)
+        model(inputs, use_cache=False, logits_to_keep=1, **{ATTENDER: self._record})
+
+    def layout(self, kv_cache_dtype: str, block_size: int) -> Layout:
+        config = self._model.config.get_text_config()
+        layers = [
+            Layer(
+                kv_heads=sample.keys.shape[1],
+                key_dim=sample.keys.shape[2],
+                value_dim=sample.values.shape[2],
+                kv_cache_dtype=kv_cache_dtype,
+                **_span(config, sample.layer_index),
+            )
+            for sample in self._samples
+        ]
+        return Layout(layers, block_size)
+
+    def constants(self, layout: Layout) -> bytes:
+        tables = [
+            tuple(buffer.tolist())
+            for name, buffer in self._model.named_buffers()
+            if name.endswith("inv_freq")
+        ]
+        ropes = [_find_rope(sample.keys, list(dict.fromkeys(tables))) for sample in self._samples]
+        calibration = Calibration(layout, ropes)
+        for layer, sample in enumerate(self._samples):
+            calibration.add(layer, sample.queries, sample.keys, sample.values)
+        return calibration.finish()
+
+    def _record(
+        self,
+        module: torch.nn.Module,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        values: torch.Tensor,
+        options: dict[str, Any],
+    ) -> None:
+        rows = (states[0].transpose(0, 1).cpu().contiguous() for states in (queries, keys, values))
+        self._samples.append(_Sample(getattr(module, "layer_idx", len(self._samples)), *rows))
+
+
+def _span(config: PreTrainedConfig, layer_index: int) -> dict[str, Any]:
+    """By the rule of transformers' own cache."""
+    kinds = getattr(config, "layer_types", None)
+    for kind, source, option in [
+        ("sliding_attention", "sliding_window", "sliding_window"),
+        ("chunked_attention", "attention_chunk_size", "chunk_size"),
+    ]:
+        tokens = getattr(config, source, None)
+        if tokens and (not kinds or kinds[layer_index] == kind):
+            return {option: tokens}
+    return {}
+
+
+def _find_rope(keys: torch.Tensor, tables: list[tuple[float, ...]]) -> Rope:
+    """No config says which channels turn. The right guess leaves the keys the largest mean."""
+    dim = keys.shape[2]
+    guesses = [
+        Rope(table, first, interleaved)
+        for table in tables
+        if 2 * len(table) <= dim
+        for first in sorted({0, dim - 2 * len(table)})
+        for interleaved in (False, True)
+    ]
+    return max([Rope(), *guesses], key=lambda rope: _mean_power(keys.float(), rope))
+
+
+def _mean_power(keys: torch.Tensor, rope: Rope) -> float:
+    """Of the keys, once each is turned back to position 0."""
+    pairs = len(rope.frequencies)
+    turned = keys[..., rope.first_channel : rope.first_channel + 2 * pairs]
+    x, y = (turned[..., ::2], turned[..., 1::2]) if rope.interleaved else turned.tensor_split(2, -1)
+    angles = torch.arange(len(keys))[:, None, None] * torch.tensor(rope.frequencies)
+    back = torch.complex(x, y) * torch.polar(torch.ones_like(angles), -angles)
+    parts = [keys.mean(0), turned.mean(0), back.mean(0).abs()]
+    whole, before, after = (float(part.square().sum()) for part in parts)
+    return whole - before + after
