@@ -14,7 +14,8 @@
 namespace kvkeep {
 namespace {
 
-// How many evicted keys are remembered.
+// How many evicted keys are all remembered. Half as many again are samples of older ones, without
+// which a loop over more blocks than this would never be seen to come round.
 constexpr size_t kMinGhosts = 1 << 17;
 constexpr size_t kGhostsPerBlock = 2;
 
@@ -42,12 +43,14 @@ class LearnedPolicy final : public EvictionPolicy {
 
   void Add(std::span<const BlockId> chain, std::optional<BlockId> parent) override {
     int64_t new_blocks = 0;
+    bool before_sample = false;  // There, a block with no past has only been forgotten.
     for (size_t i = 0; i < chain.size(); ++i) {
       Entry& entry = EntryOf(chain[i]);
       const std::optional<BlockId> before = i + 1 < chain.size() ? chain[i + 1] : parent;
       entry.parent = before ? entry_of_[Index(*before)] : kNoId;
       if (before) ++entries_[entry.parent].children;
-      if (entry.run == kNoId) ++new_blocks;
+      before_sample = before_sample || entry.sample;
+      if (entry.run == kNoId && !before_sample) ++new_blocks;
     }
     const int64_t released_at = runs_.now();
     runs_.Advance(new_blocks, chain.size() == 1 ? kLoneWeight : 1);
@@ -81,11 +84,9 @@ class LearnedPolicy final : public EvictionPolicy {
     if (!LacksRoom(why) || entries_[entry].run == kNoId) return Forget(entry);
     runs_.StartWait(entries_[entry].run);
     ghost_index_.Insert(entries_[entry].hash, entry);
+    entries_[entry].sample = false;
     ghosts_.PushBack(links_, entry);
-    if (ghost_index_.size() <= std::max(kMinGhosts, kGhostsPerBlock * entry_of_.size())) return;
-    const uint32_t oldest = ghosts_.front();
-    EndGhost(oldest, /*used=*/false);
-    Forget(oldest);
+    LimitGhosts();
   }
 
   // A block is spared while a candidate needs it, and is due when the last such one has gone.
@@ -114,6 +115,7 @@ class LearnedPolicy final : public EvictionPolicy {
     int32_t children = 0;
     Place place = Place::kNone;
     bool expected = false;
+    bool sample = false;  // In `samples_`, or back from there and not yet released.
   };
 
   static RunTraits NextTurn(const Runs::Run& past, int64_t released_at) {
@@ -180,6 +182,7 @@ class LearnedPolicy final : public EvictionPolicy {
     if (entry.run != kNoId) runs_.RemoveMember(entry.run);
     entry.run = run;
     entry.expected = false;
+    entry.sample = false;
   }
 
   void MoveCandidate(uint32_t index, Place to) {
@@ -193,9 +196,25 @@ class LearnedPolicy final : public EvictionPolicy {
     if (to == Place::kDue) due_.PushBack(links_, index);
   }
 
+  void LimitGhosts() {
+    const size_t limit = std::max(kMinGhosts, kGhostsPerBlock * entry_of_.size());
+    if (ghost_index_.size() - num_samples_ <= limit) return;
+    uint32_t oldest = ghosts_.front();
+    if (runs_.Thin(entries_[oldest].run)) {
+      ghosts_.Remove(links_, oldest);
+      samples_.PushBack(links_, oldest);
+      entries_[oldest].sample = true;
+      if (++num_samples_ <= limit / 2) return;
+      oldest = samples_.front();
+    }
+    EndGhost(oldest, /*used=*/false);
+    Forget(oldest);
+  }
+
   void EndGhost(uint32_t entry, bool used) {
     ghost_index_.Remove(entry);
-    ghosts_.Remove(links_, entry);
+    (entries_[entry].sample ? samples_ : ghosts_).Remove(links_, entry);
+    if (entries_[entry].sample) --num_samples_;
     runs_.EndWait(entries_[entry].run, used);
   }
 
@@ -211,7 +230,9 @@ class LearnedPolicy final : public EvictionPolicy {
   std::vector<IdList::Link> links_;  // An entry is in at most one list: one of these, or its run's.
   IdList spared_;
   IdList due_;
-  IdList ghosts_;  // In order of eviction.
+  IdList ghosts_;   // In order of eviction.
+  IdList samples_;  // Likewise, and all older.
+  size_t num_samples_ = 0;
   IdList free_;
 };
 

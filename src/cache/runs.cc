@@ -14,6 +14,8 @@ constexpr double kMaxFitInterval = 128;
 // Waits that go on are observed in turn, so that no step has to visit every run.
 constexpr int kObservedPerOpening = 32;
 
+constexpr int32_t kBlocksPerSample = 32;
+
 }  // namespace
 
 void Runs::Advance(int64_t new_blocks, float weight) {
@@ -72,6 +74,17 @@ void Runs::EndWait(uint32_t run, bool used) {
   Observe(state);
   --state.waiting;
   if (used) model_.ObserveUse(state.model_class, now_ - state.born, state.block_weight);
+}
+
+bool Runs::Thin(uint32_t run) {
+  Run& state = runs_[run];
+  if (state.thinned == 0 && state.waiting < kBlocksPerSample) return false;
+  if (state.thinned++ % kBlocksPerSample == 0) return true;
+  if (state.waiting > 1) {
+    Observe(state);
+    state.block_weight *= static_cast<float>(state.waiting) / static_cast<float>(state.waiting - 1);
+  }
+  return false;
 }
 
 void Runs::AddCandidate(uint32_t run, std::vector<IdList::Link>& links, uint32_t id) {

@@ -23,6 +23,7 @@ class Runs {
     int64_t observed_until = 0;
     int32_t waiting = 0;
     int32_t members = 0;  // Its id is free when it has none.
+    int32_t thinned = 0;  // Calls of Thin since the first that kept a member.
     IdList candidates;    // Last block first.
   };
 
@@ -42,6 +43,10 @@ class Runs {
   // Of one member.
   void StartWait(uint32_t run);
   void EndWait(uint32_t run, bool used);
+
+  // Whether a waiting member that is about to be forgotten should stay, as one of a sample of a
+  // long run. If not, the caller ends its wait, and a sample that there is carries its weight.
+  bool Thin(uint32_t run);
 
   // A candidate's id is the caller's, and so are the links.
   void AddCandidate(uint32_t run, std::vector<IdList::Link>& links, uint32_t id);

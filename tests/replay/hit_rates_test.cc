@@ -111,6 +111,15 @@ TEST(LearnedPolicy, FollowsTrafficThatChanges) {
   EXPECT_GT(traffic.GapClosed(300), 0.55);
 }
 
+TEST(LearnedPolicy, SeesALoopThatIsLongerThanItsMemoryOfEveryKey) {
+  Traffic traffic;
+  std::vector<Traffic::Prompt> agents(15);
+  for (Traffic::Prompt& context : agents) context = traffic.Extend({}, 10'000);
+  for (size_t turn = 0; turn < 7 * agents.size(); ++turn)
+    traffic.Send(agents[turn % agents.size()]);
+  EXPECT_GT(traffic.HitTokens(ReplayPolicy::kDefault, 5000), 4000);  // LRU has none.
+}
+
 TEST(LearnedPolicy, GoesOnWhenItHasForgottenOldKeys) {
   Traffic traffic;
   for (int request = 0; request < 150; ++request) traffic.Send(traffic.Extend({}, 1000));
