@@ -39,15 +39,38 @@ std::optional<int32_t> InferBlockTokens(const std::vector<TraceRequest>& request
   return best.second * 10 >= std::ssize(requests) * 9 ? std::optional(best.first) : std::nullopt;
 }
 
-// Like std::getline, but gives up soon after the line is too long.
-void ReadBoundedLine(std::istream& lines, std::string& line) {
-  std::array<char, 4096> piece{};
-  for (line.clear(); line.size() <= kMaxTraceLineBytes; lines.clear()) {
-    lines.getline(piece.data(), piece.size());
-    line.append(piece.data(), lines.gcount() - (lines.good() ? 1 : 0));
-    if (lines.rdstate() != std::ios::failbit) return;  // Alone, it means that the piece is full.
+// Lines that end with LF, CRLF or CR.
+class BoundedLines {
+ public:
+  explicit BoundedLines(std::istream& input) : input_(input) {}
+
+  // False at the end of the input, or at a fault in it. Gives up soon after the line is too long.
+  bool Next(std::string& line) {
+    for (line.clear(); line.size() <= kMaxTraceLineBytes;) {
+      if (rest_.empty()) {
+        input_.read(piece_.data(), std::ssize(piece_));
+        rest_ = {piece_.data(), static_cast<size_t>(input_.gcount())};
+        if (rest_.empty()) return !line.empty() && !input_.bad();
+      }
+      if (std::exchange(after_cr_, false) && rest_.starts_with('\n')) rest_.remove_prefix(1);
+      const std::string_view to_lf = rest_.substr(0, rest_.find('\n'));
+      const std::string_view text = to_lf.substr(0, to_lf.find('\r'));
+      line += text;
+      rest_.remove_prefix(text.size());
+      if (rest_.empty()) continue;
+      after_cr_ = rest_.starts_with('\r');
+      rest_.remove_prefix(1);
+      break;
+    }
+    return true;
   }
-}
+
+ private:
+  std::istream& input_;
+  std::array<char, 4096> piece_{};
+  std::string_view rest_;  // Of `piece_`.
+  bool after_cr_ = false;
+};
 
 class TraceBuilder {
  public:
@@ -135,9 +158,8 @@ Result<Trace> ReadTrace(std::istream& lines, std::string_view name, int32_t bloc
   };
   TraceBuilder builder;
   std::string line;
-  for (int64_t number = 1; !lines.eof(); ++number) {
-    ReadBoundedLine(lines, line);
-    if (lines.bad()) return Fail(ErrorCode::kIo, fmt::format("cannot read {}", name));
+  BoundedLines reader(lines);
+  for (int64_t number = 1; reader.Next(line); ++number) {
     if (line.size() > kMaxTraceLineBytes) {
       return blame(fmt::format(": line {}", number),
                    fmt::format("is longer than the limit of {} bytes", kMaxTraceLineBytes));
@@ -149,6 +171,7 @@ Result<Trace> ReadTrace(std::istream& lines, std::string_view name, int32_t bloc
         ParseTraceLine(text).and_then([&](const TraceLine& line) { return builder.Add(line); });
     if (!added) return blame(fmt::format(": line {}", number), added.error().message);
   }
+  if (lines.bad()) return Fail(ErrorCode::kIo, fmt::format("cannot read {}", name));
   Result<Trace> trace = std::move(builder).Finish(block_tokens);
   if (!trace) return blame("", trace.error().message);
   return trace;

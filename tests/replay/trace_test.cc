@@ -72,6 +72,19 @@ TEST(Trace, AByteOrderMarkCarriageReturnsAndBlankLinesChangeNothing) {
   EXPECT_EQ(ReadText(kMooncakeText.substr(0, kMooncakeText.size() - 1)).value().num_blocks, 4);
 }
 
+TEST(Trace, EachKindOfLineEndCountsOnce) {
+  std::string line = LineWith("1", "[1]");
+  line.pop_back();
+  for (const std::string_view end : {"\n", "\r\n", "\r"}) {
+    // One of these has its end across two reads.
+    for (size_t length = 4094; length < 4098; ++length) {
+      const std::string text = fmt::format("{0:>{1}}{2}{2}{0}{2}", line, length, end);
+      EXPECT_EQ(ReadText(text).value().requests.size(), 2);
+      EXPECT_THAT(ReadText(text + "[]").error().message, HasSubstr("line 4 is not an object"));
+    }
+  }
+}
+
 TEST(Trace, ALineMayBeLongUpToTheLimit) {
   const std::string line = LineWith("1", "[1]");
   for (size_t length = 4090; length < 4100; ++length) {
