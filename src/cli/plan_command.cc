@@ -1,5 +1,6 @@
 // kvkeep plan
 #include <array>
+#include <filesystem>
 #include <iostream>
 #include <memory>
 #include <string>
@@ -26,7 +27,19 @@ struct PlanFlags {
   std::string html;
 };
 
+Status CheckPlanPage(const PlanFlags& flags) {
+  if (flags.html.empty()) return {};
+  const std::filesystem::path model = flags.model;
+  for (const std::filesystem::path& input : {model, model / "config.json"}) {
+    if (std::error_code absent; std::filesystem::equivalent(flags.html, input, absent)) {
+      return Fail(ErrorCode::kInvalidArgument, "--html would overwrite the model");
+    }
+  }
+  return CheckWritable(flags.html);
+}
+
 Status RunPlan(const PlanFlags& flags) {
+  if (Status writable = CheckPlanPage(flags); !writable) return writable;
   plan::PlanOptions options = flags.options;
   const Result<plan::Plan> plan =
       flags.sizing.Apply(options)

@@ -134,7 +134,9 @@ std::string VllmMemoryFlags(const GpuServer& server) {
   if (server.sequences) flags += fmt::format(" --max-num-seqs {}", *server.sequences);
   if (server.is_fp8) flags += " --kv-cache-dtype fp8";
   if (server.ram_bytes > 0) {
-    flags += fmt::format(" --kv-offloading-size {:.6g}", server.ram_bytes / 0x1p30);
+    // Some versions have no default backend.
+    flags += fmt::format(" --kv-offloading-size {:.6g} --kv-offloading-backend native",
+                         server.ram_bytes / 0x1p30);
   }
   return flags;
 }

@@ -93,10 +93,18 @@ def test_the_settings_are_those_of_the_plan():
     assert settings["vllm"] == [
         "vllm serve meta-llama/Meta-Llama-3-70B-Instruct --tensor-parallel-size 4 "
         "--max-model-len 4096 --enable-prefix-caching --gpu-memory-utilization 0.944 "
-        "--max-num-seqs 129 --kv-offloading-size 64"
+        "--max-num-seqs 129 --kv-offloading-size 64 --kv-offloading-backend native"
     ]
     assert "free_gpu_memory_fraction: 0.900" in settings["tensorrt_llm"][0]
     assert "NIM_TENSOR_PARALLEL_SIZE=4" in settings["nim"]
+
+
+def test_the_page_does_not_overwrite_the_model(tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text(json.dumps(QWEN3))
+    for model in (config, tmp_path):
+        assert "would overwrite" in error(model, "--html", config)
+    assert json.loads(config.read_text()) == QWEN3
 
 
 def test_a_name_stays_text_in_the_page_and_in_commands(tmp_path):
