@@ -26,6 +26,15 @@ Result<std::array<sim::Speed, 2>> ReadSpeeds(const std::vector<double>& numbers)
   return std::array{at(0), at(3)};
 }
 
+bool AsksForSimulation(const sim::DeploymentOptions& options) {
+  const sim::DeploymentOptions defaults;
+  const plan::PlanOptions& sizing = options.sizing;
+  return sizing.hardware != defaults.sizing.hardware || sizing.format != defaults.sizing.format ||
+         sizing.step_tokens != defaults.sizing.step_tokens || sizing.ram_cache_bytes > 0 ||
+         sizing.disk_cache_bytes > 0 || options.speeds || options.replicas > 0 ||
+         options.max_num_seqs != defaults.max_num_seqs || options.rate_scale != defaults.rate_scale;
+}
+
 }  // namespace
 
 std::vector<Argument> SimulationFlags::Arguments() {
@@ -60,15 +69,12 @@ Result<std::optional<sim::Study>> SimulationFlags::Run(const Trace& trace) const
   const Result<sim::DeploymentOptions> options = Options(trace);
   if (!options) return Fail(options.error());
   if (model_.empty()) {
-    const plan::PlanOptions& sizing = options->sizing;
-    const plan::HardwareOptions& hardware = sizing.hardware;
-    if (hardware.gpu.empty() && !hardware.gpu_memory_bytes && !hardware.kv_cache_bytes &&
-        sizing.ram_cache_bytes == 0 && sizing.disk_cache_bytes == 0 && !shared_bytes_ &&
-        speeds_.empty() && options->replicas == 0 && ttft_target_.count() == 0) {
+    if (!AsksForSimulation(*options) && ttft_target_.count() == 0 && block_tokens_ == 0 &&
+        !shared_bytes_ && !ram_rate_ && !disk_rate_ && !shared_rate_) {
       return std::nullopt;
     }
     return Fail(ErrorCode::kInvalidArgument,
-                "the flags for hardware, tiers, replicas and a target need --model");
+                "the flags for hardware, tiers, scheduling, replicas and a target need --model");
   }
   const std::optional<Seconds> target =
       ttft_target_.count() > 0 ? std::optional<Seconds>(ttft_target_) : std::nullopt;

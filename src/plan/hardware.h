@@ -32,6 +32,8 @@ struct HardwareOptions {
   // At most one of these two. By default, the weights are as the model is published.
   std::optional<int64_t> weight_bytes;
   std::string weight_dtype;  // Such as bf16, fp8 or int4.
+
+  bool operator==(const HardwareOptions&) const = default;
 };
 
 struct Hardware {

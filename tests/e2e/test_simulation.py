@@ -72,6 +72,9 @@ def test_a_servers_log_gives_the_hits_that_the_server_had(serve, tmp_path):
     ("flags", "cause"),
     [
         (["--gpu", "H100"], "need --model"),
+        (["--gpus", "4"], "need --model"),
+        (["--kv-cache-dtype", "fp8"], "need --model"),
+        (["--rate-scale", "2"], "need --model"),
         ([*H100, "--speed", "512,580,97"], "give --speed twice"),
         ([*H100, "--kv-cache-memory", "1MiB"], "less than one block"),
         (["--model", "llama-2-7b", "--gpu", "H100"], "context of 4096"),
