@@ -33,4 +33,4 @@ plant_bug(lost_free_block cache/block_pool.cc ".free_resident.push_back(id)" ".b
 plant_bug(unverified_read tiers/load.cc "= write(page)" "= write(page) || true")
 plant_bug(late_read_lands tiers/load.cc "abandoned_ = true" "")
 plant_bug(stale_fork schedule/job.cc "branches_[branch.parent]" "branches_[0]")
-plant_bug(bounds_share_keys cache/drop_schedule.cc ".Add(\"bound\", key_)" "")
+plant_bug(bounds_share_keys cache/block_keys.cc "schedule.Mark(keys[index - 1])" "keys[index - 1]")

@@ -27,6 +27,7 @@ struct Asked {
   RequestId id{};
   std::vector<Token> prompt;
   int32_t max_tokens = 0;
+  std::string tenant;
   std::string scope;  // The tenant, how often it had been erased, and the salt.
   bool is_beam_search = false;
   CheckedReplies replies;
@@ -73,7 +74,9 @@ class Simulation {
       spans.insert(spans.end(), 1 + Below(2), {kind, kind == Kind::kFull ? 0 : 2 + Below(70)});
     }
     const int32_t block_tokens = 16 << Below(2);
-    return FakeLayout(spans, block_tokens, Below(4) == 0 ? 256 : 8);
+    const int32_t sizes = Below(4);
+    if (sizes == 1) return QuantisedFakeLayout(spans, block_tokens);
+    return FakeLayout(spans, block_tokens, sizes == 0 ? 256 : 8);
   }
 
   void ChooseOptions() {
@@ -106,34 +109,41 @@ class Simulation {
     }
   }
 
-  // Most prompts continue a part of an earlier conversation, whoever had it.
-  std::vector<Token> ChoosePrompt(int32_t max_model_len) {
-    std::vector<Token> prompt;
-    if (!asked_.empty() && Below(4) > 0) {
-      prompt = asked_[Below(asked_.size())].replies.back()->paths.back();
-      prompt.resize(prompt.size() - Below(prompt.size()) / 2);
-    }
-    const int32_t more = prompt.empty() ? 1 + Below(60) : Below(20);
-    prompt = Join(prompt, Prompt(random_(), more));
-    prompt.resize(std::min<size_t>(prompt.size(), max_model_len - 1));
-    return prompt;
-  }
-
-  void Submit() {
-    const ContextBound bound = bounds_[Below(bounds_.size())];
-    const int32_t max_model_len = fake_->engine().max_model_len(bound);
-    Request request{.prompt = ChoosePrompt(max_model_len),
-                    .max_tokens = 1 + Below(80),
+  // Most prompts continue a part of a recent conversation, often on that one's terms.
+  Request ChooseRequest() {
+    Request request{.max_tokens = 1 + Below(80),
                     .priority = Below(2) * (Below(4) - 1),
                     .tenant = AnyTenant(),
                     .cache_salt = Below(6) == 0 ? "salt" : "",
-                    .context_bound = bound,
+                    .context_bound = bounds_[Below(bounds_.size())],
                     .resume_points = {Below(kContext)}};
+    std::vector<Token>& prompt = request.prompt;
+    if (!asked_.empty() && Below(4) > 0) {
+      const Asked& earlier = asked_.rbegin()[Below(1 + Below(asked_.size()))];
+      prompt = earlier.replies.back()->paths.back();
+      prompt.resize(prompt.size() - Below(prompt.size()) / (2 << Below(3)));
+      if (Below(3) > 0) {
+        request.tenant = earlier.tenant;
+        request.context_bound = earlier.replies.back()->bound;
+      }
+    }
+    const int32_t more =
+        prompt.empty() ? 1 + Below(request.context_bound->drops() ? 160 : 60) : Below(20);
+    prompt = Join(prompt, Prompt(random_(), more));
+    const int32_t max_model_len = fake_->engine().max_model_len(*request.context_bound);
+    prompt.resize(std::min<size_t>(prompt.size(), max_model_len - 1));
+    return request;
+  }
+
+  void Submit() {
+    Request request = ChooseRequest();
     if (Below(4) == 0) request.retention = {std::chrono::milliseconds(Below(2000)), Below(400)};
+    const int32_t max_model_len = fake_->engine().max_model_len(*request.context_bound);
     Asked asked{
         .prompt = request.prompt,
         .max_tokens =
             std::min<int32_t>(request.max_tokens, max_model_len - std::ssize(request.prompt)),
+        .tenant = request.tenant,
         .scope = request.tenant + std::to_string(erasures_[request.tenant]) + request.cache_salt,
         .is_beam_search = Below(8) == 0};
     const int32_t width =
