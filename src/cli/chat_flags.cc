@@ -23,6 +23,8 @@ Result<std::string> ReadTemplate(const std::string& file) {
   Result<std::string> source = ReadSmallFile(file, kMaxTemplateBytes);
   if (!source) return source;
   if (source->starts_with(kByteOrderMark)) source->erase(0, kByteOrderMark.size());
+  // Blank lines that an editor left after the last tag would end every prompt.
+  if (Trim(*source).ends_with('}')) source->resize(source->rfind('}') + 1);
   const auto refuse = [&](std::string_view problem) {
     return Fail(ErrorCode::kInvalidArgument, fmt::format("{}: {}", file, problem));
   };

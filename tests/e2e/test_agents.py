@@ -244,7 +244,7 @@ def test_anthropics_client_gets_errors_in_its_own_shape(serve):
 
 def test_a_template_saved_on_windows_renders_the_same(tooled, serve, tmp_path):
     path = tmp_path / "windows.jinja"
-    path.write_text(HERMES.read_text(), encoding="utf-8-sig", newline="\r\n")
+    path.write_text(HERMES.read_text() + " \n\n", encoding="utf-8-sig", newline="\r\n")
     body = {"messages": user("Hi"), "tools": openai_tools()}
     assert rendered(serve("--chat-template", path), **body) == rendered(tooled, **body)
 
