@@ -121,16 +121,25 @@ TEST_F(CudaCacheTest, WhatThePoolEvictsComesBackFromRam) {
 }
 
 TEST_F(CudaCacheTest, AnOpenStepFollowsItsBlocksWhenTheyMove) {
-  const KvFormat format{KvType::kInt4, KvType::kInt4};
-  const std::vector<float> cold = AskGpu(*Open(options_, format), Count(40)).outputs;
   options_.kv_cache_bytes = 10 * kRowBytes;
-  const auto cache = Open(options_, format);
-  AskGpu(*cache, Count(10, 300));
-  PagedStep step = Begin(*cache, cache->Allocate(Count(40)).value().id);
-  for (const int32_t tokens : {100, 17, 18, 19, 20, 21, 101}) {
-    ASSERT_EQ(RunOnGpu(step), cold);
-    AskGpu(*cache, Count(tokens, 1000 * tokens));  // Long and short ones need different sizes.
+  const auto cache = Open(options_);
+  AskGpu(*cache, Count(112, 300));
+  PagedStep step = Begin(*cache, cache->Allocate(Count(40)).value().id);  // The pool is now full.
+  const std::vector<float> before = RunOnGpu(step);
+  const std::span old_place(step.sequences()[0].page_tables[1].back(), kBlockAlignmentBytes);
+  const std::vector<std::byte> block = cuda::Download(old_place, stream_.get());
+
+  // In short steps, the full layer takes memory from the sliding one.
+  const SequenceId other = cache->Allocate(Count(160, 1000)).value().id;
+  for (int chunk = 0; chunk < 10; ++chunk) {
+    PagedStep part = cache->BeginStep(std::vector<StepPart>{{other, 16}}, stream_.get()).value();
+    RunOnGpu(part);
+    ASSERT_TRUE(part.Commit());
   }
+  const std::vector<std::byte> successor = cuda::Download(old_place, stream_.get());
+  ASSERT_TRUE(successor != block);
+  EXPECT_EQ(RunOnGpu(step), before);
+  EXPECT_TRUE(cuda::Download(old_place, stream_.get()) == successor);
 }
 
 TEST_F(CudaCacheTest, DiskOutlivesTheCacheButIsNotTheCpus) {
