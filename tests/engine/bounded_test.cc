@@ -155,6 +155,14 @@ TEST_P(BoundedInStore, AWindowLoadsOnlyWhatItKeepsAfterARestart) {
   EXPECT_EQ(tier().hit_blocks, 16);
 }
 
+TEST_P(BoundedInStore, AShorterHitInThePoolMakesWayForALongerOne) {
+  Start(kFirstDrop).Ask(Bounded(Prompt(1, 2000), kWindowBound));
+  // This leaves room for one more block beside the prompt's start, and the window needs 15.
+  EXPECT_EQ(Start(kFirstDrop).Ask(Prompt(1, 280)).cached_tokens, 272);
+  EXPECT_EQ(fake->Ask(Bounded(Prompt(1, 2000), kWindowBound)).cached_tokens, 1984);
+  EXPECT_EQ(tier().hit_blocks, 17 + 15);
+}
+
 TEST_P(BoundedInStore, ABudgetChoosesAgainFromStoredBlocksAfterARestart) {
   Start(kFirstDrop).Ask(Bounded(Prompt(1, 2000), kBudgetBound));
   EXPECT_EQ(Start(kFirstDrop).Ask(Bounded(Prompt(1, 2000), kBudgetBound)).cached_tokens, 1984);

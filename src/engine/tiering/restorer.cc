@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <span>
 #include <unordered_map>
 #include <utility>
 
@@ -17,6 +18,35 @@ constexpr int32_t kMinTimedTokens = 32;
 // A load is credited with only part of the compute that it saves, since the timing is an average
 // and a prefix's first tokens are its cheapest.
 constexpr double kCreditedShare = 0.5;
+
+// A load may pass blocks that the sequence holds, which a span or a bound then no longer sees. If
+// that frees `lacking_bytes`, the sequence lets go of everything, and `needed` gains the rest.
+bool TradeHeldBlocks(const BlockPool& pool, int32_t block_tokens, int64_t lacking_bytes,
+                     Sequence& sequence, std::vector<NeededBlock>& needed) {
+  if (sequence.tail_key()) return false;
+  const int32_t held_blocks = sequence.num_computed_tokens() / block_tokens;
+  Sequence unstarted = sequence.Fork();
+  unstarted.Release();
+  std::vector<NeededBlock> kept;
+  const int32_t prefix_blocks = needed.back().index + 1;
+  unstarted.ForEachNeededBlock(prefix_blocks, [&](int32_t, int32_t index, const BlockKey& key) {
+    if (index < held_blocks) kept.push_back({.key = key, .index = index});
+  });
+  for (const NeededBlock& block : kept) {
+    const std::optional<BlockId> id = pool.Find(block.key);
+    if (!id) return false;
+    if (pool.holders(*id) <= 1) lacking_bytes += pool.bytes(*id);
+  }
+  for (const BlockTable& table : sequence.block_tables()) {
+    for (const BlockLease& lease : std::span(table).first(held_blocks)) {
+      if (lease && pool.holders(lease.id()) == 1) lacking_bytes -= pool.bytes(lease.id());
+    }
+  }
+  if (lacking_bytes > 0) return false;
+  sequence.Release();
+  needed.insert(needed.begin(), kept.begin(), kept.end());
+  return true;
+}
 
 }  // namespace
 
@@ -50,7 +80,7 @@ void Restorer::StartStage(Job& job, Lookup& lookup, Instant now) {
       job.sequence().num_computed_tokens() == lookup.stuck_at_tokens) {
     return;
   }
-  const Plan plan = PlanWorthwhile(job.sequence(), lookup, now);
+  Plan plan = PlanWorthwhile(job.sequence(), lookup, now);
   if (plan.blocks.empty()) return;
   if (std::ranges::any_of(plan.blocks, [&](const NeededBlock& block) {
         return loading_keys_.contains(block.key);
@@ -58,8 +88,14 @@ void Restorer::StartStage(Job& job, Lookup& lookup, Instant now) {
     job.set_loading_bytes(0);
     return;
   }
-  // Others have grown since the job was admitted. Computing a chunk makes room by the usual rules.
-  if (BytesToHold(plan) > context_.pool.available_bytes()) return;
+  // Others may have grown since the job was admitted. Computing a chunk makes room by the usual
+  // rules. A job whose load has failed keeps what it holds, lest it lose that again and again.
+  const int64_t lacking_bytes = BytesToHold(plan) - context_.pool.available_bytes();
+  if (lacking_bytes > 0 &&
+      (lookup.stuck_at_tokens || !TradeHeldBlocks(context_.pool, layout_.block_tokens(),
+                                                  lacking_bytes, job.sequence(), plan.blocks))) {
+    return;
+  }
 
   Pending& pending = pending_[job.id()];
   pending = {&job,
