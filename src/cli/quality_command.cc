@@ -62,6 +62,10 @@ Result<std::vector<std::string>> SettingNames(const std::string& list) {
 Result<quality::Text> PrepareText(const Model& model, std::string_view content,
                                   QualityFlags& flags) {
   const int32_t context = model.trained_context();
+  if (context < kMinChunkTokens) {
+    return BadRequest(fmt::format("the model's context is {} tokens, but {} are needed", context,
+                                  kMinChunkTokens));
+  }
   auto& [chunks, chunk_tokens] = flags.chunking;
   if (const int32_t asked = std::max(chunk_tokens, flags.retrieval_tokens); asked > context) {
     return BadRequest(fmt::format("{} is {}, but the model's context is {} tokens",

@@ -54,11 +54,10 @@ class LlamaExecutor final : public Executor {
 
   // Until this is called, KV is stored at 16 bits.
   Status AdoptKvConstants(std::string_view constants) override {
-    return kernels::KvTransforms::Parse(constants, info_.layout, info_.max_bounded_len)
+    return kernels::KvTransforms::Parse(constants, info_.layout, covered_tokens_)
         .map([&](kernels::KvTransforms transforms) {
-          transforms_ = std::move(transforms);
           info_.kv_constants = constants;
-          operations_.StoreAs(info_.layout, transforms_);
+          StoreWith(std::move(transforms));
         });
   }
 
@@ -68,6 +67,7 @@ class LlamaExecutor final : public Executor {
   }
 
   std::vector<float> RateBlocks(std::span<const PageTable> page_tables) override {
+    CoverPositions(std::ssize(page_tables.front()) * info_.layout.block_tokens());
     return RateByValues(info_.layout, page_tables, operations_.layers());
   }
 
@@ -114,6 +114,19 @@ class LlamaExecutor final : public Executor {
   int64_t working_bytes() const { return context_->reserved_bytes() + operations_.scratch_bytes(); }
 
  private:
+  void StoreWith(kernels::KvTransforms transforms) {
+    transforms_ = std::move(transforms);
+    operations_.StoreAs(info_.layout, transforms_);
+  }
+
+  // The transforms have entries for each position, and a context may be millions of tokens.
+  void CoverPositions(int64_t tokens) {
+    if (info_.kv_constants.empty() || tokens <= covered_tokens_) return;
+    covered_tokens_ = static_cast<int32_t>(std::min<int64_t>(2 * tokens, info_.max_bounded_len));
+    StoreWith(
+        kernels::KvTransforms::Parse(info_.kv_constants, info_.layout, covered_tokens_).value());
+  }
+
   ScratchSequence Trial(Token first) const {
     std::vector<Token> tokens(kTrialTokens);
     for (Token index = 0; index < kTrialTokens; ++index) {
@@ -149,6 +162,9 @@ class LlamaExecutor final : public Executor {
   }
 
   Result<Logits> Run(std::span<const StepSequence> step) {
+    for (const StepSequence& sequence : step) {
+      CoverPositions(sequence.first_position + std::ssize(sequence.tokens));
+    }
     claims_.BeginStep();
     const auto claim = [this](ggml_tensor* node) {
       rope_factors_.Visit(node);
@@ -170,6 +186,7 @@ class LlamaExecutor final : public Executor {
   ModelInfo info_;
   RopeFactors rope_factors_;
   kernels::KvTransforms transforms_;
+  int32_t covered_tokens_ = 0;  // The positions that `transforms_` serves.
   Operations operations_;
   Claims claims_;
   std::unique_ptr<StepContext> context_;

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import make_models
 import pytest
 from harness import KV_BYTES_PER_TOKEN, LLAMA, MODELS, run
 
@@ -98,6 +99,27 @@ def test_bad_input_is_named(text, content, flags, cause):
     result = run("quality", LLAMA, "--text", text, *flags)
     assert (result.returncode, result.stdout) == (1, "")
     assert cause in result.stderr
+
+
+def model_with_context(folder, tokens):
+    builder = make_models.Builder(folder / "model.gguf", "llama")
+    make_models.dense(builder, context=tokens)
+    builder.write()
+    return folder / "model.gguf"
+
+
+def test_a_short_context_is_not_blamed_on_the_text(tmp_path):
+    result = run("quality", model_with_context(tmp_path, 40))
+    assert result.returncode == 1 and "the model's context is 40 tokens" in result.stderr
+
+
+def test_quantised_kv_takes_no_memory_for_positions_that_are_never_reached(serve, tmp_path):
+    """A table of the turning means at all these positions would take a GiB."""
+    flags = "--kv-cache-dtype", "int8", "--kv-window", 64
+    server = serve(*flags, model=model_with_context(tmp_path, 1 << 27))
+    assert server.complete([1] * 300, 2)["usage"]["completion_tokens"] == 2
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    assert int(re.search(r"VmHWM:\s*(\d+) kB", status)[1]) < 1 << 20
 
 
 def measured_kl(log):
