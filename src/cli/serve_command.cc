@@ -58,6 +58,11 @@ void LogCapacity(const ServeFlags& flags, const LoadedModel& loaded) {
       schedule.drops()) {
     spdlog::info("Bounded context (lossy): a request keeps at most {} tokens, chosen by {}",
                  schedule.PositionOf(0), schedule.chooses() ? "rating" : "position");
+    if (schedule.sink_blocks() == 0) {
+      spdlog::warn("With --kv-sinks 0 the first tokens are dropped, which ruins most models");
+    }
+  } else if (flags.engine.context_bound != ContextBound()) {
+    spdlog::warn("--kv-sinks does nothing without --kv-window or --kv-budget");
   }
   if (loaded.model->expands_latent()) {
     spdlog::warn(

@@ -90,7 +90,7 @@ def test_a_stream_reports_the_drops_of_all_its_choices(server):
 
 
 @pytest.mark.parametrize(
-    ("model", "dtype"), [("gemma3", "f16"), ("deepseek2", "f16"), ("llama", "int8/int4")]
+    ("model", "dtype"), [("gemma3", "f16"), ("deepseek2", "int8"), ("llama", "int8/int4")]
 )
 def test_a_budget_chooses_the_same_blocks_after_a_restart(serve, tmp_path, model, dtype):
     flags = ["--kv-cache-dtype", dtype, "--kv-max-kl", 100, *flags_of(BUDGET)]
@@ -102,6 +102,27 @@ def test_a_budget_chooses_the_same_blocks_after_a_restart(serve, tmp_path, model
         server.stop()
     assert [cached(reply) for reply in replies] == [0, 288]
     assert replies[0]["choices"] == replies[1]["choices"]
+
+
+@pytest.mark.parametrize(("model", "dtype"), [("gemma3", "int8/int4"), ("bloom", "fp8")])
+def test_choices_that_share_quantised_blocks_and_holes_equal_their_solo_runs(serve, model, dtype):
+    """The choices read their first two segments of 256 positions together, and then drop apart."""
+    flags = "--kv-cache-dtype", dtype, "--kv-max-kl", 100, "--kv-budget", 192
+    server = serve(*flags, model=MODELS / f"{model}.gguf")
+
+    def logprobs(**fields):
+        reply = ask(server, tokens(6, 540), temperature=1, **fields)
+        return [choice["logprobs"] for choice in reply["choices"]]
+
+    solo = [logprobs(seed=seed, cache_salt=str(seed))[0] for seed in range(3)]
+    assert solo[0] != solo[1]
+    assert logprobs(seed=0, n=3) == solo
+
+
+def test_sinks_that_are_absent_or_idle_get_a_warning(serve, server):
+    assert "ruins most models" in serve("--kv-window", 64, "--kv-sinks", 0).log()
+    assert "--kv-sinks does nothing" in serve("--kv-sinks", 64).log()
+    assert "--kv-sinks" not in server.log() + serve(*flags_of(WINDOW)).log()
 
 
 @pytest.mark.parametrize(
