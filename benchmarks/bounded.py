@@ -96,6 +96,6 @@ def sliding(setting: Setting) -> None:
     whole = 6 * tokens / (tokens + 5 * GEMMA_WINDOW)
     rows = [
         [f"Held, the most of {len(ratios)} scrapes", f"{max(ratios):.3f}"],
-        ["Every token", whole],
+        ["Every token", f"{whole:.2f}"],
     ]
     print_table("At 16 windows", ["Bytes over the ideal"], rows)
