@@ -26,6 +26,10 @@ struct Move {
   int64_t requests = 0;  // That have the segment.
   uint64_t place = 0;
   size_t anchor = 0;  // The last segment that is commoner.
+
+  int32_t grade() const {
+    return static_cast<int32_t>(std::bit_width(static_cast<uint64_t>(requests))) / 2;
+  }
 };
 
 // One request's segments, and how many requests have each.
@@ -142,13 +146,15 @@ class Commonness {
 
 // Applications that share some text may have different faults in what looks like one place.
 void SetTimestampsApart(const Segmented& request, std::vector<Move>& moves) {
-  std::map<uint64_t, std::string> texts;
-  for (const auto& [segment, requests, place, anchor] : moves) {
-    texts[place].append(*request.sources[segment.source].text, segment.begin,
-                        segment.end - segment.begin);
+  std::map<std::pair<uint64_t, int32_t>, std::string> texts;
+  for (const Move& move : moves) {
+    const Segment& segment = move.segment;
+    texts[{move.place, move.grade()}].append(*request.sources[segment.source].text, segment.begin,
+                                             segment.end - segment.begin);
   }
   for (Move& move : moves) {
-    if (KindOfText(texts[move.place]) == Kind::kTimestamp) move.place = Chain(move.place, "time");
+    const bool is_time = KindOfText(texts[{move.place, move.grade()}]) == Kind::kTimestamp;
+    if (is_time) move.place = Chain(move.place, "time");
   }
 }
 
@@ -230,12 +236,11 @@ class TextRepair final : public Repair {
       if (segment.source != counted.source) counted.begin = characters = 0;
       characters += CountCharacters(whole.substr(counted.begin, segment.begin - counted.begin));
       counted = segment;
-      const Sighting sighting{
-          .place = move.place,
-          .grade = static_cast<int32_t>(std::bit_width(static_cast<uint64_t>(move.requests))) / 2,
-          .field = split.sources[segment.source].field,
-          .character = characters,
-          .text = whole.substr(segment.begin, segment.end - segment.begin)};
+      const Sighting sighting{.place = move.place,
+                              .grade = move.grade(),
+                              .field = split.sources[segment.source].field,
+                              .character = characters,
+                              .text = whole.substr(segment.begin, segment.end - segment.begin)};
       const auto destination = edits.Destination(move.anchor);
       if (destination && judge(sighting)) edits.Add(segment, sighting.text, *destination);
     }

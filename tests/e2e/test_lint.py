@@ -102,7 +102,7 @@ def test_a_fault_does_not_hide_the_next(lint):
 
 def test_two_applications_faults_in_the_same_place_are_told_apart(lint):
     starts = [(f"{clock(n)} {RULES}", f"{session(n)}. {EXAMPLES}") for n in range(6)]
-    systems = [f"{start} Both applications end with this." for pair in starts for start in pair]
+    systems = [f"{start} {prose('footer', 3)}" for pair in starts for start in pair]
     assert kinds(lint([chat(system, "Hello") for system in systems])) == ["id", "timestamp"]
 
 
