@@ -21,7 +21,7 @@ include(cmake/Cuda.cmake)
 
 # Each folder depends only on folders that come before it.
 add_subdirectory(src/base)
-include(src/server/json.cmake)
+add_subdirectory(src/json)
 add_subdirectory(src/layout)
 add_subdirectory(src/plan)
 add_subdirectory(src/cache)
@@ -49,6 +49,8 @@ if(KVKEEP_BUILD_PROGRAM)
   add_subdirectory(src/replay)
   add_subdirectory(src/lint)
   add_subdirectory(src/cli)
+  kvkeep_optimise_lightly(kvkeep kvkeep_bench kvkeep_cli kvkeep_lint kvkeep_plan kvkeep_plan_report
+                          kvkeep_report)
 endif()
 
 if(KVKEEP_BUILD_TESTS)

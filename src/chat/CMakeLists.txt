@@ -2,14 +2,13 @@ find_package(nlohmann_json REQUIRED)
 find_path(ICU_INCLUDE_DIR unicode/utf8.h REQUIRED) # Only its macros, so there is nothing to link.
 
 kvkeep_library(chat
-  SOURCES beam_search.cc chat_template.cc prompt_builder.cc python_process.cc reply_builder.cc
-          reply_text.cc resume_points.cc utf8.cc
+  SOURCES beam_search.cc call_parser.cc chat_dialect.cc chat_renderer.cc chat_template.cc
+          prompt_builder.cc python_process.cc reply_builder.cc reply_constraint.cc reply_parser.cc
+          reply_text.cc resume_points.cc utf8.cc grammar/automaton.cc grammar/gbnf.cc
+          grammar/number_automata.cc grammar/regex_syntax.cc grammar/reply_grammar.cc
+          grammar/scalar_rules.cc grammar/schema_compiler.cc grammar/schema_grammar.cc
+          grammar/schema_node.cc grammar/shape.cc grammar/text_automata.cc
   PUBLIC kvkeep_base kvkeep_llama nlohmann_json::nlohmann_json)
-target_sources(kvkeep_chat PRIVATE
-  call_parser.cc chat_dialect.cc chat_renderer.cc reply_constraint.cc reply_parser.cc
-  grammar/automaton.cc grammar/gbnf.cc grammar/number_automata.cc grammar/regex_syntax.cc
-  grammar/reply_grammar.cc grammar/scalar_rules.cc grammar/schema_compiler.cc
-  grammar/schema_grammar.cc grammar/schema_node.cc grammar/shape.cc grammar/text_automata.cc)
 target_include_directories(kvkeep_chat SYSTEM PRIVATE ${ICU_INCLUDE_DIR})
 
 # Python is optional at build time: completions from a local GGUF run without it.

@@ -7,19 +7,14 @@ kvkeep_library(cli
   PUBLIC kvkeep_base kvkeep_plan
   PRIVATE kvkeep_chat kvkeep_llama)
 
-add_executable(kvkeep main.cc bench_command.cc bench_output.cc gate_command.cc listen_flags.cc pull_command.cc
-               serve_command.cc serve_flags.cc tier_flags.cc)
-target_sources(kvkeep PRIVATE plan_command.cc simulation_flags.cc sizing_flags.cc)
-target_link_libraries(kvkeep PRIVATE kvkeep_plan_report kvkeep_simulation)
+add_executable(kvkeep
+  bench_command.cc bench_output.cc chat_flags.cc gate_command.cc kv_choice.cc lint_command.cc
+  listen_flags.cc main.cc plan_command.cc pull_command.cc quality_command.cc quality_text.cc
+  replay_command.cc serve_command.cc serve_flags.cc simulation_flags.cc sizing_flags.cc
+  tier_flags.cc)
 kvkeep_set_flags(kvkeep)
-target_link_libraries(kvkeep PRIVATE kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_server CLI11::CLI11
-                      indicators::indicators spdlog::spdlog)
-target_sources(kvkeep PRIVATE kv_choice.cc quality_command.cc quality_text.cc)
-target_link_libraries(kvkeep PRIVATE kvkeep_quality)
-target_sources(kvkeep PRIVATE chat_flags.cc)
-target_sources(kvkeep PRIVATE replay_command.cc)
-target_link_libraries(kvkeep PRIVATE kvkeep_replay)
-target_sources(kvkeep PRIVATE lint_command.cc)
-target_link_libraries(kvkeep PRIVATE kvkeep_lint)
+target_link_libraries(kvkeep PRIVATE
+  kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_lint kvkeep_plan_report kvkeep_quality kvkeep_replay
+  kvkeep_server kvkeep_simulation CLI11::CLI11 indicators::indicators spdlog::spdlog)
 set_target_properties(kvkeep PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set_property(SOURCE main.cc PROPERTY COMPILE_DEFINITIONS KVKEEP_VERSION="${PROJECT_VERSION}")

@@ -15,11 +15,11 @@
 #include "base/to_lower.h"
 #include "chat/python_process.h"
 #include "cli/pull.h"
+#include "json/field.h"
 #include "llama/gguf_header.h"
 #include "plan/config.h"
 #include "plan/gguf_spec.h"
 #include "plan/known_models.h"
-#include "server/field.h"
 
 namespace kvkeep {
 namespace {

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "json/json.h"
 #include "lint/hash.h"
-#include "server/json.h"
 
 namespace kvkeep::lint {
 

@@ -9,8 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include "json/json.h"
 #include "lint/lint.h"
-#include "server/json.h"
 
 namespace kvkeep::lint {
 

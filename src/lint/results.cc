@@ -5,10 +5,10 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
+#include "json/json.h"
 #include "lint/lint.h"
 #include "report/table.h"
 #include "report/text.h"
-#include "server/json.h"
 
 namespace kvkeep::lint {
 namespace {

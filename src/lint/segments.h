@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "server/json.h"
+#include "json/json.h"
 
 namespace kvkeep::lint {
 

@@ -11,9 +11,9 @@
 #include <string_view>
 #include <vector>
 
+#include "json/field.h"
 #include "kvkeep/result.h"
 #include "plan/families.h"
-#include "server/field.h"
 
 namespace kvkeep::plan {
 

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <utility>
 
-#include "server/field.h"
+#include "json/field.h"
 
 namespace kvkeep::plan {
 namespace {

@@ -1,9 +1,9 @@
 // Reads a model's shape from the metadata of its GGUF file, as llama.cpp would.
 #pragma once
 
+#include "json/json.h"
 #include "kvkeep/result.h"
 #include "plan/model_spec.h"
-#include "server/json.h"
 
 namespace kvkeep::plan {
 

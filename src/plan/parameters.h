@@ -4,10 +4,10 @@
 
 #include <vector>
 
+#include "json/json.h"
 #include "kvkeep/result.h"
 #include "plan/layer_kinds.h"
 #include "plan/model_spec.h"
-#include "server/json.h"
 
 namespace kvkeep::plan {
 

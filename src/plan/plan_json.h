@@ -3,8 +3,8 @@
 
 #include <string>
 
+#include "json/json.h"
 #include "plan/plan.h"
-#include "server/json.h"
 
 namespace kvkeep::plan {
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <string>
 
+#include "json/json.h"
 #include "report/table.h"
-#include "server/json.h"
 
 namespace kvkeep {
 

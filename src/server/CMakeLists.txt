@@ -12,12 +12,11 @@ kvkeep_library(http
 add_subdirectory(page)
 
 kvkeep_library(server
-  SOURCES access.cc answer.cc bound_fields.cc cache_admin.cc chat_completions.cc chat_prompt.cc completions.cc
-          generation.cc metrics.cc openai_reply.cc openai_request.cc reply_writer.cc request_log.cc
-          request_metrics.cc response_cache.cc routes.cc tokenize.cc unsupported_parameters.cc
-          text_prompts.cc word_memos.cc
-          cache_explain.cc cache_warm.cc prompt_map.cc request_file.cc request_prompts.cc
+  SOURCES access.cc answer.cc anthropic_reply.cc anthropic_request.cc bound_fields.cc cache_admin.cc
+          cache_explain.cc cache_warm.cc chat_completions.cc chat_prompt.cc chat_request.cc
+          completions.cc generation.cc messages.cc metrics.cc openai_demand.cc openai_reply.cc
+          openai_request.cc prompt_map.cc reply_writer.cc request_file.cc request_log.cc
+          request_metrics.cc request_prompts.cc response_cache.cc routes.cc text_prompts.cc
+          tokenize.cc unsupported_parameters.cc word_memos.cc
   PUBLIC kvkeep_chat kvkeep_engine kvkeep_http prometheus-cpp::core
   PRIVATE kvkeep_page spdlog::spdlog)
-target_sources(kvkeep_server PRIVATE
-  anthropic_reply.cc anthropic_request.cc chat_request.cc messages.cc openai_demand.cc)

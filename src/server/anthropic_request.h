@@ -6,7 +6,7 @@
 
 #include "chat/grammar/reply_grammar.h"
 #include "chat/prompt_builder.h"
-#include "server/field.h"
+#include "json/field.h"
 
 namespace kvkeep {
 

@@ -5,8 +5,8 @@
 #include <span>
 
 #include "chat/reply_builder.h"
+#include "json/field.h"
 #include "kvkeep/context_bound.h"
-#include "server/field.h"
 
 namespace kvkeep {
 

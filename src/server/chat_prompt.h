@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "chat/prompt_builder.h"
+#include "json/field.h"
 #include "kvkeep/result.h"
-#include "server/field.h"
 
 namespace kvkeep {
 

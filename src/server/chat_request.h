@@ -9,7 +9,7 @@
 
 #include "chat/grammar/reply_grammar.h"
 #include "chat/prompt_builder.h"
-#include "server/field.h"
+#include "json/field.h"
 #include "server/generation_request.h"
 
 namespace kvkeep {

@@ -1,9 +1,9 @@
 // The handlers of guarded routes, which run on a worker. `body` is the call's JSON.
 #pragma once
 
+#include "json/field.h"
 #include "kvkeep/result.h"
 #include "server/access.h"
-#include "server/field.h"
 #include "server/served_model.h"
 
 namespace kvkeep {

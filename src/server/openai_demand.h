@@ -2,7 +2,7 @@
 #pragma once
 
 #include "chat/grammar/reply_grammar.h"
-#include "server/field.h"
+#include "json/field.h"
 
 namespace kvkeep {
 

@@ -7,9 +7,9 @@
 #include <string_view>
 
 #include "chat/reply_builder.h"
+#include "json/json.h"
 #include "kvkeep/result.h"
 #include "server/http.h"
-#include "server/json.h"
 #include "server/reply_format.h"
 
 namespace kvkeep {

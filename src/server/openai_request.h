@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "chat/prompt_builder.h"
-#include "server/field.h"
+#include "json/field.h"
 #include "server/generation_request.h"
 
 namespace kvkeep {

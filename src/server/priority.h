@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "server/field.h"
+#include "json/field.h"
 
 namespace kvkeep {
 

@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "json/field.h"
 #include "llama/vocabulary.h"
-#include "server/field.h"
 
 namespace kvkeep {
 

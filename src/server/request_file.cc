@@ -10,8 +10,8 @@
 #include <utility>
 
 #include "base/units.h"
+#include "json/json.h"
 #include "server/http_server.h"
-#include "server/json.h"
 
 namespace kvkeep {
 namespace {

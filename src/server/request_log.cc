@@ -9,7 +9,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "server/json.h"
+#include "json/json.h"
 
 namespace kvkeep {
 namespace {

@@ -9,7 +9,7 @@
 #include "base/files.h"
 #include "base/to_lower.h"
 #include "base/units.h"
-#include "server/field.h"
+#include "json/field.h"
 
 namespace kvkeep {
 namespace {

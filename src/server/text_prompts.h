@@ -2,7 +2,7 @@
 #pragma once
 
 #include "chat/prompt_builder.h"
-#include "server/field.h"
+#include "json/field.h"
 #include "server/generation_request.h"
 
 namespace kvkeep {

@@ -10,8 +10,8 @@
 
 #include "base/instant.h"
 #include "chat/prompt_builder.h"
+#include "json/field.h"
 #include "llama/word_tokenizer.h"
-#include "server/field.h"
 #include "server/served_model.h"
 
 namespace kvkeep {

@@ -1,10 +1,10 @@
-#include "server/json.h"
+#include "json/json.h"
 
 #include <gmock/gmock.h>
 
 #include <nlohmann/json.hpp>
 
-#include "server/field.h"
+#include "json/field.h"
 
 namespace kvkeep {
 namespace {

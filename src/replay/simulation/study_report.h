@@ -4,10 +4,10 @@
 #include <optional>
 #include <vector>
 
+#include "json/json.h"
 #include "plan/plan_tables.h"
 #include "replay/prices.h"
 #include "replay/simulation/study.h"
-#include "server/json.h"
 
 namespace kvkeep::sim {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/trim.h"
-#include "server/field.h"
+#include "json/field.h"
 #include "server/priority.h"
 
 namespace kvkeep {

@@ -1,4 +1,4 @@
-#include "server/field.h"
+#include "json/field.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

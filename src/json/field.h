@@ -11,8 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "json/json.h"
 #include "kvkeep/result.h"
-#include "server/json.h"
 
 namespace kvkeep {
 

@@ -1,4 +1,4 @@
-#include "server/json.h"
+#include "json/json.h"
 
 #include <fmt/format.h>
 
