@@ -39,7 +39,8 @@ def llama_cpp_rows(setting: Setting, model: Path, chunks: int, tokens: int) -> l
     logits = setting.scratch / "logits"
 
     def run(*flags: object) -> str:
-        command = [setting.llama_perplexity, "-m", model, "-f", setting.text, "-fa", "on"]
+        command: list[object] = [setting.llama_perplexity, "-m", model, "-f", setting.text]
+        command += ["-fa", "on"]
         command += ["-c", tokens, "-b", min(tokens, 2048), "--chunks", chunks]
         command += ["-t", setting.threads, "--kl-divergence-base", logits, *flags]
         return subprocess.check_output(list(map(str, command)), stderr=subprocess.STDOUT, text=True)

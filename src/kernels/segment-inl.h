@@ -172,7 +172,7 @@ class Segment {
       Sums sums;
       int64_t columns[Sums::kTiles];  // Those past the end repeat the last.
       HWY_UNROLL(4)
-      for (int i = 0; i < Sums::kTiles; ++i) {
+      for (int64_t i = 0; i < Sums::kTiles; ++i) {
         columns[i] = std::min(first + i * kTileWidth, dim - kTileWidth);
         sums.Set(i, Tile<kRows>(partials + columns[i], stride));
       }
