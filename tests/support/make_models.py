@@ -92,7 +92,8 @@ class Builder:
 
     def tokenizer(self, pre="gpt-2", add_bos=False):
         if pre == "sentencepiece":
-            return self.sentencepiece()
+            self.sentencepiece()
+            return
         self.writer.add_tokenizer_model("gpt2")
         self.writer.add_tokenizer_pre(pre)
         self.writer.add_token_list(TOKENS)
