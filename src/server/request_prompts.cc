@@ -1,6 +1,8 @@
 #include "server/request_prompts.h"
 
 #include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
 #include <utility>
 
 #include "server/anthropic_request.h"
@@ -12,10 +14,25 @@
 namespace kvkeep {
 namespace {
 
+// OpenAI's clients put `cache_control` in parts too, so it tells only in a chat with nothing else.
 bool HasAnthropicsShape(const Field& body) {
+  for (const char* key : {"system", "thinking", "stop_sequences", "output_config"}) {
+    if (body[key].present()) return true;
+  }
   const Field tools = body["tools"];
-  return body["system"].present() || body["thinking"].present() ||
-         (tools.ArraySize() > 0 && tools[size_t{0}]["input_schema"].present());
+  if (tools.ArraySize() > 0) return tools[size_t{0}]["input_schema"].present();
+  bool marked = body["cache_control"].present();
+  for (const Field& message : ListMessages(body)) {
+    const std::optional<std::string> role = message["role"].String();
+    if ((role != "user" && role != "assistant") || message["tool_calls"].present()) return false;
+    const Field content = message["content"];
+    for (size_t i = 0; content.is_array() && i < content.ArraySize(); ++i) {
+      const std::string type = content[i]["type"].String().value_or("");
+      if (type.starts_with("tool_") || type.ends_with("thinking")) return true;
+      marked = marked || content[i]["cache_control"].present();
+    }
+  }
+  return marked;
 }
 
 Status AddEitherChat(const Field& body, const PromptBuilder& prompts, GenerationRequest& request) {

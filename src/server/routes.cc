@@ -38,14 +38,15 @@ Route Post(std::string path, Endpoint endpoint, const ServedModel& model) {
 }
 
 // `model` is not checked, since Anthropic's agents ask for its models by name.
-Route PostAsAnthropic(std::string path, Endpoint endpoint, const ServedModel& model) {
+Route PostForAnyModel(std::string path, Endpoint endpoint, const ServedModel& model,
+                      std::function<HttpResponse(HttpResponse)> reword_error = std::identity()) {
   const auto handle = [endpoint, &model](const Call& call) {
     return ParseJson(call.request.body).and_then([&](const Json& document) {
       return endpoint(model, call, Field(document));
     });
   };
   return GuardedRoute("POST", std::move(path), Route::Thread::kWorker, model.tenants,
-                      Access::kTenant, handle, AnthropicError);
+                      Access::kTenant, handle, std::move(reword_error));
 }
 
 // These need no key and skip the workers' queue, so they are answered at once under any load.
@@ -73,11 +74,11 @@ HttpService MakeService(const ServedModel& model) {
           {
               Post("/v1/chat/completions", ServeChatCompletion, model),
               Post("/v1/completions", ServeCompletion, model),
-              PostAsAnthropic("/v1/messages", ServeMessages, model),
-              PostAsAnthropic("/v1/messages/count_tokens", ServeCountTokens, model),
+              PostForAnyModel("/v1/messages", ServeMessages, model, AnthropicError),
+              PostForAnyModel("/v1/messages/count_tokens", ServeCountTokens, model, AnthropicError),
               Post("/tokenize", ServeTokenize, model),
-              Post("/v1/cache/explain", ServeExplain, model),
-              Post("/v1/cache/warm", ServeWarm, model),
+              PostForAnyModel("/v1/cache/explain", ServeExplain, model),
+              PostForAnyModel("/v1/cache/warm", ServeWarm, model),
               GuardedRoute("DELETE", "/v1/cache", Route::Thread::kWorker, model.tenants,
                            Access::kTenant, std::bind_front(ServeEraseCache, std::cref(model))),
               GuardedRoute("POST", "/reset_prefix_cache", Route::Thread::kWorker, model.tenants,

@@ -2,6 +2,7 @@
 
 import pytest
 from agent_logs import RULES, as_anthropic, chat, clock, prose, tool
+from agents import MESSAGES
 from harness import BLOCK, CHAT, COMPLETIONS, COMPUTED, cached, pool, tokens, user
 
 EXPLAIN = "/v1/cache/explain"
@@ -126,3 +127,21 @@ def test_what_left_the_pool_is_in_a_tier_or_evicted(serve, flags, tiers, lost):
 )
 def test_a_body_that_is_not_one_prompt_is_refused(server, body, cause):
     assert cause in server.refusal(EXPLAIN, body)["message"]
+
+
+USE = {"type": "tool_use", "id": "1", "name": "f", "input": {"z": 1}}
+RESULT = {"type": "tool_result", "tool_use_id": "1", "content": RULES}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        as_anthropic(chat(RULES, "A")),
+        {"messages": [*user("A"), {"role": "assistant", "content": [USE]}, *user([RESULT])]},
+    ],
+)
+def test_what_an_agent_sends_to_anthropics_route_is_explained(tool_server, body):
+    body = body | {"model": "claude", "max_tokens": 1}
+    tool_server.post(MESSAGES, **body)
+    hit = tool_server.post(MESSAGES, **body)["usage"]["cache_read_input_tokens"]
+    assert tool_server.post(EXPLAIN, **body)["cached_tokens"] == hit > 0

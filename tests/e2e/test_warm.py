@@ -15,6 +15,7 @@ from harness import (
     pool,
     run,
     tokens,
+    user,
     wait_for,
 )
 
@@ -44,6 +45,12 @@ def test_anthropics_mark_pins_what_is_warmed(server):
     body = as_anthropic(chat(RULES, "Hello")) | {"cache_salt": "marked"}
     assert server.post(WARM, **body)["retained_tokens"] == 0
     reply = server.post(WARM, **body, cache_control={"type": "ephemeral"})
+    assert reply["retained_tokens"] > reply["prompt_tokens"] - BLOCK
+
+
+def test_a_mark_pins_a_chat_that_has_nothing_else_of_anthropics(server):
+    block = {"type": "text", "text": RULES, "cache_control": {"type": "ephemeral"}}
+    reply = server.post(WARM, model="claude", messages=user([block]))
     assert reply["retained_tokens"] > reply["prompt_tokens"] - BLOCK
 
 
