@@ -145,6 +145,20 @@ Json ReadAnthropicVariables(const Field& body, const PromptBuilder& prompts, Cac
   return variables;
 }
 
+std::string TakePrefill(const Field& body, Json& variables) {
+  Json& messages = variables["messages"];
+  if (!body.status() || messages.back()["role"] != "assistant") return {};
+  const Json& last = messages.back();
+  if (messages.size() == 1 || last.contains("tool_calls") || last.contains("reasoning_content")) {
+    body["messages"].Reject(
+        "may end with the assistant's turn only if that follows another, and is all text");
+    return {};
+  }
+  std::string prefill = last["content"];
+  messages.erase(messages.size() - 1);
+  return prefill;
+}
+
 ReplyDemand ReadAnthropicDemand(const Field& body) {
   using enum ReplyDemand::Calls;
   const Field choice = body["tool_choice"];

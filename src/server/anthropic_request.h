@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <string>
 
 #include "chat/grammar/reply_grammar.h"
 #include "chat/prompt_builder.h"
@@ -18,6 +19,9 @@ struct CacheMarks {
 
 // The same variables as OpenAI's form of the chat gives, so the two APIs share a cache.
 Json ReadAnthropicVariables(const Field& body, const PromptBuilder& prompts, CacheMarks& marks);
+
+// Removes a last turn that is the assistant's, and returns its text, from which the reply goes on.
+std::string TakePrefill(const Field& body, Json& variables);
 
 // It borrows the document.
 ReplyDemand ReadAnthropicDemand(const Field& body);

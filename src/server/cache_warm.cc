@@ -35,23 +35,29 @@ class PromptOnlyDecoder final : public Decoder {
 };
 
 // It still lacks a decoder.
-Result<Request> ReadWarmRequest(const ServedModel& model, const std::string& tenant,
-                                const Field& body) {
+Result<Request> WarmRequest(const ServedModel& model, const std::string& tenant,
+                            GenerationRequest read) {
   const EngineOptions& options = model.engine.options();
   if (!options.enable_prefix_caching) {
     return Fail(ErrorCode::kInvalidArgument, "Nothing can be warmed: prefix caching is off.");
   }
-  Result<GenerationRequest> read = ReadOnePrompt(body, PromptsFor(model, tenant, body));
-  if (!read) return Fail(read.error());
-  std::vector<int32_t> resume_points = ResumePointsFor(model, *read, read->prompts.front());
-  return Request{.prompt = std::move(read->prompts.front()),
+  std::vector<int32_t> resume_points = ResumePointsFor(model, read, read.prompts.front());
+  return Request{.prompt = std::move(read.prompts.front()),
                  .max_tokens = 1,
-                 .priority = options.admission.enable_priorities ? std::max(read->priority, 1) : 0,
+                 .priority = options.admission.enable_priorities ? std::max(read.priority, 1) : 0,
                  .tenant = tenant,
-                 .cache_salt = read->cache_salt,
-                 .context_bound = read->context_bound,
+                 .cache_salt = read.cache_salt,
+                 .context_bound = read.context_bound,
                  .resume_points = std::move(resume_points),
-                 .retention = read->retention};
+                 .retention = read.retention};
+}
+
+HttpResponse WarmingResponse(const Outcome& outcome) {
+  if (!IsComplete(outcome.reason)) return FailureResponse(outcome);
+  return JsonResponse({{"object", "cache.warming"},
+                       {"prompt_tokens", outcome.prompt_tokens},
+                       {"cached_tokens", outcome.cached_tokens},
+                       {"retained_tokens", outcome.retained_tokens}});
 }
 
 std::string ReadWarmTenant(const Tenants& tenants, const Field& field) {
@@ -102,21 +108,24 @@ void WarmNext(const std::shared_ptr<WarmingRun>& run) {
 
 }  // namespace
 
-Status ServeWarm(const ServedModel& model, const Call& call, const Field& body) {
-  Result<Request> request = ReadWarmRequest(model, call.tenant.name, body);
-  if (!request) return Fail(request.error());
-  request->received_at = call.request.received_at;
-  request->decoder =
-      std::make_unique<PromptOnlyDecoder>([responder = call.responder](const Outcome& outcome) {
-        if (!IsComplete(outcome.reason)) return responder.Send(FailureResponse(outcome));
-        responder.Send(JsonResponse({{"object", "cache.warming"},
-                                     {"prompt_tokens", outcome.prompt_tokens},
-                                     {"cached_tokens", outcome.cached_tokens},
-                                     {"retained_tokens", outcome.retained_tokens}}));
+Status Warm(const ServedModel& model, const Call& call, GenerationRequest request,
+            std::function<HttpResponse(const Outcome&)> answer) {
+  Result<Request> made = WarmRequest(model, call.tenant.name, std::move(request));
+  if (!made) return Fail(made.error());
+  made->received_at = call.request.received_at;
+  made->decoder = std::make_unique<PromptOnlyDecoder>(
+      [responder = call.responder, answer = std::move(answer)](const Outcome& outcome) {
+        responder.Send(answer(outcome));
       });
-  return model.engine.Submit(std::move(*request)).map([&](RequestId id) {
+  return model.engine.Submit(std::move(*made)).map([&](RequestId id) {
     call.responder.OnAbandoned([&engine = model.engine, id] { engine.Cancel(id); });
   });
+}
+
+Status ServeWarm(const ServedModel& model, const Call& call, const Field& body) {
+  Result<GenerationRequest> read = ReadOnePrompt(body, PromptsFor(model, call.tenant.name, body));
+  if (!read) return Fail(read.error());
+  return Warm(model, call, std::move(*read), WarmingResponse);
 }
 
 Result<WarmFile> ReadWarmFile(const std::filesystem::path& path) {
@@ -131,8 +140,11 @@ Status StartWarming(const ServedModel& model, WarmFile file) {
   for (const auto& [line, text] : file.requests) {
     const Json document = ParseJson(text).value();
     const Field body(document, "The request");
+    const std::string tenant = ReadWarmTenant(model.tenants, body["tenant"]);
     Result<Request> request =
-        ReadWarmRequest(model, ReadWarmTenant(model.tenants, body["tenant"]), body);
+        ReadOnePrompt(body, PromptsFor(model, tenant, body)).and_then([&](GenerationRequest read) {
+          return WarmRequest(model, tenant, std::move(read));
+        });
     if (!request) return Fail(AtLine(run->path, line, request.error()));
     run->waiting.emplace_back(line, std::move(*request));
   }

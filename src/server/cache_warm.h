@@ -2,12 +2,19 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <vector>
 
+#include "server/access.h"
+#include "server/generation_request.h"
 #include "server/request_file.h"
 #include "server/served_model.h"
 
 namespace kvkeep {
+
+// Computes the request's one prompt, and answers the call with what `answer` makes of the outcome.
+Status Warm(const ServedModel& model, const Call& call, GenerationRequest request,
+            std::function<HttpResponse(const Outcome&)> answer);
 
 struct WarmFile {
   std::filesystem::path path;

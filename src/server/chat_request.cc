@@ -132,14 +132,25 @@ void ForceTool(const Field& name, ReplyDemand& demand) {
 }
 
 Status AddChat(const Json& variables, bool add_special, const ReplyDemand& demand,
-               const PromptBuilder& prompts, GenerationRequest& request) {
-  const Result<std::string> text = prompts.RenderChat(variables);
+               const PromptBuilder& prompts, GenerationRequest& request, std::string_view prefill) {
+  Result<std::string> text = prompts.RenderChat(variables);
   if (!text) return Fail(text.error());
   if (const Json& first = variables["messages"].front(); first["role"] == "system") {
     request.system_text = first["content"];
   }
-  request.reply.syntax =
-      std::make_shared<ReplySyntax>(SyntaxFor(prompts.chat().dialect(), *text, demand));
+  ReplySyntax syntax = SyntaxFor(prompts.chat().dialect(), *text, demand);
+  if (!prefill.empty()) {
+    if (demand.json || demand.calls == ReplyDemand::Calls::kRequired ||
+        syntax.reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) {
+      return Fail(ErrorCode::kUnsupported,
+                  "A reply cannot be prefilled if it must be JSON or a call, or if the chat "
+                  "template begins it with reasoning.",
+                  "messages");
+    }
+    syntax.reasoning = ReplySyntax::Reasoning::kNone;
+    *text += prefill;
+  }
+  request.reply.syntax = std::make_shared<ReplySyntax>(std::move(syntax));
   return AddPrompt(prompts.FromText(*text, add_special), "messages", prompts, request)
       .and_then([&] { return AddGrammar(demand, request); });
 }

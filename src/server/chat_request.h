@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "chat/grammar/reply_grammar.h"
@@ -41,8 +42,10 @@ JsonSchema ReadSchema(const Field& schema, bool strict);
 // Narrows the demand to one call of the tool that `name` names.
 void ForceTool(const Field& name, ReplyDemand& demand);
 
-// Gives the request the chat's prompt, and the syntax and grammar of its reply.
+// Gives the request the chat's prompt, and the syntax and grammar of its reply. The reply goes on
+// from `prefill`, with which the prompt ends.
 Status AddChat(const Json& variables, bool add_special, const ReplyDemand& demand,
-               const PromptBuilder& prompts, GenerationRequest& request);
+               const PromptBuilder& prompts, GenerationRequest& request,
+               std::string_view prefill = {});
 
 }  // namespace kvkeep

@@ -1,15 +1,19 @@
 // POST /v1/messages and /v1/messages/count_tokens, as Anthropic has them.
 #include <algorithm>
+#include <memory>
 #include <nlohmann/json.hpp>
+#include <string>
 #include <utility>
 
 #include "server/answer.h"
 #include "server/anthropic_reply.h"
 #include "server/anthropic_request.h"
+#include "server/cache_warm.h"
 #include "server/chat_request.h"
 #include "server/endpoints.h"
 #include "server/openai_reply.h"
 #include "server/openai_request.h"
+#include "server/request_record.h"
 #include "server/word_memos.h"
 
 namespace kvkeep {
@@ -21,7 +25,7 @@ CacheRetention RetentionFor(const CacheMarks& marks, Json variables, std::span<c
                             const PromptBuilder& prompts) {
   CacheRetention retention{.time = marks.time};
   auto& messages = variables["messages"].get_ref<Json::array_t&>();
-  if (marks.messages == messages.size()) return retention;
+  if (marks.messages >= messages.size()) return retention;
   messages.resize(marks.messages);
   messages.push_back({{"role", "user"}, {"content", ""}});
   if (const auto other = prompts.FromChat(variables, /*add_special=*/false)) {
@@ -30,39 +34,56 @@ CacheRetention RetentionFor(const CacheMarks& marks, Json variables, std::span<c
   return retention;
 }
 
+// The reply has no content, and has reached its limit.
+Status WarmOnly(const ServedModel& model, const Call& call, GenerationRequest request) {
+  const std::shared_ptr<const ReplyFormat> format = MakeAnthropicFormat(model, request);
+  return Warm(model, call, std::move(request), [format](const Outcome& outcome) {
+    if (!IsComplete(outcome.reason)) return format->Failure(FailureResponse(outcome));
+    const ReplyPart reply{.outcome = Outcome{.reason = FinishReason::kLength,
+                                             .cached_tokens = outcome.cached_tokens}};
+    return format->Whole({&reply, 1});
+  });
+}
+
 }  // namespace
 
 Status ServeMessages(const ServedModel& model, const Call& call, const Field& body) {
-  body["max_tokens"].Required();
+  const bool warms = body["max_tokens"].Required().Equals("0");
   for (const char* key : {"n", "use_beam_search", "stop", "response_format"}) {
     if (body[key].present()) body[key].Reject("is not part of this API", ErrorCode::kUnsupported);
   }
-  GenerationRequest request = ReadGenerationRequest(body, INT32_MAX, /*max_beams=*/1);
+  GenerationRequest request = ReadGenerationRequest(body, warms ? 0 : INT32_MAX, /*max_beams=*/1);
+  if (warms && request.stream) body["stream"].Reject("needs 'max_tokens' above 0");
   request.reply.stop_strings = ReadStopStrings(body["stop_sequences"]);
   ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);
   const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
   CacheMarks marks;
   Json variables = ReadAnthropicVariables(body, prompts, marks);
   const ReplyDemand demand = ReadAnthropicDemand(body);
-  if (body.status() && variables["messages"].back()["role"] == "assistant") {
-    body["messages"].Reject("must not end with the assistant's turn: a reply cannot be prefilled",
-                            ErrorCode::kUnsupported);
-  }
+  const std::string prefill = TakePrefill(body, variables);
   if (!body.status()) return body.status();
-  return AddChat(variables, /*add_special=*/false, demand, prompts, request).map([&] {
-    if (marks.time.count() > 0) {
-      request.retention = RetentionFor(marks, std::move(variables), request.prompts[0], prompts);
-    }
-    Answer(model, std::move(request), MakeAnthropicFormat, call);
-  });
+  return AddChat(variables, /*add_special=*/false, demand, prompts, request, prefill)
+      .and_then([&]() -> Status {
+        if (marks.time.count() > 0) {
+          request.retention =
+              RetentionFor(marks, std::move(variables), request.prompts[0], prompts);
+        }
+        if (warms) return WarmOnly(model, call, std::move(request));
+        Answer(model, std::move(request), MakeAnthropicFormat, call);
+        return {};
+      });
 }
 
 Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body) {
   const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
   CacheMarks marks;
-  const Json variables = ReadAnthropicVariables(body, prompts, marks);
+  Json variables = ReadAnthropicVariables(body, prompts, marks);
+  const std::string prefill = TakePrefill(body, variables);
   return body.status()
-      .and_then([&] { return prompts.FromChat(variables, /*add_special=*/false); })
+      .and_then([&] { return prompts.RenderChat(variables); })
+      .and_then([&](const std::string& text) {
+        return prompts.FromText(text + prefill, /*add_special=*/false);
+      })
       .map([&](const std::vector<Token>& tokens) {
         call.responder.Send(JsonResponse({{"input_tokens", tokens.size()}}));
       });

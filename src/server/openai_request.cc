@@ -47,7 +47,8 @@ std::string ReadFilledString(const Field& field, size_t max_bytes) {
 }
 
 int32_t ReadMaxTokens(const Field& body, int32_t fallback) {
-  const int64_t older = body["max_tokens"].Integer(1, INT64_MAX).value_or(fallback);
+  const int64_t older =
+      body["max_tokens"].Integer(std::min(fallback, 1), INT64_MAX).value_or(fallback);
   const int64_t limit = body["max_completion_tokens"].Integer(1, INT64_MAX).value_or(older);
   return std::min<int64_t>(limit, INT32_MAX);
 }

@@ -15,6 +15,7 @@ namespace kvkeep {
 inline constexpr int64_t kMaxTopLogprobs = 20;
 
 // Everything but the prompts and log-probabilities, which each API words in its own way.
+// `max_tokens` may be 0 only if its default is.
 GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_tokens,
                                         int32_t max_beams);
 

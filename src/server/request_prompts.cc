@@ -39,11 +39,12 @@ Status AddEitherChat(const Field& body, const PromptBuilder& prompts, Generation
   const bool anthropic = HasAnthropicsShape(body);
   const bool add_special = !anthropic && ReadAddSpecialToChat(body);
   CacheMarks marks;
-  const Json variables =
+  Json variables =
       anthropic ? ReadAnthropicVariables(body, prompts, marks) : ReadChatVariables(body, prompts);
+  const std::string prefill = anthropic ? TakePrefill(body, variables) : "";
   if (marks.time > request.retention.time) request.retention.time = marks.time;
   return body.status().and_then(
-      [&] { return AddChat(variables, add_special, ReplyDemand(), prompts, request); });
+      [&] { return AddChat(variables, add_special, ReplyDemand(), prompts, request, prefill); });
 }
 
 }  // namespace
@@ -52,7 +53,7 @@ Result<GenerationRequest> ReadAnyRequest(const Field& body, const PromptBuilder&
   const bool chat = body["messages"].present();
   if (chat == body["prompt"].present()) body.Reject("must have either 'messages' or 'prompt'");
   GenerationRequest request =
-      ReadGenerationRequest(body, /*default_max_tokens=*/1, /*max_beams=*/INT32_MAX);
+      ReadGenerationRequest(body, /*default_max_tokens=*/0, /*max_beams=*/INT32_MAX);
   const Status added = (chat ? AddEitherChat : AddTextPrompts)(body, prompts, request);
   return added.map([&] { return std::move(request); });
 }

@@ -23,6 +23,7 @@ from harness import (
 
 HERMES = TEMPLATES / "hermes.jinja"
 HEADER = "x-anthropic-billing-header: cc_version=2; cch={};"
+PREFILL = {"role": "assistant", "content": "It is ("}
 
 
 @pytest.fixture(scope="module")
@@ -206,6 +207,27 @@ def test_a_stream_of_messages_starts_with_its_usage(tooled):
     assert computed[0] > 100 and 0 < computed[1] <= BLOCK and computed[2] == 0
 
 
+def test_a_reply_goes_on_from_a_prefill(server):
+    prompt = rendered(server, messages=user("Hi")) + PREFILL["content"]
+    expected = server.complete(prompt, 8)
+    body = {"system": "", "messages": [*user("Hi"), PREFILL]}
+    reply = server.post(MESSAGES, **body, **GREEDY, max_tokens=8)
+    assert reply["content"] == [{"type": "text", "text": expected["choices"][0]["text"]}]
+    count = expected["usage"]["prompt_tokens"]
+    assert server.post(f"{MESSAGES}/count_tokens", **body)["input_tokens"] == count
+    assert server.post("/v1/cache/explain", **body)["prompt_tokens"] == count
+
+
+def test_a_limit_of_no_tokens_only_warms_the_cache(tooled):
+    api = anthropic_client(tooled).messages
+    ask = {"model": "claude", "messages": user("warm " * 40)}
+    reply = api.create(**ask, max_tokens=0)
+    assert (reply.content, reply.stop_reason, reply.usage.output_tokens) == ([], "max_tokens", 0)
+    assert reply.usage.input_tokens > 100
+    assert api.create(**ask, max_tokens=1).usage.input_tokens <= BLOCK
+    assert tooled.refusal(CHAT, {"messages": user("Hi"), "max_tokens": 0})["param"] == "max_tokens"
+
+
 @pytest.mark.parametrize("marked", [False, True])
 def test_cache_control_keeps_the_marked_prefix_through_a_flood(serve, marked):
     server = serve(*pool(1024), "--eviction-policy", "lru")
@@ -231,10 +253,13 @@ def test_anthropics_client_gets_errors_in_its_own_shape(serve):
         return "{type}: {message}".format(**caught.value.body["error"])
 
     assert refusal(anthropic.AuthenticationError, "wrong").startswith("authentication_error")
+    as_json = {"output_config": {"format": {"type": "json_schema", "schema": closed()}}}
     for change, cause in [
         ({"messages": user("long " * 99)}, "invalid_request_error: prompt is too long"),
         ({"messages": user([{"type": "image"}])}, "'messages[0].content[0].type'"),
-        ({"messages": [*user("Hi"), {"role": "assistant", "content": "{"}]}, "prefilled"),
+        ({"messages": [PREFILL]}, "follows another"),
+        ({"messages": [*user("Hi"), PREFILL], "extra_body": as_json}, "prefilled"),
+        ({"max_tokens": 0, "stream": True}, "'stream'"),
         ({"tools": [{"name": "f", "input_schema": {}}]}, "--chat-template"),
         ({"extra_body": {"stop": "a"}}, "'stop'"),
         ({"cache_control": {"type": "ephemeral", "ttl": "9d"}}, "'cache_control.ttl'"),
