@@ -19,6 +19,7 @@ namespace {
 constexpr float kLowestLogprob = -9999;
 // A million tokens this far below the likeliest one weigh less together than a float's rounding.
 constexpr float kNegligibleLogit = -32;
+constexpr size_t kTokensFilteredFirst = 256;
 
 // The first of the largest. No comparison with NaN holds, so NaN never wins.
 Token Likeliest(std::span<const float> logits) {
@@ -93,6 +94,24 @@ std::span<llama_token_data> Nucleus(std::span<llama_token_data> candidates, floa
   return candidates.first(size);
 }
 
+// The scores, with minus infinity for each of the likeliest tokens that `filter` refuses.
+std::vector<float> WithoutLikeliestRefused(std::span<const float> scores,
+                                           const Sampler::TokenFilter& filter) {
+  constexpr float kNever = -std::numeric_limits<float>::infinity();
+  std::vector<float> kept(scores.begin(), scores.end());
+  std::ranges::replace_if(kept, [](float score) { return std::isnan(score); }, kNever);
+  std::vector<Token> tokens(kept.size());
+  std::iota(tokens.begin(), tokens.end(), 0);
+  std::vector<Token> likeliest(std::min(tokens.size(), kTokensFilteredFirst));
+  std::partial_sort_copy(
+      tokens.begin(), tokens.end(), likeliest.begin(), likeliest.end(),
+      [&](Token a, Token b) { return kept[a] > kept[b] || (kept[a] == kept[b] && a < b); });
+  for (const Token token : likeliest) kept[token] = kNever;
+  filter(likeliest);
+  for (const Token token : likeliest) kept[token] = scores[token];
+  return kept;
+}
+
 uint64_t FreshSeed() {
   std::random_device device;
   return std::uniform_int_distribution<uint64_t>()(device);
@@ -134,10 +153,15 @@ class Sampler::State {
     return draws ? Draw(scores, scores[token]) : token;
   }
 
-  // Filtering the whole vocabulary is slow, and a model mostly picks an allowed token by itself.
+  // Filtering the whole vocabulary is slow. A model mostly picks an allowed token by itself, and
+  // nearly always once the likeliest of those that are refused are out of its way.
   std::optional<Token> ChooseAllowed(std::span<const float> scores, const TokenFilter& filter) {
     std::vector<Token> allowed = {Choose(scores)};
     filter(allowed);
+    if (allowed.empty()) {
+      allowed = {Choose(WithoutLikeliestRefused(scores, filter))};
+      filter(allowed);
+    }
     if (!allowed.empty()) return allowed.front();
     allowed.resize(scores.size());
     std::iota(allowed.begin(), allowed.end(), 0);
