@@ -17,6 +17,12 @@ add_subdirectory(example)
 """
 
 
+@pytest.fixture(autouse=True)
+def without_cuda(monkeypatch):
+    """The main build compiles the kernels."""
+    monkeypatch.setenv("KVKEEP_CUDA", "OFF")
+
+
 def manual_example():
     return re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
 
