@@ -14,8 +14,11 @@ def model_digest(model: PreTrainedModel) -> str:
     config = model.config.to_dict()
     config.pop("_name_or_path", None)
     tensors = model.state_dict() | dict(model.named_buffers())
+    views = {name: (t.data_ptr(), t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
+    distinct = {view: tensors[name] for name, view in views.items()}  # Tied weights are read once.
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        digests = dict(zip(tensors, threads.map(_tensor_digest, tensors.values()), strict=True))
+        found = dict(zip(distinct, threads.map(_tensor_digest, distinct.values()), strict=True))
+    digests = {name: found[view] for name, view in views.items()}
     description = [type(model).__qualname__, transformers.__version__, config, digests]
     return hashlib.sha256(json.dumps(description, default=str).encode()).hexdigest()
 
