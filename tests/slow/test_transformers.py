@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,6 +29,15 @@ MIXED = {"sliding_window": 12, "layer_types": ["sliding_attention", "full_attent
 MLA = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16}
 # Its second layer scales queries by the length that the cache reports.
 LLAMA4 = {"attention_chunk_size": 12, "no_rope_layers": [1, 0], "floor_scale": 4}
+# Its last two layers reuse the first two's KV, and are given only the queries of wanted logits.
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": MIXED["layer_types"] * 2,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": 200,
+    "hidden_size_per_layer_input": 8,
+}
 ARCHITECTURES = {
     "llama": {},
     "qwen3": {},
@@ -35,6 +45,7 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 12},
     "gemma2": MIXED | {"attn_logit_softcapping": 0.3, "attn_implementation": "eager"},
     "gemma3_text": MIXED,
+    "gemma4_text": MIXED | GEMMA4,
     "gpt_oss": MIXED | {"num_local_experts": 2, "num_experts_per_tok": 2},
     "llama4_text": LLAMA4 | {"moe_layers": [], "intermediate_size_mlp": 64},
     "deepseek_v3": MLA | {"v_head_dim": 16, "num_key_value_heads": 4},
@@ -72,8 +83,9 @@ def test_cold_and_reused_prefixes_match_and_plain_calls_do_not_change(kind):
     assert all(map(torch.equal, model.generate(PROMPT, **GREEDY).logits, expected.logits))
 
 
-def test_a_padded_batch_reuses_a_different_prefix_in_each_row():
-    model = make()
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text"])
+def test_a_padded_batch_reuses_a_different_prefix_in_each_row(kind):
+    model = make(kind, **ARCHITECTURES[kind])
     cache = ModelCache(model)
     cache.generate(PROMPT, max_new_tokens=1)
     pad = torch.nn.functional.pad
@@ -143,6 +155,24 @@ def test_sixteen_bit_models(dtype):
     assert (actual - expected).norm() < 0.05 * expected.norm()
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma4_text"])
+def test_quantised_kv_calibrates_and_stays_close(kind):
+    model = make(kind, **ARCHITECTURES[kind] | {"head_dim": 32})
+    tokenizer = SimpleNamespace(encode=lambda text: [byte % 200 for byte in text.encode()[:300]])
+    cache = ModelCache(model, tokenizer, kv_cache_dtype="int8")
+    actual, expected = (one.generate(PROMPT, **GREEDY).logits[0] for one in (cache, model))
+    assert (actual - expected).norm() < 0.1 * expected.norm()
+    assert cache.pool.layout.bytes_per_token < ModelCache(model).pool.layout.bytes_per_token
+
+
+@pytest.mark.parametrize("saved", [{"use_cache": False}, {"cache_implementation": "static"}])
+def test_a_checkpoints_own_choice_of_cache_is_set_aside(saved):
+    model = make()
+    expected = model.generate(PROMPT, **GREEDY)
+    model.generation_config.update(**saved)
+    assert_same(ModelCache(model).generate(PROMPT, **GREEDY), expected)
+
+
 def test_a_failed_pass_leaves_the_batch_as_it_was():
     model = make()
     cache = ModelCache(model)
@@ -169,6 +199,12 @@ def test_what_could_put_wrong_blocks_in_the_cache_is_refused():
         with pytest.raises(errors.InvalidArgumentError, match="only the model"):
             other.generate(PROMPT, max_new_tokens=1, **given(other, cache.batch()))
         ModelCache(other)
+    model.train()
+    with pytest.raises(errors.UnsupportedError, match="training mode"):
+        cache.generate(PROMPT, max_new_tokens=1)
+    model.eval().set_attn_implementation("sdpa")
+    with pytest.raises(errors.InvalidArgumentError, match="attention has changed"):
+        cache.generate(PROMPT, max_new_tokens=1)
     model.load_state_dict(other.state_dict())
     with pytest.raises(errors.InvalidArgumentError, match="weights have changed"):
         cache.generate(PROMPT, max_new_tokens=1)
@@ -190,6 +226,8 @@ def test_a_rope_that_depends_on_length_reuses_nothing():
         (lambda: make("bloom"), "attention interface"),
         (lambda: make().train(), "training mode"),
         (lambda: make("gemma3_text", use_bidirectional_attention=True), "logits differ"),
+        # It attends to the best 16 tokens, which a shorter probe cannot tell from all of them.
+        (lambda: make("doge", keep_window_size=16), "own mask"),
     ],
 )
 def test_a_model_that_would_answer_wrongly_is_refused(build, message):

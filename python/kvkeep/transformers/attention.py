@@ -27,11 +27,15 @@ class Attender(Protocol):
         """[batch][head][token][dim] to [batch][token][head][dim], or None for the model's own."""
 
 
+def is_switched(model: PreTrainedModel) -> bool:
+    return str(model.config._attn_implementation).startswith("kvkeep_")
+
+
 def switch_attention(model: PreTrainedModel) -> None:
     """Calls that bring no Attender still get PyTorch's attention, or the model's eager one."""
-    current = model.config._attn_implementation
-    if current.startswith("kvkeep_"):
+    if is_switched(model):
         return
+    current = model.config._attn_implementation
     plain = "sdpa" if current != "eager" and model._supports_sdpa else "eager"
     name = f"kvkeep_{plain}"
     AttentionInterface.register(name, partial(_attention, plain))
@@ -49,7 +53,8 @@ def _attention(
     **options: Any,
 ) -> Any:
     attender: Attender | None = options.pop(ATTENDER, None)
-    if attender and (outputs := attender(module, query, key, value, options)) is not None:
+    given = options | {"attention_mask": attention_mask}
+    if attender and (outputs := attender(module, query, key, value, given)) is not None:
         return outputs, None
     function: Callable[..., Any]
     if plain == "eager":  # Each model's file has its own.
@@ -79,7 +84,13 @@ class PagedAttender:
             raise UnsupportedError("kvkeep's attention has no gradient: use torch.no_grad()")
         if options.get("dropout"):
             raise UnsupportedError("kvkeep's attention has no dropout: call model.eval()")
-        batch, heads, tokens, _ = queries.shape
+        # A pass gives the model a mask of one element a row. Any other is of the model's making.
+        if (mask := options["attention_mask"]) is not None and mask.shape[1:] != (1, 1, 1):
+            raise UnsupportedError("kvkeep's attention cannot apply this model's own mask")
+        batch, heads, wanted, _ = queries.shape
+        tokens = keys.shape[2]
+        if wanted < tokens:  # Layers that reuse earlier layers' KV may keep only the last queries.
+            queries = torch.nn.functional.pad(queries, (0, 0, tokens - wanted, 0))
         outputs = queries.new_empty(self.step.rows, heads, values.shape[-1])
         sinks = options.get("s_aux")
         self.step.append(self._layer, self._rows(keys), self._rows(values))
@@ -95,7 +106,7 @@ class PagedAttender:
         if self._active is not None:
             padded = outputs.new_zeros(batch * tokens, *outputs.shape[1:])
             outputs = padded.index_copy_(0, self._active, outputs)
-        return outputs.unflatten(0, (batch, tokens))
+        return outputs.unflatten(0, (batch, tokens))[:, -wanted:]
 
     def _rows(self, states: torch.Tensor) -> torch.Tensor:
         rows = states.transpose(1, 2).flatten(0, 1)

@@ -11,7 +11,7 @@ from kvkeep.cache import PagedCache
 from kvkeep.calibration import CALIBRATION_TEXT
 from kvkeep.errors import InvalidArgumentError, UnsupportedError
 from kvkeep.layout import Layout
-from kvkeep.transformers.attention import switch_attention
+from kvkeep.transformers.attention import is_switched, switch_attention
 from kvkeep.transformers.batch_cache import BatchCache, add_hooks
 from kvkeep.transformers.identity import keys_depend_on_length, model_digest, weights_state
 from kvkeep.transformers.survey import Survey, check_architecture
@@ -73,6 +73,8 @@ class ModelCache:
     def generate(self, *args: Any, tenant: str = "", cache_salt: str = "", **kwargs: Any) -> Any:
         """The model's `generate` on a new batch, which is released at the end."""
         batch = self.batch(tenant=tenant, cache_salt=cache_salt)
+        # Checkpoints often keep `use_cache=False` from training, or name a cache of their own.
+        kwargs = {"use_cache": True, "cache_implementation": None} | kwargs
         try:
             return self._model.generate(*args, **kwargs, **{self._keyword: batch})
         finally:
@@ -92,6 +94,10 @@ class ModelCache:
             raise InvalidArgumentError("this cache serves only the model that it was made for")
         if weights_state(model) != self._weights:
             raise InvalidArgumentError("the model's weights have changed: make a new ModelCache")
+        if not is_switched(model):
+            raise InvalidArgumentError("the model's attention has changed: make a new ModelCache")
+        if model.training:  # Any dropout would be stored, and served to later calls.
+            raise UnsupportedError("the model is in training mode: call model.eval()")
 
     def _check_agreement(self, layout: Layout) -> None:
         """Refuses a model that does more in attention than its calls show, such as a bias."""

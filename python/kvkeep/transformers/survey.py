@@ -48,7 +48,9 @@ class Survey:
         self._model = model
         self._samples: list[_Sample] = []
         inputs = torch.tensor([tokens], device=model.device)
-        model(inputs, use_cache=False, logits_to_keep=1, **{ATTENDER: self._record})
+        # Given a count of logits, not their places, some models drop their last layers' queries.
+        last = inputs.new_tensor([len(tokens) - 1])
+        model(inputs, use_cache=False, logits_to_keep=last, **{ATTENDER: self._record})
 
     def layout(self, kv_cache_dtype: str, block_size: int) -> Layout:
         config = self._model.config.get_text_config()
