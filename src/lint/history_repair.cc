@@ -17,6 +17,18 @@ constexpr size_t kMaxRestoredMessages = 1024;
 // Shorter exchanges, such as "Done." and "Thanks", are common to unrelated conversations.
 constexpr size_t kTellingExchangeBytes = 64;
 
+// Clients move `cache_control` to the newest message, and make a part of its text to hold the mark.
+Json WithoutCacheMarks(Json message) {
+  message.erase("cache_control");
+  if (!Member(message, "content").is_array()) return message;
+  Json& content = message["content"];
+  for (Json& part : content) part.erase("cache_control");
+  if (content.size() == 1 && Member(content[0], "type") == "text") {
+    content = Json(Member(content[0], "text"));
+  }
+  return message;
+}
+
 // A request continues an earlier one if it has that one's last two messages and then a reply. Its
 // history was rewritten if what it has up to there is not what the earlier one had.
 class HistoryRepair final : public Repair {
@@ -26,7 +38,7 @@ class HistoryRepair final : public Repair {
     std::vector<uint64_t> prefixes{request.scope};
     std::vector<const Json*> sent;
     for (const Json& message : turns) {
-      const uint64_t hash = HashOf(message);
+      const uint64_t hash = Chain(request.scope, HashOf(WithoutCacheMarks(message)));
       prefixes.push_back(Chain(prefixes.back(), hash));
       sent.push_back(&messages_.try_emplace(hash, message).first->second);
     }
@@ -83,7 +95,8 @@ class HistoryRepair final : public Repair {
     if (turns.size() < 2) return std::nullopt;
     std::string text;
     for (const Json& message : turns.last(2)) {
-      for (const char* key : {"content", "tool_calls"}) text += ToText(Member(message, key));
+      const Json plain = WithoutCacheMarks(message);
+      for (const char* key : {"content", "tool_calls"}) text += ToText(Member(plain, key));
     }
     if (text.size() < kTellingExchangeBytes) return std::nullopt;
     return Chain(request.scope, text);

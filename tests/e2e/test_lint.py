@@ -78,6 +78,17 @@ def test_a_fault_is_found_and_priced_as_the_server_prices_it(
     assert report["hit_rate_if_fixed"] == finding["hit_rate_if_fixed"] > rate + 0.1
 
 
+@pytest.mark.parametrize("fixed", [False, True])
+def test_a_cache_mark_that_moves_neither_hides_a_fault_nor_is_one(lint, fixed):
+    def marked(body):
+        *earlier, last = body["messages"]
+        part = {"type": "text", "text": last["content"], "cache_control": {"type": "ephemeral"}}
+        return as_anthropic({"messages": earlier + user([part])})
+
+    report = lint(map(marked, log_of("rewritten_history", fixed)))
+    assert kinds(report) == ([] if fixed else ["rewritten_history"])
+
+
 def test_a_mixed_log_shows_every_fault_and_its_clean_twin_none(lint):
     def mixed(fixed):
         logs = [[body | {"cache_salt": fault} for body in log_of(fault, fixed)] for fault in FAULTS]
