@@ -160,7 +160,7 @@ Result<Formats> FitFormats(const std::vector<LayerShape>& layers, double max_kl,
     const Result<double> kl = gauges.full(Upgraded(layers.size(), {upgrades.data(), count}));
     if (!kl) return Fail(kl.error());
     const bool within = *kl <= max_kl;
-    (within ? hit : miss) = {count, *kl};
+    (within ? hit : miss) = Trial{count, *kl};
     target = within ? max_kl : target * kNearEnough * max_kl / *kl;
   }
   return Upgraded(layers.size(), {upgrades.data(), hit.count});

@@ -119,7 +119,7 @@ class Simulation {
                     .resume_points = {Below(kContext)}};
     std::vector<Token>& prompt = request.prompt;
     if (!asked_.empty() && Below(4) > 0) {
-      const Asked& earlier = asked_.rbegin()[Below(1 + Below(asked_.size()))];
+      const Asked& earlier = asked_[asked_.size() - 1 - Below(1 + Below(asked_.size()))];
       prompt = earlier.replies.back()->paths.back();
       prompt.resize(prompt.size() - Below(prompt.size()) / (2 << Below(3)));
       if (Below(3) > 0) {
