@@ -76,6 +76,7 @@ class CpuDevice::Step final : public DeviceStep {
     for (const kernels::PagedSequence& sequence : sequences_.front()) {
       longest_ = std::max(longest_, sequence.first_position + sequence.tokens);
     }
+    for (auto& group : sequences_) kernels::GroupSharers(group, device.layout_.block_tokens());
   }
 
   ~Step() override { device_.LeaveWorkspace(std::move(workspace_)); }
