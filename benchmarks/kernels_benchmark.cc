@@ -166,8 +166,10 @@ void Attentions(benchmark::State& state, AttentionCase shape) {
 }
 
 template <typename... Arguments>
-void Add(const std::string& name, Arguments... arguments) {
-  benchmark::RegisterBenchmark(name, arguments...)->UseRealTime()->Unit(benchmark::kMillisecond);
+void Add(const std::string& name, Arguments&&... arguments) {
+  benchmark::RegisterBenchmark(name, std::forward<Arguments>(arguments)...)
+      ->UseRealTime()
+      ->Unit(benchmark::kMillisecond);
 }
 
 void AddBenchmarks() {

@@ -34,9 +34,9 @@ Result<quality::Assessment> AssessChoice(Model& model, const KvChoice& choice,
                                          ExecutorOptions options) {
   using quality::Probe;
   Result<quality::Text> text = TokenizeText(model.vocabulary(), quality::BuiltinText(),
-                                            Probe::kChunks * Probe::kChunkTokens);
+                                            int64_t{Probe::kChunks} * Probe::kChunkTokens);
   if (!text) return Fail(text.error());
-  if (std::ssize(text->tokens) < Probe::kChunks * Probe::kChunkTokens) {
+  if (std::ssize(text->tokens) < int64_t{Probe::kChunks} * Probe::kChunkTokens) {
     return Fail(ErrorCode::kUnsupported,
                 "cannot measure a lossy KV setting: this model's tokenizer drops most of a text");
   }

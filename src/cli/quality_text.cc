@@ -19,7 +19,7 @@ constexpr int64_t kUnsettledTokens = 64;
 }  // namespace
 
 Result<std::string> ReadTextFile(const std::filesystem::path& file) {
-  const Result<std::string> content = ReadSmallFile(file, kMaxTextFileBytes);
+  Result<std::string> content = ReadSmallFile(file, kMaxTextFileBytes);
   if (!content) return content;
   std::string_view rest = *content;
   if (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);

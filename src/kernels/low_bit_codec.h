@@ -149,7 +149,8 @@ void UnpackLowBitRow(const std::byte* panel, int64_t columns, int64_t lane, floa
       scale = low_bit::Widen(slab.scales[lane]);
     }
     if constexpr (Slab::kBlocks > 1) {
-      scale *= slab.scale_factors[quad * Slab::kParts / kBlockQuads][lane];
+      const int64_t part = quad * Slab::kParts / kBlockQuads;
+      scale *= slab.scale_factors[part][lane];
     }
     if constexpr (Slab::kHasMinimums) {
       minimum = low_bit::Widen(slab.minimums[lane]) * slab.minimum_factors[block][lane];

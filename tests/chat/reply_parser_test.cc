@@ -97,7 +97,7 @@ TEST(ReplyParserTest, NoMixOfMarksDependsOnWhereItIsSplit) {
                                            ";",
                                            "a",
                                            R"({"name": "f", "arguments": )"};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (int round = 0; round < 150; ++round) {
     std::string text;
     for (int i = 0; i < 8; ++i) text += pieces[random() % pieces.size()];

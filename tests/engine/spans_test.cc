@@ -43,8 +43,8 @@ TEST_P(ShortSpan, HoldsWithinATenthOfTheIdealWhileDecodingAt16Spans) {
   const auto reply = fake.Submit(Prompt(1, 16 * kSpanTokens), 300);
   while (fake.Step() && !reply->outcome) {
     if (reply->tokens.empty()) continue;
-    const int64_t tokens = 16 * kSpanTokens + std::ssize(reply->tokens);
-    EXPECT_LE(fake.stats().held_bytes, 1.1 * 256 * (tokens + 5 * kSpanTokens));
+    const int64_t tokens = int64_t{16} * kSpanTokens + std::ssize(reply->tokens);
+    EXPECT_LE(fake.stats().held_bytes, 1.1 * 256 * (tokens + int64_t{5} * kSpanTokens));
   }
   EXPECT_EQ(reply->tokens.size(), 300);
 }

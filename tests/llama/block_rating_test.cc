@@ -29,7 +29,8 @@ class BlockRating : public testing::Test {
   }
 
   void ScaleFirstTokens(int32_t block, float factor) {
-    for (float& value : std::span(values).subspan(block * 16 * kRatedDim, 4 * kRatedDim)) {
+    for (float& value :
+         std::span(values).subspan(size_t{16} * block * kRatedDim, size_t{4} * kRatedDim)) {
       value *= factor;
     }
   }

@@ -16,7 +16,7 @@ TEST(PackedTypesTest, UnpackingGivesWhatGgmlDequantises) {
   using enum kernels::WeightFormat;
   constexpr int64_t kRows = 19;
   constexpr int64_t kColumns = 512;
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::vector<float> values(kRows * kColumns);
   std::ranges::generate(values, [&] { return std::normal_distribution<float>()(random); });
   for (const auto& [type, format] : {std::pair{GGML_TYPE_Q8_0, kQ8_0},

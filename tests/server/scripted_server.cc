@@ -72,6 +72,7 @@ void ServeScript(const char* model_file, const char* template_file) {
 }  // namespace
 }  // namespace kvkeep
 
+// NOLINTNEXTLINE(bugprone-exception-escape): a failure to start should end it, with the message.
 int main(int argc, char** argv) {
   if (argc != 3) return 2;
   kvkeep::ServeScript(argv[1], argv[2]);

@@ -30,7 +30,7 @@ class Router {
 
   const Routing routing_;
   const int32_t block_tokens_;
-  std::mt19937 random_{1};
+  std::mt19937 random_{1};         // NOLINT(bugprone-random-generator-seed)
   std::vector<Load> loads_;        // [replica]
   std::vector<uint64_t> sent_to_;  // [block] A bit for each replica.
 };
