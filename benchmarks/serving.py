@@ -52,14 +52,14 @@ def speed(setting: Setting) -> None:
 
 
 def kv_types(setting: Setting) -> None:
-    """Decode after 8,000 tokens with each KV type. The servers take turns, best of five."""
+    """Decode after 8,000 tokens with each KV type. The servers take turns, best of eight."""
     with contextlib.ExitStack() as stack:
         servers = {
             name: stack.enter_context(setting.kvkeep(CONTEXT_TOKENS, "--kv-cache-dtype", name))
             for name in ("f16", "fp8", "int8", "int4")
         }
         runs: dict[str, list[list[float]]] = {name: [] for name in servers}
-        for _ in range(5):
+        for _ in range(8):
             for name, server in servers.items():
                 time.sleep(0.5)
                 runs[name].append(_speeds(server, "long", 8000))

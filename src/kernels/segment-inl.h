@@ -111,23 +111,27 @@ class Segment {
   }
 
  private:
+  static constexpr int64_t kLeadBytes = 8192;
+
   std::span<const Range> runs() const { return {runs_, run_count_}; }
 
   // Tiles lie a block apart, where no hardware prefetcher follows. They are read by halves, first
-  // all keys and then all values, and the product with each half fetches a later one.
+  // all keys and then all values, and the product with each half fetches a later one. What is
+  // unpacked is read all at once, so there that is a whole segment later.
   void PlanPrefetches(const HeadTiles& head, const std::byte* const* stored,
                       std::span<std::byte* const> next_pages) {
-    constexpr int64_t kHalvesAhead = 4;
     half_tile_bytes_ = head.FormAt(layer_.block_tokens).bytes / 2;
-    for (int64_t half = kHalvesAhead; half < 2 * kSegmentTiles + kHalvesAhead; ++half) {
+    const int64_t lead = ReadsInPlace(layer_)
+                             ? std::clamp<int64_t>(kLeadBytes / half_tile_bytes_, 4, kSegmentTiles)
+                             : 2 * kSegmentTiles;
+    for (int64_t half = lead; half < 2 * kSegmentTiles + lead; ++half) {
       const int64_t tile = half % kSegmentTiles;
       const std::byte* start =
           half < 2 * kSegmentTiles
               ? stored[tile]
               : head.TileAt(next_pages, start_ + kSegmentTokens + tile * kTileTokens);
-      ahead_[half - kHalvesAhead] = start == nullptr
-                                        ? reinterpret_cast<const std::byte*>(this)
-                                        : start + half / kSegmentTiles % 2 * half_tile_bytes_;
+      ahead_[half - lead] = start == nullptr ? reinterpret_cast<const std::byte*>(this)
+                                             : start + half / kSegmentTiles % 2 * half_tile_bytes_;
     }
   }
 

@@ -78,6 +78,11 @@ struct Elements {
   }
 };
 
+HWY_INLINE bool ReadsInPlace(const PagedLayer& layer) {
+  const auto in_place = [](KvType type) { return type == KvType::kF16 || type == KvType::kInt8; };
+  return in_place(layer.format.keys) && in_place(layer.format.values) && !layer.value_in_key;
+}
+
 // Reads fp8 and int4 into `room`, and the other types in place.
 template <KvSide kSide>
 HWY_INLINE Elements Unpack(const std::byte* tile, const TilePart& part, int64_t dim, Half* room) {

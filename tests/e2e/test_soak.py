@@ -20,8 +20,9 @@ ROUNDS = 20  # In each, Valkey is up for a while, and then down.
 
 
 def resident_mib(server):
+    """Not counting mapped files, which the system may take back at any time."""
     status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
+    return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1024
 
 
 def ask(server, cold, generator):
