@@ -80,7 +80,8 @@ def test_a_stop_string_that_spans_tokens_is_never_shown(server, path):
         for ending in (reply, chunks[-1]):
             assert ending["choices"][0]["finish_reason"] == "stop"
     held_to_the_end = server.stream(path, **body, stop=full + "!")
-    assert list(map(text_of, held_to_the_end)) == [""] * 60 + [full]
+    *early, last = map(text_of, held_to_the_end)  # A busy server joins tokens into one chunk.
+    assert ("".join(early), last) == ("", full)
 
 
 def test_the_end_token_stops_a_reply_unless_it_is_ignored(server):

@@ -1,5 +1,6 @@
 """`kvkeep quality`, and what `serve` does about the loss of a KV setting."""
 
+import functools
 import json
 import os
 import random
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import make_models
 import pytest
-from harness import KV_BYTES_PER_TOKEN, LLAMA, MODELS, run
+from harness import KV_BYTES_PER_TOKEN, LLAMA, MODELS, run, wait_for
 
 QUICK = ("--threads", 1, "--chunks", 1, "--chunk-tokens", 128, "--no-retrieval")
 WORDS = ["the", "mill", "river", "grain", "café", "turns", "slowly,", "until", "dawn.\n", "1288"]
@@ -62,10 +63,12 @@ def test_perplexity_is_that_of_llama_perplexity(text, name):
     model = MODELS / f"{name}.gguf"
     command = [Path(sys.executable).with_name("llama-perplexity"), "-m", model, "-f", text]
     command += ["-c", "256", "-b", "256", "--chunks", "3", "-t", "1"]
-    stock = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True)
+    run_stock = functools.partial(subprocess.check_output, stderr=subprocess.STDOUT, text=True)
+    # It may exit before its logging thread has written the last line.
+    stock = wait_for(lambda: re.search(r"PPL = ([\d.]+)", run_stock(command)))
     flags = ("--text", text, "--chunks", 3, "--chunk-tokens", 256, "--kv-cache-dtype", "f16")
     ours = quality(*QUICK, *flags, model=model)["settings"][0]["perplexity"]
-    assert ours == pytest.approx(float(re.search(r"PPL = ([\d.]+)", stock)[1]), rel=0.005)
+    assert ours == pytest.approx(float(stock[1]), rel=0.005)
 
 
 def test_a_text_as_windows_saves_it_gives_the_same_figures(text):
