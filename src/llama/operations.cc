@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/attention.h"
+#include "kernels/paged_sequences.h"
 #include "kernels/sharing.h"
 #include "llama/tensors.h"
 
@@ -14,8 +15,7 @@ Operations::Operations(const ModelInfo& info, const Survey& survey, const Weight
       survey_(survey),
       weights_(weights),
       threads_(threads),
-      products_(weights, threads),
-      sequences_(info.layout.groups().size()) {}
+      products_(weights, threads) {}
 
 void Operations::StoreAs(const Layout& layout, const kernels::KvTransforms& transforms) {
   layers_.resize(layout.layers().size());
@@ -25,17 +25,9 @@ void Operations::StoreAs(const Layout& layout, const kernels::KvTransforms& tran
 }
 
 void Operations::BeginStep(std::span<const StepSequence> step) {
-  for (auto& group : sequences_) group.clear();
+  sequences_ = SequencesByGroup(step);
   rows_ = 0;
-  for (const StepSequence& sequence : step) {
-    for (size_t group = 0; group < sequences_.size(); ++group) {
-      sequences_[group].push_back({.pages = sequence.page_tables[group],
-                                   .first_position = sequence.first_position,
-                                   .tokens = static_cast<int32_t>(sequence.tokens.size()),
-                                   .first_row = static_cast<int32_t>(rows_)});
-    }
-    rows_ += std::ssize(sequence.tokens);
-  }
+  for (const StepSequence& sequence : step) rows_ += std::ssize(sequence.tokens);
   for (auto& group : sequences_) kernels::GroupSharers(group, info_.layout.block_tokens());
 }
 

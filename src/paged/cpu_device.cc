@@ -9,10 +9,10 @@
 #include "kernels/buffer.h"
 #include "kernels/kv_constants.h"
 #include "kernels/numerics.h"
+#include "kernels/paged_sequences.h"
 #include "kernels/sharing.h"
 #include "paged/float_rows.h"
 #include "paged/page_device.h"
-#include "paged/paged_sequences.h"
 #include "paged/thread_team.h"
 
 namespace kvkeep {

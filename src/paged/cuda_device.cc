@@ -7,8 +7,8 @@
 #include "cuda/device.h"
 #include "kernels/kv_constants.h"
 #include "kernels/numerics.h"
+#include "kernels/paged_sequences.h"
 #include "paged/page_device.h"
-#include "paged/paged_sequences.h"
 
 namespace kvkeep {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "kernels/buffer.h"
+#include "llama/scratch_sequence.h"
 
 namespace kvkeep {
 namespace {
@@ -59,24 +59,12 @@ std::vector<Token> SomeTokens(int32_t count, uint32_t seed) {
 
 std::vector<Logits> RunInChunks(Executor& executor, std::span<const Token> tokens,
                                 int32_t chunk_tokens) {
-  const Layout& layout = executor.info().layout;
-  const auto length = static_cast<int32_t>(tokens.size());
-  std::vector<kernels::Buffer> blocks;
-  std::vector<std::vector<std::byte*>> pages(layout.groups().size());
-  std::vector<PageTable> tables;
-  for (size_t group = 0; group < pages.size(); ++group) {
-    for (int32_t block = 0; block < layout.BlocksFor(length); ++block) {
-      pages[group].push_back(blocks.emplace_back(layout.BlockBytes(group, block)).bytes().data());
-    }
-    tables.emplace_back(pages[group]);
-  }
+  const ScratchSequence sequence(executor.info().layout, {tokens.begin(), tokens.end()});
   std::vector<Logits> logits;
-  for (int32_t position = 0; position < length; position += chunk_tokens) {
-    const StepSequence chunk{
-        .tokens = tokens.subspan(position, std::min(chunk_tokens, length - position)),
-        .first_position = position,
-        .page_tables = tables,
-        .wants_logits = true};
+  for (int32_t position = 0; position < sequence.size(); position += chunk_tokens) {
+    StepSequence chunk =
+        sequence.Chunk(position, std::min(position + chunk_tokens, sequence.size()));
+    chunk.wants_logits = true;
     const std::span<const float> row = Must(executor.Execute({&chunk, 1})).at(0);
     logits.emplace_back(row.begin(), row.end());
   }
