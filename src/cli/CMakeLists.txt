@@ -2,16 +2,17 @@ find_package(CLI11 REQUIRED)
 find_package(indicators REQUIRED)
 find_package(spdlog REQUIRED)
 
+# Apart from the program, so that tests can link it.
 kvkeep_library(cli
   SOURCES find_spec.cc pull.cc resources.cc
   PUBLIC kvkeep_base kvkeep_plan
   PRIVATE kvkeep_chat kvkeep_llama)
 
 add_executable(kvkeep
-  bench_command.cc bench_output.cc chat_flags.cc gate_command.cc kv_choice.cc lint_command.cc
-  listen_flags.cc main.cc plan_command.cc pull_command.cc quality_command.cc quality_text.cc
-  replay_command.cc serve_command.cc serve_flags.cc simulation_flags.cc sizing_flags.cc
-  tier_flags.cc)
+  bench_command.cc bench_progress.cc chat_flags.cc gate_command.cc kv_choice.cc lint_command.cc
+  listen_flags.cc main.cc output.cc plan_command.cc pull_command.cc quality_command.cc
+  quality_text.cc replay_command.cc serve_command.cc serve_flags.cc simulation_flags.cc
+  sizing_flags.cc tier_flags.cc)
 kvkeep_set_flags(kvkeep)
 target_link_libraries(kvkeep PRIVATE
   kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_lint kvkeep_plan_report kvkeep_quality kvkeep_replay

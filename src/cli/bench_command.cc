@@ -13,8 +13,9 @@
 #include "bench/measure.h"
 #include "bench/run_file.h"
 #include "bench/text_report.h"
-#include "cli/bench_output.h"
+#include "cli/bench_progress.h"
 #include "cli/command.h"
+#include "cli/output.h"
 #include "cli/resources.h"
 
 namespace kvkeep {
@@ -123,15 +124,10 @@ Result<Run> MeasureNewRun(const BenchFlags& flags) {
   return run;
 }
 
-Status Print(std::ostream& stream, const std::string& text) {
-  if (stream << text << std::flush) return {};
-  return Fail(ErrorCode::kIo, "cannot write the report to standard output");
-}
-
 Status SaveJson(const BenchFlags& flags, const Run& run) {
   if (flags.json.empty()) return {};
   const std::string json = bench::ToJson(run);
-  return flags.has_json_file() ? WriteOutput(flags.json, json) : Print(std::cout, json);
+  return flags.has_json_file() ? WriteOutput(flags.json, json) : Print(json);
 }
 
 Status Verdict(const Run& run) {
@@ -169,7 +165,11 @@ Status Bench(BenchFlags& flags) {
   }
   NumberRepeatedLabels(*runs);
   if (!flags.html.empty()) outcomes.push_back(WriteOutput(flags.html, bench::RenderHtml(*runs)));
-  outcomes.push_back(Print(flags.json == "-" ? std::cerr : std::cout, bench::RenderText(*runs)));
+  if (flags.json == "-") {
+    std::cerr << bench::RenderText(*runs);
+  } else {
+    outcomes.push_back(Print(bench::RenderText(*runs)));
+  }
   const auto failed = std::ranges::find_if_not(outcomes, &Status::has_value);
   return failed == outcomes.end() ? verdict : *failed;
 }

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <utility>
 
+#include "base/byte_order_mark.h"
 #include "base/files.h"
 #include "base/trim.h"
 #include "chat/chat_template.h"
@@ -19,10 +20,9 @@ constexpr std::array<std::string_view, 3> kToolCallParsers = {"auto", "hermes", 
 
 // Jinja itself reads any kind of line end as "\n".
 Result<std::string> ReadTemplate(const std::string& file) {
-  constexpr std::string_view kByteOrderMark = "\uFEFF";
   Result<std::string> source = ReadSmallFile(file, kMaxTemplateBytes);
   if (!source) return source;
-  if (source->starts_with(kByteOrderMark)) source->erase(0, kByteOrderMark.size());
+  *source = std::string(WithoutByteOrderMark(*source));
   // Blank lines that an editor left after the last tag would end every prompt.
   if (Trim(*source).ends_with('}')) source->resize(source->rfind('}') + 1);
   const auto refuse = [&](std::string_view problem) {

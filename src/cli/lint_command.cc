@@ -2,11 +2,11 @@
 #include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
-#include <iostream>
 #include <memory>
 
 #include "cli/chat_flags.h"
 #include "cli/command.h"
+#include "cli/output.h"
 #include "cli/pull.h"
 #include "kvkeep/layout.h"
 #include "lint/lint.h"
@@ -36,8 +36,8 @@ Status ReportLint(const LintFlags& flags, const lint::Results& results) {
     }
     spdlog::warn("Skipped what the server would refuse, first at {}", cause);
   }
-  std::cout << (flags.json ? lint::ToJson(results) : lint::RenderText(results));
-  if (!std::cout.flush()) return Fail(ErrorCode::kIo, "cannot write to standard output");
+  Status printed = Print(flags.json ? lint::ToJson(results) : lint::RenderText(results));
+  if (!printed) return printed;
   if (results.as_sent.hit_rate() >= flags.min_hit_rate) return {};
   return Fail(ErrorCode::kInvalidArgument,
               fmt::format("the hit rate of {:.4f} is below --min-hit-rate {}",

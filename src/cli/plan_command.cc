@@ -1,14 +1,13 @@
 // kvkeep plan
 #include <array>
 #include <filesystem>
-#include <iostream>
 #include <memory>
 #include <string>
 #include <string_view>
 
-#include "cli/bench_output.h"
 #include "cli/command.h"
 #include "cli/find_spec.h"
+#include "cli/output.h"
 #include "cli/sizing_flags.h"
 #include "plan/plan.h"
 #include "plan/plan_report.h"
@@ -27,19 +26,10 @@ struct PlanFlags {
   std::string html;
 };
 
-Status CheckPlanPage(const PlanFlags& flags) {
-  if (flags.html.empty()) return {};
-  const std::filesystem::path model = flags.model;
-  for (const std::filesystem::path& input : {model, model / "config.json"}) {
-    if (std::error_code absent; std::filesystem::equivalent(flags.html, input, absent)) {
-      return Fail(ErrorCode::kInvalidArgument, "--html would overwrite the model");
-    }
-  }
-  return CheckWritable(flags.html);
-}
-
 Status RunPlan(const PlanFlags& flags) {
-  if (Status writable = CheckPlanPage(flags); !writable) return writable;
+  const std::filesystem::path source = flags.model;
+  Status writable = CheckHtmlFile(flags.html, {source, source / "config.json"}, "the model");
+  if (!writable) return writable;
   plan::PlanOptions options = flags.options;
   const Result<plan::Plan> plan =
       flags.sizing.Apply(options)
@@ -51,8 +41,9 @@ Status RunPlan(const PlanFlags& flags) {
                                    .units = flags.units == kUnitNames.front()
                                                 ? plan::SizeUnits::kBinary
                                                 : plan::SizeUnits::kDecimal};
-  std::cout << (flags.json ? plan::JsonReport(*plan, report) : plan::TextReport(*plan, report));
-  if (!std::cout.flush()) return Fail(ErrorCode::kIo, "cannot write to standard output");
+  Status printed =
+      Print(flags.json ? plan::JsonReport(*plan, report) : plan::TextReport(*plan, report));
+  if (!printed) return printed;
   return flags.html.empty() ? Status() : WriteOutput(flags.html, plan::HtmlReport(*plan, report));
 }
 

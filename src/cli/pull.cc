@@ -11,13 +11,13 @@
 
 #include "base/home.h"
 #include "chat/python_process.h"
+#include "json/json.h"
 #include "llama/quantize.h"
 
 namespace kvkeep {
 namespace {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::ordered_json;
 
 Result<fs::path> CheckedGguf(const fs::path& path) {
   std::ifstream file(path, std::ios::binary);

@@ -1,8 +1,8 @@
 // kvkeep pull
-#include <iostream>
 #include <memory>
 
 #include "cli/command.h"
+#include "cli/output.h"
 #include "cli/pull.h"
 
 namespace kvkeep {
@@ -13,8 +13,8 @@ Command PullCommand() {
           .help = "Download and convert a model, and print the path of its GGUF file",
           .arguments = {{"MODEL", model.get(), kModelHelp}},
           .run = [model] {
-            return PullModel(*model).map(
-                [](const std::filesystem::path& gguf) { std::cout << gguf.string() << '\n'; });
+            return PullModel(*model).and_then(
+                [](const std::filesystem::path& gguf) { return Print(gguf.string() + '\n'); });
           }};
 }
 

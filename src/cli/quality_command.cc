@@ -2,7 +2,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <iostream>
 #include <memory>
 #include <sstream>
 #include <string>
@@ -12,6 +11,7 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/kv_choice.h"
+#include "cli/output.h"
 #include "cli/pull.h"
 #include "cli/quality_text.h"
 #include "cli/resources.h"
@@ -160,8 +160,7 @@ Status Quality(const QualityFlags& flags) {
   if (!model) return Fail(model.error());
   const Result<quality::Results> results = MeasureSettings(**model, *names, *content, flags);
   if (!results) return Fail(results.error());
-  std::cout << (flags.json ? quality::ToJson(*results) : quality::RenderText(*results));
-  return std::cout.flush() ? Status() : Fail(ErrorCode::kIo, "cannot write to standard output");
+  return Print(flags.json ? quality::ToJson(*results) : quality::RenderText(*results));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/byte_order_mark.h"
 #include "base/files.h"
 #include "chat/utf8.h"
 
@@ -21,8 +22,7 @@ constexpr int64_t kUnsettledTokens = 64;
 Result<std::string> ReadTextFile(const std::filesystem::path& file) {
   Result<std::string> content = ReadSmallFile(file, kMaxTextFileBytes);
   if (!content) return content;
-  std::string_view rest = *content;
-  if (rest.starts_with("\xEF\xBB\xBF")) rest.remove_prefix(3);
+  std::string_view rest = WithoutByteOrderMark(*content);
   // A character that is cut short, as by `head -c`, is no sign of another encoding.
   rest = rest.substr(0, WholeCharactersLength(rest));
   if (rest.find('\0') != std::string_view::npos || ToValidUtf8(rest) != rest) {

@@ -12,8 +12,8 @@
 
 #include "base/to_lower.h"
 #include "base/trim.h"
-#include "cli/bench_output.h"
 #include "cli/command.h"
+#include "cli/output.h"
 #include "cli/price_flags.h"
 #include "cli/simulation_flags.h"
 #include "replay/simulation/replay_report.h"
@@ -68,14 +68,6 @@ std::optional<ReplayPolicy> ParseReplayPolicy(std::string_view text) {
   return static_cast<ReplayPolicy>(name - kReplayPolicyNames.begin());
 }
 
-Status CheckPageFile(const ReplayFlags& flags) {
-  if (flags.html.empty()) return {};
-  if (std::error_code absent; std::filesystem::equivalent(flags.html, flags.trace, absent)) {
-    return Fail(ErrorCode::kInvalidArgument, "--html would overwrite the trace");
-  }
-  return CheckWritable(flags.html);
-}
-
 Status Replay(const ReplayFlags& flags) {
   const auto policies =
       ParseFlagList("--policy", flags.policies, ParseReplayPolicy, "lru, default or optimal");
@@ -85,7 +77,8 @@ Status Replay(const ReplayFlags& flags) {
   if (!capacities) return Fail(capacities.error());
   const Result<std::optional<Prices>> prices = flags.prices.Read();
   if (!prices) return Fail(prices.error());
-  if (Status writable = CheckPageFile(flags); !writable) return writable;
+  Status writable = CheckHtmlFile(flags.html, {flags.trace}, "the trace");
+  if (!writable) return writable;
   const Result<Trace> trace = flags.trace == "-"
                                   ? ReadTrace(std::cin, "standard input", flags.block_tokens)
                                   : ReadTrace(flags.trace, flags.block_tokens);
@@ -96,8 +89,8 @@ Status Replay(const ReplayFlags& flags) {
   if (!study) return Fail(study.error());
   const ReplayReport report{*trace, ReplayHitRates(*trace, *policies, *capacities), *prices,
                             std::move(*study)};
-  std::cout << (flags.json ? report.JsonText() : report.Text());
-  if (!std::cout.flush()) return Fail(ErrorCode::kIo, "cannot write to standard output");
+  Status printed = Print(flags.json ? report.JsonText() : report.Text());
+  if (!printed) return printed;
   if (flags.html.empty()) return {};
   const std::string name = std::filesystem::path(flags.trace).filename().string();
   return WriteOutput(flags.html, report.Html("Replay of " + name));

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/byte_order_mark.h"
+
 namespace kvkeep {
 
 Result<std::vector<SseEvent>> SseParser::Feed(std::string_view bytes) {
@@ -25,11 +27,8 @@ Result<std::vector<SseEvent>> SseParser::Feed(std::string_view bytes) {
 }
 
 void SseParser::EndLine(std::vector<SseEvent>& events) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
   std::string_view line = line_;
-  if (std::exchange(is_first_line_, false) && line.starts_with(kByteOrderMark)) {
-    line.remove_prefix(kByteOrderMark.size());
-  }
+  if (std::exchange(is_first_line_, false)) line = WithoutByteOrderMark(line);
   if (line.empty()) {
     SseEvent event = std::exchange(event_, {});
     if (event.data.empty()) return;

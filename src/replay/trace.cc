@@ -12,6 +12,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/byte_order_mark.h"
 #include "base/trim.h"
 #include "replay/trace_line.h"
 
@@ -164,8 +165,7 @@ Result<Trace> ReadTrace(std::istream& lines, std::string_view name, int32_t bloc
       return blame(fmt::format(": line {}", number),
                    fmt::format("is longer than the limit of {} bytes", kMaxTraceLineBytes));
     }
-    std::string_view text = line;
-    if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+    const std::string_view text = WithoutByteOrderMark(line);
     if (Trim(text).empty()) continue;
     const Status added =
         ParseTraceLine(text).and_then([&](const TraceLine& line) { return builder.Add(line); });

@@ -9,6 +9,7 @@
 #include <system_error>
 #include <utility>
 
+#include "base/byte_order_mark.h"
 #include "base/units.h"
 #include "json/json.h"
 #include "server/http_server.h"
@@ -16,17 +17,21 @@
 namespace kvkeep {
 namespace {
 
+// Files that were joined have byte order marks in the middle.
+bool StandsBetweenObjects(char byte) {
+  return std::string_view(" \t\r\n,[]").find(byte) != std::string_view::npos ||
+         kByteOrderMark.find(byte) != std::string_view::npos;
+}
+
 // Finds where each object ends, and leaves the rest of the syntax to the parser.
 class RequestSplitter {
  public:
   // False if the byte cannot stand between objects.
   bool Add(char byte) {
-    // The last three are those of a byte order mark, which joined files have in the middle.
-    constexpr std::string_view kBetweenObjects = " \t\r\n,[]\xEF\xBB\xBF";
     if (byte == '\n') ++line_;
     if (object_.empty()) {
       first_line_ = line_;
-      if (byte != '{') return kBetweenObjects.find(byte) != std::string_view::npos;
+      if (byte != '{') return StandsBetweenObjects(byte);
     }
     object_ += byte;
     if (in_string_ && byte == '\n') depth_ = 0;  // It was cut short.

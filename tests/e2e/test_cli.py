@@ -3,6 +3,8 @@
 import os
 import re
 import socket
+import subprocess
+from pathlib import Path
 
 import pytest
 from harness import (
@@ -16,6 +18,7 @@ from harness import (
     KV_BYTES_PER_TOKEN,
     LLAMA,
     MODELS,
+    PROGRAM,
     RUNNING,
     cached,
     run,
@@ -34,6 +37,15 @@ def test_version_and_help():
 def test_pull_prints_only_the_path():
     result = run("pull", LLAMA)
     assert (result.returncode, result.stdout) == (0, f"{LLAMA}\n")
+
+
+@pytest.mark.parametrize("command", ["pull", "plan"])
+def test_output_that_cannot_be_written_is_an_error(command):
+    assert run(command, LLAMA).returncode == 0
+    with Path("/dev/full").open("w") as full:
+        result = subprocess.run([PROGRAM, command, LLAMA], stdout=full, stderr=subprocess.PIPE)
+    assert result.returncode == 1
+    assert b"cannot write to standard output" in result.stderr
 
 
 @pytest.mark.parametrize(

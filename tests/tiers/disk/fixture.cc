@@ -11,7 +11,6 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "base/check.h"
 #include "kernels/buffer.h"
 #include "tiers/disk/file.h"
 
@@ -62,18 +61,7 @@ std::string ReadFile(const fs::path& path) {
 
 void WriteFile(const fs::path& path, std::string_view content) { std::ofstream(path) << content; }
 
-DiskStoreTest::DiskStoreTest() : used_at(WallNow()) {
-  std::string name = fs::temp_directory_path() / "kvkeep-disk-XXXXXX";
-  KVKEEP_CHECK(mkdtemp(name.data()) != nullptr);
-  root = name;
-  folder = root / "cache";
-}
-
-DiskStoreTest::~DiskStoreTest() {
-  store.reset();
-  std::error_code ignored;
-  fs::remove_all(root, ignored);
-}
+DiskStoreTest::DiskStoreTest() : used_at(WallNow()) {}
 
 void DiskStoreTest::Open(int64_t capacity_bytes) {
   store.reset();

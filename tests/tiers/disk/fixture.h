@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "support/temp_dir.h"
 #include "tiers/disk/disk_store.h"
 
 namespace kvkeep::disk {
@@ -33,7 +34,6 @@ void WriteFile(const std::filesystem::path& path, std::string_view content);
 class DiskStoreTest : public testing::Test {
  protected:
   DiskStoreTest();
-  ~DiskStoreTest() override;
 
   // Closes any open store first. Throws if the folder does not open.
   void Open(int64_t capacity_bytes);
@@ -56,8 +56,9 @@ class DiskStoreTest : public testing::Test {
   std::filesystem::path FileNamed(std::string_view part) const;
   bool FolderHolds(std::string_view text) const;
 
-  std::filesystem::path root;
-  std::filesystem::path folder;  // Within root, and absent at first.
+  const TempDir temp_dir;
+  std::filesystem::path root = temp_dir.path();
+  std::filesystem::path folder = root / "cache";  // Within root, and absent at first.
   StoreOptions options{.numerics_id = "test"};
   WallTime used_at;  // Of the blocks that are written next.
   std::unique_ptr<BlockStore> store;

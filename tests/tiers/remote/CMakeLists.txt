@@ -1,4 +1,3 @@
-find_package(hiredis REQUIRED)
 find_program(VALKEY_SERVER valkey-server REQUIRED)
 
 kvkeep_library(valkey_server

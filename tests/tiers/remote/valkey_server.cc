@@ -28,9 +28,6 @@ std::string Flatten(const redisReply& reply) {
 }  // namespace
 
 ValkeyServer::ValkeyServer(std::vector<std::string> flags) : flags_(std::move(flags)) {
-  std::string folder = std::filesystem::temp_directory_path() / "kvkeep-valkey-XXXXXX";
-  KVKEEP_CHECK(mkdtemp(folder.data()) != nullptr);
-  folder_ = folder;
   // Another process may take a port between our finding it and the server's binding it.
   for (int attempt = 0; pid_ == 0; ++attempt) {
     KVKEEP_CHECK(attempt < 5);
@@ -40,10 +37,7 @@ ValkeyServer::ValkeyServer(std::vector<std::string> flags) : flags_(std::move(fl
   }
 }
 
-ValkeyServer::~ValkeyServer() {
-  Kill();
-  std::filesystem::remove_all(folder_);
-}
+ValkeyServer::~ValkeyServer() { Kill(); }
 
 bool ValkeyServer::Start() {
   std::vector<std::string> words = {KVKEEP_VALKEY_SERVER,
@@ -54,9 +48,9 @@ bool ValkeyServer::Start() {
                                     "--cluster-port",
                                     std::to_string(bus_port_),
                                     "--dir",
-                                    folder_,
+                                    folder_.path(),
                                     "--unixsocket",
-                                    folder_ / "socket",
+                                    folder_.path() / "socket",
                                     "--logfile",
                                     "log",
                                     "--save",
@@ -96,7 +90,7 @@ void ValkeyServer::Signal(int signal) const {
 
 std::string ValkeyServer::Call(const std::vector<std::string>& words) const {
   const std::unique_ptr<redisContext, decltype(&redisFree)> context(
-      redisConnectUnix((folder_ / "socket").c_str()), redisFree);
+      redisConnectUnix((folder_.path() / "socket").c_str()), redisFree);
   if (context->err != 0) return "";
   std::vector<const char*> argv;
   std::vector<size_t> sizes;

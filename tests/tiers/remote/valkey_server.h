@@ -4,9 +4,10 @@
 #include <sys/types.h>
 
 #include <cstdint>
-#include <filesystem>
 #include <string>
 #include <vector>
+
+#include "support/temp_dir.h"
 
 namespace kvkeep::remote {
 
@@ -33,7 +34,7 @@ class ValkeyServer {
   bool Start();
 
   const std::vector<std::string> flags_;
-  std::filesystem::path folder_;
+  const TempDir folder_;
   int port_ = 0;
   int bus_port_ = 0;
   pid_t pid_ = 0;

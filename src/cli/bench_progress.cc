@@ -1,19 +1,16 @@
-#include "cli/bench_output.h"
+#include "cli/bench_progress.h"
 
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <cerrno>
-#include <fstream>
 #include <indicators/progress_bar.hpp>
+#include <iostream>
 #include <memory>
 #include <optional>
-#include <system_error>
 
 namespace kvkeep {
 namespace {
 
-namespace fs = std::filesystem;
 namespace option = indicators::option;
 
 class StepBars {
@@ -48,11 +45,6 @@ class StepBars {
   std::optional<indicators::ProgressBar> bar_;
 };
 
-Status CannotWrite(const fs::path& path, int error) {
-  return Fail(ErrorCode::kIo, fmt::format("cannot write {}: {}", path.string(),
-                                          std::system_category().message(error)));
-}
-
 }  // namespace
 
 std::function<void(const bench::Progress&)> ProgressDisplay(bench::SweepKind sweep) {
@@ -60,25 +52,6 @@ std::function<void(const bench::Progress&)> ProgressDisplay(bench::SweepKind swe
   return [bars = std::make_shared<StepBars>(sweep)](const bench::Progress& progress) {
     bars->Show(progress);
   };
-}
-
-Status CheckWritable(const fs::path& path) {
-  std::error_code ignored;
-  if (fs::is_directory(path, ignored)) return CannotWrite(path, EISDIR);
-  // Not by opening it, which would end the input of whoever reads a named pipe.
-  if (fs::exists(path, ignored)) {
-    return access(path.c_str(), W_OK) == 0 ? Status() : CannotWrite(path, errno);
-  }
-  if (!std::ofstream(path, std::ios::app)) return CannotWrite(path, errno);
-  fs::remove(fs::canonical(path, ignored), ignored);
-  return {};
-}
-
-Status WriteOutput(const fs::path& path, std::string_view text) {
-  std::ofstream file(path, std::ios::binary);
-  file << text;
-  file.close();
-  return file ? Status() : CannotWrite(path, errno);
 }
 
 }  // namespace kvkeep
