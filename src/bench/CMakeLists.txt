@@ -1,5 +1,3 @@
-find_package(nlohmann_json REQUIRED)
-
 kvkeep_library(bench
   SOURCES endpoint.cc html_report.cc load.cc measure.cc reply_reader.cc run_file.cc settings.cc
           statistics.cc sweep.cc text_report.cc workload.cc

@@ -34,6 +34,13 @@ Status CheckStep(const Settings& settings, double value) {
   return {};
 }
 
+// Whether a sweep of this kind can take a step at `value`.
+bool IsInRange(SweepKind sweep, double value) {
+  if (sweep == SweepKind::kRate) return value >= kMinRate && value <= kMaxRate;
+  return value >= 1 && value == std::floor(value) &&
+         value <= (sweep == SweepKind::kWorkingSet ? kMaxWorkingSet : kMaxConcurrency);
+}
+
 Status CheckSweepValues(const Settings& settings) {
   double previous = 0;
   for (const double value : settings.sweep_values) {
@@ -57,12 +64,6 @@ Status Check(const Settings& settings) {
   if (settings.sweep_values.empty()) return CheckStep(settings, 0);
   if (settings.sweep == SweepKind::kNone) return Refuse("--sweep-values needs --sweep");
   return CheckSweepValues(settings);
-}
-
-bool IsInRange(SweepKind sweep, double value) {
-  if (sweep == SweepKind::kRate) return value >= kMinRate && value <= kMaxRate;
-  return value >= 1 && value == std::floor(value) &&
-         value <= (sweep == SweepKind::kWorkingSet ? kMaxWorkingSet : kMaxConcurrency);
 }
 
 Load LoadAt(const Settings& settings, double value) {

@@ -53,9 +53,6 @@ struct Settings {
 // Refuses settings that contradict each other, naming their flags.
 Status Check(const Settings& settings);
 
-// Whether a sweep of this kind can take a step at `value`.
-bool IsInRange(SweepKind sweep, double value);
-
 // The load of one step, with defaults filled in. `value` is that of the swept setting, or zero for
 // the first step of a search and for the only step of a run with no sweep.
 Load LoadAt(const Settings& settings, double value);

@@ -1,4 +1,3 @@
-find_package(nlohmann_json REQUIRED)
 find_path(ICU_INCLUDE_DIR unicode/utf8.h REQUIRED) # Only its macros, so there is nothing to link.
 
 kvkeep_library(chat
@@ -8,7 +7,7 @@ kvkeep_library(chat
           grammar/number_automata.cc grammar/regex_syntax.cc grammar/reply_grammar.cc
           grammar/scalar_rules.cc grammar/schema_compiler.cc grammar/schema_grammar.cc
           grammar/schema_node.cc grammar/shape.cc grammar/text_automata.cc
-  PUBLIC kvkeep_base kvkeep_llama nlohmann_json::nlohmann_json)
+  PUBLIC kvkeep_json kvkeep_llama)
 target_include_directories(kvkeep_chat SYSTEM PRIVATE ${ICU_INCLUDE_DIR})
 
 # Python is optional at build time: completions from a local GGUF run without it.

@@ -5,20 +5,19 @@
 #include <string_view>
 
 #include "base/trim.h"
+#include "json/json.h"
 
 namespace kvkeep {
 namespace {
 
-using CallJson = nlohmann::ordered_json;
-
 // Models of either format are known to use the other's word.
 bool NamesArguments(std::string_view key) { return key == "arguments" || key == "parameters"; }
 
-CallJson ParseCall(const std::string& text) {
-  return CallJson::parse(text, nullptr, /*allow_exceptions=*/false);
+Json ParseCall(const std::string& text) {
+  return Json::parse(text, nullptr, /*allow_exceptions=*/false);
 }
 
-std::string NameIn(const CallJson& call) {
+std::string NameIn(const Json& call) {
   const auto name = call.find("name");
   return name != call.end() && name->is_string() ? name->get<std::string>() : "";
 }
@@ -72,7 +71,7 @@ bool CallParser::FirstKeyRulesItOut() const {
 
 void CallParser::TryBeginEarly(std::vector<ReplySpan>& spans) {
   nested_begin_ = held_.size() - 1;
-  const CallJson head = ParseCall(held_ + "}}");
+  const Json head = ParseCall(held_ + "}}");
   nested_is_arguments_ = head.is_object() && NamesArguments(std::prev(head.end()).key());
   in_arguments_ = nested_is_arguments_ && Begin(NameIn(head), spans);
   if (in_arguments_) AppendSpan(spans, ReplySpan::Kind::kArguments, "{");
@@ -80,9 +79,9 @@ void CallParser::TryBeginEarly(std::vector<ReplySpan>& spans) {
 
 // For arguments that come before the name, are written as a string, or are left out.
 void CallParser::TryWhole(std::vector<ReplySpan>& spans) {
-  const CallJson call = ParseCall(held_);
+  const Json call = ParseCall(held_);
   if (!call.is_object()) return;
-  const CallJson given = call.value("arguments", call.value("parameters", CallJson()));
+  const Json given = call.value("arguments", call.value("parameters", Json()));
   std::string arguments = "{}";
   if (nested_is_arguments_) {
     arguments = held_.substr(nested_begin_, nested_end_ - nested_begin_);

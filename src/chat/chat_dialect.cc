@@ -11,37 +11,35 @@
 namespace kvkeep {
 namespace {
 
-using Variables = nlohmann::ordered_json;
-
 // Hermes's own template needs a list of tools, and a description and parameters for each.
-void FillTools(Variables& tools) {
-  if (tools.is_null()) tools = Variables::array();
-  for (Variables& tool : tools) {
-    Variables& function = tool["function"];
+void FillTools(Json& tools) {
+  if (tools.is_null()) tools = Json::array();
+  for (Json& tool : tools) {
+    Json& function = tool["function"];
     if (function["description"].is_null()) function["description"] = "";
-    if (function["parameters"].is_null()) function["parameters"] = Variables::object();
+    if (function["parameters"].is_null()) function["parameters"] = Json::object();
   }
 }
 
 // Llama's own templates take one call in a message, so each gets a message, and then its result.
-Variables OneCallAtATime(const Variables& messages) {
-  Variables parted = Variables::array();
+Json OneCallAtATime(const Json& messages) {
+  Json parted = Json::array();
   for (auto next = messages.begin(); next != messages.end();) {
-    const Variables& message = *next++;
+    const Json& message = *next++;
     if (!message.contains("tool_calls") || message["tool_calls"].size() < 2) {
       parted.push_back(message);
       continue;
     }
-    std::multimap<Variables, const Variables*> results;
+    std::multimap<Json, const Json*> results;
     for (; next != messages.end() && (*next)["role"] == "tool"; ++next) {
       results.emplace(next->value("tool_call_id", ""), &*next);
     }
-    Variables content = message["content"];
-    for (const Variables& call : message["tool_calls"]) {
+    Json content = message["content"];
+    for (const Json& call : message["tool_calls"]) {
       parted.push_back({{"role", "assistant"},
                         {"content", std::exchange(content, "")},
-                        {"tool_calls", Variables::array({call})}});
-      const Variables id = call.value("id", "");
+                        {"tool_calls", Json::array({call})}});
+      const Json id = call.value("id", "");
       if (results.contains(id))
         parted.push_back(*results.extract(results.lower_bound(id)).mapped());
     }
@@ -74,8 +72,8 @@ ReplySyntax::Reasoning ChatDialect::ReasoningAfter(std::string_view prompt) cons
   return Trim(prompt).ends_with(kReasoningOpen) ? kOpenedByPrompt : kMayOpen;
 }
 
-std::optional<Variables> ChatDialect::Adapt(const Variables& variables) const {
-  Variables adapted = variables;
+std::optional<Json> ChatDialect::Adapt(const Json& variables) const {
+  Json adapted = variables;
   if (tool_format == ToolFormat::kHermes) FillTools(adapted["tools"]);
   if (tool_format == ToolFormat::kLlama3)
     adapted["messages"] = OneCallAtATime(variables["messages"]);

@@ -2,12 +2,12 @@
 // reasons first.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include "chat/reply_syntax.h"
+#include "json/json.h"
 
 namespace kvkeep {
 
@@ -25,7 +25,7 @@ struct ChatDialect {
 
   // For a template that has refused `variables`: the same chat within what the format's own
   // templates take, if that differs.
-  std::optional<nlohmann::ordered_json> Adapt(const nlohmann::ordered_json& variables) const;
+  std::optional<Json> Adapt(const Json& variables) const;
 
   ToolFormat tool_format = ToolFormat::kNone;
   bool reasons = false;

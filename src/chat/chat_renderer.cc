@@ -7,7 +7,7 @@
 namespace kvkeep {
 namespace {
 
-bool UsesTools(const nlohmann::ordered_json& variables) {
+bool UsesTools(const Json& variables) {
   return variables.contains("tools") ||
          std::ranges::any_of(variables["messages"],
                              [](const auto& message) { return message.contains("tool_calls"); });
@@ -29,7 +29,7 @@ ChatRenderer::ChatRenderer(const Vocabulary& vocabulary, const ChatOptions& opti
 
 Status ChatRenderer::Prepare() const { return template_ ? template_->Start() : Status{}; }
 
-Result<std::string> ChatRenderer::Render(const nlohmann::ordered_json& variables) const {
+Result<std::string> ChatRenderer::Render(const Json& variables) const {
   ChatTemplate* chosen =
       (tool_template_ && UsesTools(variables) ? tool_template_ : template_).get();
   if (chosen == nullptr) {

@@ -3,11 +3,11 @@
 #pragma once
 
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "chat/chat_dialect.h"
 #include "chat/chat_template.h"
+#include "json/json.h"
 #include "kvkeep/result.h"
 #include "llama/vocabulary.h"
 
@@ -20,7 +20,7 @@ class ChatRenderer {
   Status Prepare() const;  // Starts the worker of the default template, if there is one.
 
   // `variables` are the template's: `messages`, `tools`, `add_generation_prompt` and so on.
-  Result<std::string> Render(const nlohmann::ordered_json& variables) const;
+  Result<std::string> Render(const Json& variables) const;
 
   const ChatDialect& dialect() const { return dialect_; }
   bool keeps_billing_header() const { return keeps_billing_header_; }

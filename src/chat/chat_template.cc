@@ -6,7 +6,6 @@
 namespace kvkeep {
 namespace {
 
-using Json = nlohmann::ordered_json;
 using std::chrono::steady_clock;
 
 // Python and Jinja2 load in a tenth of a second, but not from a cold network disk.

@@ -7,10 +7,10 @@
 #include <cstddef>
 #include <memory>
 #include <mutex>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "chat/python_process.h"
+#include "json/json.h"
 #include "kvkeep/result.h"
 
 namespace kvkeep {
@@ -35,7 +35,7 @@ class ChatTemplate {
   // kInvalidArgument if the template does, in its own words, which may quote the prompt: return
   // them to the client, and never log them. Fails with kUnavailable if there is no Python, or if
   // the worker crashes or runs out of time.
-  Result<std::string> Render(const nlohmann::ordered_json& variables);
+  Result<std::string> Render(const Json& variables);
 
  private:
   Status EnsureWorker();

@@ -49,7 +49,7 @@ Result<std::vector<Token>> PromptBuilder::FromText(std::string_view text, bool a
   });
 }
 
-Result<std::string> PromptBuilder::RenderChat(const nlohmann::ordered_json& variables) const {
+Result<std::string> PromptBuilder::RenderChat(const Json& variables) const {
   int64_t text_bytes = 0;
   for (const auto& message : variables["messages"]) {
     text_bytes += std::ssize(message["content"].get_ref<const std::string&>());
@@ -59,8 +59,7 @@ Result<std::string> PromptBuilder::RenderChat(const nlohmann::ordered_json& vari
       .map_error(BlameMessages);
 }
 
-Result<std::vector<Token>> PromptBuilder::FromChat(const nlohmann::ordered_json& variables,
-                                                   bool add_special) const {
+Result<std::vector<Token>> PromptBuilder::FromChat(const Json& variables, bool add_special) const {
   return RenderChat(variables)
       .and_then([&](const std::string& text) { return FromText(text, add_special); })
       .map_error(BlameMessages);

@@ -4,12 +4,12 @@
 
 #include <cstdint>
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "chat/chat_renderer.h"
+#include "json/json.h"
 #include "kvkeep/result.h"
 #include "kvkeep/token.h"
 #include "llama/vocabulary.h"
@@ -34,9 +34,8 @@ class PromptBuilder {
   Result<std::vector<Token>> FromText(std::string_view text, bool add_special) const;
 
   // `variables` are the template's, and each of its `messages` has a string as `content`.
-  Result<std::string> RenderChat(const nlohmann::ordered_json& variables) const;
-  Result<std::vector<Token>> FromChat(const nlohmann::ordered_json& variables,
-                                      bool add_special) const;
+  Result<std::string> RenderChat(const Json& variables) const;
+  Result<std::vector<Token>> FromChat(const Json& variables, bool add_special) const;
 
   // Refuses, without the cost of tokenising it, a text so long that it cannot fit in the context.
   Status CheckTextSize(int64_t bytes) const;

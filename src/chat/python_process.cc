@@ -18,8 +18,6 @@
 namespace kvkeep {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 std::string Setting(const char* variable, const char* built_in) {
   const char* value = std::getenv(variable);
   return value != nullptr && *value != '\0' ? value : built_in;
@@ -92,7 +90,7 @@ PythonProcess::~PythonProcess() {
 }
 
 Result<Json> PythonProcess::Call(const Json& message, Deadline deadline) {
-  const std::string request = message.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
+  const std::string request = ToText(message) + '\n';
   const auto line = Send(request, deadline).and_then([&] { return ReceiveLine(deadline); });
   if (!line) return Fail(line.error());
   Json reply = Json::parse(*line, nullptr, /*allow_exceptions=*/false);

@@ -10,10 +10,10 @@
 
 #include <chrono>
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 
+#include "json/json.h"
 #include "kvkeep/result.h"
 
 namespace kvkeep {
@@ -31,8 +31,7 @@ class PythonProcess {
 
   // Sends a message and returns the reply. The child's exit, the deadline, and a reply of the form
   // {"error": ...} are failures, after which the process is of no more use.
-  Result<nlohmann::ordered_json> Call(const nlohmann::ordered_json& message,
-                                      Deadline deadline = Deadline::max());
+  Result<Json> Call(const Json& message, Deadline deadline = Deadline::max());
 
   bool HasExited() const;
 

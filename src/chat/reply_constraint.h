@@ -4,7 +4,6 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <vector>
 
 #include "chat/reply_syntax.h"
 #include "llama/grammar_sampler.h"

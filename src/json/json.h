@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -21,5 +22,13 @@ Result<Json> ParseJson(std::string_view text, std::string_view subject = "The bo
 
 // On one line, and valid UTF-8 whatever the strings hold.
 std::string ToText(const Json& value);
+// The same over many lines, each with its line end, as commands print it.
+std::string ToIndentedText(const Json& value);
+
+// For callers that include the whole of nlohmann/json.hpp.
+template <typename T, typename Value = Json>
+Value OrNull(const std::optional<T>& value) {
+  return value ? Value(*value) : Value();
+}
 
 }  // namespace kvkeep

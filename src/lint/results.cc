@@ -81,7 +81,7 @@ std::string ToJson(const Results& results) {
     findings.push_back({{"kind", WordsFor(finding.kind).name},
                         {"line", finding.line},
                         {"field", finding.field},
-                        {"character", finding.character ? Json(*finding.character) : Json()},
+                        {"character", OrNull(finding.character)},
                         {"text", finding.excerpt},
                         {"requests", finding.requests},
                         {"tokens_lost", finding.tokens_lost},
@@ -97,7 +97,7 @@ std::string ToJson(const Results& results) {
                          {"hit_rate_if_fixed", results.if_fixed.hit_rate()},
                          {"caching_helps", results.caching_helps()},
                          {"findings", std::move(findings)}};
-  return document.dump(2) + '\n';
+  return ToIndentedText(document);
 }
 
 }  // namespace kvkeep::lint

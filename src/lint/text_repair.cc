@@ -4,13 +4,14 @@
 #include <bit>
 #include <functional>
 #include <map>
+#include <nlohmann/json.hpp>
 #include <queue>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "chat/utf8.h"
-#include "lint/body.h"
+#include "lint/hash.h"
 #include "lint/repair.h"
 #include "lint/segments.h"
 

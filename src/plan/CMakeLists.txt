@@ -1,6 +1,7 @@
 kvkeep_library(plan
   SOURCES alternatives.cc config.cc config_fields.cc families.cc footprint.cc gguf_spec.cc gpus.cc
-          hardware.cc known_models.cc layer_kinds.cc model_spec.cc parameters.cc plan.cc plan_json.cc
+          hardware.cc known_models.cc layer_kinds.cc model_spec.cc parameters.cc plan.cc
+          plan_json.cc
   PUBLIC kvkeep_json kvkeep_layout)
 
 if(KVKEEP_BUILD_PROGRAM)

@@ -14,8 +14,6 @@ Json NullUnless(bool known, const T& value) {
   return known ? Json(value) : Json();
 }
 
-Json OrNull(std::optional<int64_t> value) { return value ? Json(*value) : Json(); }
-
 Json CardsJson(const CardsNeeded& needed) {
   const bool fits = needed.cards() > 0;
   return {{"gpu", NullUnless(!needed.gpu.empty(), needed.gpu)},

@@ -104,7 +104,7 @@ std::string JsonReport(const Plan& plan, const ReportOptions& options) {
   for (const ServerSettings& server : SettingsFor(plan, options.model_name, options.units)) {
     json["settings"][server.id] = server.lines;
   }
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+  return ToIndentedText(json);
 }
 
 }  // namespace kvkeep::plan

@@ -158,9 +158,9 @@ class Tabulator {
 
 }  // namespace
 
-std::vector<TitledTable> TablesOf(const Plan& plan, SizeUnits units) {
+std::vector<report::TitledTable> TablesOf(const Plan& plan, SizeUnits units) {
   const Tabulator tabulator(plan, units);
-  std::vector<TitledTable> tables = {
+  std::vector<report::TitledTable> tables = {
       {"Model", tabulator.Model()},
       {"KV cache, in " + KvFormatName(plan.options.format), tabulator.Sizes()}};
   if (plan.capacity) {

@@ -1,7 +1,6 @@
 // The tables that a plan's text and page have in common.
 #pragma once
 
-#include <string>
 #include <vector>
 
 #include "plan/plan.h"
@@ -10,11 +9,6 @@
 
 namespace kvkeep::plan {
 
-struct TitledTable {
-  std::string title;
-  report::Table table;
-};
-
-std::vector<TitledTable> TablesOf(const Plan& plan, SizeUnits units);
+std::vector<report::TitledTable> TablesOf(const Plan& plan, SizeUnits units);
 
 }  // namespace kvkeep::plan

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "json/json.h"
 #include "quality/formats.h"
 #include "report/table.h"
 #include "report/text.h"
@@ -11,13 +12,17 @@
 namespace kvkeep::quality {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr int kJsonVersion = 1;
 constexpr int32_t kSequenceTokens = 2048;
 
 int64_t SequenceBytes(const Layout& layout) {
   return layout.PeakBytes(kSequenceTokens, /*step_tokens=*/1);
+}
+
+// How many times the tokens of `reference` fit in the same memory, in sequences of 2,048 tokens.
+// Scales, the 16-bit first block and the padding of blocks are counted.
+double TokensRatio(const Layout& layout, const Layout& reference) {
+  return static_cast<double>(SequenceBytes(reference)) / SequenceBytes(layout);
 }
 
 int64_t BytesPerToken(const Layout& layout) {
@@ -90,10 +95,6 @@ Json SettingJson(const SettingResult& setting, const SettingResult& reference) {
 
 }  // namespace
 
-double TokensRatio(const Layout& layout, const Layout& reference) {
-  return static_cast<double>(SequenceBytes(reference)) / SequenceBytes(layout);
-}
-
 std::string RenderText(const Results& results) {
   report::Table table{.header = {"KV", "Bytes a token", "Tokens", "KL divergence", "+/-",
                                  "Top token", "Perplexity", "Change"}};
@@ -119,7 +120,7 @@ std::string ToJson(const Results& results) {
                      {"scored_tokens", results.settings.front().loss.positions()},
                      {"retrieval_tokens", results.retrieval_tokens},
                      {"settings", settings}};
-  return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
+  return ToIndentedText(json);
 }
 
 }  // namespace kvkeep::quality

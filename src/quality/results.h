@@ -28,10 +28,6 @@ struct Results {
   std::vector<SettingResult> settings;  // The first is 16-bit KV.
 };
 
-// How many times the tokens of `reference` fit in the same memory, in sequences of 2,048 tokens.
-// Scales, the 16-bit first block and the padding of blocks are counted.
-double TokensRatio(const Layout& layout, const Layout& reference);
-
 std::string RenderText(const Results& results);
 std::string ToJson(const Results& results);
 

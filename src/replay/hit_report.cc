@@ -50,8 +50,8 @@ std::string HitRatesText(const Trace& trace, const HitRates& rates) {
   return TraceSummary(trace, rates) + "\n\n" + report::RenderText(HitRateTable(trace, rates));
 }
 
-nlohmann::ordered_json HitRatesJson(const Trace& trace, const HitRates& rates) {
-  auto results = nlohmann::ordered_json::array();
+Json HitRatesJson(const Trace& trace, const HitRates& rates) {
+  auto results = Json::array();
   for (const HitRate& result : rates.results) {
     results.push_back({{"policy", PolicyName(result.policy)},
                        {"capacity_blocks", result.capacity_blocks},

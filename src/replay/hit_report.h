@@ -1,9 +1,9 @@
 // A trace's hit rates, for a terminal, a program or a page.
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 
+#include "json/json.h"
 #include "replay/hit_rates.h"
 #include "report/page.h"
 
@@ -12,7 +12,7 @@ namespace kvkeep {
 std::string HitRatesText(const Trace& trace, const HitRates& rates);
 
 // An object with `version`, `trace` and `results`.
-nlohmann::ordered_json HitRatesJson(const Trace& trace, const HitRates& rates);
+Json HitRatesJson(const Trace& trace, const HitRates& rates);
 
 void AddHitRates(const Trace& trace, const HitRates& rates, report::Page& page);
 

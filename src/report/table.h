@@ -13,6 +13,11 @@ struct Table {
   std::string note;                            // Shown below, if there is one.
 };
 
+struct TitledTable {
+  std::string title;
+  Table table;
+};
+
 std::string RenderText(const Table& table);
 std::string RenderHtml(const Table& table);
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "server/openai_reply.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {

@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "server/bound_fields.h"
-#include "server/openai_reply.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "base/to_lower.h"
 #include "server/endpoints.h"
-#include "server/openai_reply.h"
 #include "server/response_cache.h"
+#include "server/responses.h"
 #include "server/word_memos.h"
 
 namespace kvkeep {

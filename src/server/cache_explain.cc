@@ -6,10 +6,9 @@
 #include <utility>
 
 #include "server/endpoints.h"
-#include "server/openai_reply.h"
 #include "server/prompt_map.h"
 #include "server/request_prompts.h"
-#include "server/word_memos.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {
@@ -30,11 +29,6 @@ std::string_view CauseOf(MissReason reason) {
       break;
   }
   return "miss because prefix caching is off";
-}
-
-template <typename T>
-Json OrNull(const std::optional<T>& value) {
-  return value ? Json(*value) : Json();
 }
 
 Json DescribeDivergence(const PromptMap& map, int32_t token, std::string& summary) {

@@ -1,6 +1,5 @@
 #include "server/cache_warm.h"
 
-#include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -12,10 +11,10 @@
 
 #include "server/endpoints.h"
 #include "server/generation.h"
-#include "server/openai_reply.h"
+#include "server/reply_format.h"
 #include "server/request_prompts.h"
 #include "server/request_record.h"
-#include "server/word_memos.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {

@@ -3,13 +3,13 @@
 #include <utility>
 
 #include "server/answer.h"
-#include "server/chat_prompt.h"
 #include "server/chat_request.h"
 #include "server/endpoints.h"
+#include "server/generation_fields.h"
+#include "server/openai_chat.h"
 #include "server/openai_demand.h"
 #include "server/openai_reply.h"
-#include "server/openai_request.h"
-#include "server/word_memos.h"
+#include "server/request_prompts.h"
 
 namespace kvkeep {
 namespace {

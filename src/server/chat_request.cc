@@ -7,7 +7,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "server/openai_request.h"
+#include "server/generation_fields.h"
 
 namespace kvkeep {
 namespace {

@@ -8,10 +8,10 @@
 #include "chat/utf8.h"
 #include "server/answer.h"
 #include "server/endpoints.h"
+#include "server/generation_fields.h"
 #include "server/openai_reply.h"
-#include "server/openai_request.h"
+#include "server/request_prompts.h"
 #include "server/text_prompts.h"
-#include "server/word_memos.h"
 
 namespace kvkeep {
 namespace {

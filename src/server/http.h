@@ -76,7 +76,7 @@ struct Route {
   };
 
   std::string method;  // A GET route answers HEAD too.
-  std::string path;
+  std::string path;    // One that ends in `*` takes every path that begins with the rest.
   Thread thread = Thread::kWorker;
   std::function<void(const HttpRequest&, const Responder&)> handler;
 };

@@ -21,6 +21,11 @@ constexpr std::chrono::seconds kLinger{5};
 
 namespace {
 
+bool TakesPath(const Route& route, std::string_view path) {
+  const std::string_view own = route.path;
+  return own.ends_with('*') ? path.starts_with(own.substr(0, own.size() - 1)) : path == own;
+}
+
 // Enough of `bytes` to show whether they end in an empty line.
 std::string Tail(std::string_view bytes) {
   return std::string(bytes.substr(bytes.size() - std::min<size_t>(bytes.size(), 3)));
@@ -186,7 +191,7 @@ void HttpConnection::Dispatch(HttpRequest request) {
   const std::string method = framing_.head_only ? "GET" : request.method;
   std::string allowed;
   for (const Route& route : context_.service.routes) {
-    if (route.path != request.path) continue;
+    if (!TakesPath(route, request.path)) continue;
     if (route.method == method) return RunHandler(route, std::move(request));
     allowed += (allowed.empty() ? "" : ", ") + route.method;
   }

@@ -11,10 +11,10 @@
 #include "server/cache_warm.h"
 #include "server/chat_request.h"
 #include "server/endpoints.h"
-#include "server/openai_reply.h"
-#include "server/openai_request.h"
+#include "server/generation_fields.h"
+#include "server/request_prompts.h"
 #include "server/request_record.h"
-#include "server/word_memos.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "server/metric_families.h"
-#include "server/openai_reply.h"
 #include "server/request_metrics.h"
 #include "server/response_cache.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {
@@ -60,11 +60,20 @@ std::vector<ClientMetric> ByMissReason(const EngineStats& stats) {
   return series;
 }
 
+// As --kv-cache-dtype would name it.
+std::string CacheDtype(const Layout& layout) {
+  const KvFormat first = layout.layers().front().shape.format;
+  for (const LayerPlacement& layer : layout.layers()) {
+    if (layer.shape.format != first) return "fit";
+  }
+  return first.quantised() ? KvFormatName(first) : "auto";
+}
+
 std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& engine) {
   const int64_t block_bytes = engine.layout().RowBytes();
   const MetricLabels config = {
       {"block_size", fmt::to_string(engine.layout().block_tokens())},
-      {"cache_dtype", "auto"},
+      {"cache_dtype", CacheDtype(engine.layout())},
       {"enable_prefix_caching", engine.options().enable_prefix_caching ? "True" : "False"},
       {"kv_cache_memory_bytes", fmt::to_string(stats.capacity_bytes)},
       {"num_gpu_blocks", fmt::to_string(stats.capacity_bytes / block_bytes)}};

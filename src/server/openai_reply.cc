@@ -4,16 +4,13 @@
 
 #include <ctime>
 #include <nlohmann/json.hpp>
-#include <random>
 #include <utility>
 
 #include "server/bound_fields.h"
-#include "server/request_record.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {
-
-Json NullIfEmpty(std::string_view text) { return text.empty() ? Json() : Json(text); }
 
 Json Usage(std::span<const ReplyPart> choices) {
   int64_t prompt = 0;
@@ -30,11 +27,6 @@ Json Usage(std::span<const ReplyPart> choices) {
                 {"prompt_tokens_details", {{"cached_tokens", cached}}}};
   AddDroppedTokens(choices, usage);
   return usage;
-}
-
-std::string_view ErrorType(int status) {
-  if (status == 429) return "rate_limit_error";
-  return status < 500 ? "invalid_request_error" : "server_error";
 }
 
 std::string DataEvent(std::string_view data) { return fmt::format("data: {}\n\n", data); }
@@ -115,64 +107,7 @@ class ChoicesFormat final : public ReplyFormat {
 
 }  // namespace
 
-HttpResponse JsonResponse(const Json& body) {
-  return {.content_type = "application/json", .body = ToText(body)};
-}
-
-HttpResponse ErrorResponse(int status, std::string_view message, std::string_view param,
-                           std::string_view code) {
-  HttpResponse response = JsonResponse({{"error",
-                                         {{"message", message},
-                                          {"type", ErrorType(status)},
-                                          {"param", NullIfEmpty(param)},
-                                          {"code", NullIfEmpty(code)}}}});
-  response.status = status;
-  if (status == 429 || status == 503) response.headers.emplace_back("Retry-After", "1");
-  return response;
-}
-
-HttpResponse ErrorResponse(const Error& error) {
-  const auto as = [&](int status, std::string_view code = {}) {
-    return ErrorResponse(status, error.message, error.field, code);
-  };
-  switch (error.code) {
-    case ErrorCode::kInvalidArgument:
-      return as(400);
-    case ErrorCode::kContextLengthExceeded:
-      return as(400, "context_length_exceeded");
-    case ErrorCode::kUnsupported:
-      return as(400, "unsupported_parameter");
-    case ErrorCode::kOverloaded:
-      return as(429);
-    case ErrorCode::kUnavailable:
-      return as(503);
-    case ErrorCode::kIo:
-    case ErrorCode::kInternal:
-      break;
-  }
-  return as(500);
-}
-
 double FiniteLogprob(float logprob) { return logprob > -9999 ? logprob : -9999; }
-
-HttpResponse FailureResponse(const Outcome& outcome) {
-  const std::string_view code = NameOf(outcome.reason);
-  switch (outcome.reason) {
-    case FinishReason::kQueueFull:
-      return ErrorResponse(429, "The server is overloaded: its queue is full.", {}, code);
-    case FinishReason::kQueueTimeout:
-      return ErrorResponse(429, "The server is overloaded: the request waited too long.", {}, code);
-    case FinishReason::kFailed:
-      return ErrorResponse(500, "The model failed: " + outcome.error);
-    default:
-      return ErrorResponse(503, "The server is stopping.");
-  }
-}
-
-std::string RandomId(std::string_view prefix) {
-  thread_local std::random_device device;
-  return fmt::format("{}{:08x}{:08x}{:08x}{:08x}", prefix, device(), device(), device(), device());
-}
 
 MakeReplyFormat OpenAiFormat(const ReplyShape& shape) {
   return [shape](const ServedModel& model, const GenerationRequest& request) {

@@ -1,29 +1,15 @@
-// What OpenAI's replies have in common: errors, usage, and the envelope around choices.
+// What OpenAI's replies have in common: usage, and the envelope around choices.
 #pragma once
 
 #include <cstdint>
 #include <span>
-#include <string>
 #include <string_view>
 
 #include "chat/reply_builder.h"
 #include "json/json.h"
-#include "kvkeep/result.h"
-#include "server/http.h"
 #include "server/reply_format.h"
 
 namespace kvkeep {
-
-HttpResponse JsonResponse(const Json& body);
-
-// An empty `param` or `code` is sent as null.
-HttpResponse ErrorResponse(int status, std::string_view message, std::string_view param = {},
-                           std::string_view code = {});
-HttpResponse ErrorResponse(const Error& error);
-// For a request that was not completed.
-HttpResponse FailureResponse(const Outcome& outcome);
-
-std::string RandomId(std::string_view prefix);
 
 // JSON has no infinity, so an impossible token gets -9999, as it does from OpenAI.
 double FiniteLogprob(float logprob);

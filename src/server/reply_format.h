@@ -36,4 +36,9 @@ class ReplyFormat {
 using MakeReplyFormat =
     std::function<std::unique_ptr<ReplyFormat>(const ServedModel&, const GenerationRequest&)>;
 
+// The ErrorResponse for a request that was not completed.
+HttpResponse FailureResponse(const Outcome& outcome);
+
+std::string RandomId(std::string_view prefix);
+
 }  // namespace kvkeep

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <utility>
 
-#include "server/openai_reply.h"
 #include "server/request_log.h"
 #include "server/request_metrics.h"
 

@@ -1,15 +1,19 @@
 #include "server/request_prompts.h"
 
+#include <chrono>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <utility>
 
 #include "server/anthropic_request.h"
-#include "server/chat_prompt.h"
+#include "server/bound_fields.h"
 #include "server/chat_request.h"
-#include "server/openai_request.h"
+#include "server/gated_fields.h"
+#include "server/generation_fields.h"
+#include "server/openai_chat.h"
 #include "server/text_prompts.h"
+#include "server/word_memos.h"
 
 namespace kvkeep {
 namespace {
@@ -48,6 +52,17 @@ Status AddEitherChat(const Field& body, const PromptBuilder& prompts, Generation
 }
 
 }  // namespace
+
+PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, const Field& body) {
+  PromptBuilder prompts = model.prompts;
+  if (const auto bound = ReadContextBound(body)) {
+    prompts.set_max_model_len(model.engine.max_model_len(*bound));
+  }
+  if (model.word_memos == nullptr) return prompts;
+  return prompts.WithMemo(
+      model.word_memos->Get({tenant, ReadCacheSalt(body), model.engine.ErasureEpoch(tenant)},
+                            std::chrono::steady_clock::now()));
+}
 
 Result<GenerationRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts) {
   const bool chat = body["messages"].present();

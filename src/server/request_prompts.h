@@ -1,14 +1,21 @@
-// Reads a body that may be a completion, or a chat of OpenAI's or Anthropic's, for those who want
-// its prompts and no reply.
+// From a request's body to its prompts, whichever API it is of.
 #pragma once
+
+#include <string>
 
 #include "chat/prompt_builder.h"
 #include "json/field.h"
 #include "server/generation_request.h"
+#include "server/served_model.h"
 
 namespace kvkeep {
 
-// The prompts are the ones that the body's own route would compute.
+// The model's prompt builder, with the memo of the tenant and of the body's `cache_salt`, and
+// the context that the body's bound allows.
+PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, const Field& body);
+
+// For those who want the prompts and no reply. The body may be a completion, or a chat of OpenAI's
+// or Anthropic's, and the prompts are the ones that its own route would compute.
 Result<GenerationRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts);
 
 // The same, but it refuses a batch.

@@ -1,8 +1,5 @@
 #include "server/routes.h"
 
-#include <fmt/format.h>
-
-#include <ctime>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -10,8 +7,9 @@
 #include "server/anthropic_reply.h"
 #include "server/endpoints.h"
 #include "server/metrics.h"
-#include "server/openai_reply.h"
+#include "server/models.h"
 #include "server/page/page_routes.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {
@@ -25,9 +23,7 @@ Status Serve(Endpoint endpoint, const ServedModel& model, const Call& call) {
   const std::string name = body["model"].String(4096).value_or("");
   if (!body.status()) return body.status();
   if (name.empty() || name == model.name) return endpoint(model, call, body);
-  call.responder.Send(ErrorResponse(
-      404, fmt::format("The model '{}' does not exist. This server has '{}'.", name, model.name),
-      "model", "model_not_found"));
+  call.responder.Send(ModelNotFoundResponse(model, name));
   return {};
 }
 
@@ -57,15 +53,6 @@ Route Get(std::string path, std::function<HttpResponse()> answer) {
           }};
 }
 
-HttpResponse ModelList(const ServedModel& model) {
-  const Json entry = {{"id", model.name},
-                      {"object", "model"},
-                      {"created", std::time(nullptr)},
-                      {"owned_by", "kvkeep"},
-                      {"max_model_len", model.engine.max_model_len()}};
-  return JsonResponse({{"object", "list"}, {"data", Json::array({entry})}});
-}
-
 }  // namespace
 
 HttpService MakeService(const ServedModel& model) {
@@ -84,17 +71,13 @@ HttpService MakeService(const ServedModel& model) {
               GuardedRoute("POST", "/reset_prefix_cache", Route::Thread::kWorker, model.tenants,
                            Access::kAdmin,
                            std::bind_front(ServeResetPrefixCache, std::cref(model))),
-              GuardedRoute("GET", "/v1/models", Route::Thread::kIo, model.tenants, Access::kTenant,
-                           [list = ModelList(model)](const Call& call) {
-                             call.responder.Send(list);
-                             return Status();
-                           }),
               Get("/health", [&] { return HealthResponse(model); }),
               Get("/metrics", [&] { return MetricsResponse(model); }),
           },
       .format_error = [](int status,
                          std::string_view message) { return ErrorResponse(status, message); },
   };
+  for (Route& route : ModelRoutes(model)) service.routes.push_back(std::move(route));
   for (Route& route : PageRoutes()) service.routes.push_back(std::move(route));
   return service;
 }

@@ -2,7 +2,8 @@
 
 #include <vector>
 
-#include "server/openai_request.h"
+#include "server/generation_fields.h"
+#include "server/unsupported_parameters.h"
 
 namespace kvkeep {
 namespace {

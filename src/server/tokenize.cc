@@ -1,11 +1,12 @@
 // POST /tokenize, as in vLLM.
 #include <nlohmann/json.hpp>
 
-#include "server/chat_prompt.h"
 #include "server/endpoints.h"
-#include "server/openai_reply.h"
-#include "server/openai_request.h"
-#include "server/word_memos.h"
+#include "server/generation_fields.h"
+#include "server/openai_chat.h"
+#include "server/request_prompts.h"
+#include "server/responses.h"
+#include "server/unsupported_parameters.h"
 
 namespace kvkeep {
 namespace {

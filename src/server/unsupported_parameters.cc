@@ -1,13 +1,11 @@
-// The parameters of other servers that kvkeep does not honour. Ignoring one would give the client
-// a different answer from the one that it asked for, with no sign of that.
+#include "server/unsupported_parameters.h"
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <string_view>
 #include <vector>
-
-#include "server/openai_request.h"
 
 namespace kvkeep {
 namespace {

@@ -3,9 +3,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "server/bound_fields.h"
-#include "server/openai_request.h"
-
 namespace kvkeep {
 namespace {
 
@@ -40,17 +37,6 @@ void WordMemos::Erase(const std::string& tenant) {
 void WordMemos::Clear() {
   const std::scoped_lock lock(mutex_);
   entries_.clear();
-}
-
-PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, const Field& body) {
-  PromptBuilder prompts = model.prompts;
-  if (const auto bound = ReadContextBound(body)) {
-    prompts.set_max_model_len(model.engine.max_model_len(*bound));
-  }
-  if (model.word_memos == nullptr) return prompts;
-  return prompts.WithMemo(
-      model.word_memos->Get({tenant, ReadCacheSalt(body), model.engine.ErasureEpoch(tenant)},
-                            std::chrono::steady_clock::now()));
 }
 
 }  // namespace kvkeep

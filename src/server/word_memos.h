@@ -9,10 +9,7 @@
 #include <string>
 
 #include "base/instant.h"
-#include "chat/prompt_builder.h"
-#include "json/field.h"
 #include "llama/word_tokenizer.h"
-#include "server/served_model.h"
 
 namespace kvkeep {
 
@@ -46,9 +43,5 @@ class WordMemos {
   std::mutex mutex_;
   std::list<Entry> entries_;  // The most recently used first.
 };
-
-// The model's prompt builder, with the memo of the tenant and of the body's `cache_salt`, and
-// the context that the body's bound allows.
-PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, const Field& body);
 
 }  // namespace kvkeep

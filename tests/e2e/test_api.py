@@ -2,6 +2,7 @@
 
 import json
 import math
+from urllib.parse import quote
 
 import openai
 import pytest
@@ -23,6 +24,19 @@ def text_of(reply):
 def sample(server, **parameters):
     body = {"prompt": "Once", "max_tokens": 48, "ignore_eos": True} | parameters
     return text_of(server.post(COMPLETIONS, **body))
+
+
+@pytest.mark.parametrize("name", ["test", "owner/näme 2:Q4_K_M", "/models/a.gguf"])
+def test_the_served_model_is_retrieved_by_its_id_and_no_other(serve, name):
+    server = serve("--served-model-name", name)
+    models = server.client().models
+    assert models.retrieve(name) == models.list().data[0]
+    for safe in ("/", ""):
+        assert server.get(f"/v1/models/{quote(name, safe=safe)}")[1]["id"] == name
+    for other in (quote(name) + "x", quote(name[:-1]), "", "%", "%ff", "%-1"):
+        status, reply = server.get(f"/v1/models/{other}")
+        assert (status, reply["error"]["code"]) == (404, "model_not_found")
+    assert server.call("DELETE", f"/v1/models/{quote(name)}").result()[0] == 405
 
 
 def test_the_official_client_accepts_every_reply(server):

@@ -31,6 +31,11 @@ def test_histograms_and_counters_follow_the_requests(serve):
     assert 'num_gpu_blocks="128"' in page
 
 
+@pytest.mark.parametrize(("dtype", "label"), [("f16", "auto"), ("int8/fp8", "int8/fp8")])
+def test_the_config_metric_names_the_kv_format(serve, dtype, label):
+    assert f'cache_dtype="{label}"' in serve("--kv-cache-dtype", dtype).get("/metrics")[1]
+
+
 def test_a_tenants_name_stays_text_in_a_label(serve, tmp_path):
     tenants = [{"name": 'a"} 1\nforged{x="', "api_key": "key"}]
     (tmp_path / "t.json").write_text(json.dumps({"tenants": tenants}))

@@ -150,7 +150,9 @@ def test_fit_meets_its_bound_and_survives_a_damaged_record(serve):
     flags = ("--kv-cache-dtype", "fit", "--kv-max-kl", int4 / 3)
 
     def start():
-        log = serve(*flags, model=model).log()
+        server = serve(*flags, model=model)
+        assert 'cache_dtype="fit"' in server.get("/metrics")[1]
+        log = server.log()
         assert 0 < measured_kl(log) <= int4 / 3
         return "Fitting" in log, re.search(r"KV fit .*", log)[0]
 

@@ -49,10 +49,11 @@ def test_every_route_but_health_and_metrics_needs_a_key(serve):
     for caller in (server, server.as_caller("key-mai"), server.as_caller("KEY-MAIN")):
         for path in (COMPLETIONS, CHAT, "/tokenize", "/reset_prefix_cache"):
             assert caller.refusal(path, {}, 401)["code"] == "invalid_api_key"
-        assert caller.get("/v1/models")[0] == 401
+        assert caller.get("/v1/models")[0] == caller.get("/v1/models/test")[0] == 401
         assert caller.call("DELETE", "/v1/cache").result()[0] == 401
         assert caller.get("/health")[0] == caller.get("/metrics")[0] == 200
     assert server.as_caller("key-main").client().models.list().data[0].id == "test"
+    assert server.as_caller("key-main").client().models.retrieve("test").id == "test"
     assert server.as_caller("key-main").post("/reset_prefix_cache") == {"success": True}
     assert "key-main" not in server.log()
 

@@ -15,8 +15,6 @@
 namespace kvkeep {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
 constexpr size_t kMaxEnumValues = 2048;
 
 const Json kAnyValue = true;

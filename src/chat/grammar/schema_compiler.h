@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <deque>
 #include <map>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,13 +11,12 @@
 #include "chat/grammar/gbnf.h"
 #include "chat/grammar/schema_node.h"
 #include "chat/grammar/shape.h"
+#include "json/json.h"
 
 namespace kvkeep {
 
 class SchemaCompiler {
  public:
-  using Json = nlohmann::ordered_json;
-
   // A root with no `type` counts as an object if `root_is_object`.
   SchemaCompiler(const Json& root, const std::string& path, bool root_is_object, Gbnf& gbnf,
                  WorkBudget& budget);

@@ -17,7 +17,7 @@ constexpr int64_t kMaxSchemaValues = 32768;
 constexpr int64_t kMaxSchemaTextBytes = 1 << 20;
 constexpr size_t kMaxRulesBytes = 1 << 20;
 
-void Measure(const nlohmann::ordered_json& value, int64_t& values, int64_t& text_bytes) {
+void Measure(const Json& value, int64_t& values, int64_t& text_bytes) {
   if (++values > kMaxSchemaValues) return;
   if (value.is_string()) text_bytes += std::ssize(value.get_ref<const std::string&>());
   if (!value.is_structured()) return;
@@ -81,7 +81,7 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
 // Outside the limits, since it is what schemas beyond them fall back on.
 const std::string& SchemaGrammar::AnyObject() {
   if (!any_object_.empty()) return any_object_;
-  const nlohmann::ordered_json anything = true;
+  const Json anything = true;
   Gbnf gbnf("any");
   SchemaCompiler compiler(anything, "", /*root_is_object=*/true, gbnf, budget_);
   while (compiler.WriteNext()) continue;

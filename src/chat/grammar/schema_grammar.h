@@ -4,17 +4,17 @@
 #pragma once
 
 #include <cstdint>
-#include <nlohmann/json_fwd.hpp>
 #include <string>
 
 #include "chat/grammar/automaton.h"
+#include "json/json.h"
 #include "kvkeep/result.h"
 
 namespace kvkeep {
 
 struct JsonSchema {
-  const nlohmann::ordered_json* schema = nullptr;  // Null for any object.
-  std::string path;                                // What errors call it.
+  const Json* schema = nullptr;  // Null for any object.
+  std::string path;              // What errors call it.
   // Refuse what cannot be enforced, rather than pass over it.
   bool strict = false;
 };

@@ -33,20 +33,20 @@ std::string SchemaNode::PathOf(std::string_view keyword) const {
 
 bool SchemaNode::Has(std::string_view keyword) const { return schema_.contains(keyword); }
 
-const SchemaNode::Json* SchemaNode::Read(std::string_view keyword) {
+const Json* SchemaNode::Read(std::string_view keyword) {
   read_.insert(keyword);
   const auto found = schema_.find(keyword);
   return found == schema_.end() ? nullptr : &*found;
 }
 
-const SchemaNode::Json* SchemaNode::ReadObject(std::string_view keyword) {
+const Json* SchemaNode::ReadObject(std::string_view keyword) {
   const Json* value = Read(keyword);
   if (value == nullptr || value->is_object()) return value;
   Refuse(keyword, "must be a JSON object", ErrorCode::kInvalidArgument);
   return nullptr;
 }
 
-const SchemaNode::Json* SchemaNode::ReadArray(std::string_view keyword) {
+const Json* SchemaNode::ReadArray(std::string_view keyword) {
   const Json* value = Read(keyword);
   if (value == nullptr || value->is_array()) return value;
   Refuse(keyword, "must be an array", ErrorCode::kInvalidArgument);

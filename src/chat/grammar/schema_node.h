@@ -3,21 +3,19 @@
 #pragma once
 
 #include <cstdint>
-#include <nlohmann/json_fwd.hpp>
 #include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "json/json.h"
 #include "kvkeep/result.h"
 
 namespace kvkeep {
 
 class SchemaNode {
  public:
-  using Json = nlohmann::ordered_json;
-
   // The first thing that cannot be enforced is left in `verdict`, and then passed over.
   SchemaNode(const Json& schema, std::string path, Status& verdict)
       : schema_(schema), path_(std::move(path)), verdict_(verdict) {}

@@ -25,8 +25,8 @@ std::vector<NamedTokens> TokensByCapacity(const ReplayReport& replay) {
   return rows;
 }
 
-std::vector<plan::TitledTable> FurtherTables(const ReplayReport& replay) {
-  std::vector<plan::TitledTable> tables;
+std::vector<report::TitledTable> FurtherTables(const ReplayReport& replay) {
+  std::vector<report::TitledTable> tables;
   if (replay.study) tables = TablesOf(*replay.study, replay.prices);
   if (replay.prices) {
     tables.insert(tables.begin(), {"Cost", BillTable(TokensByCapacity(replay), *replay.prices)});
@@ -52,7 +52,7 @@ std::string ReplayReport::JsonText() const {
     }
   }
   if (study) json["simulation"] = ToJson(*study, prices);
-  return json.dump(2) + '\n';
+  return ToIndentedText(json);
 }
 
 std::string ReplayReport::Html(std::string_view title) const {

@@ -104,16 +104,15 @@ Json ScenarioJson(const Scenario& scenario, const std::optional<Prices>& prices)
           {"hit_rate", HitRate(run.tokens)},
           {"preemptions", run.preemptions},
           {"refused_requests", run.refused},
-          {"smallest_kv_cache_bytes",
-           scenario.smallest_pool_bytes ? Json(*scenario.smallest_pool_bytes) : Json()},
+          {"smallest_kv_cache_bytes", OrNull(scenario.smallest_pool_bytes)},
           {"cost", prices ? ToJson(BillFor(run.tokens, *prices)) : Json()}};
 }
 
 }  // namespace
 
-std::vector<plan::TitledTable> TablesOf(const Study& study, const std::optional<Prices>& prices) {
-  std::vector<plan::TitledTable> tables = {{"Simulated deployment", DeploymentTable(study)},
-                                           {"Simulated serving", WaitTable(study)}};
+std::vector<report::TitledTable> TablesOf(const Study& study, const std::optional<Prices>& prices) {
+  std::vector<report::TitledTable> tables = {{"Simulated deployment", DeploymentTable(study)},
+                                             {"Simulated serving", WaitTable(study)}};
   if (!prices) return tables;
   std::vector<NamedTokens> rows;
   rows.reserve(study.scenarios.size());

@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "json/json.h"
-#include "plan/plan_tables.h"
 #include "replay/prices.h"
 #include "replay/simulation/study.h"
+#include "report/table.h"
 
 namespace kvkeep::sim {
 
-std::vector<plan::TitledTable> TablesOf(const Study& study, const std::optional<Prices>& prices);
+std::vector<report::TitledTable> TablesOf(const Study& study, const std::optional<Prices>& prices);
 
 Json ToJson(const Study& study, const std::optional<Prices>& prices);
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "server/gate/upstream.h"
-#include "server/openai_reply.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {

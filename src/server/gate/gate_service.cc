@@ -6,7 +6,7 @@
 #include "server/access.h"
 #include "server/gate/rewrite.h"
 #include "server/metric_families.h"
-#include "server/openai_reply.h"
+#include "server/responses.h"
 
 namespace kvkeep {
 namespace {

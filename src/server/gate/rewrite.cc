@@ -3,17 +3,14 @@
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
-#include <optional>
 #include <vector>
 
 #include "base/trim.h"
 #include "json/field.h"
-#include "server/priority.h"
+#include "server/gated_fields.h"
 
 namespace kvkeep {
 namespace {
-
-constexpr size_t kMaxSaltBytes = 1024;
 
 // In valid JSON, the place of the quote that closes the string which opens at `open`.
 size_t StringEnd(std::string_view text, size_t open) {
@@ -60,8 +57,7 @@ Result<Rewritten> Rewrite(std::string_view body, std::string_view tenant, const 
   const Field root(*document);
   Rewritten rewritten{.body = "{", .priority = ReadPriority(root.Required())};
   const bool is_flex = root["service_tier"].String() == "flex";
-  const std::optional<std::string> own_salt = root["cache_salt"].String(kMaxSaltBytes);
-  if (own_salt == "") root["cache_salt"].Reject("must not be empty");
+  const std::string own_salt = ReadCacheSalt(root);
   if (const Status valid = root.status(); !valid) return Fail(valid.error());
 
   for (const std::string_view member : Members(body)) {
@@ -69,8 +65,7 @@ Result<Rewritten> Rewrite(std::string_view body, std::string_view tenant, const 
     if (name == "cache_salt" || name == "priority" || (is_flex && name == "service_tier")) continue;
     rewritten.body.append(member).push_back(',');
   }
-  rewritten.body +=
-      fmt::format(R"("cache_salt":"{}"}})", TenantSalt(key, tenant, own_salt.value_or("")));
+  rewritten.body += fmt::format(R"("cache_salt":"{}"}})", TenantSalt(key, tenant, own_salt));
   return rewritten;
 }
 

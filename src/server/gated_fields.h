@@ -1,8 +1,11 @@
-// Reads a request's place in the queue.
+// Reads the fields of a body that the gate acts on, as the server does. Errors are left in the
+// body's status.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
+#include <string>
 
 #include "json/field.h"
 
@@ -14,6 +17,14 @@ inline int32_t ReadPriority(const Field& body) {
   const auto priority =
       static_cast<int32_t>(body["priority"].Integer(INT32_MIN, INT32_MAX).value_or(0));
   return body["service_tier"].String(64) == "flex" ? std::max(priority, 1) : priority;
+}
+
+// Empty if there is none.
+inline std::string ReadCacheSalt(const Field& body) {
+  constexpr size_t kMaxSaltBytes = 1024;
+  const std::optional<std::string> salt = body["cache_salt"].String(kMaxSaltBytes);
+  if (salt == "") body["cache_salt"].Reject("must not be empty");
+  return salt.value_or("");
 }
 
 }  // namespace kvkeep

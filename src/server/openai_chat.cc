@@ -1,4 +1,4 @@
-#include "server/chat_prompt.h"
+#include "server/openai_chat.h"
 
 #include <nlohmann/json.hpp>
 #include <string>

@@ -1,4 +1,5 @@
-// Reads what OpenAI's requests have in common. Errors are left in the body's status.
+// Reads what all requests for generation have in common, Anthropic's too. Errors are left in the
+// body's status.
 #pragma once
 
 #include <cstdint>
@@ -18,15 +19,6 @@ inline constexpr int64_t kMaxTopLogprobs = 20;
 // `max_tokens` may be 0 only if its default is.
 GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_tokens,
                                         int32_t max_beams);
-
-// Empty if there is none.
-std::string ReadCacheSalt(const Field& body);
-
-// Rejects a parameter that kvkeep does not honour and whose value would change the answer.
-void RejectUnsupportedParameters(const Field& body);
-
-// The same, for those that only a chat takes.
-void RejectChatParameters(const Field& body);
 
 std::vector<std::string> ReadStopStrings(const Field& stop);
 void ReadLogitBias(const Field& field, int32_t vocabulary_size, GenerationRequest& request);

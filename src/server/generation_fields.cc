@@ -1,4 +1,4 @@
-#include "server/openai_request.h"
+#include "server/generation_fields.h"
 
 #include <fmt/format.h>
 
@@ -11,7 +11,8 @@
 
 #include "base/units.h"
 #include "server/bound_fields.h"
-#include "server/priority.h"
+#include "server/gated_fields.h"
+#include "server/unsupported_parameters.h"
 
 namespace kvkeep {
 namespace {
@@ -19,7 +20,6 @@ namespace {
 constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxLogitBiases = 1024;
-constexpr size_t kMaxSaltBytes = 1024;
 constexpr int64_t kMaxRepliesPerPrompt = 128;
 constexpr size_t kMaxDurationBytes = 32;
 constexpr std::chrono::hours kMaxRequestedRetention{24};
@@ -40,8 +40,8 @@ SamplingOptions ReadSampling(const Field& body) {
   return options;
 }
 
-std::string ReadFilledString(const Field& field, size_t max_bytes) {
-  std::optional<std::string> text = field.String(max_bytes);
+std::string ReadStopString(const Field& field) {
+  std::optional<std::string> text = field.String(kMaxStopBytes);
   if (text == "") field.Reject("must not be empty");
   return std::move(text).value_or("");
 }
@@ -121,16 +121,12 @@ GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_t
   return request;
 }
 
-std::string ReadCacheSalt(const Field& body) {
-  return ReadFilledString(body["cache_salt"], kMaxSaltBytes);
-}
-
 std::vector<std::string> ReadStopStrings(const Field& stop) {
-  if (stop.is_string()) return {ReadFilledString(stop, kMaxStopBytes)};
+  if (stop.is_string()) return {ReadStopString(stop)};
   if (stop.present() && !stop.is_array()) stop.Reject("must be a string or an array of strings");
   std::vector<std::string> strings(stop.ArraySize(kMaxStopStrings));
   for (size_t i = 0; i < strings.size(); ++i) {
-    strings[i] = ReadFilledString(stop[i].Required(), kMaxStopBytes);
+    strings[i] = ReadStopString(stop[i].Required());
   }
   return strings;
 }

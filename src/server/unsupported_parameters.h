@@ -1,0 +1,15 @@
+// The parameters of other servers that kvkeep does not honour. Ignoring one would give the client
+// a different answer from the one that it asked for, with no sign of that.
+#pragma once
+
+#include "json/field.h"
+
+namespace kvkeep {
+
+// Rejects a parameter that kvkeep does not honour and whose value would change the answer.
+void RejectUnsupportedParameters(const Field& body);
+
+// The same, for those that only a chat takes.
+void RejectChatParameters(const Field& body);
+
+}  // namespace kvkeep
