@@ -74,14 +74,14 @@ void Generation::Start(GenerationRequest request, const Call& call) {
     ids_.push_back(*id);
   }
   const std::scoped_lock lock(mutex_);
-  submitted_ = true;
-  if (is_open()) Open();
+  if (!std::exchange(submitted_, true) && is_open()) Open();
 }
 
 Request Generation::MakeRequest(GenerationRequest& request, size_t prompt, const Call& call) {
   const size_t first_choice = prompt * request.replies_per_prompt;
+  const bool is_last = prompt + 1 == request.prompts.size();
   const ReplySink sink{
-      .admitted = [self = shared_from_this()] { self->OnAdmitted(); },
+      .admitted = [self = shared_from_this(), is_last] { self->OnAdmitted(is_last); },
       .receive = [self = shared_from_this(), first_choice](
                      size_t choice,
                      ReplyPart part) { self->Receive(first_choice + choice, std::move(part)); }};
@@ -110,9 +110,13 @@ Request Generation::MakeRequest(GenerationRequest& request, size_t prompt, const
   return made;
 }
 
-void Generation::OnAdmitted() {
+// The engine's threads can take the core from Start as it submits, so tokens must not wait for it.
+void Generation::OnAdmitted(bool is_last_prompt) {
   const std::scoped_lock lock(mutex_);
-  if (!std::exchange(admitted_, true) && is_open()) Open();
+  if (is_open()) return;
+  admitted_ = true;
+  submitted_ = submitted_ || is_last_prompt;
+  if (is_open()) Open();
 }
 
 void Generation::Open() {

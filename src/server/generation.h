@@ -43,7 +43,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
  private:
   Request MakeRequest(GenerationRequest& request, size_t prompt, const Call& call);
-  void OnAdmitted();
+  void OnAdmitted(bool is_last_prompt);
   bool is_open() const { return submitted_ && admitted_; }
   void Open();
   void Receive(size_t choice, ReplyPart part);

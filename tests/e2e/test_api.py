@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from urllib.parse import quote
 
 import openai
@@ -69,6 +70,13 @@ def test_usage_comes_in_one_last_chunk_without_choices(server, path):
     assert [chunk["choices"][0]["finish_reason"] for chunk in chunks] == [None] * 7 + ["length"]
     assert {chunk["id"] for chunk in chunks} == {last["id"]}
     assert all(chunk["choices"] and "usage" not in chunk for chunk in server.stream(path, **body))
+
+
+def test_each_token_has_its_chunk_though_the_engine_shares_one_cpu_with_the_workers(serve):
+    one_cpu = {min(os.sched_getaffinity(0))}
+    server = serve(preexec_fn=lambda: os.sched_setaffinity(0, one_cpu))
+    streams = (server.stream(COMPLETIONS, prompt=[1], max_tokens=7, **GREEDY) for _ in range(50))
+    assert {len(chunks) for chunks in streams} == {8}
 
 
 def test_any_bytes_become_the_same_valid_text_streamed_or_not(server):
