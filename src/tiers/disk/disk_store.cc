@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "kvkeep/layout.h"
 #include "tiers/disk/data_files.h"
 #include "tiers/disk/volume.h"
+#include "tiers/task_queue.h"
 
 namespace kvkeep {
 namespace disk {
@@ -20,10 +22,18 @@ static_assert(kBlockAlignmentBytes == kPageBytes);
 // A read is cut into groups of about this size, each ending with the block that reaches it.
 constexpr int64_t kGroupBytes = int64_t{4} << 20;
 
-// Keeps read buffers, one for each concurrent reader, as new ones would have to be faulted in.
+// Keeps read buffers, one for each concurrent reader, as new ones would have to be faulted in. The
+// first read makes them all, so that memory does not rise whenever more reads first overlap.
 class BufferPool {
  public:
   kernels::Buffer Take(int64_t size_bytes) {
+    std::call_once(reserved_, [&] {
+      for (int i = 0; i < kReaderThreads; ++i) {
+        kernels::Buffer spare(kGroupBytes);
+        std::ranges::fill(spare.bytes().first(std::min(size_bytes, kGroupBytes)), std::byte{0});
+        Return(std::move(spare));
+      }
+    });
     kernels::Buffer buffer;
     if (const std::scoped_lock lock(mutex_); !idle_.empty()) {
       buffer = std::move(idle_.back());
@@ -40,6 +50,7 @@ class BufferPool {
   }
 
  private:
+  std::once_flag reserved_;
   std::mutex mutex_;
   std::vector<kernels::Buffer> idle_;
 };
