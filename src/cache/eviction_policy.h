@@ -2,6 +2,7 @@
 // holds or retains.
 #pragma once
 
+#include <cstddef>
 #include <memory>
 #include <optional>
 #include <span>
@@ -37,7 +38,10 @@ class EvictionPolicy {
 // Least recently released first, which takes a prefix's tail before its head.
 std::unique_ptr<EvictionPolicy> MakeLruPolicy();
 
+inline constexpr size_t kDefaultEvictedKeys = size_t{1} << 17;
+
 // Learns from the traffic how soon each kind of block is used again. It starts out much like LRU.
-std::unique_ptr<EvictionPolicy> MakeLearnedPolicy();
+// It remembers `evicted_keys` keys, or twice the pool's blocks if that is more.
+std::unique_ptr<EvictionPolicy> MakeLearnedPolicy(size_t evicted_keys = kDefaultEvictedKeys);
 
 }  // namespace kvkeep

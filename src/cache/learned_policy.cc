@@ -14,9 +14,6 @@
 namespace kvkeep {
 namespace {
 
-// How many evicted keys are all remembered. Half as many again are samples of older ones, without
-// which a loop over more blocks than this would never be seen to come round.
-constexpr size_t kMinGhosts = 1 << 17;
 constexpr size_t kGhostsPerBlock = 2;
 
 // A sliding window releases very many blocks one by one. They must not drown out whole requests.
@@ -24,6 +21,8 @@ constexpr float kLoneWeight = 1.0F / 32;
 
 class LearnedPolicy final : public EvictionPolicy {
  public:
+  explicit LearnedPolicy(size_t min_ghosts) : min_ghosts_(min_ghosts) {}
+
   void Publish(BlockId id, const BlockKey& key) override {
     const uint64_t hash = DigestHash()(key);
     uint32_t entry =
@@ -197,7 +196,7 @@ class LearnedPolicy final : public EvictionPolicy {
   }
 
   void LimitGhosts() {
-    const size_t limit = std::max(kMinGhosts, kGhostsPerBlock * entry_of_.size());
+    const size_t limit = std::max(min_ghosts_, kGhostsPerBlock * entry_of_.size());
     if (ghost_index_.size() - num_samples_ <= limit) return;
     uint32_t oldest = ghosts_.front();
     if (runs_.Thin(entries_[oldest].run)) {
@@ -223,6 +222,9 @@ class LearnedPolicy final : public EvictionPolicy {
     free_.PushBack(links_, entry);
   }
 
+  // How many evicted keys are all remembered. Half as many again are samples of older ones, without
+  // which a loop over more blocks than this would never be seen to come round.
+  const size_t min_ghosts_;
   Runs runs_;
   std::vector<Entry> entries_;
   std::vector<uint32_t> entry_of_;  // [block]
@@ -238,6 +240,8 @@ class LearnedPolicy final : public EvictionPolicy {
 
 }  // namespace
 
-std::unique_ptr<EvictionPolicy> MakeLearnedPolicy() { return std::make_unique<LearnedPolicy>(); }
+std::unique_ptr<EvictionPolicy> MakeLearnedPolicy(size_t evicted_keys) {
+  return std::make_unique<LearnedPolicy>(evicted_keys);
+}
 
 }  // namespace kvkeep

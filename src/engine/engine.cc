@@ -114,12 +114,13 @@ Result<TierBackends> EngineFactory::OpenTiers(const ModelInfo& info, const Engin
 Result<std::unique_ptr<Engine>> Engine::Create(Executor& executor, const EngineOptions& options) {
   Result<TierBackends> backends = EngineFactory::OpenTiers(executor.info(), options);
   if (!backends) return Fail(backends.error());
-  return EngineFactory::Create(executor, options, std::move(*backends));
+  return EngineFactory::Create(executor, options, std::move(*backends), HistoryLimitsFor(options));
 }
 
 Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
                                                       const EngineOptions& options,
-                                                      TierBackends backends) {
+                                                      TierBackends backends,
+                                                      const HistoryLimits& limits) {
   const ModelInfo& info = executor.info();
   EngineOptions served = options;
   served.max_num_batched_tokens = std::min(options.max_num_batched_tokens, info.max_step_tokens);
@@ -146,7 +147,7 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
     return executor.AdoptKvConstants(constants);
   });
   return std::unique_ptr<Engine>(new Engine(std::make_unique<Engine::Loop>(
-      executor, served, max_model_len, std::move(*arena), std::move(backends))));
+      executor, served, max_model_len, std::move(*arena), std::move(backends), limits)));
 }
 
 void EngineFactory::CheckInvariants(const Engine& engine) {

@@ -10,7 +10,6 @@
 namespace kvkeep {
 namespace {
 
-constexpr int64_t kHistoryBytes = int64_t{32} << 20;
 constexpr size_t kMaxQuestions = 256;
 // In the order of MissReason.
 constexpr std::array<std::string_view, 6> kReasonNames = {
@@ -20,13 +19,13 @@ constexpr std::array<std::string_view, 6> kReasonNames = {
 
 std::string_view NameOf(MissReason reason) { return kReasonNames.at(static_cast<size_t>(reason)); }
 
-Explainer::Explainer(const EngineOptions& options, const Layout& layout, Tiering& tiering,
-                     SequenceMaker make_sequence)
+Explainer::Explainer(const EngineOptions& options, const Layout& layout, int64_t history_bytes,
+                     Tiering& tiering, SequenceMaker make_sequence)
     : enable_prefix_caching_(options.enable_prefix_caching),
       block_tokens_(layout.block_tokens()),
       tiering_(tiering),
       make_sequence_(std::move(make_sequence)),
-      history_(block_tokens_, kHistoryBytes, options.cache_ttl) {
+      history_(block_tokens_, history_bytes, options.cache_ttl) {
   for (size_t i = 0; i < kReasonNames.size(); ++i) missed_tokens_[static_cast<MissReason>(i)] = 0;
 }
 

@@ -23,8 +23,8 @@ class Explainer {
   using SequenceMaker = std::function<Sequence(Request&, const Lookup&)>;
 
   // It borrows the tiers.
-  Explainer(const EngineOptions& options, const Layout& layout, Tiering& tiering,
-            SequenceMaker make_sequence);
+  Explainer(const EngineOptions& options, const Layout& layout, int64_t history_bytes,
+            Tiering& tiering, SequenceMaker make_sequence);
 
   // From any thread. It does not wait.
   Status Ask(Request request, Callback done);

@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "engine/history_limits.h"
 #include "kvkeep/engine.h"
 #include "tiers/backends.h"
 
@@ -15,7 +16,8 @@ struct EngineFactory {
   // Engine::Create, with tiers that the caller has made. Of `options.tiers`, only the timeout
   // counts.
   static Result<std::unique_ptr<Engine>> Create(Executor& executor, const EngineOptions& options,
-                                                TierBackends backends);
+                                                TierBackends backends,
+                                                const HistoryLimits& limits = {});
 
   // Between steps.
   static void CheckInvariants(const Engine& engine);

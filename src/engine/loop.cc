@@ -29,7 +29,7 @@ std::vector<uint64_t> BlockIdsOf(const Sequence& sequence, const Layout& layout)
 }  // namespace
 
 Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max_model_len,
-                   PageArena arena, TierBackends backends)
+                   PageArena arena, TierBackends backends, const HistoryLimits& limits)
     : executor_(executor),
       options_(options),
       vocab_size_(executor.info().vocab_size),
@@ -38,15 +38,17 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max
       mailbox_(kMaxSurplusArrivals + options.admission.max_waiting_requests),
       pages_(std::move(arena)),
       cache_(executor.info().layout, options.kv_cache_bytes, pages_,
-             options.eviction_policy == EvictionPolicyKind::kLru ? MakeLruPolicy()
-                                                                 : MakeLearnedPolicy()),
+             options.eviction_policy == EvictionPolicyKind::kLru
+                 ? MakeLruPolicy()
+                 : MakeLearnedPolicy(limits.evicted_keys)),
       tiering_(executor.info(), options, std::move(backends), cache_, pages_,
                {.wake = [this] { mailbox_.Wake(); },
                 .on_retire =
                     [this](const std::shared_ptr<const Owner>& owner) {
                       mailbox_.Post([this, owner] { Retire(*owner); });
                     }}),
-      explainer_(options, cache_.layout(), tiering_, std::bind_front(&Loop::MakeSequence, this)),
+      explainer_(options, cache_.layout(), limits.prompt_bytes, tiering_,
+                 std::bind_front(&Loop::MakeSequence, this)),
       scheduler_(cache_, {.max_running = options.max_num_seqs,
                           .step_tokens = options.max_num_batched_tokens,
                           .admission = options.admission,

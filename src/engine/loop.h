@@ -13,6 +13,7 @@
 #include "engine/bound_rules.h"
 #include "engine/client.h"
 #include "engine/explainer.h"
+#include "engine/history_limits.h"
 #include "engine/mailbox.h"
 #include "engine/step_views.h"
 #include "engine/tiering/tiering.h"
@@ -26,7 +27,7 @@ class Engine::Loop {
  public:
   // `options` are within the executor's limits, and `max_model_len` tokens fit the arena.
   Loop(Executor& executor, const EngineOptions& options, int32_t max_model_len, PageArena arena,
-       TierBackends backends);
+       TierBackends backends, const HistoryLimits& limits);
   ~Loop();
 
   // These are safe from any thread.
