@@ -8,6 +8,7 @@ from pathlib import Path
 
 import bounded
 import kv_quality
+import overheads
 import prefixes
 import pressure
 import serving
@@ -24,6 +25,7 @@ SCENARIOS = {
         serving.shared,
         serving.waste,
         serving.memory,
+        overheads.overheads,
         prefixes.warm,
         prefixes.prepare,
         tiering.disk,

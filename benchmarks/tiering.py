@@ -21,7 +21,7 @@ WARM_ROUNDS = 5
 READ_BYTES = 4 * MIB
 
 
-def _disk_flags(setting: Setting, name: str) -> list[object]:
+def disk_flags(setting: Setting, name: str) -> list[object]:
     key_file = setting.scratch / "key"
     if not key_file.exists():
         key_file.write_text(secrets.token_hex(32))
@@ -29,7 +29,7 @@ def _disk_flags(setting: Setting, name: str) -> list[object]:
     return ["--cache-key-file", key_file, "--disk-cache", folder, "--disk-cache-size", "2GiB"]
 
 
-def _settle(server: Server) -> None:
+def settle(server: Server) -> None:
     """Waits for writes, and for compute threads to stop spinning."""
     time.sleep(0.3)
     wait_until(lambda: server.metrics()("kvkeep_tier_pending_blocks") == 0)
@@ -67,15 +67,15 @@ def disk(setting: Setting) -> None:
     """One client and a working set ten times the pool, with and without a disk tier, in turns."""
     with (
         setting.kvkeep(POOL_TOKENS) as plain,
-        setting.kvkeep(POOL_TOKENS, *_disk_flags(setting, "disk")) as tiered,
+        setting.kvkeep(POOL_TOKENS, *disk_flags(setting, "disk")) as tiered,
     ):
         cold: dict[Server, list[float]] = {plain: [], tiered: []}
         for document in range(DOCUMENTS):
             for server in [plain, tiered] if document % 2 else [tiered, plain]:
                 cold[server].append(_ask(server, document, "first"))
-                _settle(server)
+                settle(server)
         warm = {plain: [_ask(plain, document, "again") for document in range(DOCUMENTS)]}
-        _settle(plain)
+        settle(plain)
         questions = range(WARM_ROUNDS * DOCUMENTS)
         warm[tiered] = [_ask(tiered, i % DOCUMENTS, f"question {i}") for i in questions]
         metric = tiered.metrics()
@@ -115,7 +115,7 @@ def _revisit(server: Server) -> list[object]:
 def cliff(setting: Setting) -> None:
     """Twelve 1,024-token documents are revisited, four at a time, in a pool of 5,120 tokens."""
     servers = {
-        "kvkeep, disk": setting.kvkeep(5120, *_disk_flags(setting, "cliff")),
+        "kvkeep, disk": setting.kvkeep(5120, *disk_flags(setting, "cliff")),
         "kvkeep, RAM": setting.kvkeep(5120, "--ram-cache", "1GiB"),
     } | {label: setting.peer(label) for label in setting.peers}
     rows = []
@@ -126,7 +126,7 @@ def cliff(setting: Setting) -> None:
 
 
 @contextlib.contextmanager
-def _valkey() -> Iterator[str]:
+def valkey() -> Iterator[str]:
     port = str(free_port())
     command = ["valkey-server", "--bind", HOST, "--port", port, "--save", ""]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
@@ -149,8 +149,8 @@ def restart(setting: Setting) -> None:
             rows.append([label, reply.cached, 1000 * reply.ttft])
             return str(re.findall(r"fingerprint: (\w+)", server.log())[0])
 
-    with _valkey() as url:
-        on_disk = _disk_flags(setting, "restart")
+    with valkey() as url:
+        on_disk = disk_flags(setting, "restart")
         remote = [*on_disk[:2], "--remote-cache", url]
         adopt = ["--numerics-id", first_request("Cold", *on_disk, *remote)]
         first_request("After a restart", *on_disk)
