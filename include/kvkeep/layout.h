@@ -55,6 +55,9 @@ class Layout {
   const std::vector<LayerPlacement>& layers() const { return layers_; }
   const std::vector<LayerGroup>& groups() const { return groups_; }
 
+  // Whether any layer stores its keys or values in fewer than 16 bits.
+  bool quantised() const;
+
   int32_t BlocksFor(int32_t tokens) const;
 
   // The size of block `index` of a sequence, in one group.

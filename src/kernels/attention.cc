@@ -59,7 +59,7 @@ class TaskRunner {
         MakePartials(head, segment, {first, end}, partials);
         first = end;
       }
-      if (!task_.partials) MergePartials(segment, partials);
+      if (!task_.partials) MergeSegment(segment, partials);
     }
     if (!task_.partials) WriteOutputs();
   }
@@ -67,7 +67,7 @@ class TaskRunner {
   void Merge() {
     StartMerging();
     for (int32_t i = 0; i < task_.segments; ++i) {
-      MergePartials(task_.first_segment + i, task_.partials + i * task_.segment_stride);
+      MergeSegment(task_.first_segment + i, task_.partials + i * task_.segment_stride);
     }
     WriteOutputs();
   }
@@ -147,21 +147,33 @@ class TaskRunner {
       float* tile_partials = partials + first * partial_floats_;
       segment.Score<kRows>(scratch_.queries + query, scratch_.mean_terms + query, range,
                            scratch_.scores);
-      for (int64_t row = 0; row < kRows; ++row) {
-        NormalizerOf(tile_partials + row * partial_floats_, padded_dim_) =
-            Weigh(segment, index, first + row, range, scratch_.scores + row * kScoreStride);
-      }
+      Weigh(segment, index, {first, first + kRows}, range, tile_partials);
       segment.SumValues<kRows>(scratch_.scores, range, tile_partials);
     });
   }
 
-  // Turns one query's scores into weights, all through `range`.
-  HWY_NOINLINE Normalizer Weigh(const Segment& segment, int32_t index, int64_t query, Range range,
-                                float* scores) const {
+  // Turns a tile of queries' scores into weights, all through `range`.
+  HWY_NOINLINE void Weigh(const Segment& segment, int32_t index, Range queries, Range range,
+                          float* partials) const {
+    const Range tiles{range.first_tile() * kTileTokens, range.end_tile() * kTileTokens};
+    const int64_t rows = queries.end - queries.first;
+    const bool plain =
+        attention_.soft_cap == 0 && attention_.max_alibi_bias <= 0 && segment.Covers(tiles);
+    for (int64_t row = 0; row < rows; ++row) {
+      const Range own = Visible(index, queries.first + row, 1);
+      if (plain && own == tiles) continue;
+      Adjust(segment, index, queries.first + row, tiles, scratch_.scores + row * kScoreStride);
+    }
+    WeighScores(scratch_.scores + tiles.first, rows, tiles.end - tiles.first,
+                partials + padded_dim_, partial_floats_);
+  }
+
+  // Caps, biases and masks one query's scores. `range` is whole tiles.
+  HWY_NOINLINE void Adjust(const Segment& segment, int32_t index, int64_t query, Range range,
+                           float* scores) const {
+    const auto [first, end] = range;
     const Range own = Visible(index, query, 1);
-    if (own.empty()) return {};
-    const int64_t first = range.first_tile() * kTileTokens;
-    const int64_t end = range.end_tile() * kTileTokens;
+    if (own.empty()) return std::fill(scores + first, scores + end, kMasked);
     const std::span<float> tiles(scores + first, scores + end);
     if (attention_.soft_cap != 0) CapScores(tiles, attention_.soft_cap * kLog2E);
     if (attention_.max_alibi_bias > 0) {
@@ -171,7 +183,6 @@ class TaskRunner {
     std::fill(scores + first, scores + own.first, kMasked);
     std::fill(scores + own.end, scores + end, kMasked);
     segment.MaskHoles(range, kMasked, scores);
-    return WeighScores(tiles);
   }
 
   void Clear(float* partial, Normalizer normalizer) const {
@@ -189,12 +200,13 @@ class TaskRunner {
       Clear(scratch_.merged + i * partial_floats_, SinkOf(i));
   }
 
-  void MergePartials(int32_t segment, float* partials) {
+  void MergeSegment(int32_t segment, float* partials) {
+    int32_t seeing[kTaskQueries];
+    size_t count = 0;
     for (int32_t i = 0; i < task_.queries; ++i) {
-      if (Visible(segment, i, 1).empty()) continue;
-      const int64_t offset = i * partial_floats_;
-      MergePartial(partials + offset, scratch_.merged + offset, padded_dim_);
+      if (!Visible(segment, i, 1).empty()) seeing[count++] = i;
     }
+    MergePartials(partials, scratch_.merged, {seeing, count}, partial_floats_, padded_dim_);
   }
 
   void WriteOutputs() {
@@ -228,9 +240,8 @@ void RunAttention(const Attention& attention, std::span<std::byte> scratch, Work
     TaskRunner(attention, plan.scratch(), plan.Task(index)).Attend();
   });
   if (plan.merges() == 0) return;
-  // Merges are short and alike, so each thread takes a fixed share.
-  const int64_t end = plan.merges() * (worker.index() + 1) / worker.count();
-  for (int64_t index = plan.merges() * worker.index() / worker.count(); index < end; ++index) {
+  const auto [first, end] = worker.ShareOf(plan.merges());
+  for (int64_t index = first; index < end; ++index) {
     TaskRunner(attention, plan.scratch(), plan.Merge(index)).Merge();
   }
   worker.Barrier();

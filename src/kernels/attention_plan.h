@@ -34,6 +34,7 @@ struct Range {
   int64_t first;
   int64_t end;
 
+  bool operator==(const Range&) const = default;
   bool empty() const { return first >= end; }
   int64_t first_tile() const { return first / kTileTokens; }
   int64_t end_tile() const { return (end + kTileTokens - 1) / kTileTokens; }

@@ -5,8 +5,8 @@
 #include <cstring>
 
 #include "base/check.h"
-#include "kernels/low_bit_codec.h"
 #include "kernels/panel.h"
+#include "kernels/slab_codec.h"
 
 namespace kvkeep::kernels {
 namespace {
@@ -27,30 +27,6 @@ void UnpackFloatRow(const std::byte* panel, int64_t columns, int64_t lane, float
   }
 }
 
-// In GGUF a block is its scale, then its 32 quants.
-void PackQ8Row(const std::byte* source, int64_t columns, int64_t lane, std::byte* panel) {
-  auto* slab = reinterpret_cast<Q8Slab*>(panel);
-  for (int64_t column = 0; column < columns; column += kQ8Columns, ++slab) {
-    std::memcpy(&slab->scales[lane], source, 2);
-    source += 2;
-    for (auto& pairs : slab->quants) {
-      std::memcpy(pairs[lane], source, 2);
-      source += 2;
-    }
-  }
-}
-
-void UnpackQ8Row(const std::byte* panel, int64_t columns, int64_t lane, float* values) {
-  const auto* slab = reinterpret_cast<const Q8Slab*>(panel);
-  for (int64_t column = 0; column < columns; column += kQ8Columns, ++slab) {
-    const float scale = hwy::F32FromF16(hwy::BitCastScalar<hwy::float16_t>(slab->scales[lane]));
-    for (const auto& pairs : slab->quants) {
-      *values++ = scale * pairs[lane][0];
-      *values++ = scale * pairs[lane][1];
-    }
-  }
-}
-
 struct Codec {
   int64_t unit_columns;
   int64_t unit_bytes;  // Of a whole panel's `unit_columns`.
@@ -62,8 +38,8 @@ template <typename T>
 constexpr Codec kFloatCodec{1, kPanelRows * sizeof(T), PackFloatRow<T>, UnpackFloatRow<T>};
 
 template <typename Slab>
-constexpr Codec kLowBitCodec{Slab::kBlocks * kInputColumns, sizeof(Slab), PackLowBitRow<Slab>,
-                             UnpackLowBitRow<Slab>};
+constexpr Codec kSlabCodec{Slab::kBlocks * kInputColumns, sizeof(Slab), PackSlabRow<Slab>,
+                           UnpackSlabRow<Slab>};
 
 Codec CodecOf(WeightFormat format) {
   switch (format) {
@@ -72,19 +48,19 @@ Codec CodecOf(WeightFormat format) {
     case WeightFormat::kBF16:
       return kFloatCodec<hwy::bfloat16_t>;
     case WeightFormat::kQ8_0:
-      return {kQ8Columns, sizeof(Q8Slab), PackQ8Row, UnpackQ8Row};
+      return kSlabCodec<Q8Slab>;
     case WeightFormat::kQ4_0:
-      return kLowBitCodec<PlainSlab<4>>;
+      return kSlabCodec<PlainSlab<4>>;
     case WeightFormat::kQ5_0:
-      return kLowBitCodec<PlainSlab<5>>;
+      return kSlabCodec<PlainSlab<5>>;
     case WeightFormat::kMxfp4:
-      return kLowBitCodec<Fp4Slab>;
+      return kSlabCodec<Fp4Slab>;
     case WeightFormat::kQ4_K:
-      return kLowBitCodec<MinimumsSlab<4>>;
+      return kSlabCodec<MinimumsSlab<4>>;
     case WeightFormat::kQ5_K:
-      return kLowBitCodec<MinimumsSlab<5>>;
+      return kSlabCodec<MinimumsSlab<5>>;
     case WeightFormat::kQ6_K:
-      return kLowBitCodec<SixBitSlab>;
+      return kSlabCodec<SixBitSlab>;
     case WeightFormat::kF32:
       break;
   }

@@ -28,6 +28,10 @@ void StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) 
     Floats values = hn::LoadU(kFloats, lanes < kLanes ? tail : from + i);
     values = hn::Clamp(hn::IfThenZeroElse(hn::IsNaN(values), values),
                        hn::Set(kFloats, -kLargestHalf), hn::Set(kFloats, kLargestHalf));
+    if (to_stride == 1 && lanes == kLanes) {
+      hn::StoreU(hn::DemoteTo(halves_tag, values), halves_tag, to + i);
+      continue;
+    }
     Half halves[kLanes];
     hn::StoreU(hn::DemoteTo(halves_tag, values), halves_tag, halves);
     for (int64_t lane = 0; lane < lanes; ++lane) to[(i + lane) * to_stride] = halves[lane];

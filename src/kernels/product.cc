@@ -1,7 +1,7 @@
 #include "kernels/product.h"
 
 #include <algorithm>
-#include <cstring>
+#include <type_traits>
 
 #include "kernels/panel.h"
 #include "kernels/product_plan.h"
@@ -10,8 +10,9 @@
 #define HWY_TARGET_INCLUDE "kernels/product.cc"
 #include <hwy/foreach_target.h>
 
-#include "kernels/low_bit_panel-inl.h"
-#include "kernels/panel_kernels-inl.h"
+#include "kernels/byte_panel-inl.h"
+#include "kernels/float_panel-inl.h"
+#include "kernels/short_panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
@@ -40,14 +41,14 @@ class BatchRunner {
   void Run(Worker worker) const {
     const ProductPlan plan(shape_, Panel::kPanels, tokens_, worker.count());
     if (tokens_ <= kFewTokens) {
-      if (worker.index() < plan.tasks()) PrefetchBytes<kPrefetchBytes>(Start(plan, worker));
+      if (plan.tasks() >= worker.count()) PrefetchBytes<kPrefetchBytes>(Start(plan, worker));
       Encode(0, tokens_);
     } else {
-      worker.ForEach(hwy::DivCeil(tokens_, kTokens), [&](int64_t tile) HWY_ATTR {
+      worker.ForEachNear(hwy::DivCeil(tokens_, kTokens), [&](int64_t tile) HWY_ATTR {
         Encode(tile * kTokens, std::min(tokens_, (tile + 1) * kTokens));
       });
     }
-    worker.ForEach(plan.tasks(), [&](int64_t index) HWY_ATTR { Multiply(plan.Task(index)); });
+    worker.ForEachNear(plan.tasks(), [&](int64_t index) HWY_ATTR { Multiply(plan.Task(index)); });
   }
 
  private:
@@ -64,17 +65,26 @@ class BatchRunner {
 
   // The first weights that `worker` reads.
   const std::byte* Start(const ProductPlan& plan, Worker worker) const {
-    return product_.weights.data + plan.Task(worker.index()).first_panel * PanelBytes(shape_);
+    return product_.weights.data +
+           plan.Task(worker.ShareOf(plan.tasks()).first).first_panel * PanelBytes(shape_);
   }
 
   void Encode(int64_t first, int64_t end) const {
+    InputRuns<Input> runs;
+    size_t count = 0;
     for (int64_t token = first; token < end; ++token) {
       const float* from = product_.inputs.at(first_token_ + token);
       Input* to = InputsOf(token);
       for (int64_t column = 0; column < shape_.columns; column += kInputColumns, to += kTokens) {
-        Panel::Encode(from + column, std::min(kInputColumns, shape_.columns - column), *to);
+        runs[count++] = {from + column, std::min(kInputColumns, shape_.columns - column), to};
+        if (count < runs.size()) continue;
+        Panel::Encode(runs);
+        count = 0;
       }
     }
+    if (count == 0) return;
+    std::fill(runs.begin() + count, runs.end(), runs.front());
+    Panel::Encode(runs);
   }
 
   void Multiply(const ProductTask& task) const {
@@ -132,19 +142,20 @@ void RunProduct(const Product& product, std::span<std::byte> scratch, Worker wor
     case WeightFormat::kBF16:
       return RunBatches<FloatPanel<hwy::bfloat16_t>>(product, scratch, worker);
     case WeightFormat::kQ8_0:
-      return RunBatches<Q8Panel>(product, scratch, worker);
+      return RunBatches<std::conditional_t<kHasVnni, BytePanel<Q8Slab>, ShortPanel>>(
+          product, scratch, worker);
     case WeightFormat::kQ4_0:
-      return RunBatches<LowBitPanel<PlainSlab<4>>>(product, scratch, worker);
+      return RunBatches<BytePanel<PlainSlab<4>>>(product, scratch, worker);
     case WeightFormat::kQ5_0:
-      return RunBatches<LowBitPanel<PlainSlab<5>>>(product, scratch, worker);
+      return RunBatches<BytePanel<PlainSlab<5>>>(product, scratch, worker);
     case WeightFormat::kMxfp4:
-      return RunBatches<LowBitPanel<Fp4Slab>>(product, scratch, worker);
+      return RunBatches<BytePanel<Fp4Slab>>(product, scratch, worker);
     case WeightFormat::kQ4_K:
-      return RunBatches<LowBitPanel<MinimumsSlab<4>>>(product, scratch, worker);
+      return RunBatches<BytePanel<MinimumsSlab<4>>>(product, scratch, worker);
     case WeightFormat::kQ5_K:
-      return RunBatches<LowBitPanel<MinimumsSlab<5>>>(product, scratch, worker);
+      return RunBatches<BytePanel<MinimumsSlab<5>>>(product, scratch, worker);
     case WeightFormat::kQ6_K:
-      return RunBatches<LowBitPanel<SixBitSlab>>(product, scratch, worker);
+      return RunBatches<BytePanel<SixBitSlab>>(product, scratch, worker);
   }
 }
 

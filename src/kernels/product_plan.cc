@@ -15,6 +15,8 @@ namespace {
 // that falls behind be helped.
 constexpr int64_t kTaskWork = int64_t{1} << 19;  // Weights times tokens.
 constexpr int64_t kMaxTasksPerThread = 18;
+constexpr int64_t kMinOwnTokens = 96;
+constexpr int64_t kMaxTaskTokens = 264;  // Their inputs stay in the second-level cache.
 
 int64_t Bytes(int64_t count, int64_t columns, int64_t element_bytes) {
   return count * hwy::RoundUpTo(columns, kInputColumns) * element_bytes;
@@ -46,10 +48,14 @@ ProductPlan::ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t
       tokens_(tokens) {
   const int64_t work = shape.rows * shape.columns * tokens;
   const int64_t per_thread = std::clamp<int64_t>(work / threads / kTaskWork, 1, kMaxTasksPerThread);
-  panel_parts_ = std::min(strips_, threads * per_thread);
-  // Tokens are divided only when there are too few panels to go round.
-  token_parts_ = std::min(hwy::DivCeil(tokens, kGroupTokens),
-                          hwy::DivCeil(threads * std::min<int64_t>(per_thread, 4), panel_parts_));
+  // A thread that keeps to its own tokens takes no inputs from another core's cache, but it reads
+  // and unpacks all the weights for them.
+  token_parts_ = std::max(std::min<int64_t>(threads, tokens / kMinOwnTokens),
+                          hwy::DivCeil(tokens, kMaxTaskTokens));
+  panel_parts_ = std::min(strips_, hwy::DivCeil(threads * per_thread, token_parts_));
+  // Tokens are divided further when there are too few panels to go round.
+  const int64_t enough = hwy::DivCeil(threads * std::min<int64_t>(per_thread, 4), panel_parts_);
+  token_parts_ = std::min(hwy::DivCeil(tokens, kGroupTokens), std::max(token_parts_, enough));
 }
 
 ProductTask ProductPlan::Task(int64_t index) const {

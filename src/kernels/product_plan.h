@@ -11,7 +11,7 @@
 namespace kvkeep::kernels {
 
 // Tokens are encoded, and then multiplied, in batches of up to this many.
-inline constexpr int64_t kBatchTokens = 264;
+inline constexpr int64_t kBatchTokens = 528;
 // A multiple of every instruction set's tile height. Threads divide a batch only at its multiples.
 inline constexpr int64_t kGroupTokens = 12;
 
@@ -33,7 +33,7 @@ struct ProductTask {
 
 class ProductPlan {
  public:
-  // Tasks hold whole strips of `strip_panels`.
+  // Tasks hold whole strips of `strip_panels`. Neighbouring tasks have the same tokens.
   ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t tokens, int32_t threads);
 
   int64_t tasks() const { return panel_parts_ * token_parts_; }

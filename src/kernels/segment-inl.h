@@ -53,6 +53,11 @@ class Segment {
 
   bool all_holes() const { return run_count_ == 0; }
 
+  // Whether `range` surely has no hole.
+  bool Covers(Range range) const {
+    return std::ranges::any_of(runs(), [&](Range run) { return run.Within(range) == range; });
+  }
+
   // Fills whole tiles of scores[row][position]. Those of unwritten positions are arbitrary.
   // `mean_terms` are the queries' MeanTerms, if HasTurningMeans.
   template <int kRows>

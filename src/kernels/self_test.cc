@@ -6,11 +6,12 @@
 #include "kernels/attention.h"
 #include "kernels/buffer.h"
 #include "kernels/product.h"
+#include "kernels/product_plan.h"
 
 namespace kvkeep::kernels {
 namespace {
 
-constexpr int32_t kTokens = 301;  // Past one batch of products and one segment, and ragged.
+constexpr int32_t kTokens = kBatchTokens + 13;  // Past two segments too, and ragged.
 constexpr int32_t kWidth = 64;
 constexpr int32_t kBlockTokens = 16;
 

@@ -3,8 +3,11 @@
 // its outputs may be read, and its scratch reused, at once.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
+#include <utility>
 
 namespace kvkeep::kernels {
 
@@ -13,9 +16,14 @@ class Team {
  private:
   friend class Worker;
 
-  alignas(64) std::atomic<int64_t> tasks_taken_{0};
-  alignas(64) std::atomic<int32_t> arrived_{0};
-  alignas(64) std::atomic<uint32_t> generation_{0};
+  static constexpr int32_t kMaxShares = 256;
+
+  // A line of its own, since moving one between a server's cores takes up to 400 ns.
+  struct alignas(64) Counter : std::atomic<int64_t> {};
+
+  Counter tasks_taken_;
+  Counter arrivals_;  // How many threads wait, below a bit that flips at each barrier.
+  std::array<Counter, kMaxShares> tasks_left_;  // Of each thread's share.
 };
 
 // One thread's place in a team. A cheap value.
@@ -25,6 +33,11 @@ class Worker {
 
   int32_t index() const { return index_; }
   int32_t count() const { return count_; }
+
+  // This thread's even share [first, end) of `items`, for work that is short and alike.
+  std::pair<int64_t, int64_t> ShareOf(int64_t items) const {
+    return {items * index_ / count_, items * (index_ + 1) / count_};
+  }
 
   // Waits for all `count` threads. Spins, then yields, so threads may outnumber cores.
   void Barrier() const;
@@ -41,7 +54,27 @@ class Worker {
     Barrier();
   }
 
+  // The same in no order, for tasks that are alike. A thread does its own share, whose data it is
+  // likely to have in its cache, and then helps with those of a few neighbours.
+  template <typename Body>
+  void ForEachNear(int64_t tasks, const Body& body) const {
+    if (tasks <= count_ || count_ > Team::kMaxShares) return ForEach(tasks, body);
+    const auto [own_first, own_end] = ShareOf(tasks);
+    team_->tasks_left_[index_].store(own_end - own_first, std::memory_order_relaxed);
+    for (int32_t step = 0; step < std::min(count_, kNeighbours + 1); ++step) {
+      const int32_t owner = (index_ + step) % count_;
+      const int64_t end = Worker(*team_, owner, count_).ShareOf(tasks).second;
+      // Until its owner sets it, a count is at zero or below.
+      std::atomic<int64_t>& left = team_->tasks_left_[owner];
+      for (int64_t was = 0; (was = left.fetch_sub(1, std::memory_order_relaxed)) > 0;)
+        body(end - was);
+    }
+    Barrier();
+  }
+
  private:
+  static constexpr int32_t kNeighbours = 3;
+
   Team* team_;
   int32_t index_;
   int32_t count_;

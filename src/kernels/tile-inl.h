@@ -47,6 +47,16 @@ HWY_INLINE Floats LoadAsFloats(const T* from) {
   }
 }
 
+// Keeps the steps that make such values in the order written. GCC's own order runs out of
+// registers, or finishes one chain before it starts the next.
+template <typename Vector>
+HWY_INLINE Vector InOrder(Vector sum) {
+#if HWY_ARCH_X86
+  asm volatile("" : "+v"(sum.raw));
+#endif
+  return sum;
+}
+
 // Covers rows [first, end) with calls of `body(std::integral_constant<int, rows>, first_row)`. If
 // `first` is a multiple of kTileRows, no call straddles another.
 template <int kRows = kTileRows, typename Body>
@@ -80,6 +90,26 @@ HWY_INLINE void PrefetchBytes(const void* start) {
 struct TileRow {
   Floats vectors[kVectors];
 };
+
+template <typename Tag>
+HWY_INLINE float FoldHalves(Tag tag, hn::Vec<Tag> lanes) {
+  if constexpr (hn::MaxLanes(tag) == 1) {
+    return hn::GetLane(lanes);
+  } else {
+    const hn::Half<Tag> half;
+    return FoldHalves(half, hn::Add(hn::LowerHalf(half, lanes), hn::UpperHalf(half, lanes)));
+  }
+}
+
+// Adds the upper half to the lower until one lane is left: the same order at every vector width.
+HWY_INLINE float SumOf(TileRow row) {
+  HWY_UNROLL(2)
+  for (int half = kVectors / 2; half > 0; half /= 2) {
+    HWY_UNROLL(2)
+    for (int v = 0; v < half; ++v) row.vectors[v] = hn::Add(row.vectors[v], row.vectors[v + half]);
+  }
+  return FoldHalves(kFloats, row.vectors[0]);
+}
 
 template <int kRows>
 class Tile {

@@ -54,7 +54,7 @@ class WideTile {
     for (; steps >= 2; steps -= 2) {
       HWY_UNROLL(4)
       for (int i = 0; i < kTiles; ++i, ahead += ahead_stride)
-        __builtin_prefetch(ahead, 0, kSecondLevelCache);
+        __builtin_prefetch(ahead, 0, kLocality);
       Step<T, kLeftRowStride>(left, right, offset);
       Step<T, kLeftRowStride>(left + kLeftStepStride, right, offset + right_stride);
       left += ptrdiff_t{2} * kLeftStepStride;
@@ -64,7 +64,9 @@ class WideTile {
   }
 
  private:
-  static constexpr int kSecondLevelCache = 2;  // More fetches can be on their way to that.
+  // Few rows wait for memory, and more fetches can be on their way to the second-level cache. Many
+  // rows find their tiles there, and want them in the first.
+  static constexpr int kLocality = kRows == kTileRows ? 3 : 2;
   static constexpr int kTileSums = kRows * kVectors;
   static constexpr int kColumns = kTiles * kVectors;
 

@@ -87,6 +87,11 @@ Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t blo
   return layout;
 }
 
+bool Layout::quantised() const {
+  return std::ranges::any_of(
+      layers_, [](const LayerPlacement& layer) { return layer.shape.format.quantised(); });
+}
+
 int32_t Layout::BlocksFor(int32_t tokens) const {
   return static_cast<int32_t>(DivideUp(tokens, block_tokens_));
 }

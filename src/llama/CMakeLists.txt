@@ -7,9 +7,10 @@ find_package(Threads REQUIRED)
 
 kvkeep_library(llama
   SOURCES block_rating.cc
-          calibration_memory.cc claims.cc file_digest.cc key_rope.cc kv_samples.cc
+          calibration_memory.cc claims.cc file_digest.cc rope_settings.cc kv_samples.cc
           llama_executor.cc model.cc model_file.cc model_info.cc
-          node_check.cc operations.cc products.cc quantize.cc rope_factors.cc runtime.cc sampler.cc
+          node_check.cc operations.cc products.cc quantize.cc rope_factors.cc row_operations.cc
+          runtime.cc sampler.cc
           step_context.cc survey.cc tensors.cc vocabulary.cc vocabulary_file.cc weight_store.cc
           gguf_header.cc word_tokenizer.cc
           grammar_sampler.cc

@@ -4,6 +4,7 @@
 #include <ggml-cpp.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "llama/tensors.h"
 
@@ -24,6 +25,7 @@ Claims::Claims(Operations& operations, int32_t cache_nodes)
 
 void Claims::BeginStep() {
   claimed_ = ran_ = 0;
+  after_claim_ = false;
   cache_nodes_ran_ = 0;
   status_ = {};
 }
@@ -35,12 +37,19 @@ void Claims::Visit(ggml_tensor* node) {
   }
   Result<Operation> operation = operations_.For(node);
   if (!operation) status_ = Fail(operation.error());
-  if (!operation || !*operation) return;
+  if (!operation || !*operation) {
+    if (WillRun(node) && !IsView(node)) after_claim_ = false;
+    return;
+  }
 
   if (claimed_ == claims_.size()) claims_.emplace_back();
-  Claim& claim = claims_[claimed_++];
+  Claim& claim = claims_[claimed_];
   claim = {.operation = std::move(*operation),
+           .output = static_cast<float*>(node->data),
+           .index = claimed_++,
+           .follows = std::exchange(after_claim_, true),
            .uses_cache = IsAppend(node) || node->op == GGML_OP_FLASH_ATTN_EXT};
+  if (claim.follows) node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
   node->op = custom_op_.op;
   std::ranges::copy(custom_op_.op_params, node->op_params);
   node->extra = &claim;
@@ -56,11 +65,18 @@ Status Claims::EndStep() const {
 
 void Claims::Run(ggml_tensor* node, int index, int count, void* self) {
   auto& claims = *static_cast<Claims*>(self);
-  const auto& claim = *static_cast<const Claim*>(node->extra);
-  claim.operation(static_cast<float*>(node->data), kernels::Worker(claims.team_, index, count));
+  const kernels::Worker worker(claims.team_, index, count);
+  const size_t first = static_cast<const Claim*>(node->extra)->index;
+  size_t next = first;
+  int32_t cache_nodes = 0;
+  do {
+    const Claim& claim = claims.claims_[next++];
+    claim.operation(claim.output, worker);
+    cache_nodes += claim.uses_cache ? 1 : 0;
+  } while (next < claims.claimed_ && claims.claims_[next].follows);
   if (index != 0) return;
-  ++claims.ran_;
-  claims.cache_nodes_ran_ += claim.uses_cache ? 1 : 0;
+  claims.ran_ += next - first;
+  claims.cache_nodes_ran_ += cache_nodes;
 }
 
 }  // namespace kvkeep

@@ -1,6 +1,9 @@
 // Turns nodes of libllama's graph into ggml custom ops that run kvkeep's operations on ggml's
 // threads, and verifies that they ran. Use it from one thread at a time.
 //
+// The first of a run of claimed nodes does the work of all, and ggml skips the others, so that its
+// barrier does not follow each of ours.
+//
 // libllama runs a graph again if the next step has the same shape, and then its nodes are still
 // claimed. So a claim lives until another graph's node takes its place in the order.
 #pragma once
@@ -34,6 +37,9 @@ class Claims {
  private:
   struct Claim {
     Operation operation;
+    float* output = nullptr;
+    size_t index = 0;
+    bool follows = false;  // Nothing of ggml's runs between the claim before and this one.
     bool uses_cache = false;
   };
 
@@ -47,6 +53,7 @@ class Claims {
 
   // Of this step.
   size_t claimed_ = 0;
+  bool after_claim_ = false;
   size_t ran_ = 0;
   int32_t cache_nodes_ran_ = 0;
   Status status_;

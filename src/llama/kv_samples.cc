@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "llama/key_rope.h"
+#include "llama/rope_settings.h"
 #include "llama/tensors.h"
 
 namespace kvkeep {
@@ -33,6 +33,7 @@ Operation KvSamples::Watch(const ggml_tensor* node, Operation operation) {
         layer.AddValues(view, first_position_, tokens);
       }
     }
+    worker.Barrier();
     operation(output, worker);
   };
 }

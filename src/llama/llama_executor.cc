@@ -75,7 +75,11 @@ class LlamaExecutor final : public Executor {
   Status CheckAgainstGgml() {
     const ScratchSequence first = Trial(300);
     const ScratchSequence second = Trial(1000);
-    const std::array step = {second.Chunk(0, 1), first.Chunk(0, kTrialTokens)};
+    std::array step = {second.Chunk(0, 1), first.Chunk(0, kTrialTokens)};
+    for (StepSequence& sequence : step) {  // So that every row of every node matters.
+      sequence.wants_logits = true;
+      sequence.logit_rows = static_cast<int32_t>(sequence.tokens.size());
+    }
     NodeCheck check(operations_, prepared_.weights);
     return Decode(step, {.before = [&](ggml_tensor* node) { return check.Before(node); },
                          .after = [&](ggml_tensor* node) { check.After(node); }})
@@ -250,9 +254,7 @@ Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
   const Status checked =
       executor->CheckAgainstGgml().and_then([&] { return executor->CheckBatchInvariance(); });
   if (!checked) return Fail(Refusal(model, checked.error().message));
-  const auto& layers = executor->info().layout.layers();
-  const bool quantised = std::ranges::any_of(
-      layers, [](const LayerPlacement& layer) { return layer.shape.format.quantised(); });
+  const bool quantised = executor->info().layout.quantised();
   if (quantised) {
     const Status calibrated =
         calibrations

@@ -68,14 +68,14 @@ std::vector<float> LibmSamples() {
   return samples;
 }
 
-std::string NumericsId(const WeightStore& weights) {
+std::string NumericsId() {
   const std::vector<float> libm = LibmSamples();
   Hasher hasher;
   hasher.Add("kernel version", kernels::kKernelVersion)
       .Add("instruction set", kernels::TargetName())
       .Add("ggml", GgmlBuild())
-      .Add("libm", std::as_bytes(std::span(libm)));
-  if (weights.has_low_bit_weights()) hasher.Add("low-bit products", kernels::kLowBitProductVersion);
+      .Add("libm", std::as_bytes(std::span(libm)))
+      .Add("model kernel version", kernels::kModelKernelVersion);
   const Digest digest = hasher.Finish();
   return ToHex(std::span(digest).first(kNumericsIdBytes));
 }
@@ -100,7 +100,7 @@ Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOpt
                    .max_model_len = *served,
                    .max_step_tokens = options.max_step_tokens,
                    .max_step_sequences = options.max_step_sequences,
-                   .numerics_id = NumericsId(prepared.weights),
+                   .numerics_id = NumericsId(),
                    .rating_id = std::string(kRatingId),
                    .max_bounded_len = WantedTokens(llama_model_n_ctx_train(model), options)};
 }

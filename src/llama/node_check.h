@@ -19,8 +19,8 @@ class NodeCheck {
       : operations_(operations), weights_(weights) {}
 
   // The two halves of a StepContext::Observer. The graph runs on ggml's kernels throughout.
-  bool Before(const ggml_tensor* node);
-  void After(const ggml_tensor* node);
+  bool Before(ggml_tensor* node);
+  void After(ggml_tensor* node);
 
   // Call it after the step. Names the first node that differed.
   Status Finish();
@@ -29,6 +29,9 @@ class NodeCheck {
   Operations& operations_;
   const WeightStore& weights_;
   Operation pending_;
+  // The pending node may overwrite an input, so ggml computes it here, and it is moved afterwards.
+  std::vector<float> expected_;
+  void* destination_ = nullptr;
   std::vector<const ggml_tensor*> caches_;
   Status status_;
 };

@@ -1,5 +1,6 @@
 #include "llama/operations.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "kernels/attention.h"
@@ -8,6 +9,24 @@
 #include "llama/tensors.h"
 
 namespace kvkeep {
+namespace {
+
+// `sequences` are in the order of `step`.
+std::vector<kernels::PagedSequence> RowsWithLogits(
+    std::span<const StepSequence> step, std::span<const kernels::PagedSequence> sequences) {
+  std::vector<kernels::PagedSequence> wanted;
+  for (size_t index = 0; index < step.size(); ++index) {
+    if (!step[index].wants_logits) continue;
+    kernels::PagedSequence& sequence = wanted.emplace_back(sequences[index]);
+    const int32_t skipped = sequence.tokens - step[index].logit_rows;
+    sequence.first_position += skipped;
+    sequence.first_row += skipped;
+    sequence.tokens -= skipped;
+  }
+  return wanted;
+}
+
+}  // namespace
 
 Operations::Operations(const ModelInfo& info, const Survey& survey, const WeightStore& weights,
                        int32_t threads)
@@ -28,7 +47,14 @@ void Operations::BeginStep(std::span<const StepSequence> step) {
   sequences_ = SequencesByGroup(step);
   rows_ = 0;
   for (const StepSequence& sequence : step) rows_ += std::ssize(sequence.tokens);
-  for (auto& group : sequences_) kernels::GroupSharers(group, info_.layout.block_tokens());
+  wanted_.clear();
+  for (auto& group : sequences_) {
+    wanted_.push_back(RowsWithLogits(step, group));
+    kernels::GroupSharers(group, info_.layout.block_tokens());
+    kernels::GroupSharers(wanted_.back(), info_.layout.block_tokens());
+  }
+  attentions_made_ = 0;
+  row_operations_.BeginStep();
 }
 
 Result<Operation> Operations::For(const ggml_tensor* node) {
@@ -44,7 +70,8 @@ Result<Operation> Operations::Choose(const ggml_tensor* node) {
   if (IsAppend(node)) return Append(node);
   if (node->op == GGML_OP_FLASH_ATTN_EXT) return Attend(node);
   if (node->op == GGML_OP_GET_ROWS) return LookUp(node);
-  return Operation();
+  // Calibration reads the RoPE settings off the nodes that make the keys.
+  return samples_ == nullptr ? row_operations_.For(node) : Operation();
 }
 
 Result<Operation> Operations::Append(const ggml_tensor* node) {
@@ -87,10 +114,18 @@ Result<Operation> Operations::Attend(const ggml_tensor* node) {
   if (std::ssize(attention_scratch_.bytes()) < scratch_bytes) {
     attention_scratch_ = kernels::Buffer(scratch_bytes);
   }
-  return [this, prepared, layer, group = placement.group](float* output, kernels::Worker worker) {
+  // No later node mixes tokens, so the last attention matters only to those that want logits.
+  const bool last = ++attentions_made_ == survey_.attention_nodes;
+  return [this, prepared, layer, last, group = placement.group](float* output,
+                                                                kernels::Worker worker) {
     kernels::Attention attention = prepared;
     attention.layer = layers_[layer];
-    attention.sequences = sequences_[group];
+    attention.sequences = (last ? wanted_ : sequences_)[group];
+    if (last) {  // The other rows still pass through a few nodes.
+      const auto [first, end] = worker.ShareOf(rows_ * prepared.outputs.row_stride);
+      std::fill(output + first, output + end, 0.0F);
+      worker.Barrier();
+    }
     attention.outputs.data = output;
     kernels::Attend(attention, attention_scratch_.bytes(), worker);
   };

@@ -1,6 +1,7 @@
 // Decides which nodes of a graph kvkeep computes, and makes their replacements: appending to and
-// attending over the step's pages, products, and look-ups in packed weights. It borrows all that it
-// is given. Use it from one thread at a time, and never while an operation runs.
+// attending over the step's pages, products, look-ups in packed weights, and row operations. It
+// borrows all that it is given. Use it from one thread at a time, and never while an operation
+// runs.
 #pragma once
 
 #include <ggml.h>
@@ -16,6 +17,7 @@
 #include "llama/kv_samples.h"
 #include "llama/operation.h"
 #include "llama/products.h"
+#include "llama/row_operations.h"
 #include "llama/survey.h"
 #include "llama/weight_store.h"
 
@@ -58,11 +60,14 @@ class Operations {
   const WeightStore& weights_;
   int32_t threads_;
   Products products_;
+  RowOperations row_operations_;
   std::vector<kernels::PagedLayer> layers_;
   KvSamples* samples_ = nullptr;
   kernels::Buffer attention_scratch_;
   std::vector<std::vector<kernels::PagedSequence>> sequences_;  // [layer group][sequence]
+  std::vector<std::vector<kernels::PagedSequence>> wanted_;     // Their rows that want logits.
   int64_t rows_ = 0;
+  int32_t attentions_made_ = 0;  // In this step.
 };
 
 }  // namespace kvkeep

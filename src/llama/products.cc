@@ -99,8 +99,9 @@ void Products::MultiplyByExperts(const ggml_tensor* node, Packed packed, float* 
   const ggml_tensor* inputs = node->src[1];
   if (worker.index() == 0) Route(node);
   worker.Barrier();
-  int32_t begin = 0;
-  for (int64_t expert = 0; expert < node->src[0]->ne[2]; ++expert) {
+  // It ends with the last expert that is used: after that product, the next node may route.
+  const int64_t choices = ggml_nelements(node->src[2]);
+  for (int32_t expert = 0, begin = 0; begin < choices; ++expert) {
     const int32_t end = expert_ends_[expert];
     if (end == begin) continue;
     MultiplySlice(node->src[0], packed, expert, 0,

@@ -15,11 +15,6 @@ namespace {
 constexpr int32_t kContextTokens = 256;
 constexpr int32_t kKeptTokens = 2;  // Positions 0 and 1 stay in libllama's cache throughout.
 
-bool IsView(const ggml_tensor* node) {
-  return node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE || node->op == GGML_OP_PERMUTE ||
-         node->op == GGML_OP_TRANSPOSE;
-}
-
 // These come from the file, and ggml asserts on them only while it computes, which would abort.
 bool HasImpossibleSettings(const ggml_tensor* node) {
   if (node->op == GGML_OP_NORM || node->op == GGML_OP_RMS_NORM) {
@@ -110,6 +105,7 @@ class Surveyor {
     }
     if (InputMask(node) == nullptr) return Fail(NodeError(node, "has no fixed causal mask"));
     ++survey_.cache_nodes;
+    ++survey_.attention_nodes;
     const auto layer = static_cast<int32_t>(survey_.layers.size());
     if (!survey_.layer_of_cache.emplace(Root(keys)->name, layer).second) return {};
     survey_.layer_of_cache.emplace(Root(values)->name, layer);

@@ -20,6 +20,7 @@ struct Survey {
   std::vector<LayerShape> layers;
   std::map<std::string, int32_t, std::less<>> layer_of_cache;  // By the name of libllama's tensor.
   int32_t cache_nodes = 0;                   // How many nodes append or attend in every step.
+  int32_t attention_nodes = 0;               // Those of them that attend.
   std::vector<const ggml_tensor*> matrices;  // The weights of products.
 };
 

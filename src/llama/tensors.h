@@ -21,6 +21,11 @@ inline bool InCache(const ggml_tensor* tensor) {
   return std::string_view(Root(tensor)->name).starts_with("cache_");
 }
 
+inline bool IsView(const ggml_tensor* node) {
+  return node->op == GGML_OP_VIEW || node->op == GGML_OP_RESHAPE || node->op == GGML_OP_PERMUTE ||
+         node->op == GGML_OP_TRANSPOSE;
+}
+
 inline bool IsAppend(const ggml_tensor* node) {
   return node->op == GGML_OP_SET_ROWS && InCache(node);
 }

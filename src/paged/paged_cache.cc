@@ -53,10 +53,7 @@ Result<std::unique_ptr<PageDevice>> OpenPageDevice(const Layout& layout,
 
 // All but the fingerprint, which is the device's.
 ModelInfo DescribeModel(const Layout& layout, const PagedCacheOptions& options) {
-  const bool calibrated = !options.kv_constants.empty() &&
-                          std::ranges::any_of(layout.layers(), [](const LayerPlacement& layer) {
-                            return layer.shape.format.quantised();
-                          });
+  const bool calibrated = !options.kv_constants.empty() && layout.quantised();
   return {.layout = layout,
           .max_model_len = layout.LongestSequence(
               options.kv_cache_bytes, 1, calibrated ? kMaxCalibratedTokens : kMaxSequenceTokens),

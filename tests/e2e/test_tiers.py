@@ -196,18 +196,20 @@ def test_the_ttl_empties_every_tier_of_an_idle_server(serve, tmp_path):
     assert cached(server.complete(tokens(0, 1001), 1)) == 0
 
 
-def test_another_instruction_set_misses_until_it_adopts_the_fingerprint(tmp_path):
-    with Server(*disk(tmp_path)) as server:
+@pytest.mark.parametrize("dtype", ["f16", "int8"])
+def test_another_instruction_set_misses_until_it_adopts_the_fingerprint(tmp_path, dtype):
+    flags = *disk(tmp_path), "--kv-cache-dtype", dtype
+    with Server(*flags) as server:
         server.complete([PROMPT, tokens(2, 1001)], 1)
         fingerprint = server.fingerprint()
         server.stop()
     if "SSE2" not in run("serve", "--help").stdout or "SSE2" in server.last_log:
         pytest.skip("this machine has one instruction set")
-    with Server(*disk(tmp_path), "--instruction-set", "sse2") as server:
+    with Server(*flags, "--instruction-set", "sse2") as server:
         assert cached(server.complete(PROMPT, 1)) == 0
         wait_for(lambda: f"another numerics fingerprint ({fingerprint})" in server.log())
     adopt = "--numerics-id", fingerprint.upper()
-    with Server(*disk(tmp_path), "--instruction-set", "sse2", *adopt) as server:
+    with Server(*flags, "--instruction-set", "sse2", *adopt) as server:
         assert cached(server.complete(tokens(2, 1001), 1)) == 992
 
 

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "kernels/buffer.h"
+#include "kernels/panel.h"
+#include "kernels/product_plan.h"
 #include "kernels/run_team.h"
 #include "kernels/support.h"
 
@@ -116,28 +118,40 @@ class Matrix {
 
 constexpr std::vector<int32_t> AllTokens() { return {}; }
 
-void RoundToBytes(std::span<float> inputs) {
-  for (; !inputs.empty(); inputs = inputs.subspan(32)) {
+std::vector<float> RoundedToBytes(std::vector<float> inputs) {
+  for (std::span<float> left = inputs; !left.empty(); left = left.subspan(32)) {
     float largest = 0;
-    for (const float value : inputs.first(32)) largest = std::max(largest, std::abs(value));
-    for (float& value : inputs.first(32))
-      value = std::rint(value * (127 / largest)) * largest / 127;
+    for (const float value : left.first(32)) largest = std::max(largest, std::abs(value));
+    for (float& value : left.first(32)) value = std::rint(value * (127 / largest)) * largest / 127;
   }
+  return inputs;
 }
 
-void ExpectNearReference(const Matrix& matrix, const std::vector<float>& inputs) {
+// The sums in double precision, [token][row].
+std::vector<double> Reference(const Matrix& matrix, const std::vector<float>& inputs) {
   const WeightShape shape = matrix.packed().shape;
-  std::vector<float> rounded = inputs;
-  if (IsLowBit(shape.format)) RoundToBytes(rounded);
   std::vector<double> sums(inputs.size() / shape.columns * shape.rows);
   for (size_t i = 0; i < sums.size(); ++i) {
     const float* row = matrix.Row(i % shape.rows).data();
     sums[i] =
-        std::inner_product(row, row + shape.columns, &rounded[i / shape.rows * shape.columns], 0.0);
+        std::inner_product(row, row + shape.columns, &inputs[i / shape.rows * shape.columns], 0.0);
   }
-  const double tolerance =
-      (shape.format == WeightFormat::kQ8_0 ? 2e-5 : 1e-6) * std::sqrt(shape.columns);
+  return sums;
+}
+
+bool RoundsToBytes(WeightFormat format) {
+  return IsLowBit(format) || (format == WeightFormat::kQ8_0 && TargetName() == "AVX3_DL");
+}
+
+void ExpectNearReference(const Matrix& matrix, const std::vector<float>& inputs) {
+  const WeightShape shape = matrix.packed().shape;
+  std::map<bool, std::vector<double>> references;
   ForEachTarget([&] {
+    const bool bytes = RoundsToBytes(shape.format);
+    std::vector<double>& sums = references[bytes];
+    if (sums.empty()) sums = Reference(matrix, bytes ? RoundedToBytes(inputs) : inputs);
+    const double tolerance =
+        (shape.format == WeightFormat::kQ8_0 && !bytes ? 2e-5 : 1e-6) * std::sqrt(shape.columns);
     const std::vector<float> outputs = matrix.Times(inputs, AllTokens(), 2);
     for (size_t i = 0; i < sums.size(); ++i) {
       ASSERT_NEAR(outputs[i], sums[i], std::max(tolerance, 1e-6 * std::abs(sums[i])))
@@ -197,6 +211,15 @@ TEST_P(ProductTest, BitsDoNotDependOnOtherTokensOrThreads) {
   });
 }
 
+TEST(ProductPlanTest, GivesEachOf64ThreadsATask) {
+  for (const int64_t tokens : {1, 16, 512}) {
+    EXPECT_GE(ProductPlan({WeightFormat::kQ4_K, 2048, 2048}, kMaxStripPanels, tokens, 64).tasks(),
+              64);
+  }
+  // A narrow matrix has too few panels, so its tokens are divided.
+  EXPECT_GE(ProductPlan({WeightFormat::kQ8_0, 192, 576}, kMaxStripPanels, 512, 64).tasks(), 64);
+}
+
 TEST_P(ProductTest, ZerosGiveZeroAndANanSpoilsOnlyItsOwnToken) {
   const Matrix matrix(Shape(1, 256));
   std::vector<float> inputs(512);
@@ -208,29 +231,21 @@ TEST_P(ProductTest, ZerosGiveZeroAndANanSpoilsOnlyItsOwnToken) {
   });
 }
 
-void ExpectHash(WeightShape shape, uint32_t hash) {
+// New hashes need a new kModelKernelVersion.
+TEST_P(ProductTest, EveryFusedInstructionSetGivesTheRecordedBits) {
+  ASSERT_EQ(kModelKernelVersion, 2);
+  constexpr uint32_t kHashes[] = {4192113615, 1639245730, 2729567076, 1449217110, 206539147,
+                                  4117192908, 3617333151, 1515411093, 1100185687, 338268204};
+  constexpr uint32_t kQ8OnBytes = 3798078223;
+  const WeightShape shape = Shape(37, IsLowBit(GetParam()) ? 512 : 96);
   const Matrix matrix(shape);
   const std::vector<float> inputs = RandomFloats(61 * shape.columns, 2);
   ForEachTarget([&] {
     if (!TargetFusesMultiplyAdd()) return;
-    EXPECT_EQ(HashBits(matrix.Times(inputs, AllTokens(), 2)), hash);
+    const bool q8_on_bytes = RoundsToBytes(shape.format) && !IsLowBit(shape.format);
+    EXPECT_EQ(HashBits(matrix.Times(inputs, AllTokens(), 2)),
+              q8_on_bytes ? kQ8OnBytes : kHashes[static_cast<int>(shape.format)]);
   });
-}
-
-// New hashes need a new kKernelVersion.
-TEST_P(WideProductTest, EveryFusedInstructionSetGivesTheRecordedBits) {
-  ASSERT_EQ(kKernelVersion, 1);
-  constexpr uint32_t kHashes[] = {4192113615, 1639245730, 2729567076, 1449217110};
-  ExpectHash(Shape(37, 96), kHashes[static_cast<int>(GetParam())]);
-}
-
-// New hashes need a new kLowBitProductVersion.
-TEST_P(LowBitProductTest, EveryFusedInstructionSetGivesTheRecordedBits) {
-  ASSERT_EQ(kLowBitProductVersion, 1);
-  constexpr uint32_t kHashes[] = {206539147,  4117192908, 3617333151,
-                                  1515411093, 1100185687, 338268204};
-  ExpectHash(Shape(37, 512),
-             kHashes[static_cast<int>(GetParam()) - static_cast<int>(WeightFormat::kQ4_0)]);
 }
 
 TEST_P(LowBitProductTest, TheLargestQuantsAndInputsOverflowNothing) {

@@ -8,12 +8,14 @@ kvkeep_test(llama
   LIBRARIES kvkeep_chat kvkeep_llama kvkeep_fakes kvkeep_kernels kvkeep_highway llama)
 add_dependencies(llama_test test_models)
 
-# The symbols of kernels::Multiply and kernels::Attend, which load_check_test.cc wraps.
+# The symbols of kernels::Multiply, Attend and RmsNorm, which load_check_test.cc wraps.
 set(multiply _ZN6kvkeep7kernels8MultiplyERKNS0_7ProductESt4spanISt4byteLm18446744073709551615EENS0_6WorkerE)
 set(attend _ZN6kvkeep7kernels6AttendERKNS0_9AttentionESt4spanISt4byteLm18446744073709551615EENS0_6WorkerE)
-target_link_options(llama_test PRIVATE "LINKER:--wrap=${multiply},--wrap=${attend}")
+set(norm _ZN6kvkeep7kernels7RmsNormEPKflfPf)
+target_link_options(llama_test PRIVATE "LINKER:--wrap=${multiply},--wrap=${attend},--wrap=${norm}")
 target_compile_definitions(llama_test PRIVATE
   KVKEEP_MULTIPLY="${multiply}"
   KVKEEP_ATTEND="${attend}"
+  KVKEEP_NORM="${norm}"
   KVKEEP_TEST_MODELS="${PROJECT_BINARY_DIR}/models"
   KVKEEP_TEST_SCRATCH="${CMAKE_CURRENT_BINARY_DIR}/scratch")

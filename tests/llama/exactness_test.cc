@@ -198,5 +198,17 @@ TEST_P(LongExactnessTest, ChunksThreadsAndBlockSizeDoNotMatterFarIntoTheContext)
 INSTANTIATE_TEST_SUITE_P(Models, LongExactnessTest, testing::ValuesIn(GeneratedModels()),
                          ModelTest::Name);
 
+// One thread may still be in an operation when another starts the next. It takes many steps to
+// show.
+TEST(ChainedOperationsTest, ExpertsGiveTheLogitsOfOneThread) {
+  const auto model = Must(Model::Load(ModelPath("qwen3moe")));
+  const auto logits_on = [&](int32_t threads) {
+    ExecutorOptions options = kRoomyOptions;
+    options.threads = threads;
+    return RunInChunks(*Must(model->CreateExecutor(options)), SomeTokens(3000, 1), 1);
+  };
+  EXPECT_TRUE(logits_on(2) == logits_on(1));
+}
+
 }  // namespace
 }  // namespace kvkeep

@@ -18,6 +18,8 @@ void RealMultiply(const Product&, std::span<std::byte>, Worker) asm("__real_" KV
 void FaultyMultiply(const Product&, std::span<std::byte>, Worker) asm("__wrap_" KVKEEP_MULTIPLY);
 void RealAttend(const Attention&, std::span<std::byte>, Worker) asm("__real_" KVKEEP_ATTEND);
 void FaultyAttend(const Attention&, std::span<std::byte>, Worker) asm("__wrap_" KVKEEP_ATTEND);
+void RealNorm(const float*, int64_t, float, float*) asm("__real_" KVKEEP_NORM);
+void FaultyNorm(const float*, int64_t, float, float*) asm("__wrap_" KVKEEP_NORM);
 
 namespace {
 
@@ -33,7 +35,8 @@ enum class Fault {
   kScale,
   kSoftCap,
   kAlibi,
-  kSinks
+  kSinks,
+  kEpsilon
 };
 
 Fault fault = Fault::kNone;
@@ -63,6 +66,10 @@ TEST(LoadCheckTest, RefusesWrongAttention) {
     EXPECT_THAT(ErrorWith(injected, name),
                 AllOf(HasSubstr(name), HasSubstr("(FLASH_ATTN_EXT) differs")));
   }
+}
+
+TEST(LoadCheckTest, RefusesAWrongRowOperation) {
+  EXPECT_THAT(ErrorWith(Fault::kEpsilon, "llama"), HasSubstr("(RMS_NORM) differs"));
 }
 
 TEST(LoadCheckTest, RefusesRoundingThatDependsOnTheBatch) {
@@ -118,8 +125,13 @@ void FaultyAttend(const Attention& attention, std::span<std::byte> scratch, Work
   if (fault == Fault::kSoftCap) changed.soft_cap = 0;
   if (fault == Fault::kAlibi) changed.max_alibi_bias = 0;
   if (fault == Fault::kSinks) changed.sinks = nullptr;
-  if (fault == Fault::kLongAttention && attention.sequences[0].tokens > 48) changed.scale *= 2;
+  const bool is_long = !attention.sequences.empty() && attention.sequences[0].tokens > 48;
+  if (fault == Fault::kLongAttention && is_long) changed.scale *= 2;
   RealAttend(changed, scratch, worker);
+}
+
+void FaultyNorm(const float* input, int64_t size, float epsilon, float* output) {
+  RealNorm(input, size, fault == Fault::kEpsilon ? 1 : epsilon, output);
 }
 
 }  // namespace kvkeep

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cmath>
+#include <utility>
 
 #include "base/digest.h"
 #include "kernels/numerics.h"
@@ -13,18 +14,11 @@
 namespace kvkeep {
 namespace {
 
-// After a deliberate change, raise kKernelVersion and copy the new values from the failure. Never
-// record new logits for an old version.
-constexpr int32_t kRecordedKernelVersion = 1;
+// After a deliberate change, raise a version in kernels/numerics.h and copy the new values from the
+// failure. Never record new logits for old versions.
+constexpr std::pair kRecordedVersions = {1, 2};
 constexpr std::string_view kRecordedPlatform = "bb5d4d2ee5e44d22";
-constexpr std::string_view kRecordedLogits = "117b83a2835b593b";
-// The same for kLowBitProductVersion, and the models that it counts for.
-constexpr int32_t kRecordedLowBitVersion = 1;
-constexpr std::string_view kRecordedLowBitLogits = "51ee51c6aa4b8e0e";
-
-bool HasLowBitWeights(const std::string& name) {
-  return name == "llama-k-quants" || name == "gpt-oss";
-}
+constexpr std::string_view kRecordedLogits = "25d1261d37e496aa";
 
 std::string Short(Hasher& hasher) { return ToHex(hasher.Finish()).substr(0, 16); }
 
@@ -41,8 +35,8 @@ std::string Platform() {
   return Short(hasher);
 }
 
-std::string NumericsId(const std::string& name = "llama") {
-  const auto model = Must(Model::Load(ModelPath(name)));
+std::string NumericsId() {
+  const auto model = Must(Model::Load(ModelPath("llama")));
   return Must(model->CreateExecutor(kRoomyOptions))->info().numerics_id;
 }
 
@@ -58,32 +52,21 @@ class RecordedLogitsTest : public testing::Test {
 TEST_F(RecordedLogitsTest, ArithmeticChangesOnlyWithTheKernelVersion) {
   ASSERT_TRUE(InitializeLlama());
   Hasher logits;
-  Hasher low_bit_logits;
   for (const std::string& name : GeneratedModels()) {
     const auto model = Must(Model::Load(ModelPath(name)));
     const auto executor = Must(model->CreateExecutor(kRoomyOptions));
     const int32_t tokens = name == "llama" ? 1200 : 60;  // Long contexts are summed in parts.
     for (const Logits& row : RunInChunks(*executor, SomeTokens(tokens, 1), 50)) {
-      (HasLowBitWeights(name) ? low_bit_logits : logits).Add(name, std::as_bytes(std::span(row)));
+      logits.Add(name, std::as_bytes(std::span(row)));
     }
   }
   const std::string digest = Short(logits);
-  const std::string low_bit_digest = Short(low_bit_logits);
   if (const std::string platform = Platform(); platform != kRecordedPlatform) {
-    GTEST_SKIP() << "no record for platform " << platform << ", whose logits are " << digest
-                 << " and " << low_bit_digest;
+    GTEST_SKIP() << "no record for platform " << platform << ", whose logits are " << digest;
   }
-  EXPECT_EQ(kernels::kKernelVersion, kRecordedKernelVersion) << "record the logits " << digest;
-  EXPECT_EQ(digest, kRecordedLogits) << "raise kKernelVersion, unless the test models changed";
-  EXPECT_EQ(kernels::kLowBitProductVersion, kRecordedLowBitVersion) << "record " << low_bit_digest;
-  EXPECT_EQ(low_bit_digest, kRecordedLowBitLogits) << "raise kLowBitProductVersion";
-}
-
-TEST_F(RecordedLogitsTest, OnlyModelsWithLowBitWeightsHaveAnotherFingerprint) {
-  const std::string usual = NumericsId();
-  for (const char* name : {"llama-q8_0", "qwen3moe-q4_1", "llama-k-quants", "gpt-oss"}) {
-    EXPECT_EQ(NumericsId(name) != usual, HasLowBitWeights(name)) << name;
-  }
+  EXPECT_EQ(std::pair(kernels::kKernelVersion, kernels::kModelKernelVersion), kRecordedVersions)
+      << "record the logits " << digest;
+  EXPECT_EQ(digest, kRecordedLogits) << "raise a version, unless the test models changed";
 }
 
 TEST_F(RecordedLogitsTest, TheFingerprintFollowsTheInstructionSet) {

@@ -1,27 +1,27 @@
-// The kernel for a panel of 4-, 5- or 6-bit weights, as panel_kernels-inl.h describes one. Compiled
-// once for each instruction set.
+// The kernel for a panel of 4-, 5- or 6-bit weights, and with VNNI of Q8_0 too, as strip-inl.h
+// describes one. Compiled once for each instruction set.
 //
 // Activations are rounded to 8 bits, with a scale for each 32. The sum over a part of a block is
 // then an exact integer, whichever instructions make it.
-#if defined(KVKEEP_KERNELS_LOW_BIT_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KVKEEP_KERNELS_LOW_BIT_PANEL_INL_H
-#undef KVKEEP_KERNELS_LOW_BIT_PANEL_INL_H
+#if defined(KVKEEP_KERNELS_BYTE_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KVKEEP_KERNELS_BYTE_PANEL_INL_H
+#undef KVKEEP_KERNELS_BYTE_PANEL_INL_H
 #else
-#define KVKEEP_KERNELS_LOW_BIT_PANEL_INL_H
+#define KVKEEP_KERNELS_BYTE_PANEL_INL_H
 #endif
 
 #include <bit>
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/low_bit_slabs.h"
-#include "kernels/panel_kernels-inl.h"
+#include "kernels/slabs.h"
+#include "kernels/strip-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
 
 template <typename Slab>
-class LowBitPanel {
+class BytePanel {
  public:
   static constexpr int kPanels = kStripPanels;
   static constexpr int kTokens = kStripTokens;
@@ -34,29 +34,38 @@ class LowBitPanel {
     float total;  // Of the rounded activations, for the minimums.
   };
 
-  static void Encode(const float* from, int64_t /*count*/, Input& input) {
-    const float magnitude = LargestMagnitude(from);
-    input.scale = magnitude / kLargestInput;
-    const Floats factor = hn::Set(kFloats, kLargestInput / magnitude);
+  static void Encode(const InputRuns<Input>& runs) {
+    const std::array factors = ChooseScales(runs, kLargestInput);
     const hn::Rebind<int8_t, IntTag> narrow;
     HWY_UNROLL(2)
     for (int64_t part = 0; part < Slab::kParts; ++part) {
-      Ints totals = hn::Zero(kInts);
-      HWY_UNROLL(8)
-      for (int64_t i = part * kPartQuads * 4; i < (part + 1) * kPartQuads * 4; i += kLanes) {
-        const Ints quants = hn::NearestInt(hn::Mul(hn::LoadU(kFloats, from + i), factor));
-        hn::StoreU(hn::DemoteTo(narrow, quants), narrow,
-                   reinterpret_cast<int8_t*>(input.quads) + i);
-        totals = hn::Add(totals, quants);
+      Ints sums[kLanes];
+      HWY_UNROLL(16)
+      for (int run = 0; run < kLanes; ++run) {
+        sums[run] = hn::Zero(kInts);
+        HWY_UNROLL(8)
+        for (int64_t i = part * kPartQuads * 4; i < (part + 1) * kPartQuads * 4; i += kLanes) {
+          const Ints quants = hn::NearestInt(
+              hn::Mul(hn::LoadU(kFloats, runs[run].from + i), hn::Set(kFloats, factors[run])));
+          hn::StoreU(hn::DemoteTo(narrow, quants), narrow,
+                     reinterpret_cast<int8_t*>(runs[run].to->quads) + i);
+          sums[run] = hn::Add(sums[run], quants);
+        }
       }
-      const int64_t total = hn::ReduceSum(kInts, totals);  // Anything, after a NaN.
-      input.starts[part] = static_cast<int32_t>(-Slab::kZero * total);
-      if constexpr (Slab::kHasMinimums) input.total = input.scale * static_cast<float>(total);
+      int32_t totals[kLanes];  // Anything, after a NaN.
+      hn::StoreU(CombineEach(sums, [](Ints a, Ints b) HWY_ATTR { return hn::Add(a, b); }), kInts,
+                 totals);
+      for (int run = 0; run < kLanes; ++run) {
+        Input& input = *runs[run].to;
+        input.starts[part] = static_cast<int32_t>(-Slab::kZero * int64_t{totals[run]});
+        if constexpr (Slab::kHasMinimums)
+          input.total = input.scale * static_cast<float>(totals[run]);
+      }
     }
   }
 
   // One token reads the slabs. More than one share the work of unpacking them.
-  LowBitPanel(const Strip& strip, int64_t columns, int64_t tokens, std::byte* workspace)
+  BytePanel(const Strip& strip, int64_t columns, int64_t tokens, std::byte* workspace)
       : strip_(strip), blocks_(columns / kInputColumns) {
     if (tokens == 1) return;
     wide_ = reinterpret_cast<WideBlock*>(workspace);
@@ -80,7 +89,6 @@ class LowBitPanel {
   using Block = typename Slab::Block;
   using WordTag = hn::RebindToUnsigned<IntTag>;
   using Words = hn::Vec<WordTag>;
-  using Ints = hn::Vec<IntTag>;
 
   static constexpr WordTag kWords{};
   static constexpr bool kIsFp4 = std::is_same_v<Slab, Fp4Slab>;
@@ -91,7 +99,16 @@ class LowBitPanel {
 
   // This and WideBlock give the vector of a block's rows that starts at `lane`.
   struct PackedBlock {
-    HWY_INLINE Words Quad(int quad, int lane) const {
+    HWY_INLINE Words Quad(int quad, int lane) const
+      requires(Block::kBits == 8)
+    {
+      return hn::Xor(hn::LoadU(kWords, &slab.blocks[index].planes[quad][lane]),
+                     hn::Set(kWords, Block::kSigns));
+    }
+
+    HWY_INLINE Words Quad(int quad, int lane) const
+      requires(Block::kBits < 8)
+    {
       const auto& planes = slab.blocks[index].planes;
       const Words low =
           hn::And(hn::ShiftRightSame(hn::LoadU(kWords, &planes[Block::LowPlane(quad)][lane]),
@@ -173,7 +190,7 @@ class LowBitPanel {
   // Also fetches the weights that follow it.
   static HWY_INLINE PackedBlock Packed(const Slab* slabs, uint64_t block) {
     PrefetchBytes<kBlockBytes>(reinterpret_cast<const std::byte*>(slabs) + block * kBlockBytes +
-                               2 * kPrefetchBytes);
+                               kPrefetchBytes);
     return {slabs[block / Slab::kBlocks], static_cast<int64_t>(block % Slab::kBlocks)};
   }
 

@@ -1,5 +1,4 @@
-// From GGUF's rows of 4-, 5- and 6-bit weights to slabs, and from slabs to floats. Private to this
-// folder.
+// From GGUF's rows of quantised weights to slabs, and from slabs to floats. Private to this folder.
 #pragma once
 
 #include <hwy/base.h>
@@ -12,10 +11,10 @@
 #include <cstring>
 #include <type_traits>
 
-#include "kernels/low_bit_slabs.h"
+#include "kernels/slabs.h"
 
 namespace kvkeep::kernels {
-namespace low_bit {
+namespace slab_codec {
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -53,6 +52,16 @@ uint32_t QuadOf(const Block& block, int64_t lane, int quad) {
     high = block.planes[Block::HighPlane(quad)][lane] >> Block::HighShift(quad);
   }
   return (low & Block::kLowMask) | (high & Block::kHighMask) << 4;
+}
+
+inline uint32_t QuadOf(const QuantBytes& block, int64_t lane, int quad) {
+  return block.planes[quad][lane] ^ QuantBytes::kSigns;
+}
+
+// The scale, then each column's byte.
+inline void TakeSlabRow(const std::byte*& source, int64_t lane, Q8Slab& slab) {
+  slab.scales[lane] = Take<uint16_t>(source);
+  for (auto& plane : slab.blocks[0].planes) plane[lane] = Take<uint32_t>(source);
 }
 
 // The scale; for Q5_0, each column's fifth bit; then columns i and 16 + i in byte i.
@@ -122,19 +131,19 @@ inline float Widen(uint16_t half) {
   return hwy::F32FromF16(hwy::BitCastScalar<hwy::float16_t>(half));
 }
 
-}  // namespace low_bit
+}  // namespace slab_codec
 
 template <typename Slab>
-void PackLowBitRow(const std::byte* source, int64_t columns, int64_t lane, std::byte* panel) {
+void PackSlabRow(const std::byte* source, int64_t columns, int64_t lane, std::byte* panel) {
   auto* slab = reinterpret_cast<Slab*>(panel);
   for (int64_t column = 0; column < columns; column += Slab::kBlocks * kInputColumns) {
-    low_bit::TakeSlabRow(source, lane, *slab++);
+    slab_codec::TakeSlabRow(source, lane, *slab++);
   }
 }
 
 // Every product here is exact, so it does not matter whether one is fused with the subtraction.
 template <typename Slab>
-void UnpackLowBitRow(const std::byte* panel, int64_t columns, int64_t lane, float* values) {
+void UnpackSlabRow(const std::byte* panel, int64_t columns, int64_t lane, float* values) {
   constexpr bool kIsFp4 = std::is_same_v<Slab, Fp4Slab>;
   constexpr int kSlabQuads = Slab::kBlocks * kBlockQuads;
   for (int64_t index = 0; index < columns / 4; ++index) {
@@ -146,16 +155,16 @@ void UnpackLowBitRow(const std::byte* panel, int64_t columns, int64_t lane, floa
     if constexpr (kIsFp4) {
       scale = std::ldexp(1.0F, slab.exponents[lane] - 128);
     } else {
-      scale = low_bit::Widen(slab.scales[lane]);
+      scale = slab_codec::Widen(slab.scales[lane]);
     }
     if constexpr (Slab::kBlocks > 1) {
       const int64_t part = quad * Slab::kParts / kBlockQuads;
       scale *= slab.scale_factors[part][lane];
     }
     if constexpr (Slab::kHasMinimums) {
-      minimum = low_bit::Widen(slab.minimums[lane]) * slab.minimum_factors[block][lane];
+      minimum = slab_codec::Widen(slab.minimums[lane]) * slab.minimum_factors[block][lane];
     }
-    const uint32_t word = low_bit::QuadOf(slab.blocks[block], lane, quad % kBlockQuads);
+    const uint32_t word = slab_codec::QuadOf(slab.blocks[block], lane, quad % kBlockQuads);
     for (const uint8_t code : std::bit_cast<std::array<uint8_t, 4>>(word)) {
       const int quant = kIsFp4 ? Fp4Slab::kQuants[code] : code;
       *values++ = scale * static_cast<float>(quant - Slab::kZero) - minimum;

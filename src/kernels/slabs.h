@@ -1,11 +1,12 @@
-// The layout of a panel of 4-, 5- or 6-bit weights: a run of slabs, each of which holds one GGUF
-// block of each of the panel's rows. Private to this folder.
+// The layout of a panel of quantised weights: a run of slabs, each of which holds one GGUF block
+// of each of the panel's rows. Private to this folder.
 //
 // A slab has `kBlocks` blocks of 32 columns, and a block has `kParts` parts with a scale each. A
 // weight is scale * (quant - kZero), less its block's minimum if `kHasMinimums`.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/panel.h"
 
@@ -32,10 +33,18 @@ struct QuantPlanes {
   uint32_t planes[kBits][kPanelRows];
 };
 
-// Q4_0 and Q5_0.
+// Whole bytes, with a plane for each quad. They are stored signed: a quant is its byte plus 128.
+struct QuantBytes {
+  static constexpr int kBits = 8;
+  static constexpr uint32_t kSigns = 0x80 * kEachByte;
+
+  uint32_t planes[kBlockQuads][kPanelRows];
+};
+
+// Q4_0, Q5_0 and Q8_0.
 template <int kBits>
 struct PlainSlab {
-  using Block = QuantPlanes<kBits>;
+  using Block = std::conditional_t<kBits == 8, QuantBytes, QuantPlanes<kBits>>;
   static constexpr int kBlocks = 1;
   static constexpr int kParts = 1;
   static constexpr int kZero = 1 << (kBits - 1);
@@ -44,6 +53,8 @@ struct PlainSlab {
   uint16_t scales[kPanelRows];  // 16-bit floats, as in the other slabs.
   Block blocks[kBlocks];
 };
+
+using Q8Slab = PlainSlab<8>;
 
 // MXFP4. A code stands for the quant at its place in `kQuants`.
 struct Fp4Slab {

@@ -1,4 +1,4 @@
-#include "llama/key_rope.h"
+#include "llama/rope_settings.h"
 
 #include <algorithm>
 #include <bit>
@@ -26,6 +26,20 @@ bool KeepsChannels(const ggml_tensor* node) {
   }
 }
 
+kernels::Rope FindRope(const ggml_tensor* node) {
+  while (KeepsChannels(node)) node = node->src[0];
+  if (node->op == GGML_OP_ROPE) {
+    return {.frequencies = RopeFrequencies(node), .interleaved = node->op_params[2] == 0};
+  }
+  if (node->op != GGML_OP_CONCAT || node->op_params[0] != 0) return {};
+  kernels::Rope rope = FindRope(node->src[1]);
+  if (rope.frequencies.empty()) return FindRope(node->src[0]);
+  rope.first_channel += static_cast<int32_t>(node->src[0]->ne[0]);
+  return rope;
+}
+
+}  // namespace
+
 // The indices of op_params are those of ggml_rope_ext.
 std::vector<float> RopeFrequencies(const ggml_tensor* rope) {
   const auto number = [&](int index) { return std::bit_cast<float>(rope->op_params[index]); };
@@ -49,19 +63,11 @@ std::vector<float> RopeFrequencies(const ggml_tensor* rope) {
   return frequencies;
 }
 
-kernels::Rope FindRope(const ggml_tensor* node) {
-  while (KeepsChannels(node)) node = node->src[0];
-  if (node->op == GGML_OP_ROPE) {
-    return {.frequencies = RopeFrequencies(node), .interleaved = node->op_params[2] == 0};
-  }
-  if (node->op != GGML_OP_CONCAT || node->op_params[0] != 0) return {};
-  kernels::Rope rope = FindRope(node->src[1]);
-  if (rope.frequencies.empty()) return FindRope(node->src[0]);
-  rope.first_channel += static_cast<int32_t>(node->src[0]->ne[0]);
-  return rope;
+float RopeMagnitude(const ggml_tensor* rope) {
+  const auto number = [&](int index) { return std::bit_cast<float>(rope->op_params[index]); };
+  const bool yarn = number(7) != 0;
+  return number(8) * (yarn ? 1 + 0.1F * std::log(1 / number(6)) : 1);
 }
-
-}  // namespace
 
 kernels::Rope RopeOfKeys(const ggml_tensor* keys, int32_t key_dim) {
   const kernels::Rope rope = FindRope(keys);
