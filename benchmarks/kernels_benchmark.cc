@@ -65,6 +65,21 @@ void MemoryBandwidth(benchmark::State& state) {
   ReportRate(state, "bytes", share * threads);
 }
 
+// The same in shuffled pieces. One KV head of 64 has 4 KiB in each block and layer.
+void ScatteredBandwidth(benchmark::State& state, int64_t piece_bytes) {
+  std::vector<const std::byte*> pieces(kMemoryBytes / piece_bytes);
+  for (size_t i = 0; i < pieces.size(); ++i) pieces[i] = &Memory()[i * piece_bytes];
+  std::ranges::shuffle(pieces, std::mt19937(piece_bytes));
+  while (state.KeepRunning()) {
+    RunTeam(threads, [&](Worker worker) {
+      const auto [first, end] = worker.ShareOf(std::ssize(pieces));
+      benchmark::DoNotOptimize(
+          ReadPieces(std::span(pieces).subspan(first, end - first), piece_bytes));
+    });
+  }
+  ReportRate(state, "bytes", std::ssize(pieces) * piece_bytes);
+}
+
 void Fp32Peak(benchmark::State& state) {
   std::atomic<int64_t> flops_per_thread = 0;
   while (state.KeepRunning()) {
@@ -174,6 +189,7 @@ void Add(const std::string& name, Arguments&&... arguments) {
 
 void AddBenchmarks() {
   Add("MemoryBandwidth", MemoryBandwidth);
+  Add("ScatteredBandwidth/bytes:4096", ScatteredBandwidth, 4096);
   Add("Fp32Peak", Fp32Peak);
   for (const auto& [name, format] : {std::pair{"Q8_0", WeightFormat::kQ8_0},
                                      {"F16", WeightFormat::kF16},

@@ -1,13 +1,12 @@
 """Admission under overload, shared branches, and many streams."""
 
 import itertools
-import random
 import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from servers import Server, concurrently, percentile, prompt, running
+from servers import Server, percentile, poisson_waits, prompt, running
 from setting import BUILD, KV_BYTES_PER_TOKEN, MIB, Setting, print_table
 
 POOL_TOKENS = 4096
@@ -17,17 +16,9 @@ INTERACTIVE_RATE = 0.7  # A second.
 
 
 def _interactive_waits(server: Server) -> list[float]:
-    """The same Poisson arrivals every time. A wait counts from when the request was due."""
-    generator = random.Random(1)
-    gaps = (generator.expovariate(INTERACTIVE_RATE) for _ in range(INTERACTIVE_REQUESTS))
-    start = time.perf_counter() + 2
-
-    def ask(due: float) -> float:
-        time.sleep(max(0, start + due - time.perf_counter()))
-        late = time.perf_counter() - start - due
-        return late + server.complete(prompt(f"user {due}", 256), 16).ttft
-
-    return concurrently(ask, list(itertools.accumulate(gaps)), INTERACTIVE_REQUESTS)
+    time.sleep(2)
+    prompts = [prompt(f"user {user}", 256) for user in range(INTERACTIVE_REQUESTS)]
+    return poisson_waits(server, INTERACTIVE_RATE, prompts, 16)
 
 
 def _under_background_load(server: Server, clients: int) -> list[object]:

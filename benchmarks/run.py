@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+import beside_peers
 import bounded
 import kv_quality
 import overheads
@@ -20,9 +21,11 @@ NEED_TEXT = [*kv_quality.SCENARIOS, bounded.planted]
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in [
-        serving.speed,
+        beside_peers.speed,
+        beside_peers.shapes,
+        beside_peers.shared,
+        beside_peers.load,
         serving.kv_types,
-        serving.shared,
         serving.waste,
         serving.memory,
         overheads.overheads,
@@ -63,10 +66,14 @@ def main() -> None:
         metavar="LABEL=COMMAND",
         help="a server to compare with; {model} is the GGUF, and --host and --port are added",
     )
+    parser.add_argument("--rounds", type=int, default=Setting.rounds, help="of speed and shapes")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="where load draws its SVG")
     parser.add_argument("--folder", default=BUILD, help="on the disk to measure (default: build)")
     parser.add_argument("--text", type=Path, help="planted and the quality scenarios need it")
     parser.add_argument("--llama-perplexity", metavar="PROGRAM", help="their baseline")
     flags = parser.parse_args()
+    if flags.rounds < 1:
+        parser.error("--rounds must be at least 1")
     possible = [n for n, run in SCENARIOS.items() if flags.text or run not in NEED_TEXT]
     if not set(flags.scenarios) <= set(possible):
         parser.error("planted and the quality scenarios need --text")
@@ -76,6 +83,7 @@ def main() -> None:
         os.environ["KVKEEP_HOME"] = str(Path(scratch, "home"))
         setting = Setting(model, flags.threads, dict(flags.peer), Path(scratch))
         setting.text, setting.llama_perplexity = flags.text, flags.llama_perplexity
+        setting.rounds, setting.chart = flags.rounds, flags.chart
         serving.machine(setting)
         for name in flags.scenarios or possible:
             SCENARIOS[name](setting)

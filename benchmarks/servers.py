@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import math
 import random
@@ -142,6 +143,20 @@ class Server:
         with contextlib.suppress(OSError), self.request("/health"):
             return True
         return False
+
+
+def poisson_waits(server: Server, rate: float, prompts: list[list[int]], count: int) -> list[float]:
+    """Each prompt's TTFT, from when it was due. The arrivals are the same every time."""
+    generator = random.Random(1)
+    due = list(itertools.accumulate(generator.expovariate(rate) for _ in prompts))
+    start = time.perf_counter()
+
+    def ask(index: int) -> float:
+        time.sleep(max(0, start + due[index] - time.perf_counter()))
+        late = time.perf_counter() - start - due[index]
+        return late + server.complete(prompts[index], count).ttft
+
+    return concurrently(ask, range(len(prompts)), len(prompts))
 
 
 def _status_bytes(process: Path, name: str) -> int:

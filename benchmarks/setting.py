@@ -23,12 +23,15 @@ class Setting:
     scratch: Path
     text: Path | None = None
     llama_perplexity: str | None = None
+    rounds: int = 5
+    chart: Path | None = None
+    kv_bytes_per_token: int = KV_BYTES_PER_TOKEN
 
     def kvkeep(
         self, pool_tokens: int, *flags: object, warm_up: bool = True
     ) -> AbstractContextManager[Server]:
         command = [BUILD / "kvkeep", "serve", self.model, "--threads", self.threads]
-        command += ["--kv-cache-memory", pool_tokens * KV_BYTES_PER_TOKEN]
+        command += ["--kv-cache-memory", pool_tokens * self.kv_bytes_per_token]
         return running([*command, *flags], warm_up)
 
     def peer(self, label: str) -> AbstractContextManager[Server]:
