@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "kvkeep/executor.h"
@@ -25,6 +26,7 @@ struct ExecutorOptions {
   std::vector<KvFormat> kv_formats;  // One for all layers, or one for each. None is 16 bits.
   // The engine has a ContextBound, so the context that picks RoPE factors is not capped.
   bool bounded_by_default = false;
+  std::string numerics_id;  // A fingerprint to report in place of the build's own.
 };
 
 // Use it from one thread at a time; its vocabulary and its executors are independent of that.

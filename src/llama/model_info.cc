@@ -100,7 +100,7 @@ Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOpt
                    .max_model_len = *served,
                    .max_step_tokens = options.max_step_tokens,
                    .max_step_sequences = options.max_step_sequences,
-                   .numerics_id = NumericsId(),
+                   .numerics_id = options.numerics_id.empty() ? NumericsId() : options.numerics_id,
                    .rating_id = std::string(kRatingId),
                    .max_bounded_len = WantedTokens(llama_model_n_ctx_train(model), options)};
 }

@@ -140,6 +140,18 @@ def test_a_setting_past_the_bound_is_refused_with_a_way_to_insist(serve):
     assert "warning: int4 KV changes this model's answers" in log
 
 
+def test_an_adopted_fingerprint_brings_its_fit(serve):
+    flags = ("--kv-cache-dtype", "fit", "--kv-max-kl", 0.03)
+    first = serve(*flags)
+    if "SSE2" not in run("serve", "--help").stdout or "SSE2" in first.log():
+        pytest.skip("this machine has one instruction set")
+    other = (*flags, "--instruction-set", "sse2")
+    adopted = serve(*other, "--numerics-id", first.fingerprint())
+    assert "as measured before" in adopted.log() and adopted.fingerprint() != first.fingerprint()
+    assert measured_kl(adopted.log()) == measured_kl(first.log())
+    assert "Fitting the KV format" in serve(*other).log()
+
+
 def test_16_bit_kv_is_not_measured(server):
     assert "KV loss" not in server.log()
 
