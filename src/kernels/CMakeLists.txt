@@ -1,9 +1,9 @@
 # Highway, less the instruction sets that would add only compile time, and those whose vectors have
-# no fixed size. That leaves SSE2, AVX2, AVX-512 with and without VNNI, and NEON.
+# no fixed size. That leaves SSE2, AVX2, AVX-512 with and without VNNI, and NEON without AES.
 add_library(kvkeep_highway INTERFACE)
 target_link_libraries(kvkeep_highway INTERFACE hwy::hwy)
 set(skipped_targets HWY_SSSE3 HWY_SSE4 HWY_AVX3_ZEN4 HWY_AVX3_SPR HWY_AVX10_2
-  HWY_NEON_BF16 HWY_ALL_SVE HWY_RVV)
+  HWY_NEON HWY_NEON_BF16 HWY_ALL_SVE HWY_RVV)
 if(hwy_VERSION AND hwy_VERSION VERSION_LESS 1.3)
   # It does not know all of those names. And it may lack SSE2, whose place SSSE3 then takes.
   set(skipped_targets HWY_SSE4 HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV)

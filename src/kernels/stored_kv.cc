@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "base/check.h"
+#include "base/float16.h"
 #include "kernels/kv_transform.h"
 #include "kernels/page_tile.h"
 
@@ -18,7 +19,7 @@ void ReadVector(const PagedLayer& layer, KvSide side, std::span<std::byte* const
   const int32_t dim = DimOf(layer, side);
   const int32_t token = position % kTileTokens;
   if (part.type == KvType::kF16) {
-    const auto* halves = reinterpret_cast<const _Float16*>(page + part.codes_offset);
+    const auto* halves = reinterpret_cast<const Float16*>(page + part.codes_offset);
     for (int32_t i = 0; i < dim; ++i) {
       vector[i] = static_cast<float>(halves[ElementIndex(side, dim, token, i)]);
     }

@@ -4,17 +4,19 @@
 #include <cmath>
 #include <cstdint>
 
+#include "base/float16.h"
+
 namespace kvkeep {
 namespace {
 
 float Widen(uint16_t bits, ElementType type) {
-  if (type == ElementType::kFloat16) return static_cast<float>(std::bit_cast<_Float16>(bits));
+  if (type == ElementType::kFloat16) return static_cast<float>(std::bit_cast<Float16>(bits));
   return std::bit_cast<float>(uint32_t{bits} << 16);
 }
 
 // To the nearest, and a tie to the even one.
 uint16_t Narrow(float value, ElementType type) {
-  if (type == ElementType::kFloat16) return std::bit_cast<uint16_t>(static_cast<_Float16>(value));
+  if (type == ElementType::kFloat16) return std::bit_cast<uint16_t>(static_cast<Float16>(value));
   if (std::isnan(value)) return 0x7FC0;
   const auto bits = std::bit_cast<uint32_t>(value);
   return static_cast<uint16_t>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
