@@ -12,7 +12,7 @@ from setting import BUILD, KV_BYTES_PER_TOKEN, MIB, Setting, print_table
 POOL_TOKENS = 4096
 BACKGROUND_CLIENTS = 12  # Of 1,024 tokens each: three times the pool.
 INTERACTIVE_REQUESTS = 40
-INTERACTIVE_RATE = 0.7  # A second.
+INTERACTIVE_RATE = 0.9  # A second.
 
 
 def _interactive_waits(server: Server) -> list[float]:

@@ -148,7 +148,8 @@ class Server:
 def poisson_waits(server: Server, rate: float, prompts: list[list[int]], count: int) -> list[float]:
     """Each prompt's TTFT, from when it was due. The arrivals are the same every time."""
     generator = random.Random(1)
-    due = list(itertools.accumulate(generator.expovariate(rate) for _ in prompts))
+    drawn = list(itertools.accumulate(generator.expovariate(1) for _ in prompts))
+    due = [moment / drawn[-1] * len(prompts) / rate for moment in drawn]  # So that `rate` is exact.
     start = time.perf_counter()
 
     def ask(index: int) -> float:

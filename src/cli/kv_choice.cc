@@ -53,7 +53,8 @@ Result<quality::Assessment> AssessChoice(Model& model, const KvChoice& choice,
     }
     log(place);
   };
-  const quality::Subject subject{MeasuringExecutors(model, options), std::move(*text), progress};
+  const quality::Subject subject{MeasuringExecutors(model, options), std::move(*text), progress,
+                                 /*recall_only=*/!options.numerics_id.empty()};
   if (!choice.is_fit()) return quality::AssessSetting(subject, {*ParseKvFormat(choice.dtype)});
   return quality::AssessFit(subject, choice.max_kl < 0 ? quality::kDefaultFitKl : choice.max_kl);
 }
@@ -75,9 +76,13 @@ Status CheckKvChoice(const KvChoice& choice) {
 }
 
 Result<quality::Formats> ChooseKvFormats(Model& model, const KvChoice& choice,
-                                         const ExecutorOptions& options) {
+                                         const ExecutorOptions& options,
+                                         const std::string& adopted_id) {
   if (!choice.is_fit() && !ParseKvFormat(choice.dtype)->quantised()) return quality::Formats(1);
-  const Result<quality::Assessment> assessment = AssessChoice(model, choice, options);
+  ExecutorOptions adopting = options;
+  adopting.numerics_id = adopted_id;
+  Result<quality::Assessment> assessment = AssessChoice(model, choice, adopting);
+  if (!assessment && !adopted_id.empty()) assessment = AssessChoice(model, choice, options);
   if (!assessment) return Fail(assessment.error());
   if (!assessment->stored) {
     spdlog::warn("KV loss will be measured again next time: {}",

@@ -24,9 +24,11 @@ Argument MaxKlArgument(double& max_kl, std::string help);
 Status CheckKvChoice(const KvChoice& choice);
 
 // Runs the model, the first time that a lossy setting is chosen for it, and refuses a setting that
-// loses too much. `options` are those of the executor that will serve.
+// loses too much. `options` are those of the executor that will serve. What is remembered for
+// `adopted_id`, unless that is empty, comes first: its blocks hit only in the formats of its fit.
 Result<quality::Formats> ChooseKvFormats(Model& model, const KvChoice& choice,
-                                         const ExecutorOptions& options);
+                                         const ExecutorOptions& options,
+                                         const std::string& adopted_id = "");
 
 // Makes executors for measuring, with the threads, blocks and context of `options`. Borrows
 // `model`.

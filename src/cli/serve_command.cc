@@ -96,14 +96,11 @@ Result<LoadedModel> Load(const ServeFlags& flags, EngineOptions options) {
                                    .max_model_len = flags.max_model_len,
                                    .kv_cache_bytes = options.kv_cache_bytes,
                                    .bounded_by_default = options.context_bound.drops()};
-  // Blocks of an adopted fingerprint hit only in the formats that were fitted under it.
-  ExecutorOptions measuring_options = executor_options;
-  measuring_options.numerics_id = options.numerics_id;
-  auto executor =
-      ChooseKvFormats(**model, flags.kv, measuring_options).and_then([&](quality::Formats formats) {
-        executor_options.kv_formats = std::move(formats);
-        return (*model)->CreateExecutor(executor_options);
-      });
+  auto executor = ChooseKvFormats(**model, flags.kv, executor_options, options.numerics_id)
+                      .and_then([&](quality::Formats formats) {
+                        executor_options.kv_formats = std::move(formats);
+                        return (*model)->CreateExecutor(executor_options);
+                      });
   if (!executor) return Fail(executor.error());
   auto engine = Engine::Create(**executor, options);
   if (!engine) return Fail(engine.error());

@@ -256,15 +256,14 @@ Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
   if (!checked) return Fail(Refusal(model, checked.error().message));
   const bool quantised = executor->info().layout.quantised();
   if (quantised) {
+    const auto calibrate = [&]() -> Result<std::string> {
+      if (!options.numerics_id.empty()) return Fail(ErrorCode::kUnavailable, "no KV constants");
+      return CalibrateModel(prepared, executor->info(), *factors, options.threads);
+    };
     const Status calibrated =
-        calibrations
-            .Get(executor->info(),
-                 [&] {
-                   return CalibrateModel(prepared, executor->info(), *factors, options.threads);
-                 })
-            .and_then([&](const std::string& constants) {
-              return executor->AdoptKvConstants(constants);
-            });
+        calibrations.Get(executor->info(), calibrate).and_then([&](const std::string& constants) {
+          return executor->AdoptKvConstants(constants);
+        });
     if (!calibrated) return Fail(Refusal(model, calibrated.error().message));
   }
   if (!kernels::BatchesAgreeWithSingleTokens(quantised, prepared.weights.has_low_bit_weights())) {

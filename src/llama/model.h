@@ -26,7 +26,9 @@ struct ExecutorOptions {
   std::vector<KvFormat> kv_formats;  // One for all layers, or one for each. None is 16 bits.
   // The engine has a ContextBound, so the context that picks RoPE factors is not capped.
   bool bounded_by_default = false;
-  std::string numerics_id;  // A fingerprint to report in place of the build's own.
+  // Another build's fingerprint, to report in place of this one's. Quantised KV then needs the
+  // constants that are remembered for it, since this build cannot make them.
+  std::string numerics_id;
 };
 
 // Use it from one thread at a time; its vocabulary and its executors are independent of that.

@@ -39,6 +39,7 @@ Result<Assessment> Assess(const Subject& subject, const Formats& sample, std::st
   if (std::optional<Measurement> known = Recall(key)) {
     return Assessment{.measurement = *std::move(known), .recalled = true};
   }
+  if (subject.recall_only) return Fail(ErrorCode::kUnavailable, "it has not been measured");
   Result<Probe> probe = Probe::Create(subject);
   if (!probe) return Fail(probe.error());
   const Result<Formats> formats = choose(*probe, info->layout);

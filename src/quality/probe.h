@@ -19,6 +19,7 @@ struct Subject {
   ExecutorFactory create_executor;
   Text text;  // At least Probe::kChunks * Probe::kChunkTokens tokens.
   Progress progress;
+  bool recall_only = false;  // An assessment that is not remembered then fails.
 };
 
 class Probe {

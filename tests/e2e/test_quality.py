@@ -140,16 +140,23 @@ def test_a_setting_past_the_bound_is_refused_with_a_way_to_insist(serve):
     assert "warning: int4 KV changes this model's answers" in log
 
 
-def test_an_adopted_fingerprint_brings_its_fit(serve):
+def test_an_adopted_fingerprint_brings_its_fit_and_is_given_none(serve):
     flags = ("--kv-cache-dtype", "fit", "--kv-max-kl", 0.03)
-    first = serve(*flags)
-    if "SSE2" not in run("serve", "--help").stdout or "SSE2" in first.log():
+    plain = serve()
+    if "SSE2" not in run("serve", "--help").stdout or "SSE2" in plain.log():
         pytest.skip("this machine has one instruction set")
-    other = (*flags, "--instruction-set", "sse2")
-    adopted = serve(*other, "--numerics-id", first.fingerprint())
-    assert "as measured before" in adopted.log() and adopted.fingerprint() != first.fingerprint()
-    assert measured_kl(adopted.log()) == measured_kl(first.log())
-    assert "Fitting the KV format" in serve(*other).log()
+    adopting = (*flags, "--instruction-set", "sse2", "--numerics-id", plain.fingerprint())
+    early = serve(*adopting).log()
+    own = serve(*flags).log()
+    assert "Fitting the KV format" in early and "Fitting the KV format" in own
+    calibrations = Path(os.environ["KVKEEP_HOME"], "calibrations").iterdir()
+    assert len(list(calibrations)) == 2
+
+    for record in Path(os.environ["KVKEEP_HOME"], "quality").iterdir():
+        record.unlink()
+    serve(*flags)
+    late = serve(*adopting)
+    assert "as measured before" in late.log() and late.fingerprint() != plain.fingerprint()
 
 
 def test_16_bit_kv_is_not_measured(server):

@@ -6,6 +6,7 @@
 #include <cctype>
 #include <charconv>
 
+#include "base/percent_decode.h"
 #include "base/to_lower.h"
 #include "base/trim.h"
 
@@ -18,21 +19,6 @@ tl::unexpected<Error> Malformed(std::string_view cause) {
   return Fail(ErrorCode::kInvalidArgument, fmt::format("the remote cache's URL {}; the form is "
                                                        "redis://[[user]:password@]host[:port][/db]",
                                                        cause));
-}
-
-std::optional<std::string> PercentDecode(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] != '%') {
-      decoded += text[i];
-      continue;
-    }
-    const std::optional<int> byte = ParseNumber(text.substr(i + 1, 2), 16);
-    if (!byte || i + 2 >= text.size()) return std::nullopt;
-    decoded += static_cast<char>(*byte);
-    i += 2;
-  }
-  return decoded;
 }
 
 Status ParseScheme(std::string_view text, Url& url) {
