@@ -66,6 +66,7 @@ def main() -> None:
         metavar="LABEL=COMMAND",
         help="a server to compare with; {model} is the GGUF, and --host and --port are added",
     )
+    parser.add_argument("--instruction-set", type=str.upper, help="to hold kvkeep's servers to")
     parser.add_argument("--rounds", type=int, default=Setting.rounds, help="of speed and shapes")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="where load draws its SVG")
     parser.add_argument("--folder", default=BUILD, help="on the disk to measure (default: build)")
@@ -84,6 +85,7 @@ def main() -> None:
         setting = Setting(model, flags.threads, dict(flags.peer), Path(scratch))
         setting.text, setting.llama_perplexity = flags.text, flags.llama_perplexity
         setting.rounds, setting.chart = flags.rounds, flags.chart
+        setting.instruction_set = flags.instruction_set
         serving.machine(setting)
         for name in flags.scenarios or possible:
             SCENARIOS[name](setting)

@@ -15,6 +15,7 @@ def machine(setting: Setting) -> None:
     """Memory bandwidth and FP32 peak."""
     command = [str(BUILD / "benchmarks/kernels_benchmark"), f"--threads={setting.threads}"]
     command += ["--benchmark_filter=MemoryBandwidth|Fp32Peak", "--benchmark_format=json"]
+    command += setting.instruction_flags()
     output = subprocess.run(command, check=True, capture_output=True).stdout
     report = json.loads(output)
     bandwidth, peak = report["benchmarks"]

@@ -25,14 +25,18 @@ class Setting:
     llama_perplexity: str | None = None
     rounds: int = 5
     chart: Path | None = None
+    instruction_set: str | None = None
     kv_bytes_per_token: int = KV_BYTES_PER_TOKEN
+
+    def instruction_flags(self) -> list[str]:
+        return [f"--instruction-set={self.instruction_set}"] if self.instruction_set else []
 
     def kvkeep(
         self, pool_tokens: int, *flags: object, warm_up: bool = True
     ) -> AbstractContextManager[Server]:
         command = [BUILD / "kvkeep", "serve", self.model, "--threads", self.threads]
         command += ["--kv-cache-memory", pool_tokens * self.kv_bytes_per_token]
-        return running([*command, *flags], warm_up)
+        return running([*command, *self.instruction_flags(), *flags], warm_up)
 
     def peer(self, label: str) -> AbstractContextManager[Server]:
         words = shlex.split(self.peers[label])
