@@ -37,6 +37,6 @@ kvkeep_kernel_library(attention
 # The weight products are no part of the installed library, and need a recent Highway.
 if(KVKEEP_BUILD_PROGRAM OR KVKEEP_BUILD_TESTS)
   kvkeep_kernel_library(kernels
-    SOURCES packed_weights.cc product.cc product_plan.cc rows.cc self_test.cc
+    SOURCES logits.cc packed_weights.cc product.cc product_plan.cc rows.cc self_test.cc
     PUBLIC kvkeep_attention)
 endif()

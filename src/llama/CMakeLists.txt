@@ -10,7 +10,7 @@ kvkeep_library(llama
           calibration_memory.cc claims.cc file_digest.cc rope_settings.cc kv_samples.cc
           llama_executor.cc model.cc model_file.cc model_info.cc
           node_check.cc operations.cc products.cc quantize.cc rope_factors.cc row_operations.cc
-          runtime.cc sampler.cc
+          runtime.cc sampler.cc softmax.cc
           step_context.cc survey.cc tensors.cc vocabulary.cc vocabulary_file.cc weight_store.cc
           gguf_header.cc word_tokenizer.cc
           grammar_sampler.cc

@@ -12,6 +12,8 @@
 #include <utility>
 
 #include "base/check.h"
+#include "kernels/logits.h"
+#include "llama/softmax.h"
 
 namespace kvkeep {
 namespace {
@@ -21,25 +23,13 @@ constexpr float kLowestLogprob = -9999;
 constexpr float kNegligibleLogit = -32;
 constexpr size_t kTokensFilteredFirst = 256;
 
-// The first of the largest. No comparison with NaN holds, so NaN never wins.
 Token Likeliest(std::span<const float> logits) {
-  Token best = 0;
-  float highest = -std::numeric_limits<float>::infinity();
-  for (Token token = 0; token < std::ssize(logits); ++token) {
-    if (logits[token] > highest) [[unlikely]] {
-      highest = logits[token];
-      best = token;
-    }
-  }
-  return best;
+  return static_cast<Token>(kernels::IndexOfLargest(logits));
 }
 
 void AddLogprobs(std::span<const float> logits, int32_t alternatives, Sample& sample) {
   const float highest = logits[Likeliest(logits)];
-  double total = 0;
-  for (const float logit : logits) {
-    if (logit - highest > kNegligibleLogit) total += std::exp(logit - highest);
-  }
+  const double total = Softmax(logits, highest, 1).total_weight();
   const auto log_total = static_cast<float>(std::log(std::max(total, 1.0)));
   const auto logprob = [&](Token token) {
     const float value = logits[token] == highest ? -log_total : logits[token] - highest - log_total;
@@ -65,16 +55,25 @@ double Weight(std::span<const llama_token_data> candidates) {
   return total;
 }
 
-// The fewest of the likeliest candidates that have `share` of the weight. A histogram of logits
+// The candidate at which the weights, added in order, pass `share` of their total.
+Token TokenAt(std::span<const llama_token_data> candidates, double share) {
+  double remaining = share * Weight(candidates);
+  for (const llama_token_data& candidate : candidates) {
+    remaining -= candidate.p;
+    if (remaining < 0) return candidate.id;
+  }
+  return candidates.back().id;
+}
+
+// The fewest of the likeliest candidates that weigh `missing` together. A histogram of logits
 // finds the edge, so that only the bin at the edge is sorted.
-std::span<llama_token_data> Nucleus(std::span<llama_token_data> candidates, float share) {
+std::span<llama_token_data> Nucleus(std::span<llama_token_data> candidates, double missing) {
   constexpr int kBins = 1024;
   const auto bin = [](const llama_token_data& candidate) {
     return static_cast<int>(candidate.logit * (kBins / kNegligibleLogit));
   };
   std::array<double, kBins> weights{};
   for (const llama_token_data& candidate : candidates) weights[bin(candidate)] += candidate.p;
-  double missing = share * Weight(candidates);
   int edge = 0;
   while (edge < kBins - 1 && weights[edge] < missing) missing -= weights[edge++];
 
@@ -189,26 +188,38 @@ class Sampler::State {
   }
 
   Token Draw(std::span<const float> scores, float highest) {
+    // Unlike the standard distributions, this is the same in every standard library.
+    const double share = std::ldexp(static_cast<double>(random_() >> 11), -53);
+    const float top_p = options_.top_p;
+    if (!filters_.empty()) {
+      const std::span left = Candidates(scores, highest, kNegligibleLogit);
+      return TokenAt(top_p < 1 ? Nucleus(left, top_p * Weight(left)) : left, share);
+    }
+    const Softmax softmax(scores, highest, options_.temperature);
+    if (top_p >= 1) return softmax.At(share);
+    // All tokens this light weigh less together than what top_p leaves out.
+    const double light = (1 - top_p) * softmax.total_weight() / (2.0 * scores.size());
+    const float lowest = std::max(kNegligibleLogit, static_cast<float>(std::log(light)));
+    const std::span heavy = Candidates(scores, highest, lowest);
+    return TokenAt(Nucleus(heavy, top_p * softmax.total_weight()), share);
+  }
+
+  // The tokens with a tempered logit above `lowest` that the filters keep, with their weights.
+  // They are valid until this thread's next call.
+  std::span<llama_token_data> Candidates(std::span<const float> scores, float highest,
+                                         float lowest) const {
     thread_local std::vector<llama_token_data> storage;
     storage.resize(scores.size());
     llama_token_data_array kept{.data = storage.data(), .size = 0, .selected = -1, .sorted = false};
     for (Token token = 0; token < std::ssize(scores); ++token) {
       const float logit = (scores[token] - highest) / options_.temperature;
       kept.data[kept.size] = {.id = token, .logit = logit};
-      kept.size += logit > kNegligibleLogit ? 1 : 0;
+      kept.size += logit > lowest ? 1 : 0;
     }
     for (const llama_sampler_ptr& filter : filters_) llama_sampler_apply(filter.get(), &kept);
-
-    std::span candidates(kept.data, kept.size);
+    const std::span candidates(kept.data, kept.size);
     for (llama_token_data& candidate : candidates) candidate.p = std::exp(candidate.logit);
-    if (options_.top_p < 1) candidates = Nucleus(candidates, options_.top_p);
-    // Unlike the standard distributions, this is the same in every standard library.
-    double remaining = Weight(candidates) * std::ldexp(static_cast<double>(random_() >> 11), -53);
-    for (const llama_token_data& candidate : candidates) {
-      remaining -= candidate.p;
-      if (remaining < 0) return candidate.id;
-    }
-    return candidates.back().id;
+    return candidates;
   }
 
   SamplingOptions options_;

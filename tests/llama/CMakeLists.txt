@@ -3,7 +3,8 @@ find_package(llama REQUIRED)
 kvkeep_test(llama
   SOURCES agreement_test.cc exactness_test.cc file_digest_test.cc latent_test.cc load_check_test.cc
           logit_rows_test.cc model_test.cc packed_types_test.cc quantised_test.cc
-          recorded_logits_test.cc sampler_test.cc test_models.cc vocabulary_test.cc
+          recorded_logits_test.cc sampler_test.cc softmax_test.cc test_models.cc
+          vocabulary_test.cc
           word_tokenizer_test.cc block_rating_test.cc resume_points_test.cc
   LIBRARIES kvkeep_chat kvkeep_llama kvkeep_fakes kvkeep_kernels kvkeep_highway llama)
 add_dependencies(llama_test test_models)

@@ -113,6 +113,17 @@ TEST(SamplerTest, TopPCutsANearlyFlatDistributionAtTheRightToken) {
   EXPECT_EQ(std::ranges::min(Draw({.top_p = 0.5, .seed = 1}, logits, 2000)), 51);
 }
 
+TEST(SamplerTest, TopPCountsTheWeightOfTokensTooLightToBeInIt) {
+  // The third token is needed only because of the tail, which has 4% of the weight.
+  std::vector<float> logits(1003, std::log(0.04F / 1000));
+  logits[0] = std::log(0.6F);
+  logits[1] = std::log(0.28F);
+  logits[2] = std::log(0.08F);
+  EXPECT_EQ(std::ranges::max(Draw({.top_p = 0.9, .seed = 1}, logits, 500)), 2);
+  EXPECT_EQ(std::ranges::max(Draw({.top_p = 0.87, .seed = 1}, logits, 500)), 1);
+  EXPECT_GT(std::ranges::max(Draw({.top_p = 0.99, .seed = 1}, logits, 500)), 2);
+}
+
 TEST(SamplerTest, LogitsThatAreNotFiniteGiveATokenAndFiniteLogprobs) {
   for (const auto& [logits, expected] :
        {std::pair<std::vector<float>, Token>{{kNan, 1, -kInfinity}, 1},
