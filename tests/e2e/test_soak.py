@@ -20,9 +20,8 @@ ROUNDS = 20  # In each, Valkey is up for a while, and then down.
 
 
 def resident_mib(server):
-    """Not counting mapped files, which the system may take back at any time."""
     status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"RssAnon:\s*(\d+)", status)[1]) / 1024
+    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
 
 
 def ask(server, cold, generator):
@@ -50,7 +49,7 @@ def test_no_answer_is_wrong_and_no_request_fails(serve, cold, key_file, tmp_path
             generator = random.Random(client)
             while time.monotonic() < end:
                 outcomes[client, ask(server, cold, generator)] += 1
-                time.sleep(generator.random() * min(SECONDS / 200, 3))
+                time.sleep(generator.random() / 50)
 
         def disturb(_):
             rounds = min(ROUNDS, max(int(SECONDS / 4), 1))
