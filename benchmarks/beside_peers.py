@@ -14,7 +14,7 @@ from shapes import SHAPES, generate
 
 DECODE_TOKENS = 64
 LOAD_RATES = (1, 2, 4, 8)
-LOAD_REQUESTS = 40
+LOAD_SECONDS = 30
 
 
 def _servers(
@@ -91,9 +91,9 @@ def shared(setting: Setting) -> None:
     print(f"kvkeep computed the prefix {(computed - own_tokens) / 2048:.3g} times.\n")
 
 
-def _p95_at(server: Server, rate: float) -> float:
+def _p95_at(server: Server, rate: int) -> float:
     system = prompt("system", 2048)
-    prompts = [system + prompt(f"user {rate} {user}", 64) for user in range(LOAD_REQUESTS)]
+    prompts = [system + prompt(f"user {rate} {user}", 64) for user in range(rate * LOAD_SECONDS)]
     return percentile(poisson_waits(server, rate, prompts, 32), 0.95)
 
 
