@@ -19,9 +19,9 @@ DOCUMENTS = 60  # Of 400 tokens: more than the pool, RAM and disk hold together.
 ROUNDS = 20  # In each, Valkey is up for a while, and then down.
 
 
-def resident_mib(server):
+def resident_mib(server, field):
     status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"VmRSS:\s*(\d+)", status)[1]) / 1024
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) / 1024
 
 
 def ask(server, cold, generator):
@@ -43,7 +43,7 @@ def test_no_answer_is_wrong_and_no_request_fails(serve, cold, key_file, tmp_path
         server = serve(*flags, "--remote-cache", valkey.url)
         end = time.monotonic() + SECONDS
         outcomes = collections.Counter()
-        resident = []
+        resident = {"VmRSS": [], "RssAnon": []}  # Mapped files pad the first, and can hide a leak.
 
         def use(client):
             generator = random.Random(client)
@@ -59,7 +59,8 @@ def test_no_answer_is_wrong_and_no_request_fails(serve, cold, key_file, tmp_path
                 time.sleep(0.2 * SECONDS / rounds)
                 valkey.restart()
                 time.sleep(0.2 * SECONDS / rounds)
-                resident.append(round(resident_mib(server), 1))
+                for field, sizes in resident.items():
+                    sizes.append(round(resident_mib(server, field), 1))
 
         together(lambda job: (disturb if job == CLIENTS else use)(job), range(CLIENTS + 1))
         metrics = server.wait_until_idle()
@@ -70,4 +71,5 @@ def test_no_answer_is_wrong_and_no_request_fails(serve, cold, key_file, tmp_path
         assert all(outcomes[client, "answered"] for client in range(CLIENTS))
         if SECONDS >= 300:
             assert all(hits.values())
-            assert max(resident[ROUNDS // 2 :]) < 1.05 * max(resident[: ROUNDS // 2])
+            for sizes in resident.values():
+                assert max(sizes[ROUNDS // 2 :]) < 1.05 * max(sizes[: ROUNDS // 2])
