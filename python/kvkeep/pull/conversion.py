@@ -1,6 +1,7 @@
 """Converts a source's checkpoint once, and keeps the result."""
 
 import errno
+import fnmatch
 import os
 import shutil
 from collections.abc import Callable
@@ -22,14 +23,17 @@ _QUANTIZED_TYPES = (
     *("Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
     *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
 )
-# Every file but the weights that the converter reads.
+# Patterns of every file but the weights that the converter reads.
 _DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
     safetensors.INDEX_FILE,
 )
 
@@ -43,7 +47,9 @@ def converted(source: Source, suffix: str | None, home: Path, quantize: Quantize
     weight_type = (suffix or DEFAULT_TYPE).upper()
     if weight_type not in (known := _DIRECT_TYPES + _QUANTIZED_TYPES):
         raise ModelError(f"a checkpoint cannot become {suffix}; choose from {', '.join(known)}")
-    description = [file for file in _DESCRIPTION_FILES if file in source.files]
+    description = [
+        file for kind in _DESCRIPTION_FILES for file in fnmatch.filter(source.files, kind)
+    ]
     weights = [file for file in source.files if file.endswith(".safetensors")]
     name = Path(source.name).name
     key = store.short_digest(convert.VERSION, source.key(description + weights))

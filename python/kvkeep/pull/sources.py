@@ -32,7 +32,8 @@ class Folder:
     def __init__(self, path: Path, home: Path) -> None:
         self._path, self._home = path.resolve(), home
         self.name = str(self._path)
-        self.files = sorted(entry.name for entry in path.iterdir() if entry.is_file())
+        entries = [*path.iterdir(), *path.glob("additional_chat_templates/*.jinja")]
+        self.files = sorted(str(entry.relative_to(path)) for entry in entries if entry.is_file())
 
     def fetch(self, files: list[str]) -> Path:
         return self._path
