@@ -9,20 +9,25 @@ import pytest
 from agent_logs import TOOL_TEMPLATE
 from harness import Server
 
+# The last two count for a test that unsets the first.
+FOLDER_VARIABLES = "KVKEEP_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME"
+
 
 @pytest.fixture(autouse=True, scope="session")
 def plain_environment(tmp_path_factory):
     """For the shared servers too: no proxy, and not the user's home."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("no_proxy", "*")
-        patch.setenv("KVKEEP_HOME", str(tmp_path_factory.mktemp("home")))
+        for variable in FOLDER_VARIABLES:
+            patch.setenv(variable, str(tmp_path_factory.mktemp("home")))
         yield
 
 
 @pytest.fixture(autouse=True)
 def own_home(tmp_path_factory, monkeypatch):
     """A test's servers make their cache key, and record erasures, in a folder of its own."""
-    monkeypatch.setenv("KVKEEP_HOME", str(tmp_path_factory.mktemp("home")))
+    for variable in FOLDER_VARIABLES:
+        monkeypatch.setenv(variable, str(tmp_path_factory.mktemp("home")))
 
 
 @pytest.fixture
