@@ -28,6 +28,7 @@ class KvCalibration {
   ~KvCalibration();
 
   // Rows of one sequence from `first_position` on, on the CPU, as a PagedStep would take them.
+  // Keys or values that it would not commit are an error.
   Status Add(int32_t layer, int32_t first_position, const InputTensor& queries,
              const InputTensor& keys, const InputTensor& values = {});
 

@@ -57,7 +57,8 @@ class Executor {
   virtual const ModelInfo& info() const = 0;
 
   // Returns `vocab_size` logits for each sequence that wants them, in order. They stay valid until
-  // the next call. After a failure, whatever the step was to write counts as not written.
+  // the next call. After a failure, whatever the step was to write counts as not written. A NaN
+  // among a sequence's logits fails that sequence, as SequenceStatus does.
   virtual Result<std::vector<std::span<const float>>> Execute(
       std::span<const StepSequence> step) = 0;
 
@@ -71,6 +72,11 @@ class Executor {
   virtual Status AdoptKvConstants(std::string_view /*constants*/) {
     return Fail(ErrorCode::kUnsupported, "they were made with other KV constants");
   }
+
+  // After an Execute that succeeded, and until the next: an error if the sequence at this place in
+  // the step went wrong by itself, as when its keys overflowed. Its request then fails, and what
+  // the step wrote for it counts as not written. The step's other requests go on.
+  virtual Status SequenceStatus(size_t /*index*/) const { return {}; }
 };
 
 }  // namespace kvkeep

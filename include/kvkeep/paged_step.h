@@ -39,7 +39,7 @@ class PagedStep {
   std::span<const StepSequence> sequences() const;
 
   // Stores keys [row][kv_heads][key_dim], after RoPE, and values [row][kv_heads][value_dim]. A
-  // layer with `value_in_key` takes no values.
+  // layer with `value_in_key` takes no values. Commit reports rows that overflow.
   Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values = {});
 
   // Causal attention of queries [row][head][key_dim] over all that the layer's span sees, into
@@ -49,6 +49,11 @@ class PagedStep {
 
   // Ends the step, once every layer is appended. Its tokens now count as computed, and full blocks
   // can be reused and go to the tiers.
+  //
+  // A sequence whose keys or values were NaN, infinite or past 65504 is left out, as by Abort, and
+  // its outputs mean nothing. The others are committed all the same, the step ends, and the result
+  // is kUnsupported; PagedCache::Length shows who has moved on. On a GPU, learning this waits for
+  // the stream.
   Status Commit();
 
   // Ends the step as if it had never begun. Does nothing if it has ended.

@@ -23,6 +23,12 @@ KVKEEP_HOST_DEVICE inline float Storable(float x) {
   return x >= -kLargestHalf ? x : 0;  // Not so for NaN.
 }
 
+// From here on, a float rounds to an infinite half.
+inline constexpr float kHalfOverflow = 65520;
+
+// Whether Storable(x) is a mere stand-in for x: true of NaN too.
+KVKEEP_HOST_DEVICE inline bool Overflows(float x) { return !(fabsf(x) < kHalfOverflow); }
+
 // To the nearest integer, ties to even, for magnitudes below 2^22.
 KVKEEP_HOST_DEVICE inline float RoundToInteger(float x) { return (x + 0x1.8p23F) - 0x1.8p23F; }
 

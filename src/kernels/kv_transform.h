@@ -84,17 +84,28 @@ KVKEEP_HOST_DEVICE inline void AddMean(const PagedLayer& layer, KvSide side, con
   }
 }
 
-// In place. The result is Storable.
-KVKEEP_HOST_DEVICE inline void ToStored(const PagedLayer& layer, KvSide side, int32_t kv_head,
+// In place. Returns whether any element overflowed.
+KVKEEP_HOST_DEVICE inline bool MakeStorable(float* vector, int32_t dim) {
+  bool overflowed = false;
+  for (int32_t i = 0; i < dim; ++i) {
+    if (fabsf(vector[i]) <= kLargestHalf) continue;
+    overflowed = overflowed || Overflows(vector[i]);
+    vector[i] = Storable(vector[i]);
+  }
+  return overflowed;
+}
+
+// In place. The result is Storable. Returns whether the vector overflowed, before or after.
+KVKEEP_HOST_DEVICE inline bool ToStored(const PagedLayer& layer, KvSide side, int32_t kv_head,
                                         int32_t position, float* vector) {
   const int32_t dim = DimOf(layer, side);
-  for (int32_t i = 0; i < dim; ++i) vector[i] = Storable(vector[i]);
+  const bool overflowed = MakeStorable(vector, dim);
   if (const ChannelConstants head = HeadConstants(layer, side, kv_head); head.means != nullptr) {
     AddMean(layer, side, head.means, position, -1, vector);
     for (int32_t i = 0; i < dim; ++i) vector[i] /= head.scales[i];
   }
   Rotate(vector, dim, RotationSize(layer, side));
-  for (int32_t i = 0; i < dim; ++i) vector[i] = Storable(vector[i]);
+  return MakeStorable(vector, dim) || overflowed;
 }
 
 // The reverse, also for a weighted sum of stored values whose weights add up to `weight`.

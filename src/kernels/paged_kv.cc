@@ -1,6 +1,7 @@
 #include "kernels/paged_kv.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/check.h"
 #include "kernels/kv_transform.h"
@@ -18,14 +19,16 @@ namespace {
 
 using Half = hwy::float16_t;
 
-// Rounds Storable(x) to the nearest.
-void StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) {
+// Rounds Storable(x) to the nearest. Returns whether any x Overflows.
+bool StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) {
   const hn::Rebind<Half, FloatTag> halves_tag;
+  auto in_range = hn::FirstN(kFloats, kLanes);
   for (int64_t i = 0; i < count; i += kLanes) {
     const int64_t lanes = std::min<int64_t>(kLanes, count - i);
     float tail[kLanes] = {};  // Highway 1.0 has no LoadN.
     if (lanes < kLanes) std::copy_n(from + i, lanes, tail);
     Floats values = hn::LoadU(kFloats, lanes < kLanes ? tail : from + i);
+    in_range = hn::And(in_range, hn::Lt(hn::Abs(values), hn::Set(kFloats, kHalfOverflow)));
     values = hn::Clamp(hn::IfThenZeroElse(hn::IsNaN(values), values),
                        hn::Set(kFloats, -kLargestHalf), hn::Set(kFloats, kLargestHalf));
     if (to_stride == 1 && lanes == kLanes) {
@@ -36,12 +39,14 @@ void StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) 
     hn::StoreU(hn::DemoteTo(halves_tag, values), halves_tag, halves);
     for (int64_t lane = 0; lane < lanes; ++lane) to[(i + lane) * to_stride] = halves[lane];
   }
+  return !hn::AllTrue(kFloats, in_range);
 }
 
 // Stores one head of positions [first, end), which lie in one tile.
 HWY_FLATTEN void AppendToTile(const PagedLayer& layer, const PagedSequence& sequence,
                               int32_t kv_head, int32_t first, int32_t end,
-                              HeadsView<const float> rows, KvSide side) {
+                              HeadsView<const float> rows, KvSide side,
+                              std::span<uint8_t> overflowed) {
   std::byte* page = PageAt(layer, sequence.pages, first);
   const int32_t dim = DimOf(layer, side);
   const bool quantised = IsQuantised(layer, side);
@@ -49,26 +54,32 @@ HWY_FLATTEN void AppendToTile(const PagedLayer& layer, const PagedSequence& sequ
   const TilePart part = PartOf(layer, side, kv_head, first);
   float transformed[kMaxQuantisedDim];
   for (int32_t position = first; position < end; ++position) {
-    const float* row = rows.at(sequence.first_row + position - sequence.first_position, kv_head);
+    const int32_t index = sequence.first_row + position - sequence.first_position;
+    const float* row = rows.at(index, kv_head);
+    bool overflows = false;
     if (quantised) {
       std::copy_n(row, dim, transformed);
-      ToStored(layer, side, kv_head, position, transformed);
+      overflows = ToStored(layer, side, kv_head, position, transformed);
       row = transformed;
     }
     const int32_t token = position % kTileTokens;
     if (part.type == KvType::kF16) {
       Half* halves = reinterpret_cast<Half*>(page + part.codes_offset);
-      StoreHalves(row, dim, halves + ElementIndex(side, dim, token, 0),
-                  ElementIndex(side, dim, 0, 1));
+      overflows |= StoreHalves(row, dim, halves + ElementIndex(side, dim, token, 0),
+                               ElementIndex(side, dim, 0, 1));
     } else {
       StoreCodes(row, side, dim, token, part, page);
+    }
+    if (overflows && !overflowed.empty()) {  // Other threads have the row's other heads.
+      std::atomic_ref(overflowed[index]).store(1, std::memory_order_relaxed);
     }
   }
 }
 
 // Tiles are dealt out in turn, so no two threads write to one cache line.
 void Append(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-            HeadsView<const float> rows, KvSide side, Worker worker) {
+            HeadsView<const float> rows, KvSide side, Worker worker,
+            std::span<uint8_t> overflowed) {
   int64_t turn = 0;
   for (const PagedSequence& sequence : sequences) {
     const int32_t end = sequence.first_position + sequence.tokens;
@@ -76,7 +87,7 @@ void Append(const PagedLayer& layer, std::span<const PagedSequence> sequences,
       const int32_t stop = std::min<int64_t>(end, (first / kTileTokens + 1) * kTileTokens);
       for (int32_t kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
         if (turn++ % worker.count() != worker.index()) continue;
-        AppendToTile(layer, sequence, kv_head, first, stop, rows, side);
+        AppendToTile(layer, sequence, kv_head, first, stop, rows, side, overflowed);
       }
       first = stop;
     }
@@ -94,14 +105,14 @@ namespace kvkeep::kernels {
 HWY_EXPORT(Append);
 
 void AppendKeys(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-                HeadsView<const float> keys, Worker worker) {
-  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, keys, KvSide::kKeys, worker);
+                HeadsView<const float> keys, Worker worker, std::span<uint8_t> overflowed) {
+  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, keys, KvSide::kKeys, worker, overflowed);
 }
 
 void AppendValues(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-                  HeadsView<const float> values, Worker worker) {
+                  HeadsView<const float> values, Worker worker, std::span<uint8_t> overflowed) {
   if (layer.value_in_key) return;
-  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, values, KvSide::kValues, worker);
+  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, values, KvSide::kValues, worker, overflowed);
 }
 
 }  // namespace kvkeep::kernels

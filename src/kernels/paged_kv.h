@@ -61,13 +61,14 @@ struct HeadsView {
   T* at(int64_t row, int64_t head) const { return data + row * row_stride + head * head_stride; }
 };
 
-// These code each token by itself. What is stored is always finite: magnitudes past 65504 saturate,
-// and NaN becomes zero.
+// These code each token by itself. What is stored is always finite, so that one row cannot harm
+// another: magnitudes past 65504 saturate, and NaN becomes zero. Such a row is no longer the
+// model's, and its entry of `overflowed` ([row], or empty) is set to 1. No entry is ever cleared.
 void AppendKeys(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-                HeadsView<const float> keys, Worker worker);
+                HeadsView<const float> keys, Worker worker, std::span<uint8_t> overflowed = {});
 // Does nothing if `layer.value_in_key`.
 void AppendValues(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-                  HeadsView<const float> values, Worker worker);
+                  HeadsView<const float> values, Worker worker, std::span<uint8_t> overflowed = {});
 
 // One head's vector at a position that is written, as attention sees it. For one thread.
 void ReadKeys(const PagedLayer& layer, std::span<std::byte* const> pages, int32_t position,

@@ -1,8 +1,10 @@
-// A step's sequences as the kernels of any device take them.
+// A step's sequences as the kernels of any device take them, and what became of them.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels/paged_kv.h"
@@ -26,6 +28,24 @@ inline std::vector<std::vector<kernels::PagedSequence>> SequencesByGroup(
     rows += tokens;
   }
   return groups;
+}
+
+// [sequence] An error for each that has a row in `overflowed`, as AppendKeys fills that in.
+inline std::vector<Status> OverflowsBySequence(std::span<const StepSequence> step,
+                                               std::span<const uint8_t> overflowed) {
+  std::vector<Status> statuses(step.size());
+  for (size_t index = 0; index < step.size(); ++index) {
+    const std::span rows = overflowed.first(step[index].tokens.size());
+    overflowed = overflowed.subspan(rows.size());
+    const auto row = std::ranges::find(rows, 1);
+    if (row == rows.end()) continue;
+    statuses[index] =
+        Fail(ErrorCode::kUnsupported,
+             "the keys or values at position " +
+                 std::to_string(step[index].first_position + (row - rows.begin())) +
+                 " overflow: they are NaN, infinite, or too large for the cache's range of 65504");
+  }
+  return statuses;
 }
 
 }  // namespace kvkeep

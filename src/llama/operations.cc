@@ -47,6 +47,7 @@ void Operations::BeginStep(std::span<const StepSequence> step) {
   sequences_ = SequencesByGroup(step);
   rows_ = 0;
   for (const StepSequence& sequence : step) rows_ += std::ssize(sequence.tokens);
+  overflowed_.assign(rows_, 0);
   wanted_.clear();
   for (auto& group : sequences_) {
     wanted_.push_back(RowsWithLogits(step, group));
@@ -88,7 +89,7 @@ Result<Operation> Operations::Append(const ggml_tensor* node) {
           append = keys ? kernels::AppendKeys : kernels::AppendValues](float* /*output*/,
                                                                        kernels::Worker worker) {
     append(layers_[layer], sequences_[group],
-           {RowAt<float>(fresh, 0), FloatStride(fresh, 1), dimension}, worker);
+           {RowAt<float>(fresh, 0), FloatStride(fresh, 1), dimension}, worker, overflowed_);
   };
 }
 
@@ -131,8 +132,8 @@ Result<Operation> Operations::Attend(const ggml_tensor* node) {
   };
 }
 
-// A tied embedding is packed for the output product. Looking tokens up in the original would bring
-// that back into memory.
+// A tied embedding is packed for the output product. With its tokens looked up there too, the
+// original need not be kept.
 Operation Operations::LookUp(const ggml_tensor* node) const {
   const std::span<const kernels::PackedWeights> packed = weights_.Find(node->src[0]);
   const ggml_tensor* ids = node->src[1];

@@ -40,6 +40,9 @@ class Operations {
   // Operations, those made earlier too, then work on this step's pages.
   void BeginStep(std::span<const StepSequence> step);
 
+  // [row] Once the step has run: as kernels::AppendKeys fills it in.
+  std::span<const uint8_t> overflowed() const { return overflowed_; }
+
   // The operation is empty for a node that is left to ggml. It borrows `node` and this object.
   Result<Operation> For(const ggml_tensor* node);
 
@@ -67,6 +70,7 @@ class Operations {
   std::vector<std::vector<kernels::PagedSequence>> sequences_;  // [layer group][sequence]
   std::vector<std::vector<kernels::PagedSequence>> wanted_;     // Their rows that want logits.
   int64_t rows_ = 0;
+  std::vector<uint8_t> overflowed_;
   int32_t attentions_made_ = 0;  // In this step.
 };
 

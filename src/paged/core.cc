@@ -140,16 +140,15 @@ Result<OpenStep*> PagedCore::BeginStep(std::span<const StepPart> parts, void* st
   return &step;
 }
 
-void PagedCore::EndStep(OpenStep& step, bool commit) {
+void PagedCore::EndStep(OpenStep& step, std::span<const Status> statuses) {
   const Lock lock = Enter();
-  if (commit) {
-    totals_.computed_tokens += step.rows();
-    tiering_.ObserveStep(step.rows(), now_ - step.began_at());
-  }
+  if (!statuses.empty()) tiering_.ObserveStep(step.rows(), now_ - step.began_at());
   const std::vector<Chunk> chunks(step.chunks().begin(), step.chunks().end());
   steps_.remove_if([&](const OpenStep& other) { return &other == &step; });
-  for (const auto& [job, tokens] : chunks) {
-    if (commit) {
+  for (size_t index = 0; index < chunks.size(); ++index) {
+    const auto& [job, tokens] = chunks[index];
+    if (index < statuses.size() && statuses[index]) {
+      totals_.computed_tokens += tokens;
       const int32_t first = job->sequence().num_computed_tokens();
       job->Commit(tokens, now_);
       tiering_.OnComputed(*job, first);

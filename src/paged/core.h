@@ -44,7 +44,8 @@ class PagedCore {
 
   // The step is the caller's to use until EndStep, or until this is destroyed.
   Result<OpenStep*> BeginStep(std::span<const StepPart> parts, void* stream);
-  void EndStep(OpenStep& step, bool commit);
+  // Commits the chunks whose entry of `statuses` is no error. Without any, it aborts.
+  void EndStep(OpenStep& step, std::span<const Status> statuses = {});
 
  private:
   using Lock = std::unique_lock<std::mutex>;

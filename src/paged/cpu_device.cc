@@ -75,6 +75,7 @@ class CpuDevice::Step final : public DeviceStep {
       : device_(device), workspace_(device.TakeWorkspace()), sequences_(SequencesByGroup(step)) {
     for (const kernels::PagedSequence& sequence : sequences_.front()) {
       longest_ = std::max(longest_, sequence.first_position + sequence.tokens);
+      overflowed_.resize(sequence.first_row + sequence.tokens);
     }
     for (auto& group : sequences_) kernels::GroupSharers(group, device.layout_.block_tokens());
   }
@@ -114,6 +115,8 @@ class CpuDevice::Step final : public DeviceStep {
 
   Status Finish() override { return {}; }
 
+  std::span<const uint8_t> overflowed() const override { return overflowed_; }
+
  private:
   kernels::PagedLayer Paged(int32_t layer) const {
     return device_.transforms_.View(device_.layout_, layer);
@@ -123,13 +126,15 @@ class CpuDevice::Step final : public DeviceStep {
     const kernels::PagedLayer paged = Paged(layer);
     const auto& sequences = sequences_[device_.layout_.layers()[layer].group];
     const kernels::HeadsView<const float> rows = ReadAsFloats(tensor, workspace_.inputs);
-    device_.team_.Run(tensor.rows * tensor.heads * tensor.dim >= kMinSharedElements,
-                      [&](kernels::Worker worker) { append(paged, sequences, rows, worker); });
+    device_.team_.Run(
+        tensor.rows * tensor.heads * tensor.dim >= kMinSharedElements,
+        [&](kernels::Worker worker) { append(paged, sequences, rows, worker, overflowed_); });
   }
 
   CpuDevice& device_;
   Workspace workspace_;
   std::vector<std::vector<kernels::PagedSequence>> sequences_;  // [layer group]
+  std::vector<uint8_t> overflowed_;                             // [row]
   int32_t longest_ = 0;
 };
 

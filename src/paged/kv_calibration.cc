@@ -7,12 +7,32 @@
 
 #include "kernels/calibration.h"
 #include "kernels/calibration_text.h"
+#include "kernels/kv_codec.h"
 #include "kvkeep/calibration.h"
 #include "kvkeep/paged_step.h"
 #include "paged/float_rows.h"
 #include "paged/tensor_checks.h"
 
 namespace kvkeep {
+namespace {
+
+// Constants made from stand-ins would be stored, and shared with every other process of the model.
+Status CheckInRange(const char* name, const InputTensor& tensor) {
+  if (tensor.data == nullptr) return {};
+  std::vector<float> buffer;
+  const kernels::HeadsView<const float> floats = ReadAsFloats(tensor, buffer);
+  for (int64_t row = 0; row < tensor.rows; ++row) {
+    for (int64_t head = 0; head < tensor.heads; ++head) {
+      if (std::none_of(floats.at(row, head), floats.at(row, head) + tensor.dim, kernels::Overflows))
+        continue;
+      return Fail(ErrorCode::kInvalidArgument,
+                  fmt::format("{} are NaN, infinite or past 65504 in row {}", name, row), name);
+    }
+  }
+  return {};
+}
+
+}  // namespace
 
 struct KvCalibration::Layers {
   Layout layout;
@@ -61,6 +81,8 @@ Status KvCalibration::Add(int32_t layer, int32_t first_position, const InputTens
   const TensorRules rules{layers_->layout.layers()[layer].shape, keys.rows, Location()};
   return CheckAppend(rules, keys, values)
       .and_then([&] { return CheckQueries(rules, queries); })
+      .and_then([&] { return CheckInRange("keys", keys); })
+      .and_then([&] { return CheckInRange("values", values); })
       .map([&] {
         kernels::LayerCalibration& samples = layers_->samples[layer];
         const auto rows = static_cast<int32_t>(keys.rows);

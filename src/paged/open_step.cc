@@ -6,12 +6,13 @@
 #include <cmath>
 #include <utility>
 
+#include "kernels/paged_sequences.h"
 #include "paged/tensor_checks.h"
 
 namespace kvkeep {
 namespace {
 
-Status NotAppended(int64_t layer) {
+tl::unexpected<Error> NotAppended(int64_t layer) {
   return Fail(ErrorCode::kInvalidArgument,
               fmt::format("layer {} has not been appended in this step", layer), "layer");
 }
@@ -52,9 +53,13 @@ Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputT
   });
 }
 
-Status OpenStep::Finish() {
+Result<std::vector<Status>> OpenStep::Finish() {
   const auto missing = std::find(appended_.begin(), appended_.end(), false);
-  return missing == appended_.end() ? kernels_->Finish() : NotAppended(missing - appended_.begin());
+  if (missing != appended_.end()) return NotAppended(missing - appended_.begin());
+  return kernels_->Finish().map([&] {
+    if (kernels_->overflowed().empty()) return std::vector<Status>(chunks_.size());
+    return OverflowsBySequence(sequences_, kernels_->overflowed());
+  });
 }
 
 }  // namespace kvkeep

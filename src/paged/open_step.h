@@ -30,8 +30,9 @@ class OpenStep {
   Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                 AttendOptions options);
 
-  // Fails unless every layer is stored.
-  Status Finish();
+  // Fails unless every layer is stored. Otherwise it says, for each chunk, whether it may be
+  // committed.
+  Result<std::vector<Status>> Finish();
 
  private:
   const Layout& layout_;

@@ -25,6 +25,9 @@ class DeviceStep {
 
   // Before a commit. After it, the tiers and other steps may read what was appended.
   virtual Status Finish() = 0;
+
+  // After Finish: [row] 1 if any of its keys or values overflowed, as for kernels::AppendKeys.
+  virtual std::span<const uint8_t> overflowed() const { return {}; }
 };
 
 class PageDevice {

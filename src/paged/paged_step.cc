@@ -1,11 +1,28 @@
 #include "kvkeep/paged_step.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "paged/shared_core.h"
 
 namespace kvkeep {
+namespace {
+
+Status FirstUncommitted(std::span<const Status> statuses) {
+  const auto failed = [](const Status& status) { return !status; };
+  const auto first = std::ranges::find_if(statuses, failed);
+  if (first == statuses.end()) return {};
+  return Fail(first->error().code,
+              fmt::format("{} of the step's {} sequences could not be committed. In part {}, {}",
+                          std::ranges::count_if(statuses, failed), statuses.size(),
+                          first - statuses.begin(), first->error().message));
+}
+
+}  // namespace
 
 PagedStep::PagedStep(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
@@ -46,15 +63,17 @@ Status PagedStep::Attend(int32_t layer, const InputTensor& queries, const Output
 
 Status PagedStep::Commit() {
   return state_->With([&](PagedCore& core, OpenStep& step) {
-    return step.Finish().map(
-        [&] { core.EndStep(*std::exchange(state_->open, nullptr), /*commit=*/true); });
+    return step.Finish().and_then([&](const std::vector<Status>& statuses) {
+      core.EndStep(*std::exchange(state_->open, nullptr), statuses);
+      return FirstUncommitted(statuses);
+    });
   });
 }
 
 void PagedStep::Abort() {
   if (!state_) return;
   std::ignore = state_->With([&](PagedCore& core, OpenStep& /*step*/) {
-    core.EndStep(*std::exchange(state_->open, nullptr), /*commit=*/false);
+    core.EndStep(*std::exchange(state_->open, nullptr));
     return Status();
   });
 }

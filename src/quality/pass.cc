@@ -40,7 +40,11 @@ Result<LogitRows> Pass::Run(std::span<const Token> tokens, int32_t first_positio
                               .page_tables = tables,
                               .wants_logits = wants_logits,
                               .logit_rows = static_cast<int32_t>(tokens.size())};
-  return executor_->Execute({&sequence, 1});
+  Result<LogitRows> rows = executor_->Execute({&sequence, 1});
+  if (const Status sound = rows ? executor_->SequenceStatus(0) : Status(); !sound) {
+    return Fail(sound.error().code, "cannot measure KV loss: " + sound.error().message);
+  }
+  return rows;
 }
 
 Result<LogitRows> Pass::Run(std::span<const Token> chunk, Stretch stretch) {

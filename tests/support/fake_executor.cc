@@ -1,6 +1,7 @@
 #include "support/fake_executor.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 #include <utility>
 
@@ -139,15 +140,19 @@ Result<std::vector<std::span<const float>>> FakeExecutor::Execute(
     std::span<const StepSequence> step) {
   last_step_.clear();
   logits_.clear();
+  statuses_.clear();
   // As in a real model, every sequence writes before any reads.
   for (const StepSequence& sequence : step) {
     last_step_.push_back({sequence.first_position, static_cast<int32_t>(sequence.tokens.size())});
     Write(sequence);
+    const bool overflows = std::ranges::count(sequence.tokens, overflowing_token_) > 0;
+    statuses_.push_back(overflows ? Fail(ErrorCode::kUnsupported, "planned overflow") : Status());
   }
   if (std::exchange(fail_next_step_, false)) return Fail(ErrorCode::kInternal, "planned failure");
   for (const StepSequence& sequence : step) {
     if (!sequence.wants_logits) continue;
     logits_.emplace_back(kVocabSize)[ReadVisible(sequence) % kVocabSize] = 1;
+    if (sequence.tokens.back() == nan_logit_.first) logits_.back()[nan_logit_.second] = NAN;
   }
   return std::vector<std::span<const float>>(logits_.begin(), logits_.end());
 }

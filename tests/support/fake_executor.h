@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kvkeep/context_bound.h"
@@ -40,6 +41,8 @@ class FakeExecutor final : public Executor {
 
   Result<std::vector<std::span<const float>>> Execute(std::span<const StepSequence> step) override;
 
+  Status SequenceStatus(size_t index) const override { return statuses_.at(index); }
+
   // KV then depends on them. It refuses the constants "unusable".
   Status AdoptKvConstants(std::string_view constants) override;
 
@@ -52,6 +55,10 @@ class FakeExecutor final : public Executor {
 
   const std::vector<Work>& last_step() const { return last_step_; }
   void FailNextStep() { fail_next_step_ = true; }
+  // A sequence that computes this token overflows.
+  void set_overflowing_token(Token token) { overflowing_token_ = token; }
+  // The logits that follow this token have a NaN at `index`.
+  void set_nan_logit(Token token, Token index) { nan_logit_ = {token, index}; }
 
  private:
   uint64_t NextState(uint64_t previous, Token token, int32_t position) const;
@@ -63,6 +70,9 @@ class FakeExecutor final : public Executor {
   std::vector<std::vector<float>> logits_;
   std::vector<Work> last_step_;
   bool fail_next_step_ = false;
+  Token overflowing_token_ = -1;
+  std::pair<Token, Token> nan_logit_ = {-1, 0};
+  std::vector<Status> statuses_;
 };
 
 }  // namespace kvkeep
