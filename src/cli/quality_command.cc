@@ -156,7 +156,9 @@ Status Quality(const QualityFlags& flags) {
   const Result<std::string> content =
       flags.text_file.empty() ? std::string(quality::BuiltinText()) : ReadTextFile(flags.text_file);
   if (!content) return Fail(content.error());
-  const auto model = PullModel(flags.model).and_then(Model::Load);
+  const auto model = PullModel(flags.model).and_then([](const std::filesystem::path& gguf) {
+    return Model::Load(gguf, UsableMemoryBytes());
+  });
   if (!model) return Fail(model.error());
   const Result<quality::Results> results = MeasureSettings(**model, *names, *content, flags);
   if (!results) return Fail(results.error());

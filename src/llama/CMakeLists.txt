@@ -15,7 +15,7 @@ kvkeep_library(llama
           gguf_header.cc word_tokenizer.cc
           grammar_sampler.cc
   PUBLIC kvkeep_base kvkeep_layout
-  PRIVATE kvkeep_json kvkeep_kernels llama Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE kvkeep_json kvkeep_kernels kvkeep::xxhash llama Threads::Threads ${CMAKE_DL_LIBS})
 
 # Where a llama.cpp that loads its back ends at run time has installed them.
 set(backend_dir ${LLAMA_BIN_DIR})

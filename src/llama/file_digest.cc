@@ -2,8 +2,10 @@
 
 #include <fmt/format.h>
 #include <sys/stat.h>
+#include <xxhash.h>
 
 #include <cerrno>
+#include <cstdint>
 #include <fstream>
 #include <optional>
 #include <system_error>
@@ -17,84 +19,91 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kRecordVersion = 1;
+constexpr int kRecordVersion = 2;
 constexpr size_t kChunkBytes = size_t{1} << 20;  // Part of the digest's definition.
-// Change times are coarse: a file this new could change again and keep its time.
-constexpr std::chrono::seconds kSettlingTime(2);
 
 struct Stamp {
   std::string inode;
   std::string state;
-  std::chrono::system_clock::time_point changed;
-
-  bool operator==(const Stamp&) const = default;
 };
 
-tl::unexpected<Error> CannotRead(const fs::path& file, const std::string& reason) {
-  return Fail(ErrorCode::kIo, fmt::format("cannot read {}: {}", file.string(), reason));
+// A stamp misses changes: times are coarse, a write through a mapping need not move them, and files
+// of two read-only images can agree in all of it. The checksum sees those, at the speed of memory.
+struct Record {
+  std::string digest;
+  uint64_t checksum = 0;
+};
+
+tl::unexpected<Error> CannotRead(const fs::path& file) {
+  return Fail(ErrorCode::kIo, fmt::format("cannot read {}: {}", file.string(),
+                                          std::generic_category().message(errno)));
 }
 
 Result<Stamp> StampOf(const fs::path& file) {
   struct stat status{};
-  if (stat(file.c_str(), &status) != 0) {
-    return CannotRead(file, std::generic_category().message(errno));
-  }
+  if (stat(file.c_str(), &status) != 0) return CannotRead(file);
   return Stamp{.inode = fmt::format("{}-{}", status.st_dev, status.st_ino),
                .state = fmt::format("{}-{}-{}", status.st_size, status.st_ctim.tv_sec,
-                                    status.st_ctim.tv_nsec),
-               .changed = std::chrono::system_clock::from_time_t(status.st_ctim.tv_sec + 1)};
+                                    status.st_ctim.tv_nsec)};
 }
 
-Result<std::string> HashContent(const fs::path& file) {
+// `hasher`, unless it is null, gets the very same bytes.
+Result<uint64_t> ChecksumOf(const fs::path& file, Hasher* hasher = nullptr) {
   std::ifstream stream(file, std::ios::binary);
   std::vector<char> chunk(kChunkBytes);
-  Hasher hasher;
+  uint64_t checksum = 0;
   while (stream.read(chunk.data(), std::ssize(chunk)).gcount() > 0) {
-    hasher.Add("chunk", std::string_view(chunk.data(), stream.gcount()));
+    const std::string_view bytes(chunk.data(), stream.gcount());
+    checksum = XXH3_64bits_withSeed(bytes.data(), bytes.size(), checksum);
+    if (hasher != nullptr) hasher->Add("chunk", bytes);
   }
-  if (!stream.eof()) return CannotRead(file, std::generic_category().message(errno));
-  return ToHex(hasher.Finish());
+  if (!stream.eof()) return CannotRead(file);
+  return checksum;
 }
 
-// A record is "VERSION DIGEST SEAL". The seal ties the digest to the file's state, so a record that
-// is stale, damaged or half written does not match.
-std::string Seal(const Stamp& stamp, const std::string& digest) {
-  return ToHex(
-      Hasher().Add("inode", stamp.inode).Add("state", stamp.state).Add("digest", digest).Finish());
+// A record's file is "VERSION DIGEST CHECKSUM SEAL". The seal ties the rest to the stamp, so a
+// record that is stale, damaged or half written does not match.
+std::string Seal(const Stamp& stamp, const Record& record) {
+  return ToHex(Hasher()
+                   .Add("inode", stamp.inode)
+                   .Add("state", stamp.state)
+                   .Add("digest", record.digest)
+                   .Add("checksum", static_cast<int64_t>(record.checksum))
+                   .Finish());
 }
 
-std::optional<std::string> Recall(const fs::path& record, const Stamp& stamp) {
+std::optional<Record> Recall(const fs::path& path, const Stamp& stamp) {
   int version = 0;
-  std::string digest;
+  Record record;
   std::string seal;
-  std::ifstream(record) >> version >> digest >> seal;
-  if (version != kRecordVersion || seal != Seal(stamp, digest)) return std::nullopt;
-  return digest;
+  std::ifstream(path) >> version >> record.digest >> record.checksum >> seal;
+  if (version != kRecordVersion || seal != Seal(stamp, record)) return std::nullopt;
+  return record;
 }
 
-void Remember(const fs::path& record, const Stamp& stamp, const std::string& digest) {
+void Remember(const fs::path& path, const Stamp& stamp, const Record& record) {
   std::error_code ignored;
-  fs::create_directories(record.parent_path(), ignored);
-  std::ofstream(record) << fmt::format("{} {} {}\n", kRecordVersion, digest, Seal(stamp, digest));
+  fs::create_directories(path.parent_path(), ignored);
+  std::ofstream(path) << fmt::format("{} {} {} {}\n", kRecordVersion, record.digest,
+                                     record.checksum, Seal(stamp, record));
 }
 
 }  // namespace
 
-Result<std::string> FileDigest(const fs::path& file, std::chrono::system_clock::time_point now) {
+Result<std::string> FileDigest(const fs::path& file) {
   const Result<Stamp> stamp = StampOf(file);
   if (!stamp) return Fail(stamp.error());
-  const Result<fs::path> record =
+  const Result<fs::path> path =
       HomeDirectory().map([&](const fs::path& home) { return home / "digests" / stamp->inode; });
-  if (record) {
-    if (std::optional<std::string> digest = Recall(*record, *stamp)) return *std::move(digest);
-  }
-  Result<std::string> digest = HashContent(file);
-  if (!digest) return digest;
-  if (StampOf(file).value_or(Stamp()) != *stamp) {
-    return CannotRead(file, "it changed while it was being read");
-  }
-  if (record && now - stamp->changed >= kSettlingTime) Remember(*record, *stamp, *digest);
-  return digest;
+  const std::optional<Record> known = path ? Recall(*path, *stamp) : std::nullopt;
+  if (known && ChecksumOf(file) == known->checksum) return known->digest;
+
+  Hasher hasher;
+  return ChecksumOf(file, &hasher).map([&](uint64_t checksum) {
+    const Record record{ToHex(hasher.Finish()), checksum};
+    if (path) Remember(*path, *stamp, record);
+    return record.digest;
+  });
 }
 
 std::string FileState(const fs::path& file) {

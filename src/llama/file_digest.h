@@ -1,8 +1,7 @@
-// The digest of a file's content, remembered under HomeDirectory() so that a large model is read
+// The digest of a file's content, remembered under HomeDirectory() so that a large model is hashed
 // once. Safe from any thread or process.
 #pragma once
 
-#include <chrono>
 #include <filesystem>
 #include <string>
 
@@ -10,10 +9,9 @@
 
 namespace kvkeep {
 
-// In hex. It is remembered by device, inode, size and change time. A home that cannot be written,
-// or a damaged record, only costs time.
-Result<std::string> FileDigest(const std::filesystem::path& file,
-                               std::chrono::system_clock::time_point now);
+// In hex. It is remembered by device, inode, size, change time and a fast checksum of the content.
+// A home that cannot be written, or a damaged record, only costs time.
+Result<std::string> FileDigest(const std::filesystem::path& file);
 
 // Differs after the file has been changed or replaced. Empty if it cannot be read.
 std::string FileState(const std::filesystem::path& file);

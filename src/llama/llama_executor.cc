@@ -8,6 +8,7 @@
 #include "kernels/calibration_text.h"
 #include "kernels/kv_constants.h"
 #include "kernels/numerics.h"
+#include "kernels/paged_sequences.h"
 #include "kernels/self_test.h"
 #include "llama/block_rating.h"
 #include "llama/claims.h"
@@ -19,6 +20,7 @@
 #include "llama/rope_factors.h"
 #include "llama/scratch_sequence.h"
 #include "llama/step_context.h"
+#include "llama/tensors.h"
 
 namespace kvkeep {
 namespace {
@@ -66,13 +68,16 @@ class LlamaExecutor final : public Executor {
     return Validate(step).and_then([&] { return Run(step); });
   }
 
+  Status SequenceStatus(size_t index) const override { return statuses_.at(index); }
+
   std::vector<float> RateBlocks(std::span<const PageTable> page_tables) override {
     CoverPositions(std::ssize(page_tables.front()) * info_.layout.block_tokens());
     return RateByValues(info_.layout, page_tables, operations_.layers());
   }
 
-  // Call it once, before any step: it needs a graph whose nodes are not claimed yet.
-  Status CheckAgainstGgml() {
+  // Call it once for a model, before any step: it needs a graph whose nodes are not claimed yet,
+  // and the original matrices, which it has `weights` pack.
+  Status CheckAgainstGgml(WeightStore& weights) {
     const ScratchSequence first = Trial(300);
     const ScratchSequence second = Trial(1000);
     std::array step = {second.Chunk(0, 1), first.Chunk(0, kTrialTokens)};
@@ -80,7 +85,7 @@ class LlamaExecutor final : public Executor {
       sequence.wants_logits = true;
       sequence.logit_rows = static_cast<int32_t>(sequence.tokens.size());
     }
-    NodeCheck check(operations_, prepared_.weights);
+    NodeCheck check(operations_, weights);
     return Decode(step, {.before = [&](ggml_tensor* node) { return check.Before(node); },
                          .after = [&](ggml_tensor* node) { check.After(node); }})
         .and_then([&] { return check.Finish(); });
@@ -109,8 +114,10 @@ class LlamaExecutor final : public Executor {
     for (int32_t begin = 0; begin < sequence.size(); begin += kCalibrationStepTokens) {
       samples.BeginStep(begin);
       const int32_t end = std::min(begin + kCalibrationStepTokens, sequence.size());
-      if (const auto ran = Run(std::array{sequence.Chunk(begin, end)}); !ran)
-        return Fail(ran.error());
+      const Status ran = Run(std::array{sequence.Chunk(begin, end)}).and_then([&](const Logits&) {
+        return SequenceStatus(0);
+      });
+      if (!ran) return Fail(ran.error().code, "in calibration, " + ran.error().message);
     }
     return samples.Constants();
   }
@@ -171,11 +178,14 @@ class LlamaExecutor final : public Executor {
     }
     claims_.BeginStep();
     const auto claim = [this](ggml_tensor* node) {
+      // libllama has zeroed a cache of its own, which no claimed node uses.
+      if (statuses_.empty() && IsAppend(node)) ReleasePages(Root(node));
       rope_factors_.Visit(node);
       claims_.Visit(node);
       return false;  // The graph runs in one piece.
     };
     return Decode(step, {.before = claim}).and_then([&] { return claims_.EndStep(); }).map([&] {
+      statuses_ = OverflowsBySequence(step, operations_.overflowed());
       return context_->Logits();
     });
   }
@@ -194,20 +204,8 @@ class LlamaExecutor final : public Executor {
   Operations operations_;
   Claims claims_;
   std::unique_ptr<StepContext> context_;
+  std::vector<Status> statuses_;  // [sequence of the last step] Empty before the first.
 };
-
-// One set serves every request, so bounded ones get no more context than it is meant for.
-Result<RopeFactors> ChooseRopeFactors(const PreparedModel& prepared, const ExecutorOptions& options,
-                                      ModelInfo& info) {
-  const llama_model* model = prepared.model.get();
-  Result<RopeFactors> whole = RopeFactors::Read(model, prepared.files, info.max_bounded_len);
-  if (!whole || whole->values().empty() || options.bounded_by_default) return whole;
-  Result<RopeFactors> capped = RopeFactors::Read(model, prepared.files, info.max_model_len);
-  if (capped && !std::ranges::equal(capped->values(), whole->values())) {
-    info.max_bounded_len = info.max_model_len;
-  }
-  return capped;
-}
 
 // In an executor of its own, so that the constants do not depend on the served limits.
 Result<std::string> CalibrateModel(const PreparedModel& prepared, ModelInfo info,
@@ -230,8 +228,7 @@ Result<std::string> CalibrateModel(const PreparedModel& prepared, ModelInfo info
 
 }  // namespace
 
-Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
-                                            const ExecutorOptions& options,
+Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, const ExecutorOptions& options,
                                             CalibrationMemory& calibrations) {
   llama_model* model = prepared.model.get();
   if (llama_model_n_ctx_train(model) < kTrialTokens) {
@@ -239,9 +236,9 @@ Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
   }
   Result<ModelInfo> info = DescribeModel(prepared, options);
   if (!info) return Fail(info.error());
-  Result<RopeFactors> factors = ChooseRopeFactors(prepared, options, *info);
-  if (!factors) return Fail(factors.error());
-  info->identity = ModelIdentity(prepared, factors->values());
+  // By the context that was asked for, and not by what the pool holds, which must change no answer.
+  const RopeFactors factors(prepared.rope_factors.For(info->max_bounded_len));
+  info->identity = ModelIdentity(prepared, factors.values());
 
   const int32_t sequences = std::max(options.max_step_sequences, 2);
   auto context = StepContext::Create(
@@ -249,16 +246,17 @@ Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
               .sequences = sequences,
               .threads = options.threads});
   if (!context) return Fail(Refusal(model, context.error().message));
-  auto executor = std::make_unique<LlamaExecutor>(prepared, std::move(*info), *factors,
+  auto executor = std::make_unique<LlamaExecutor>(prepared, std::move(*info), factors,
                                                   std::move(*context), options.threads);
+  if (!prepared.node_check) prepared.node_check = executor->CheckAgainstGgml(prepared.weights);
   const Status checked =
-      executor->CheckAgainstGgml().and_then([&] { return executor->CheckBatchInvariance(); });
+      prepared.node_check->and_then([&] { return executor->CheckBatchInvariance(); });
   if (!checked) return Fail(Refusal(model, checked.error().message));
   const bool quantised = executor->info().layout.quantised();
   if (quantised) {
     const auto calibrate = [&]() -> Result<std::string> {
       if (!options.numerics_id.empty()) return Fail(ErrorCode::kUnavailable, "no KV constants");
-      return CalibrateModel(prepared, executor->info(), *factors, options.threads);
+      return CalibrateModel(prepared, executor->info(), factors, options.threads);
     };
     const Status calibrated =
         calibrations.Get(executor->info(), calibrate).and_then([&](const std::string& constants) {

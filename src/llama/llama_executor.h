@@ -4,26 +4,29 @@
 
 #include <llama-cpp.h>
 
-#include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "kvkeep/executor.h"
 #include "llama/calibration_memory.h"
 #include "llama/model.h"
+#include "llama/rope_factors.h"
 #include "llama/survey.h"
 #include "llama/weight_store.h"
 
 namespace kvkeep {
 
-// What all executors of a model share. Immutable.
+// What all executors of a model share, none of which lies in a file. Making the first executor
+// packs the weights, and from then on it is immutable.
 struct PreparedModel {
   llama_model_ptr model;
-  std::vector<std::filesystem::path> files;
   std::vector<std::string> digests;  // [file]
+  RopeFactorSets rope_factors;
   Survey survey;
   WeightStore weights;
+  std::optional<Status> node_check;  // The first executor's, which cannot be repeated.
 };
 
 struct CheckedExecutor {
@@ -32,8 +35,7 @@ struct CheckedExecutor {
 };
 
 // The executor borrows `prepared`.
-Result<CheckedExecutor> CreateLlamaExecutor(const PreparedModel& prepared,
-                                            const ExecutorOptions& options,
+Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, const ExecutorOptions& options,
                                             CalibrationMemory& calibrations);
 
 }  // namespace kvkeep

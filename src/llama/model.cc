@@ -5,11 +5,41 @@
 #include <algorithm>
 #include <new>
 
+#include "base/units.h"
 #include "llama/file_digest.h"
 #include "llama/llama_executor.h"
 #include "llama/model_file.h"
 
 namespace kvkeep {
+namespace {
+
+Result<PreparedModel> Prepare(const ModelFiles& files) {
+  Result<llama_model_ptr> model = OpenModel(files);
+  if (!model) return Fail(model.error());
+  Result<Survey> survey = SurveyGraph(model->get());
+  if (!survey) return Fail(Refusal(model->get(), survey.error().message));
+
+  const std::span<const std::filesystem::path> parts = files.PartsOf(model->get());
+  std::vector<std::string> digests;
+  for (const std::filesystem::path& part : parts) {
+    Result<std::string> digest = FileDigest(part);
+    if (!digest) return Fail(digest.error());
+    digests.push_back(std::move(*digest));
+  }
+  Result<RopeFactorSets> factors = RopeFactorSets::Read(model->get(), parts);
+  if (!factors) return Fail(factors.error());
+  try {
+    WeightStore weights(*survey);
+    return PreparedModel{std::move(*model), std::move(digests), std::move(*factors),
+                         std::move(*survey), std::move(weights)};
+  } catch (const std::bad_alloc&) {
+    return Fail(
+        ErrorCode::kUnavailable,
+        fmt::format("cannot load {}: its weights do not fit in memory", files.name().string()));
+  }
+}
+
+}  // namespace
 
 struct Model::Parts {
   PreparedModel prepared;
@@ -18,34 +48,21 @@ struct Model::Parts {
   int64_t working_bytes = 0;
 };
 
-Result<std::unique_ptr<Model>> Model::Load(const std::filesystem::path& gguf) {
-  const std::string state = FileState(gguf);
-  Result<llama_model_ptr> model = OpenModel(gguf);
-  if (!model) return Fail(model.error());
-  Result<Survey> survey = SurveyGraph(model->get());
-  if (!survey) return Fail(Refusal(model->get(), survey.error().message));
-
-  std::vector<std::filesystem::path> files = ModelFiles(model->get(), gguf);
-  std::vector<std::string> digests;
-  for (const std::filesystem::path& file : files) {
-    Result<std::string> digest = FileDigest(file, std::chrono::system_clock::now());
-    if (!digest) return Fail(digest.error());
-    digests.push_back(std::move(*digest));
+Result<std::unique_ptr<Model>> Model::Load(const std::filesystem::path& gguf,
+                                           int64_t memory_bytes) {
+  const ModelFiles files(gguf);
+  if (files.bytes() > memory_bytes) {
+    return Fail(
+        ErrorCode::kUnavailable,
+        fmt::format("cannot load {}: it takes {}, which is more than the {} of memory that "
+                    "this process may use",
+                    gguf.string(), FormatByteSize(files.bytes()), FormatByteSize(memory_bytes)));
   }
-  try {
-    WeightStore weights(survey->matrices);
-    // Or one model's KV could be stored under another's digest.
-    if (FileState(gguf) != state) {
-      return Fail(ErrorCode::kIo,
-                  fmt::format("{} changed while it was being loaded", gguf.string()));
-    }
-    return std::unique_ptr<Model>(new Model(std::make_unique<Parts>(
-        PreparedModel{std::move(*model), std::move(files), std::move(digests), std::move(*survey),
-                      std::move(weights)})));
-  } catch (const std::bad_alloc&) {
-    return Fail(ErrorCode::kUnavailable,
-                fmt::format("cannot load {}: its weights do not fit in memory", gguf.string()));
-  }
+  Result<PreparedModel> prepared = Prepare(files);
+  // Or one model's KV could be stored under another's digest. A change also explains any failure.
+  if (const Status unchanged = files.CheckUnchanged(); !unchanged) return Fail(unchanged.error());
+  if (!prepared) return Fail(prepared.error());
+  return std::unique_ptr<Model>(new Model(std::make_unique<Parts>(std::move(*prepared))));
 }
 
 Model::Model(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}

@@ -19,13 +19,12 @@ struct ExecutorOptions {
   int32_t block_tokens = kDefaultBlockTokens;
   int32_t max_step_tokens = 512;
   int32_t max_step_sequences = 64;
-  // 0 is the trained context; more than that is an error. Either is capped at what one sequence can
-  // hold in `kv_cache_bytes`, because some models choose their RoPE factors by the served context.
+  // 0 is the trained context; more than that is an error. Some models choose their RoPE factors by
+  // it. The served context is then capped at what one sequence can hold in `kv_cache_bytes`.
   int32_t max_model_len = 0;
   int64_t kv_cache_bytes = 0;
   std::vector<KvFormat> kv_formats;  // One for all layers, or one for each. None is 16 bits.
-  // The engine has a ContextBound, so the context that picks RoPE factors is not capped.
-  bool bounded_by_default = false;
+  bool bounded_by_default = false;   // Unused.
   // Another build's fingerprint, to report in place of this one's. Quantised KV then needs the
   // constants that are remembered for it, since this build cannot make them.
   std::string numerics_id;
@@ -35,8 +34,10 @@ struct ExecutorOptions {
 class Model {
  public:
   // Of a split model, `gguf` is the first part. Refuses, by name, kinds of model that keep anything
-  // but keys and values of earlier tokens.
-  static Result<std::unique_ptr<Model>> Load(const std::filesystem::path& gguf);
+  // but keys and values of earlier tokens. The files must fit in `memory_bytes`: they are read
+  // now and never again, so what becomes of them later changes nothing.
+  static Result<std::unique_ptr<Model>> Load(const std::filesystem::path& gguf,
+                                             int64_t memory_bytes = INT64_MAX);
   ~Model();
 
   const Vocabulary& vocabulary() const;

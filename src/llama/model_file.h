@@ -3,8 +3,10 @@
 
 #include <llama-cpp.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -12,16 +14,36 @@
 
 namespace kvkeep {
 
-// Maps the weights, as they are in the file, for the CPU. Refuses a kind of model that kvkeep's
+// A model's files, as they were when this was made.
+class ModelFiles {
+ public:
+  // Of a split model, `gguf` is the first part, whose name says how many there are.
+  explicit ModelFiles(std::filesystem::path gguf);
+
+  const std::filesystem::path& name() const { return name_; }
+  // With links resolved, so that one which is moved meanwhile changes nothing.
+  std::span<const std::filesystem::path> paths() const { return paths_; }
+  int64_t bytes() const { return bytes_; }
+
+  // Those that `model` was opened from. A whole model may be named like a part.
+  std::span<const std::filesystem::path> PartsOf(const llama_model* model) const;
+
+  // Fails if any has been written to, replaced or removed since.
+  Status CheckUnchanged() const;
+
+ private:
+  std::filesystem::path name_;
+  std::vector<std::filesystem::path> paths_;
+  std::vector<std::string> states_;  // [path]
+  int64_t bytes_ = 0;
+};
+
+// Copies the weights, as they are in the files, into memory. Refuses a kind of model that kvkeep's
 // cache cannot serve.
-Result<llama_model_ptr> OpenModel(const std::filesystem::path& gguf);
+Result<llama_model_ptr> OpenModel(const ModelFiles& files);
 
 // Reads only the metadata and the tokenizer.
 Result<llama_model_ptr> OpenVocabulary(const std::filesystem::path& gguf);
-
-// The files of a model that was opened from `gguf`: several if it is split.
-std::vector<std::filesystem::path> ModelFiles(const llama_model* model,
-                                              const std::filesystem::path& gguf);
 
 // As text, of which only the start if it is long.
 std::optional<std::string> MetadataValue(const llama_model* model, const std::string& key);

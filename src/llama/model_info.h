@@ -9,7 +9,7 @@
 
 namespace kvkeep {
 
-// Checks `options`. The identity is left empty, since it depends on the served context.
+// Checks `options`. The identity is left empty, since it depends on the RoPE factors.
 Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOptions& options);
 
 std::string ModelIdentity(const PreparedModel& prepared, std::span<const float> rope_factors);

@@ -72,12 +72,11 @@ void NodeCheck::After(ggml_tensor* node) {
   const kernels::Worker worker(team, 0, 1);
   if (IsAppend(node)) {  // The attention that reads the pages checks them.
     pending_(nullptr, worker);
-    caches_.push_back(Root(node));
     return;
   }
   const bool attends = node->op == GGML_OP_FLASH_ATTN_EXT;
   if (attends) RoundToHalves(node->src[0]);
-  if (!weights_.Find(node->src[0]).empty()) ReleasePages(node->src[0]);
+  if (IsProduct(node) || node->op == GGML_OP_GET_ROWS) weights_.MoveReader(node->src[0]);
 
   std::vector<float> output(expected_.size());
   pending_(output.data(), worker);
@@ -94,8 +93,7 @@ void NodeCheck::After(ggml_tensor* node) {
 }
 
 Status NodeCheck::Finish() {
-  // libllama's own cache is never used again.
-  for (const ggml_tensor* cache : caches_) ReleasePages(cache);
+  if (status_) weights_.PackRest();
   return status_;
 }
 

@@ -1,6 +1,7 @@
 // Compares kvkeep's operations with ggml's own, node by node and on identical inputs. Logits cannot
 // be compared instead: on quantised weights, two correct sets of kernels drift apart by several
-// percent. It borrows all that it is given, and serves one step.
+// percent. It borrows all that it is given, and serves one step. ggml reads the original
+// matrices and kvkeep the packed ones, so this is also where the one gives way to the other.
 #pragma once
 
 #include <ggml.h>
@@ -15,7 +16,7 @@ namespace kvkeep {
 
 class NodeCheck {
  public:
-  NodeCheck(Operations& operations, const WeightStore& weights)
+  NodeCheck(Operations& operations, WeightStore& weights)
       : operations_(operations), weights_(weights) {}
 
   // The two halves of a StepContext::Observer. The graph runs on ggml's kernels throughout.
@@ -27,12 +28,11 @@ class NodeCheck {
 
  private:
   Operations& operations_;
-  const WeightStore& weights_;
+  WeightStore& weights_;
   Operation pending_;
   // The pending node may overwrite an input, so ggml computes it here, and it is moved afterwards.
   std::vector<float> expected_;
   void* destination_ = nullptr;
-  std::vector<const ggml_tensor*> caches_;
   Status status_;
 };
 

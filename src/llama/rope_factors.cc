@@ -9,35 +9,44 @@
 
 #include "base/check.h"
 #include "llama/model_file.h"
+#include "llama/runtime.h"
 
 namespace kvkeep {
+namespace {
 
-Result<RopeFactors> RopeFactors::Read(const llama_model* model,
-                                      std::span<const std::filesystem::path> files,
-                                      int32_t served_tokens) {
-  RopeFactors factors;
-  // Without this, the threshold is the trained context, which is never exceeded.
-  const auto original = ArchitectureValue(model, "rope.scaling.original_context_length");
-  const bool is_long = original && served_tokens > std::strtoll(original->c_str(), nullptr, 10);
-  const char* name = is_long ? "rope_factors_long.weight" : "rope_factors_short.weight";
+// Leaves `values` alone if `file`, whose header is `gguf`, has no such tensor.
+bool ReadFactors(const std::filesystem::path& file, const gguf_context* gguf, const char* name,
+                 std::vector<float>& values) {
+  const int64_t id = gguf_find_tensor(gguf, name);
+  if (id < 0) return true;
+  if (gguf_get_tensor_type(gguf, id) != GGML_TYPE_F32) return false;
+  const size_t size_bytes = gguf_get_tensor_size(gguf, id);
+  values.resize(size_bytes / sizeof(float));
+  std::ifstream stream(file, std::ios::binary);
+  stream.seekg(gguf_get_data_offset(gguf) + gguf_get_tensor_offset(gguf, id));
+  return stream.read(reinterpret_cast<char*>(values.data()), size_bytes).good();
+}
+
+}  // namespace
+
+Result<RopeFactorSets> RopeFactorSets::Read(const llama_model* model,
+                                            std::span<const std::filesystem::path> files) {
+  RopeFactorSets sets;
+  if (const auto original = ArchitectureValue(model, "rope.scaling.original_context_length")) {
+    sets.original_tokens = std::strtoll(original->c_str(), nullptr, 10);
+  }
   for (const std::filesystem::path& file : files) {
-    const auto unreadable = [&] {
-      return Fail(ErrorCode::kIo, fmt::format("cannot read {} from {}", name, file.string()));
-    };
-    const gguf_context_ptr gguf(gguf_init_from_file(file.c_str(), {.no_alloc = true}));
-    if (gguf == nullptr) return unreadable();
-    const int64_t id = gguf_find_tensor(gguf.get(), name);
-    if (id < 0) continue;
-    if (gguf_get_tensor_type(gguf.get(), id) != GGML_TYPE_F32) return unreadable();
-    const size_t size_bytes = gguf_get_tensor_size(gguf.get(), id);
-    factors.values_.resize(size_bytes / sizeof(float));
-    std::ifstream stream(file, std::ios::binary);
-    stream.seekg(gguf_get_data_offset(gguf.get()) + gguf_get_tensor_offset(gguf.get(), id));
-    if (!stream.read(reinterpret_cast<char*>(factors.values_.data()), size_bytes)) {
-      return unreadable();
+    const Status read = CallLlama(ErrorCode::kIo, [&] {
+      const gguf_context_ptr gguf(gguf_init_from_file(file.c_str(), {.no_alloc = true}));
+      return gguf != nullptr &&
+             ReadFactors(file, gguf.get(), "rope_factors_short.weight", sets.short_factors) &&
+             ReadFactors(file, gguf.get(), "rope_factors_long.weight", sets.long_factors);
+    });
+    if (!read) {
+      return Fail(ErrorCode::kIo, fmt::format("cannot read RoPE factors from {}", file.string()));
     }
   }
-  return factors;
+  return sets;
 }
 
 void RopeFactors::Visit(ggml_tensor* node) {

@@ -26,6 +26,11 @@ bool HasImpossibleSettings(const ggml_tensor* node) {
   return rotated < 0 || rotated > node->ne[0] || rotated % 2 != 0;
 }
 
+bool IsWeight(const ggml_tensor* tensor) {
+  return tensor->op == GGML_OP_NONE && tensor->buffer != nullptr &&
+         ggml_backend_buffer_get_usage(tensor->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+}
+
 // The mask as libllama filled it in, or null if the graph computes it.
 const ggml_tensor* InputMask(const ggml_tensor* attention) {
   const ggml_tensor* mask = attention->src[3];
@@ -77,6 +82,7 @@ class Surveyor {
   Status ReadNode(const ggml_tensor* node) {
     if (!WillRun(node) || IsView(node)) return {};
     if (HasImpossibleSettings(node)) return Fail(NodeError(node, "has impossible settings"));
+    CountReads(node);
     if (node->op == GGML_OP_FLASH_ATTN_EXT) return ReadAttention(node);
     if (IsAppend(node)) {
       ++survey_.cache_nodes;
@@ -88,11 +94,14 @@ class Surveyor {
         return Fail(NodeError(node, "uses the KV cache outside flash attention"));
       }
     }
-    if (IsProduct(node) && node->src[0]->op == GGML_OP_NONE &&
-        ggml_backend_buffer_get_usage(node->src[0]->buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS) {
-      survey_.matrices.push_back(node->src[0]);
-    }
+    if (IsProduct(node) && IsWeight(node->src[0])) survey_.matrices.push_back(node->src[0]);
     return {};
+  }
+
+  void CountReads(const ggml_tensor* node) {
+    for (const ggml_tensor* source : node->src) {
+      if (source != nullptr && IsWeight(Root(source))) ++survey_.readers[Root(source)->data];
+    }
   }
 
   Status ReadAttention(const ggml_tensor* node) {

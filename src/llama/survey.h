@@ -22,6 +22,7 @@ struct Survey {
   int32_t cache_nodes = 0;                   // How many nodes append or attend in every step.
   int32_t attention_nodes = 0;               // Those of them that attend.
   std::vector<const ggml_tensor*> matrices;  // The weights of products.
+  std::map<const void*, int32_t> readers;    // How many nodes read a weight, by its data's address.
 };
 
 // Fails, with the reason, for a graph that uses its cache in any way that kvkeep cannot replace.

@@ -18,7 +18,10 @@ void ReleasePages(const ggml_tensor* tensor) {
   void* start = tensor->data;
   size_t size_bytes = ggml_nbytes(tensor);
   if (std::align(page_bytes, page_bytes, start, size_bytes) == nullptr) return;
-  madvise(start, size_bytes - size_bytes % page_bytes, MADV_DONTNEED);
+  size_bytes -= size_bytes % page_bytes;
+  // Or the system could make huge pages around the neighbours that stay, and so fill this in again.
+  madvise(start, size_bytes, MADV_NOHUGEPAGE);
+  madvise(start, size_bytes, MADV_DONTNEED);
 }
 
 }  // namespace kvkeep

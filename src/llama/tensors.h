@@ -61,8 +61,7 @@ T* RowAt(const ggml_tensor* tensor, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) 
 // The error for a graph that kvkeep cannot run: names `node`, then its `problem`.
 Error NodeError(const ggml_tensor* node, std::string_view problem);
 
-// Gives the whole pages of `tensor` back to the system. Mapped weights are read from their file
-// again if they are needed; any other tensor's contents are lost.
+// Gives the whole pages of `tensor` back to the system. Its contents are lost.
 void ReleasePages(const ggml_tensor* tensor);
 
 }  // namespace kvkeep

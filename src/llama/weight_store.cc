@@ -1,11 +1,9 @@
 #include "llama/weight_store.h"
 
-#include <ggml-backend.h>
-
 #include <algorithm>
 #include <optional>
+#include <utility>
 
-#include "base/check.h"
 #include "llama/tensors.h"
 
 namespace kvkeep {
@@ -44,42 +42,57 @@ kernels::WeightShape ShapeOf(const ggml_tensor* matrix) {
 
 }  // namespace
 
-WeightStore::WeightStore(std::span<const ggml_tensor* const> matrices) {
-  std::vector<const ggml_tensor*> chosen;
+WeightStore::WeightStore(const Survey& survey) {
   int64_t total_bytes = 0;
-  for (const ggml_tensor* matrix : matrices) {
-    if (!PackedFormat(matrix->type) || matrix->ne[3] != 1) continue;
-    if (!packed_.try_emplace(matrix->data).second) continue;
-    chosen.push_back(matrix);
-    total_bytes += kernels::PackedBytes(ShapeOf(matrix)) * matrix->ne[2];
+  for (const ggml_tensor* original : survey.matrices) {
+    if (!PackedFormat(original->type) || original->ne[3] != 1) continue;
+    const Matrix matrix{original, survey.readers.at(original->data), total_bytes};
+    if (!matrices_.try_emplace(original->data, matrix).second) continue;
+    total_bytes += kernels::PackedBytes(ShapeOf(original)) * original->ne[2];
   }
-  if (chosen.empty()) return;
+  if (matrices_.empty()) return;
 
   buffer_ = kernels::Buffer(total_bytes);
-  std::byte* next = buffer_.bytes().data();
-  for (const ggml_tensor* matrix : chosen) {
-    const kernels::WeightShape shape = ShapeOf(matrix);
-    for (int64_t slice = 0; slice < matrix->ne[2]; ++slice) {
-      packed_[matrix->data].push_back(
-          kernels::PackWeights(shape, RowAt<void>(matrix, 0, slice), matrix->nb[1], next));
-      next += kernels::PackedBytes(shape);
+  for (auto& [address, matrix] : matrices_) {
+    const kernels::WeightShape shape = ShapeOf(matrix.original);
+    const std::byte* first = buffer_.bytes().data() + matrix.offset_bytes;
+    for (int64_t slice = 0; slice < matrix.original->ne[2]; ++slice) {
+      matrix.slices.push_back({shape, first + slice * kernels::PackedBytes(shape)});
     }
-    // At once, so that no more than one matrix is ever in memory twice.
-    KVKEEP_CHECK(std::string_view(ggml_backend_buffer_name(matrix->buffer)) == "CPU_Mapped");
-    ReleasePages(matrix);
   }
 }
 
 bool WeightStore::has_low_bit_weights() const {
-  return std::ranges::any_of(packed_, [](const auto& entry) {
-    return kernels::IsLowBit(entry.second.front().shape.format);
+  return std::ranges::any_of(matrices_, [](const auto& entry) {
+    return kernels::IsLowBit(entry.second.slices.front().shape.format);
   });
 }
 
 std::span<const kernels::PackedWeights> WeightStore::Find(const ggml_tensor* tensor) const {
-  const auto found = packed_.find(tensor->data);
-  if (tensor->op != GGML_OP_NONE || found == packed_.end()) return {};
-  return found->second;
+  const auto found = matrices_.find(tensor->data);
+  if (tensor->op != GGML_OP_NONE || found == matrices_.end()) return {};
+  return found->second.slices;
+}
+
+void WeightStore::MoveReader(const ggml_tensor* tensor) {
+  if (Find(tensor).empty()) return;
+  Matrix& matrix = matrices_.at(tensor->data);
+  Fill(matrix);
+  if (--matrix.readers == 0) ReleasePages(matrix.original);
+}
+
+void WeightStore::PackRest() {
+  for (auto& [address, matrix] : matrices_) Fill(matrix);
+}
+
+void WeightStore::Fill(Matrix& matrix) {
+  if (std::exchange(matrix.filled, true)) return;
+  const kernels::WeightShape shape = ShapeOf(matrix.original);
+  std::byte* first = buffer_.bytes().data() + matrix.offset_bytes;
+  for (int64_t slice = 0; slice < matrix.original->ne[2]; ++slice) {
+    kernels::PackWeights(shape, RowAt<void>(matrix.original, 0, slice), matrix.original->nb[1],
+                         first + slice * kernels::PackedBytes(shape));
+  }
 }
 
 }  // namespace kvkeep

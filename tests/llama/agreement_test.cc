@@ -14,7 +14,7 @@ namespace {
 
 std::vector<Logits> StockLogits(const std::filesystem::path& path, int32_t context_tokens,
                                 std::vector<Token> tokens, int32_t chunk_tokens) {
-  const llama_model_ptr model = Must(OpenModel(path));
+  const llama_model_ptr model = Must(OpenModel(ModelFiles(path)));
   llama_context_params params = llama_context_default_params();
   params.n_ctx = context_tokens;
   params.n_threads = params.n_threads_batch = 2;
@@ -65,7 +65,7 @@ TEST_P(AgreementTest, LogitsAgreeWithStockLlamaCpp) {
 
 INSTANTIATE_TEST_SUITE_P(Models, AgreementTest, testing::ValuesIn(AllModels()), ModelTest::Name);
 
-TEST(RopeFactorsTest, FollowTheServedContextAndNotTheStep) {
+TEST(RopeFactorsTest, FollowMaxModelLenAndNotTheStepOrThePool) {
   const auto model = Must(Model::Load(ModelPath("phi3")));
   const std::vector<Token> tokens = SomeTokens(90, 1);
   const std::vector<Logits> with_short = StockLogits(ModelPath("phi3"), 1024, tokens, 9);
@@ -80,15 +80,12 @@ TEST(RopeFactorsTest, FollowTheServedContextAndNotTheStep) {
   const auto small_cache = Must(model->CreateExecutor({.kv_cache_bytes = bytes_for_1024}));
   EXPECT_LT(RelativeError(RunInChunks(*long_context, tokens, 9), with_long), 0.01);
   EXPECT_LT(RelativeError(RunInChunks(*short_context, tokens, 9), with_short), 0.01);
-  EXPECT_LT(RelativeError(RunInChunks(*small_cache, tokens, 9), with_short), 0.01);
+  EXPECT_LT(RelativeError(RunInChunks(*small_cache, tokens, 9), with_long), 0.01);
+  EXPECT_EQ(RunInChunks(*small_cache, tokens, 9), RunInChunks(*long_context, tokens, 9));
   EXPECT_NE(long_context->info().identity, short_context->info().identity);
-  EXPECT_EQ(small_cache->info().identity, short_context->info().identity);
-
-  EXPECT_EQ(small_cache->info().max_bounded_len, 1024);
-  const auto bounded =
-      Must(model->CreateExecutor({.kv_cache_bytes = bytes_for_1024, .bounded_by_default = true}));
-  EXPECT_EQ(bounded->info().max_bounded_len, 8192);
-  EXPECT_EQ(bounded->info().identity, long_context->info().identity);
+  EXPECT_EQ(small_cache->info().identity, long_context->info().identity);
+  EXPECT_EQ(small_cache->info().max_model_len, 1024);
+  EXPECT_EQ(small_cache->info().max_bounded_len, 8192);
 }
 
 TEST(RopeFactorsTest, AgreeWithStockLlamaCppBeyondTheOriginalContext) {

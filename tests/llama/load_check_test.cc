@@ -43,10 +43,11 @@ Fault fault = Fault::kNone;
 std::set<const std::byte*>* multiplied = nullptr;  // If set, gets each matrix of a tuned product.
 
 std::string ErrorWith(Fault injected, const std::string& name) {
+  EXPECT_TRUE(Must(Model::Load(ModelPath(name)))->CreateExecutor(kRoomyOptions));
   const auto model = Must(Model::Load(ModelPath(name)));
-  EXPECT_TRUE(model->CreateExecutor(kRoomyOptions));
   fault = injected;
   const auto executor = model->CreateExecutor(kRoomyOptions);
+  EXPECT_EQ(model->CreateExecutor(kRoomyOptions).has_value(), executor.has_value());
   fault = Fault::kNone;
   return executor ? "no error" : executor.error().message;
 }

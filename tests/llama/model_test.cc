@@ -4,10 +4,14 @@
 #include <gguf.h>
 #include <gmock/gmock.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <fstream>
 #include <functional>
 
+#include "llama/model_file.h"
+#include "llama/scratch_sequence.h"
 #include "llama/test_models.h"
 
 namespace kvkeep {
@@ -209,6 +213,100 @@ TEST(LoadTest, IdentityFollowsTheContentOfEveryPartAndNotThePath) {
   EXPECT_EQ(InfoOf(first).identity, original);
   FlipByteNearEnd(second);
   EXPECT_NE(InfoOf(first).identity, original);
+}
+
+TEST(LoadTest, RefusesAModelThatIsLargerThanMemoryBeforeReadingIt) {
+  const fs::path first = ModelPath("llama-split-00001-of-00002");
+  const auto bytes = static_cast<int64_t>(fs::file_size(first) +
+                                          fs::file_size(ModelPath("llama-split-00002-of-00002")));
+  EXPECT_THAT(ErrorOf(Model::Load(first, bytes - 1)), HasSubstr("of memory that this process"));
+  EXPECT_EQ(ErrorOf(Model::Load(first, bytes)), "no error");
+}
+
+TEST(LoadTest, AWholeModelMayBeNamedLikeAPart) {
+  const fs::path path = ScratchFolder() / "merged-00001-of-00002.gguf";
+  fs::copy_file(ModelPath("llama"), path);
+  EXPECT_EQ(InfoOf(path).identity, InfoOf(ModelPath("llama")).identity);
+}
+
+// Tied embeddings, a type with no packed copy, RoPE factors, and two parts.
+TEST(ModelFilesTest, WhatBecomesOfThemAfterLoadingChangesNothing) {
+  for (const std::vector<std::string>& parts :
+       {std::vector<std::string>{"llama-q8_0"},
+        {"qwen3moe-q4_1"},
+        {"phi3"},
+        {"llama-split-00001-of-00002", "llama-split-00002-of-00002"}}) {
+    const fs::path folder = ScratchFolder();
+    for (const std::string& part : parts) fs::copy(ModelPath(part), folder);
+    const auto model = Must(Model::Load(folder / ModelPath(parts[0]).filename()));
+    const auto original = Must(Model::Load(ModelPath(parts[0])));
+    const auto expected = Must(original->CreateExecutor(kRoomyOptions));
+    for (const bool cut_short : {false, true}) {
+      for (const fs::path& file : fs::directory_iterator(folder)) {
+        const std::string junk(cut_short ? 0 : fs::file_size(file), '\x11');
+        std::ofstream(file) << junk;
+      }
+      const auto executor = Must(model->CreateExecutor(kRoomyOptions));
+      EXPECT_EQ(executor->info().identity, expected->info().identity);
+      EXPECT_EQ(RunInChunks(*executor, SomeTokens(20, 1), 10),
+                RunInChunks(*expected, SomeTokens(20, 1), 10));
+    }
+  }
+}
+
+TEST(ModelFilesTest, AChangeToAnyPartIsNoticedButNotALinkThatMoves) {
+  const fs::path folder = ScratchFolder();
+  const fs::path second = folder / "a-00002-of-00002.gguf";
+  fs::copy_file(ModelPath("llama-split-00001-of-00002"), folder / "a-00001-of-00002.gguf");
+  fs::copy_file(ModelPath("llama-split-00002-of-00002"), folder / "blob");
+  fs::create_symlink("blob", second);
+  const ModelFiles files(folder / "a-00001-of-00002.gguf");
+  fs::remove(second);
+  fs::create_symlink(ModelPath("phi3"), second);
+  EXPECT_EQ(ErrorOf(OpenModel(files)), "no error");
+  EXPECT_EQ(ErrorOf(files.CheckUnchanged()), "no error");
+  std::ofstream(folder / "blob", std::ios::app) << "more";
+  EXPECT_THAT(ErrorOf(files.CheckUnchanged()), HasSubstr("blob changed while it was being loaded"));
+}
+
+// A copy of a generated model in which the embedding of `token` is NaN, whatever its type.
+fs::path WithNanEmbedding(const std::string& name, Token token) {
+  return Edited(name, [&](gguf_context*, ggml_context* tensors) {
+    const ggml_tensor* table = ggml_get_tensor(tensors, "token_embd.weight");
+    std::fill_n(static_cast<uint8_t*>(table->data) + token * table->nb[1], table->nb[1], 0xFF);
+  });
+}
+
+// Experts, ggml's own products, latent attention, ALiBi and quantised weights all meet the NaN.
+TEST(ModelOverflowTest, FailsOneSequenceOfAStepAndLeavesTheOthersBits) {
+  constexpr Token kBroken = 7;
+  for (const auto& [name, type] : {std::pair{"llama", KvType::kF16},
+                                   {"llama", KvType::kFp8},
+                                   {"llama-k-quants", KvType::kInt8},
+                                   {"deepseek2", KvType::kInt4},
+                                   {"qwen3moe-q4_1", KvType::kF16},
+                                   {"gpt-oss", KvType::kF16},
+                                   {"bloom", KvType::kF16}}) {
+    SCOPED_TRACE(name);
+    const auto model = Must(Model::Load(WithNanEmbedding(name, kBroken)));
+    const auto executor = Must(model->CreateExecutor(
+        {.threads = 2, .kv_cache_bytes = 1 << 20, .kv_formats = {{type, type}}}));
+    std::vector<Token> tokens = SomeTokens(24, 1);
+    const Logits alone = RunInChunks(*executor, tokens, 24).front();
+    const ScratchSequence sound(executor->info().layout, tokens);
+    tokens[20] = kBroken;
+    const ScratchSequence broken(executor->info().layout, tokens);
+
+    Must(executor->Execute(std::array{broken.Chunk(0, 18)}));
+    EXPECT_TRUE(executor->SequenceStatus(0));
+    const auto logits =
+        Must(executor->Execute(std::array{broken.Chunk(18, 24), sound.Chunk(0, 24)}));
+    EXPECT_THAT(ErrorOf(executor->SequenceStatus(0)), HasSubstr("at position 20 overflow"));
+    EXPECT_TRUE(executor->SequenceStatus(1));
+    EXPECT_TRUE(std::ranges::equal(logits[1], alone));
+    EXPECT_EQ(RunInChunks(*executor, SomeTokens(24, 1), 24).front(), alone);
+    EXPECT_TRUE(executor->SequenceStatus(0));
+  }
 }
 
 TEST(LoadTest, RefusesWeightsThatAreNotNumbers) {
