@@ -72,6 +72,15 @@ class Decoder : public RequestListener {
 
   // Called exactly once for each generated position, however often the request is preempted.
   virtual Choice Next(std::span<const float> logits) = 0;
+
+  // The engine calls this, so a decoder whose choice can take long may override it in place of
+  // having Next called. It works until about `until`, which may have passed, and returns nothing if
+  // it needs more time. Its request then sits steps out, and it is called again between them with
+  // equal logits. Such calls together take about a quarter of a step's time.
+  virtual std::optional<Choice> NextBy(std::span<const float> logits,
+                                       std::chrono::steady_clock::time_point /*until*/) {
+    return Next(logits);
+  }
 };
 
 // A continuation of one of the branches that a search had a step earlier.

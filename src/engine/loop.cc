@@ -16,6 +16,10 @@ namespace {
 constexpr int64_t kMaxSurplusArrivals = 4096;
 constexpr std::chrono::milliseconds kMaxRetention = std::chrono::years(10);  // Lest time overflow.
 
+// For deferred choices, beside a short step and with no step to wait for.
+constexpr Instant::duration kLeastChoiceTime = std::chrono::microseconds(200);
+constexpr Instant::duration kIdleChoiceTime = std::chrono::milliseconds(2);
+
 // 53 bits of each key, which every reader of JSON keeps exactly.
 std::vector<uint64_t> BlockIdsOf(const Sequence& sequence, const Layout& layout) {
   std::vector<uint64_t> ids;
@@ -41,6 +45,10 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max
              options.eviction_policy == EvictionPolicyKind::kLru
                  ? MakeLruPolicy()
                  : MakeLearnedPolicy(limits.evicted_keys)),
+      deferred_(backends.now,
+                [this](RequestId id, std::span<const float> logits, Instant until) {
+                  return DecodeOne(*scheduler_.Find(id), logits, until);
+                }),
       tiering_(executor.info(), options, std::move(backends), cache_, pages_,
                {.wake = [this] { mailbox_.Wake(); },
                 .on_retire =
@@ -120,13 +128,20 @@ bool Engine::Loop::Step(Instant now) {
   explainer_.AnswerDue(now);
   scheduler_.Admit(now);
   while (const auto refusal = scheduler_.NextRefusal(now)) End(*refusal->job, refusal->reason);
-  tiering_.StartLoads(scheduler_.running(), now);
+  std::vector<Job*> loadable = scheduler_.running();
+  std::erase_if(loadable, std::mem_fn(&Job::is_choosing));
+  tiering_.StartLoads(loadable, now);
   const StepPlan plan = scheduler_.Plan();
   if (plan.stuck != nullptr) End(*plan.stuck, FinishReason::kLength);
   Report();
   tiering_.erasures().ReportDue(now);
-  if (plan.chunks.empty()) return plan.stuck != nullptr;
-  Execute(plan.chunks);
+  if (plan.chunks.empty()) {
+    if (!deferred_.Continue(kIdleChoiceTime)) return plan.stuck != nullptr;
+  } else {
+    const Instant start = deferred_.now();
+    Execute(plan.chunks);
+    deferred_.Continue(std::max((deferred_.now() - start) / 4, kLeastChoiceTime));
+  }
   Report();
   return true;
 }
@@ -174,7 +189,8 @@ void Engine::Loop::Add(Mailbox::Arrival arrival) {
                 .tenant = std::move(request.tenant),
                 .arrived_at = lookup.received_at,
                 .weight = prompt_tokens,
-                .group = std::move(request.group)};
+                .group = std::move(request.group),
+                .count = std::max(replies, shape.width)};
   Sequence sequence = MakeSequence(request, lookup);
   tiering_.Add(scheduler_.Add(Job(std::move(ticket), std::move(sequence), shape)),
                std::move(lookup));
@@ -227,25 +243,36 @@ void Engine::Loop::Decode(Job& job, Logits logits) {
   if (client.beam_decoder) return DecodeBeams(job, logits);
 
   std::vector<Job*> jobs = {&job};
+  const int32_t places = job.shape().width;
   for (std::unique_ptr<Decoder>& decoder : std::exchange(client.forks, {})) {
     const RequestId id{static_cast<uint64_t>(job.id()) + jobs.size()};
-    jobs.push_back(&scheduler_.Fork(job, id));
+    jobs.push_back(&scheduler_.Fork(job, id, /*has_place=*/std::ssize(jobs) < places));
     tiering_.AddFork(job, *jobs.back());
     clients_[id] = {
         .request_id = job.id(), .decoder = std::move(decoder), .retention = client.retention};
   }
-  for (Job* each : jobs) DecodeOne(*each, logits.front());
+  for (Job* each : jobs) {
+    if (!DecodeOne(*each, logits.front(), Instant::min()))
+      deferred_.Add(each->id(), logits.front());
+  }
 }
 
-void Engine::Loop::DecodeOne(Job& job, std::span<const float> logits) {
-  const Decoder::Choice choice = clients_.at(job.id()).decoder->Next(logits);
-  if (!IsToken(choice.token)) {
-    return End(job, FinishReason::kFailed, "the decoder chose a token outside the vocabulary");
+// False if the decoder needs more time.
+bool Engine::Loop::DecodeOne(Job& job, std::span<const float> logits, Instant until) {
+  const std::optional<Decoder::Choice> choice =
+      clients_.at(job.id()).decoder->NextBy(logits, until);
+  job.set_choosing(!choice);
+  if (!choice) return false;
+  if (!IsToken(choice->token)) {
+    End(job, FinishReason::kFailed, "the decoder chose a token outside the vocabulary");
+    return true;
   }
-  job.sequence().Append(choice.token);
+  job.sequence().Append(choice->token);
   ++stats_.generated_tokens;
-  if (choice.stop) return End(job, FinishReason::kStop);
-  if (job.generated_tokens() == job.shape().max_tokens) End(job, FinishReason::kLength);
+  if (choice->stop || job.generated_tokens() == job.shape().max_tokens) {
+    End(job, choice->stop ? FinishReason::kStop : FinishReason::kLength);
+  }
+  return true;
 }
 
 void Engine::Loop::DecodeBeams(Job& job, Logits logits) {
@@ -278,6 +305,7 @@ void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
               .block_ids = options_.report_block_ids ? BlockIdsOf(job.sequence(), cache_.layout())
                                                      : std::vector<uint64_t>()});
   explainer_.OnEnded(job, now_);
+  deferred_.Remove(job.id());
   tiering_.Remove(job);
   scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength);
 }

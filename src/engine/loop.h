@@ -12,6 +12,7 @@
 #include "cache/kv_cache.h"
 #include "engine/bound_rules.h"
 #include "engine/client.h"
+#include "engine/deferred_choices.h"
 #include "engine/explainer.h"
 #include "engine/history_limits.h"
 #include "engine/mailbox.h"
@@ -58,7 +59,7 @@ class Engine::Loop {
   void Retire(const Owner& owner);
   void Execute(std::span<const Chunk> plan);
   void Decode(Job& job, Logits logits);
-  void DecodeOne(Job& job, std::span<const float> logits);
+  bool DecodeOne(Job& job, std::span<const float> logits, Instant until);
   void DecodeBeams(Job& job, Logits logits);
   bool IsToken(Token token) const { return token >= 0 && token < vocab_size_; }
   void End(Job& job, FinishReason reason, std::string error = {});
@@ -73,6 +74,7 @@ class Engine::Loop {
   Mailbox mailbox_;
   Pages pages_;
   KvCache cache_;
+  DeferredChoices deferred_;
   Tiering tiering_;
   Explainer explainer_;
   Scheduler scheduler_;

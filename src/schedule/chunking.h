@@ -29,6 +29,9 @@ struct StepShape {
 // block, only one computes it: the others wait, and find it in the cache a step later. No
 // chunk crosses a drop.
 //
+// Beside another tenant's interactive stream, prompts share an eighth of a step, and less as they
+// grow long, since their tokens then cost more.
+//
 // Background jobs sit out while an interactive prompt is being computed. Otherwise they prefill in
 // small chunks, so that the next interactive request does not have to wait long for the step to
 // end.

@@ -11,6 +11,8 @@ void FairQueue::Add(const Ticket& ticket) {
   KVKEEP_CHECK(tickets_.emplace(ticket.id, ticket).second);
   Lane& lane = lanes_[ticket.priority][ticket.tenant];
   lane.ids.insert(ticket.id);
+  lane.count += ticket.count;
+  count_ += ticket.count;
   lane.weight += ticket.weight;
   weight_ += ticket.weight;
 }
@@ -19,10 +21,12 @@ void FairQueue::Remove(RequestId id) {
   const auto entry = tickets_.extract(id);
   if (!entry) return;
   const Ticket& ticket = entry.mapped();
+  count_ -= ticket.count;
   weight_ -= ticket.weight;
   Lanes& lanes = lanes_.at(ticket.priority);
   Lane& lane = lanes.at(ticket.tenant);
   lane.ids.erase(id);
+  lane.count -= ticket.count;
   lane.weight -= ticket.weight;
   if (lane.ids.empty()) lanes.erase(ticket.tenant);
   if (lanes.empty()) lanes_.erase(ticket.priority);
@@ -58,10 +62,20 @@ RequestId FairQueue::LeastDeserving(By measure) const {
   const auto largest =
       std::ranges::max_element(lanes_.rbegin()->second, {}, [&](const auto& entry) {
         const Lane& lane = entry.second;
-        return std::pair(measure == By::kCount ? std::ssize(lane.ids) : lane.weight,
-                         *lane.ids.rbegin());
+        return std::pair(measure == By::kCount ? lane.count : lane.weight, *lane.ids.rbegin());
       });
   return *largest->second.ids.rbegin();
+}
+
+FairQueue::Shares FairQueue::SharesByClass() const {
+  Shares shares;
+  for (const auto& [priority, lanes] : lanes_) {
+    for (const auto& [tenant, lane] : lanes) {
+      Share& share = shares[{tenant, priority > 0}];
+      share = {share.count + lane.count, *lane.ids.rbegin()};
+    }
+  }
+  return shares;
 }
 
 int64_t FairQueue::StartOf(const std::string& tenant) const {

@@ -11,6 +11,8 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/instant.h"
@@ -25,6 +27,7 @@ struct Ticket {
   Instant arrived_at;
   int64_t weight = 0;  // What it takes to keep it waiting: tokens, or bytes.
   std::shared_ptr<RequestGroup> group;
+  int32_t count = 1;  // The requests that it stands for: one for each of its replies.
 
   bool is_background() const { return priority > 0; }
 };
@@ -39,7 +42,9 @@ class FairQueue {
   // Removes the ticket, and charges its tenant `cost`, in any unit that is the same for all.
   void Admit(RequestId id, int64_t cost);
 
+  bool contains(RequestId id) const { return tickets_.contains(id); }
   size_t size() const { return tickets_.size(); }
+  int64_t count() const { return count_; }
   int64_t weight() const { return weight_; }
 
   // Null if the queue is empty.
@@ -52,9 +57,17 @@ class FairQueue {
   // that has most. So no class or tenant can fill the queue against another. It must not be empty.
   RequestId LeastDeserving(By measure) const;
 
+  struct Share {
+    int64_t count = 0;
+    RequestId least_deserving{};
+  };
+  using Shares = std::map<std::pair<std::string_view, bool>, Share>;  // By tenant and class.
+  Shares SharesByClass() const;
+
  private:
   struct Lane {
     std::set<RequestId> ids;
+    int64_t count = 0;
     int64_t weight = 0;
   };
   using Lanes = std::map<std::string, Lane>;  // By tenant.
@@ -65,6 +78,7 @@ class FairQueue {
   std::map<int32_t, Lanes> lanes_;  // By priority. None is empty.
   std::map<std::string, int64_t> charged_;
   int64_t last_start_ = 0;
+  int64_t count_ = 0;
   int64_t weight_ = 0;
 };
 

@@ -66,6 +66,7 @@ Job Job::Fork(RequestId id) {
   shape_.width = 1;
   Ticket ticket = ticket_;
   ticket.id = id;
+  ticket.count = 1;
   Job fork(std::move(ticket), sequence().Fork(), shape_);
   fork.was_computed_ = was_computed_;
   fork.progressed_at_ = progressed_at_;

@@ -53,6 +53,10 @@ class Job {
   const std::optional<int64_t>& loading_bytes() const { return loading_bytes_; }
   void set_loading_bytes(std::optional<int64_t> bytes) { loading_bytes_ = bytes; }
 
+  // Nor does it compute while its next token is being chosen. It can be preempted meanwhile.
+  bool is_choosing() const { return is_choosing_; }
+  void set_choosing(bool choosing) { is_choosing_ = choosing; }
+
   // For every branch. After a failure, some may keep their blocks for the next attempt.
   bool Reserve(int32_t count);
 
@@ -89,6 +93,7 @@ class Job {
   Instant progressed_at_;
   Instant started_at_;
   std::optional<int64_t> loading_bytes_;
+  bool is_choosing_ = false;
 };
 
 }  // namespace kvkeep

@@ -30,7 +30,8 @@ Job& Scheduler::Add(Job job) {
   return added;
 }
 
-Job& Scheduler::Fork(Job& parent, RequestId id) {
+Job& Scheduler::Fork(Job& parent, RequestId id, bool has_place) {
+  if (!has_place) surplus_forks_.push_back(id);
   return *running_.emplace_back(&Own(parent.Fork(id)));
 }
 
@@ -54,7 +55,7 @@ void Scheduler::Admit(Instant now) {
   // Others may have computed part of a prompt since its job was admitted.
   for (Job* job : running_) job->sequence().AdoptCachedPrefix();
   Reckon();
-  while (running_width_ > options_.max_running) PreemptLast();  // After more forks than places.
+  QueueSurplusForks();
 
   if (!StartAged(now)) return;
   while (running_width_ < options_.max_running || Yields(*running_.back())) {
@@ -70,8 +71,12 @@ std::optional<Scheduler::Refusal> Scheduler::NextRefusal(Instant now) {
   if (oldest != nullptr && now - oldest->arrived_at >= options_.admission.max_queue_time) {
     return Refusal{Find(oldest->id), FinishReason::kQueueTimeout};
   }
-  if (std::cmp_greater(queue.size(), options_.admission.max_waiting_requests)) {
+  const int32_t max_waiting = options_.admission.max_waiting_requests;
+  if (queue.count() > max_waiting) {
     return Refusal{Find(queue.LeastDeserving(FairQueue::By::kCount)), FinishReason::kQueueFull};
+  }
+  if (const std::optional<RequestId> over = waiting_.OverBacklog(max_waiting)) {
+    return Refusal{Find(*over), FinishReason::kQueueFull};
   }
   if (queue.size() > 1 && queue.weight() > kMaxWaitingTokens) {
     return Refusal{Find(queue.LeastDeserving(FairQueue::By::kWeight)), FinishReason::kQueueFull};
@@ -100,7 +105,7 @@ StepPlan Scheduler::Plan() {
     }
   }
   KVKEEP_CHECK(!plan.chunks.empty() || plan.stuck || running_.empty() ||
-               running_.front()->loading_bytes());
+               running_.front()->loading_bytes() || running_.front()->is_choosing());
   return plan;
 }
 
@@ -208,14 +213,28 @@ void Scheduler::Start(Job& job, Instant now) {
   if (job.preemptions() == 0) options_.on_admit(job);
 }
 
-void Scheduler::PreemptLast() {
-  Job& job = *running_.back();
-  running_.pop_back();
+// They never displace a running job. Background work gives way to them as to any other arrival.
+void Scheduler::QueueSurplusForks() {
+  for (; !surplus_forks_.empty(); surplus_forks_.pop_back()) {
+    Job* fork = Find(surplus_forks_.back());
+    if (fork == nullptr || running_width_ <= options_.max_running) continue;
+    Preempt(*fork);
+    waiting_.AddFork(*fork);
+  }
+}
+
+void Scheduler::Preempt(Job& job) {
+  std::erase(running_, &job);
   job.Preempt();
   options_.on_preempt(job);
-  waiting_.AddPreempted(job);
   ++preemptions_;
   Reckon();
+}
+
+void Scheduler::PreemptLast() {
+  Job& job = *running_.back();
+  Preempt(job);
+  waiting_.AddPreempted(job);
 }
 
 }  // namespace kvkeep

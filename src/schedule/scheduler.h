@@ -34,7 +34,8 @@ struct SchedulerOptions {
 };
 
 struct StepPlan {
-  // Their blocks are reserved. Empty only if no job is running, or the first is loading or stuck.
+  // Their blocks are reserved. Empty only if no job is running, or the first is loading, choosing
+  // or stuck.
   std::vector<Chunk> chunks;
   // A beam search that fills the cache by itself and so cannot go on. Remove it.
   Job* stuck = nullptr;
@@ -52,8 +53,9 @@ class Scheduler {
   // The job keeps its address until Remove. Its width is within max_running.
   Job& Add(Job job);
 
-  // Adds a running job that shares all that `parent` has computed.
-  Job& Fork(Job& parent, RequestId id);
+  // Adds a running job that shares all that `parent` has computed. Unless it `has_place`, one that
+  // the parent was given, it joins the queue at the next Admit if the places are too few.
+  Job& Fork(Job& parent, RequestId id, bool has_place);
 
   // Destroys the job, which frees its blocks. A reply that is `complete` teaches how long they are.
   void Remove(Job& job, bool complete);
@@ -91,12 +93,15 @@ class Scheduler {
   bool StartAged(Instant now);
   bool MakeRoom(const Job& job);
   void Start(Job& job, Instant now);
+  void QueueSurplusForks();
+  void Preempt(Job& job);
   void PreemptLast();
 
   KvCache& cache_;
   const SchedulerOptions options_;
   std::map<RequestId, Job> jobs_;
   std::vector<Job*> running_;
+  std::vector<RequestId> surplus_forks_;  // Since the last Admit.
   WaitingRoom waiting_;
   Aging aging_;
   DemandModel demand_;

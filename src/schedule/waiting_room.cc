@@ -18,6 +18,11 @@ void WaitingRoom::AddNew(Job& job) {
   if (!job.ticket().group || !job.ticket().group->admitted) refusable_.Add(job.ticket());
 }
 
+void WaitingRoom::AddFork(Job& job) {
+  entries_[job.id()] = {&job};
+  new_jobs_.Add(job.ticket());
+}
+
 void WaitingRoom::AddPreempted(Job& job) {
   entries_[job.id()] = {&job};
   seniors_.emplace(job.ticket().priority, job.id());
@@ -31,13 +36,22 @@ void WaitingRoom::Remove(const Job& job) {
 }
 
 void WaitingRoom::Admit(const Job& job, int64_t cost) {
-  if (job.preemptions() == 0) new_jobs_.Admit(job.id(), cost);
+  if (new_jobs_.contains(job.id())) new_jobs_.Admit(job.id(), cost);
   Remove(job);
   RequestGroup* group = job.ticket().group.get();
   if (group == nullptr || std::exchange(group->admitted, true)) return;
   for (const auto& [id, entry] : entries_) {
     if (entry.job->ticket().group.get() == group) refusable_.Remove(id);
   }
+}
+
+std::optional<RequestId> WaitingRoom::OverBacklog(int32_t max_waiting) const {
+  if (new_jobs_.count() <= max_waiting) return std::nullopt;
+  const FairQueue::Shares all = new_jobs_.SharesByClass();
+  for (const auto& [owner, share] : refusable_.SharesByClass()) {
+    if (all.at(owner).count > max_waiting) return share.least_deserving;
+  }
+  return std::nullopt;
 }
 
 Job* WaitingRoom::Choose(Instant now, const std::function<bool(const Job&)>& fits) {

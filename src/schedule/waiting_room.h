@@ -26,6 +26,8 @@ inline constexpr std::chrono::seconds kMaxPassTime{5};
 class WaitingRoom {
  public:
   void AddNew(Job& job);
+  // A fork for which there is no place waits its tenant's turn, as a request of its own would.
+  void AddFork(Job& job);
   void AddPreempted(Job& job);
   void Remove(const Job& job);  // If it is here.
 
@@ -41,6 +43,10 @@ class WaitingRoom {
   // Those that have never been admitted, and nor has any other of their group.
   const FairQueue& refusable() const { return refusable_; }
 
+  // The rest of an admitted request cannot be refused, so it counts against its tenant's next
+  // requests of that class instead. Returns one of those that are over `max_waiting` in that way.
+  std::optional<RequestId> OverBacklog(int32_t max_waiting) const;
+
  private:
   struct Entry {
     Job* job;
@@ -51,7 +57,7 @@ class WaitingRoom {
   void NotePassed(RequestId id, Instant now);
 
   std::map<RequestId, Entry> entries_;
-  FairQueue new_jobs_;  // Those that have never been admitted.
+  FairQueue new_jobs_;  // Those that have never had a place.
   FairQueue refusable_;
   std::set<std::pair<int32_t, RequestId>> seniors_;  // By priority, then age.
 };

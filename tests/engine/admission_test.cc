@@ -201,9 +201,11 @@ TEST_F(Admission, AGroupThatHasBegunIsNeverRefused) {
     replies.push_back(fake->Submit({.prompt = Prompt(i, 10), .max_tokens = 20, .group = group}));
     if (i == 5) fake->Step();
   }
-  const auto other = Submit(10, 1);
+  const auto own = Submit(10, 1);
+  const auto other = Submit(10, 1, 0, "other");
   fake->RunAll();
   EXPECT_EQ(Count(replies, FinishReason::kLength), 10);
+  EXPECT_EQ(own->outcome->reason, FinishReason::kQueueFull);
   EXPECT_EQ(other->outcome->reason, FinishReason::kQueueTimeout);
 }
 

@@ -68,6 +68,78 @@ TEST(Forks, OneCancelEndsThemAllAndNobodyElse) {
   }
 }
 
+CheckedReplies SubmitAs(FakeEngine& fake, const std::string& tenant, int32_t count) {
+  Request request{.prompt = Prompt(1, 20), .max_tokens = 10, .tenant = tenant};
+  const CheckedReplies replies = AddCheckedDecoders(request, fake.executor(), count);
+  EXPECT_TRUE(fake.engine().Submit(std::move(request)));
+  return replies;
+}
+
+TEST(Forks, KeepAnotherTenantWaitingNoLongerThanSoManyRequestsDo) {
+  const auto steps_behind = [](int32_t requests, int32_t forks) {
+    FakeEngine fake({.kv_cache_bytes = BytesFor(8192), .max_num_seqs = 4});
+    for (int32_t i = 0; i < requests; ++i) SubmitAs(fake, "a", forks);
+    for (int step = 0; step < 3; ++step) fake.Step();
+    const CheckedReplies other = SubmitAs(fake, "b", 1);
+    int32_t steps = 0;
+    for (; other[0]->steps == 0; ++steps) fake.Step();
+    return steps;
+  };
+  EXPECT_LE(steps_behind(1, 128), steps_behind(128, 1));
+  EXPECT_LE(steps_behind(128, 1), 10);
+}
+
+TEST(Forks, DoNotDisplaceALaterRequestThatIsRunning) {
+  FakeEngine fake({.kv_cache_bytes = BytesFor(8192), .max_num_seqs = 4});
+  const auto first = fake.Submit(Prompt(3, 4), 2);
+  fake.Step();
+  const CheckedReplies replies = SubmitForks(fake, 2000, 10, 16);
+  const CheckedReplies later = SubmitAs(fake, "b", 1);
+  later[0]->deferrals = 3;
+  fake.RunAll();
+  for (const auto& reply : replies) ExpectWhole(*reply, 10);
+  EXPECT_EQ(later[0]->outcome->preemptions, 0);
+}
+
+TEST(Forks, CountOneByOneAgainstTheQueue) {
+  FakeEngine fake({.kv_cache_bytes = BytesFor(8192),
+                   .max_num_seqs = 1,
+                   .admission = {.max_waiting_requests = 4}});
+  SubmitAs(fake, "a", 1);
+  const CheckedReplies five = SubmitAs(fake, "a", 5);
+  fake.Step();
+  const CheckedReplies four = SubmitAs(fake, "a", 4);
+  fake.RunAll();
+  EXPECT_EQ(five[0]->outcome->reason, FinishReason::kQueueFull);
+  ExpectWhole(*four[3], 10);
+}
+
+TEST(Forks, ThatWaitFillTheQueueForTheirOwnTenantAlone) {
+  FakeEngine fake({.kv_cache_bytes = BytesFor(8192),
+                   .max_num_seqs = 1,
+                   .admission = {.max_waiting_requests = 4}});
+  const CheckedReplies many = SubmitAs(fake, "a", 8);
+  for (int step = 0; step < 3; ++step) fake.Step();
+  const CheckedReplies own = SubmitAs(fake, "a", 1);
+  const CheckedReplies other = SubmitAs(fake, "b", 1);
+  fake.RunAll();
+  EXPECT_EQ(own[0]->outcome->reason, FinishReason::kQueueFull);
+  ExpectWhole(*other[0], 10);
+  ExpectWhole(*many[7], 10);
+}
+
+TEST(DeferredChoices, DelayOnlyTheirOwnReply) {
+  FakeEngine fake({.kv_cache_bytes = BytesFor(8192)});
+  const CheckedReplies slow = SubmitAs(fake, "a", 2);
+  for (const auto& reply : slow) reply->deferrals = 40;
+  const CheckedReplies quick = SubmitAs(fake, "b", 1);
+  for (int step = 0; step < 10; ++step) fake.Step();
+  ExpectWhole(*quick[0], 10);
+  EXPECT_EQ(slow[0]->steps, 0);
+  fake.RunAll();
+  for (const auto& reply : slow) ExpectWhole(*reply, 10);
+}
+
 TEST(Beams, EightThatShareOnlyTheirPromptHoldLittleMoreThanOne) {
   FakeEngine fake({.kv_cache_bytes = BytesFor(8192)});
   const auto reply = SubmitBeams(fake, 2048, 32, 8, 0);

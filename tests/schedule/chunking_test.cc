@@ -59,6 +59,25 @@ TEST(Chunking, NobodyWaitsForABlockThatItMustComputeAnyway) {
   EXPECT_THAT(Shares({Prompt(1, 16), Prompt(1, 16)}, 128), ElementsAre(16, 16));
 }
 
+// The chunk of a prompt that is computed up to `position`, beside a stream of the tenant "a".
+int32_t ChunkBesideAStream(const std::string& tenant, int32_t position) {
+  RecordingMemory memory;
+  KvCache cache(FakeLayout(), int64_t{64} << 20, memory);
+  Job stream({.id = RequestId{1}, .tenant = "a"}, Sequence(cache, std::nullopt, Prompt(1, 1)));
+  Job prompt({.id = RequestId{2}, .tenant = tenant},
+             Sequence(cache, std::nullopt, Prompt(2, position + 1000)));
+  EXPECT_TRUE(prompt.Reserve(position));
+  prompt.Commit(position, {});
+  return ShareStep(std::vector{&stream, &prompt}, {512, 16}).back().tokens;
+}
+
+TEST(Chunking, AnotherTenantsStreamWaitsOnlyForAShortChunk) {
+  EXPECT_EQ(ChunkBesideAStream("a", 2048), 496);
+  EXPECT_EQ(ChunkBesideAStream("b", 16), 64);
+  EXPECT_EQ(ChunkBesideAStream("b", 2048), 32);
+  EXPECT_EQ(ChunkBesideAStream("b", 32768), 16);
+}
+
 TEST(Chunking, AStepSmallerThanABlockStillAdvances) {
   EXPECT_THAT(Shares({Prompt(1, 100), Prompt(2, 1)}, 2), ElementsAre(1, 1));
 }

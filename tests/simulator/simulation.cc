@@ -151,6 +151,7 @@ class Simulation {
     asked.replies = asked.is_beam_search
                         ? AddCheckedBeams(request, model_, width, random_())
                         : AddCheckedDecoders(request, model_, Below(3) == 0 ? width : 1);
+    for (const auto& reply : asked.replies) reply->deferrals = Below(4) == 0 ? Below(8) : 0;
     asked.id = fake_->engine().Submit(std::move(request)).value();
     asked_.push_back(std::move(asked));
   }

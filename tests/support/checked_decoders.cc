@@ -48,8 +48,16 @@ class ShiftedDecoder final : public Checked<Decoder> {
     return {.token = token};
   }
 
+  std::optional<Choice> NextBy(std::span<const float> logits,
+                               std::chrono::steady_clock::time_point /*until*/) override {
+    if (deferred_++ < reply().deferrals) return std::nullopt;
+    deferred_ = 0;
+    return Next(logits);
+  }
+
  private:
   int32_t shift_;
+  int32_t deferred_ = 0;
 };
 
 class WanderingBeams final : public Checked<BeamDecoder> {

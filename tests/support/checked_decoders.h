@@ -14,6 +14,7 @@ namespace kvkeep {
 struct CheckedReply {
   std::vector<std::vector<Token>> paths;  // The prompt and what followed it; one for each branch.
   ContextBound bound;                     // The request's own.
+  int32_t deferrals = 0;                  // How often its decoder asks for more time for a token.
   int32_t steps = 0;
   int32_t wrong_logits = 0;
   bool admitted = false;
