@@ -22,6 +22,14 @@ std::string NameIn(const Json& call) {
   return name != call.end() && name->is_string() ? name->get<std::string>() : "";
 }
 
+// Any other member may be an argument that the model put in the wrong place.
+bool HasOnlyName(const Json& call, ToolFormat format) {
+  if (format == ToolFormat::kLlama3) return call.size() == 1;
+  const auto count = [&](const char* key) { return call.count(key); };
+  return call.size() == count("name") + count("arguments") + count("parameters") +
+                            (call.value("type", Json()) == "function");
+}
+
 }  // namespace
 
 void JsonNesting::Add(char byte) {
@@ -39,25 +47,30 @@ void JsonNesting::Add(char byte) {
 
 bool CallParser::Add(char byte, std::vector<ReplySpan>& spans) {
   const int32_t depth = nesting_.depth();
-  const bool in_string = nesting_.in_string();
-  // A mark ends an object whose brackets the model failed to close.
-  if (closed_ || (byte == '<' && !in_string)) return false;
-  if (depth == 0 && byte != '{' && !Trim({&byte, 1}).empty()) return false;
-  if (depth == 1 && !in_string && strings_ == 1 && FirstKeyRulesItOut()) return false;
+  if (closed_ || (depth == 0 && byte != '{' && !Trim({&byte, 1}).empty())) return false;
+  if (depth == 1 && !nesting_.in_string() && strings_ == 1 && FirstKeyRulesItOut()) return false;
+  std::string json;
+  if (!repair_.Add(byte, json)) return false;
+  written_ += byte;
+  for (const char each : json) AddJson(each, spans);
+  return true;
+}
 
+void CallParser::AddJson(char byte, std::vector<ReplySpan>& spans) {
+  const int32_t depth = nesting_.depth();
+  const bool in_string = nesting_.in_string();
   nesting_.Add(byte);
   closed_ = depth == 1 && nesting_.depth() == 0;
   if (is_call_) {
     if (in_arguments_) AppendSpan(spans, ReplySpan::Kind::kArguments, {&byte, 1});
     in_arguments_ = in_arguments_ && nesting_.depth() > 1;
-    return true;
+    return;
   }
   held_ += byte;
   if (in_string && !nesting_.in_string()) ++strings_;
   if (nesting_.depth() == 2 && nested_begin_ == 0) TryBeginEarly(spans);
   if (depth == 2 && nesting_.depth() == 1 && nested_end_ == 0) nested_end_ = held_.size();
   if (closed_) TryWhole(spans);
-  return true;
 }
 
 // With no mark around calls, this lets most answers in JSON be streamed.
@@ -88,11 +101,13 @@ void CallParser::TryWhole(std::vector<ReplySpan>& spans) {
   } else if (given.is_object()) {
     arguments = given.dump();
   } else if (given.is_string()) {
-    arguments = given.get<std::string>();
-  } else if (!given.is_null() || (syntax_.tool_format == ToolFormat::kLlama3 && call.size() > 1)) {
+    const std::string_view text = Trim(given.get_ref<const std::string&>());
+    if (!text.empty()) arguments = RepairJsonObject(text).value_or("");
+  } else if (!given.is_null() || !HasOnlyName(call, syntax_.tool_format)) {
     return;
   }
-  if (Begin(NameIn(call), spans)) AppendSpan(spans, ReplySpan::Kind::kArguments, arguments);
+  if (!arguments.empty() && Begin(NameIn(call), spans))
+    AppendSpan(spans, ReplySpan::Kind::kArguments, arguments);
 }
 
 // Between marks, a call of an unknown tool is still a call: its client can tell the model so.

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "chat/json_repair.h"
 #include "chat/reply_span.h"
 #include "chat/reply_syntax.h"
 
@@ -34,22 +35,25 @@ class CallParser {
   // Returns false, and does not take the byte, if the object is over or is seen to be no call.
   bool Add(char byte, std::vector<ReplySpan>& spans);
 
-  bool is_call() const { return is_call_; }
-  bool closed() const { return closed_; }
+  bool has_begun() const { return is_call_; }  // Spans of it have been given.
+  bool is_whole() const { return is_call_ && !in_arguments_; }
   const JsonNesting& nesting() const { return nesting_; }
 
-  // All that it has taken, unless that is a call.
-  const std::string& held() const { return held_; }
+  // All that it has taken.
+  const std::string& written() const { return written_; }
 
  private:
+  void AddJson(char byte, std::vector<ReplySpan>& spans);
   bool FirstKeyRulesItOut() const;
   void TryBeginEarly(std::vector<ReplySpan>& spans);
   void TryWhole(std::vector<ReplySpan>& spans);
   bool Begin(const std::string& name, std::vector<ReplySpan>& spans);
 
   const ReplySyntax& syntax_;
+  std::string written_;
+  JsonRepair repair_;
   JsonNesting nesting_;
-  std::string held_;
+  std::string held_;  // The repaired text, until it is known to be a call.
   int32_t strings_ = 0;
   // The first value in `held_` that is itself an object or an array.
   size_t nested_begin_ = 0;

@@ -28,33 +28,35 @@ ReplyBuilder::ReplyBuilder(const Vocabulary& vocabulary, const ReplyOptions& opt
       skip_special_tokens_(options.skip_special_tokens),
       wants_logprobs_(options.sampling.top_logprobs.has_value()),
       syntax_(options.syntax),
-      text_(options.stop_strings),
-      parser_(*syntax_) {}
+      parser_(*syntax_, options.stop_strings) {}
 
 ReplyPart ReplyBuilder::Add(Sample sample) {
   const Token token = sample.chosen.token;
   // A piece keeps SentencePiece's leading space, the first one too: the reply continues the prompt.
   const std::string piece = vocabulary_.Piece(token);
   saw_end_token_ = !ignore_eos_ && vocabulary_.EndsGeneration(token);
-  const bool hidden = saw_end_token_ || (skip_special_tokens_ && vocabulary_.IsControl(token) &&
-                                         !syntax_->IsMark(piece));
+  const bool hidden =
+      skip_special_tokens_ && vocabulary_.IsControl(token) && !syntax_->IsMark(piece);
 
   ReplyPart part;
   if (wants_logprobs_) part.tokens.push_back({std::move(sample), text_.characters()});
-  if (!hidden) part.spans = parser_.Append(text_.Append(piece));
+  // Clients list the end token among their stop strings, and still expect the reason for a reply
+  // that the model ended.
+  if (saw_end_token_) return part;
+  part.spans = hidden ? parser_.AppendHidden(piece) : parser_.Append(text_.Append(piece));
   if (parser_.too_deep()) CutShort();
   return part;
 }
 
 bool ReplyBuilder::ended() const {
-  return saw_end_token_ || cut_short_ || text_.stopped() || parser_.complete();
+  return saw_end_token_ || cut_short_ || !parser_.stop_string().empty() || parser_.complete();
 }
 
 ReplyPart ReplyBuilder::Finish(Outcome outcome) {
   if (cut_short_ && outcome.reason == FinishReason::kStop) outcome.reason = FinishReason::kLength;
-  return {.spans = parser_.Finish(text_.Flush()),
+  return {.spans = parser_.Finish(text_.Flush(), outcome.reason != FinishReason::kStop),
           .outcome = std::move(outcome),
-          .stop_string = text_.stop_string()};
+          .stop_string = parser_.stop_string()};
 }
 
 }  // namespace kvkeep

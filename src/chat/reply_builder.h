@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "chat/grammar/reply_grammar.h"
 #include "chat/reply_parser.h"
 #include "chat/reply_text.h"
 #include "kvkeep/request.h"
@@ -19,12 +20,12 @@ namespace kvkeep {
 
 struct ReplyOptions {
   SamplingOptions sampling;
-  std::vector<std::string> stop_strings;
+  StopStrings stop_strings;
   bool ignore_eos = false;
   bool skip_special_tokens = true;
   // Never null. A request's replies share it.
   std::shared_ptr<const ReplySyntax> syntax = std::make_shared<ReplySyntax>();
-  std::string grammar;  // In GBNF. Empty for none.
+  std::optional<Grammar> grammar;
 };
 
 struct ScoredToken {
@@ -58,6 +59,7 @@ class ReplyBuilder {
   // The reply cannot go on, though it is not whole.
   void CutShort() { cut_short_ = true; }
   bool ended() const;
+  bool CanEndReasoning() const { return parser_.is_reasoning() && text_.is_whole(); }
   ReplyPart Finish(Outcome outcome);
 
  private:

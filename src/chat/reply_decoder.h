@@ -1,11 +1,10 @@
 // The engine's Decoder for a sampled reply. It reports a part for each token, and then one with the
-// outcome. It borrows the vocabulary.
+// outcome. It borrows the vocabulary and the idle thread.
 #pragma once
 
 #include <cstddef>
 #include <optional>
 #include <span>
-#include <utility>
 
 #include "chat/reply_builder.h"
 #include "chat/reply_constraint.h"
@@ -15,46 +14,29 @@ namespace kvkeep {
 class ReplyDecoder final : public Decoder {
  public:
   ReplyDecoder(const Vocabulary& vocabulary, const ReplyOptions& options,
-               std::span<const Token> prompt, size_t choice, ReplySink sink)
-      : sampler_(options.sampling, prompt),
-        builder_(vocabulary, options),
-        choice_(choice),
-        sink_(std::move(sink)) {
-    if (!options.grammar.empty()) constraint_.emplace(vocabulary, *options.syntax, options.grammar);
-  }
+               std::span<const Token> prompt, size_t choice, ReplySink sink,
+               IdleThread& idle_thread);
 
-  void Admitted() override {
-    if (choice_ == 0) sink_.admitted();
-  }
-
+  void Admitted() override;
   void Prefilled(int32_t cached_tokens) override { cached_tokens_ = cached_tokens; }
-
-  Choice Next(std::span<const float> logits) override {
-    std::optional<Sample> sample =
-        constraint_ ? constraint_->Next(sampler_, logits) : sampler_.Next(logits);
-    if (!sample) {
-      builder_.CutShort();
-      return {.stop = true};
-    }
-    const Token token = sample->chosen.token;
-    Report(builder_.Add(std::move(*sample)));
-    return {.token = token, .stop = builder_.ended()};
-  }
-
-  void Finish(const Outcome& outcome) override { Report(builder_.Finish(outcome)); }
+  Choice Next(std::span<const float> logits) override { return *NextBy(logits, Instant::max()); }
+  std::optional<Choice> NextBy(std::span<const float> logits, Instant until) override;
+  void Finish(const Outcome& outcome) override;
 
  private:
-  void Report(ReplyPart part) const {
-    part.cached_tokens = cached_tokens_;
-    sink_.receive(choice_, std::move(part));
-  }
+  std::optional<Token> ForcedToken();
+  Choice Take(std::span<const float> logits, Token token);
+  void Report(ReplyPart part) const;
 
+  const std::shared_ptr<const ReplySyntax> syntax_;
   Sampler sampler_;
   ReplyBuilder builder_;
-  std::optional<ReplyConstraint> constraint_;  // It borrows the syntax, which the builder keeps.
+  std::optional<ReplyConstraint> constraint_;
   const size_t choice_;
   const ReplySink sink_;
   int32_t cached_tokens_ = 0;
+  int32_t tokens_ = 0;
+  size_t forced_tokens_ = 0;  // Of the syntax's `reasoning_end`.
 };
 
 }  // namespace kvkeep

@@ -11,42 +11,42 @@ bool IsSpaceByte(char byte) { return Trim({&byte, 1}).empty(); }
 
 }  // namespace
 
-ReplyParser::ReplyParser(const ReplySyntax& syntax) : syntax_(syntax) {
-  using enum ReplySyntax::Reasoning;
-  if (syntax.reasoning == kNone) {
-    Enter(State::kBeforeText);
-  } else {
-    Enter(syntax.reasoning == kMayOpen ? State::kBeforeReasoning : State::kReasoning);
-  }
+ReplyParser::ReplyParser(const ReplySyntax& syntax, StopStrings stops)
+    : syntax_(syntax), reasoning_(syntax.reasoning), stops_(std::move(stops)) {
+  Enter(State::kBeforeText);
 }
 
 std::vector<ReplySpan> ReplyParser::Append(std::string_view text) {
-  for (const char byte : text) Add(byte);
+  AddParts(reasoning_.Append(text));
   return std::exchange(spans_, {});
 }
 
-std::vector<ReplySpan> ReplyParser::Finish(std::string_view text) {
-  for (const char byte : text) Add(byte);
-  if (state_ == State::kBeforeReasoning) Reread(State::kBeforeText);
-  if (state_ == State::kCall && !call_->is_call()) GiveUpCall();
-  if (state_ == State::kReasoning) {
-    AppendSpan(spans_, ReplySpan::Kind::kReasoning, space_ + mark_);
-  } else if (state_ == State::kText || (state_ == State::kBeforeText && !has_call_)) {
+std::vector<ReplySpan> ReplyParser::AppendHidden(std::string_view piece) {
+  if (!is_reasoning()) AddAnswer(stops_.AppendHidden(piece));
+  return std::exchange(spans_, {});
+}
+
+std::vector<ReplySpan> ReplyParser::Finish(std::string_view text, bool cut_short) {
+  AddParts(reasoning_.Finish(text));
+  AddAnswer(stops_.Flush());
+  if (state_ == State::kCall && !(cut_short ? call_->has_begun() : call_->is_whole())) GiveUpCall();
+  if (state_ == State::kText || (state_ == State::kBeforeText && !has_call_)) {
     AppendSpan(spans_, ReplySpan::Kind::kText, space_ + mark_);
   }
   return std::exchange(spans_, {});
 }
 
+void ReplyParser::AddParts(const ReasoningParser::Parts& parts) {
+  AppendSpan(spans_, ReplySpan::Kind::kReasoning, parts.reasoning);
+  AddAnswer(stops_.Append(parts.answer));
+}
+
+void ReplyParser::AddAnswer(std::string_view text) {
+  for (const char byte : text) Add(byte);
+}
+
 void ReplyParser::Add(char byte) {
   switch (state_) {
-    case State::kBeforeReasoning:
-      return AddBeforeReasoning(byte);
-    case State::kReasoning:
-      return AddToReasoning(byte);
-    case State::kAfterReasoning:
-      if (byte == '\n') return;
-      Enter(State::kBeforeText);
-      return Add(byte);
     case State::kBeforeText:
       return AddBeforeText(byte);
     case State::kText:
@@ -59,24 +59,6 @@ void ReplyParser::Add(char byte) {
     case State::kTooDeep:
       break;
   }
-}
-
-void ReplyParser::AddBeforeReasoning(char byte) {
-  (mark_.empty() && IsSpaceByte(byte) ? space_ : mark_) += byte;
-  if (mark_ == kReasoningOpen) return Enter(State::kReasoning);
-  if (!kReasoningOpen.starts_with(mark_)) Reread(State::kBeforeText);
-}
-
-void ReplyParser::AddToReasoning(char byte) {
-  if (mark_.empty() && byte == '\n') {
-    if (has_reasoning_) space_ += byte;
-    return;
-  }
-  mark_ += byte;
-  if (mark_ == kReasoningClose) return Enter(State::kAfterReasoning);
-  if (kReasoningClose.starts_with(mark_)) return;
-  has_reasoning_ = true;
-  ReleaseOne(ReplySpan::Kind::kReasoning);
 }
 
 void ReplyParser::AddBeforeText(char byte) {
@@ -104,7 +86,10 @@ void ReplyParser::AddToText(char byte) {
   }
   mark_ += byte;
   if (mark_ == kCallOpen) return OpenCall();
-  if (!kCallOpen.starts_with(mark_)) ReleaseOne(ReplySpan::Kind::kText);
+  if (kCallOpen.starts_with(mark_)) return;
+  AppendSpan(spans_, ReplySpan::Kind::kText, std::exchange(space_, {}) + mark_[0]);
+  mark_.erase(0, 1);
+  Reread(state_);
 }
 
 void ReplyParser::AddToPlainText(char byte) {
@@ -115,7 +100,7 @@ void ReplyParser::AddToPlainText(char byte) {
 
 void ReplyParser::AddToCall(char byte) {
   if (!call_->Add(byte, spans_)) {
-    if (call_->is_call()) {
+    if (call_->is_whole()) {
       has_call_ = true;
       Enter(State::kBeforeText);
     } else {
@@ -124,7 +109,7 @@ void ReplyParser::AddToCall(char byte) {
     return Add(byte);
   }
   if (call_->nesting().depth() > kMaxReplyJsonDepth) {
-    if (!call_->is_call()) GiveUpCall();
+    if (!call_->has_begun()) GiveUpCall();
     Enter(State::kTooDeep);
   }
 }
@@ -136,7 +121,8 @@ void ReplyParser::OpenCall() {
 }
 
 void ReplyParser::GiveUpCall() {
-  AppendSpan(spans_, ReplySpan::Kind::kText, space_ + mark_ + call_->held());
+  if (call_->has_begun()) AppendSpan(spans_, ReplySpan::Kind::kRetraction, {});
+  AppendSpan(spans_, ReplySpan::Kind::kText, space_ + mark_ + call_->written());
   if (syntax_.text_is_json) text_nesting_ = call_->nesting();
   Enter(TextState());
 }
@@ -144,13 +130,7 @@ void ReplyParser::GiveUpCall() {
 void ReplyParser::Reread(State state) {
   const std::string held = space_ + mark_;
   Enter(state);
-  for (const char byte : held) Add(byte);
-}
-
-void ReplyParser::ReleaseOne(ReplySpan::Kind kind) {
-  AppendSpan(spans_, kind, std::exchange(space_, {}) + mark_[0]);
-  mark_.erase(0, 1);
-  Reread(state_);
+  AddAnswer(held);
 }
 
 void ReplyParser::Enter(State state) {

@@ -1,5 +1,6 @@
 // Parts a reply's text into reasoning, text and calls. The result does not depend on how the text
-// was split. What looked like a call and is not one stays text. Use it from one thread at a time.
+// was split. What looked like a call and is not one stays text. Stop strings end anything but
+// the reasoning. Use it from one thread at a time.
 //
 // It takes out only the marks and the white space that templates write around them, so a reply that
 // is sent back is rendered as it was generated.
@@ -11,21 +12,30 @@
 #include <vector>
 
 #include "chat/call_parser.h"
+#include "chat/reasoning_parser.h"
 #include "chat/reply_span.h"
 #include "chat/reply_syntax.h"
+#include "chat/stop_strings.h"
 
 namespace kvkeep {
 
 class ReplyParser {
  public:
   // It borrows the syntax.
-  explicit ReplyParser(const ReplySyntax& syntax);
+  explicit ReplyParser(const ReplySyntax& syntax, StopStrings stops = {});
 
   // `text` is valid UTF-8. Returns what has become certain.
   std::vector<ReplySpan> Append(std::string_view text);
 
-  // Takes the last text, and also returns all that was held back.
-  std::vector<ReplySpan> Finish(std::string_view text);
+  // A control token that the client does not get, and that a stop string may name.
+  std::vector<ReplySpan> AppendHidden(std::string_view piece);
+
+  // Takes the last text, and also returns all that was held back. An unfinished call stays one only
+  // in a reply that is `cut_short`, whose client is told so.
+  std::vector<ReplySpan> Finish(std::string_view text, bool cut_short = false);
+
+  bool is_reasoning() const { return reasoning_.is_open(); }
+  const std::string& stop_string() const { return stops_.stop_string(); }
 
   // The one call that is allowed has been made.
   bool complete() const { return state_ == State::kComplete; }
@@ -33,9 +43,6 @@ class ReplyParser {
 
  private:
   enum class State {
-    kBeforeReasoning,
-    kReasoning,
-    kAfterReasoning,
     kBeforeText,  // Or after a call.
     kText,
     kPlainText,  // No call can follow.
@@ -44,9 +51,9 @@ class ReplyParser {
     kTooDeep,
   };
 
+  void AddParts(const ReasoningParser::Parts& parts);
+  void AddAnswer(std::string_view text);
   void Add(char byte);
-  void AddBeforeReasoning(char byte);
-  void AddToReasoning(char byte);
   void AddBeforeText(char byte);
   void AddToText(char byte);
   void AddToPlainText(char byte);
@@ -56,18 +63,17 @@ class ReplyParser {
   void GiveUpCall();
   // Reads what was held back again, in another state.
   void Reread(State state);
-  // The first byte of what may have been a mark is not one.
-  void ReleaseOne(ReplySpan::Kind kind);
   void Enter(State state);
   State TextState() const;
 
   const ReplySyntax& syntax_;
-  State state_;
+  ReasoningParser reasoning_;
+  StopMatcher stops_;
+  State state_ = State::kBeforeText;
   std::string space_;  // Held back, until it is known whether a mark follows.
   std::string mark_;   // What may be the start of one, after `space_`.
   std::optional<CallParser> call_;
   JsonNesting text_nesting_;
-  bool has_reasoning_ = false;
   bool has_call_ = false;
   std::vector<ReplySpan> spans_;
 };

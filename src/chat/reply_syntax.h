@@ -5,6 +5,9 @@
 #include <set>
 #include <string>
 #include <string_view>
+#include <vector>
+
+#include "kvkeep/token.h"
 
 namespace kvkeep {
 
@@ -32,6 +35,9 @@ struct ReplySyntax {
   std::set<std::string> tool_names;
   bool single_call = false;
   bool text_is_json = false;
+  // Reasoning that has gone on for so many tokens is ended with these, if there are any.
+  int32_t reasoning_budget = 0;
+  std::vector<Token> reasoning_end;
 
   // A mark can be a control token, which would otherwise be hidden.
   bool IsMark(std::string_view piece) const {

@@ -5,8 +5,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
-#include <numeric>
 #include <random>
 #include <unordered_map>
 #include <utility>
@@ -21,7 +19,6 @@ namespace {
 constexpr float kLowestLogprob = -9999;
 // A million tokens this far below the likeliest one weigh less together than a float's rounding.
 constexpr float kNegligibleLogit = -32;
-constexpr size_t kTokensFilteredFirst = 256;
 
 Token Likeliest(std::span<const float> logits) {
   return static_cast<Token>(kernels::IndexOfLargest(logits));
@@ -93,24 +90,6 @@ std::span<llama_token_data> Nucleus(std::span<llama_token_data> candidates, doub
   return candidates.first(size);
 }
 
-// The scores, with minus infinity for each of the likeliest tokens that `filter` refuses.
-std::vector<float> WithoutLikeliestRefused(std::span<const float> scores,
-                                           const Sampler::TokenFilter& filter) {
-  constexpr float kNever = -std::numeric_limits<float>::infinity();
-  std::vector<float> kept(scores.begin(), scores.end());
-  std::ranges::replace_if(kept, [](float score) { return std::isnan(score); }, kNever);
-  std::vector<Token> tokens(kept.size());
-  std::iota(tokens.begin(), tokens.end(), 0);
-  std::vector<Token> likeliest(std::min(tokens.size(), kTokensFilteredFirst));
-  std::partial_sort_copy(
-      tokens.begin(), tokens.end(), likeliest.begin(), likeliest.end(),
-      [&](Token a, Token b) { return kept[a] > kept[b] || (kept[a] == kept[b] && a < b); });
-  for (const Token token : likeliest) kept[token] = kNever;
-  filter(likeliest);
-  for (const Token token : likeliest) kept[token] = scores[token];
-  return kept;
-}
-
 uint64_t FreshSeed() {
   std::random_device device;
   return std::uniform_int_distribution<uint64_t>()(device);
@@ -129,49 +108,29 @@ class Sampler::State {
     if (options.repetition_penalty != 1) prompt_.assign(prompt.begin(), prompt.end());
   }
 
-  // `filter` may be empty.
-  std::optional<Sample> Next(std::span<const float> logits, const TokenFilter& filter) {
+  std::span<const float> Scores(std::span<const float> logits) {
     KVKEEP_CHECK(!logits.empty());
-    for (const Token token : std::exchange(prompt_, {})) times_generated_[token] = 0;
-    const std::span<const float> scores = Penalize(logits);
-    const std::optional<Token> token = filter ? ChooseAllowed(scores, filter) : Choose(scores);
-    if (!token) return std::nullopt;
-    if (options_.repetition_penalty != 1 || options_.presence_penalty != 0 ||
-        options_.frequency_penalty != 0) {
-      ++times_generated_[*token];
-    }
-    Sample sample{.chosen = {.token = *token}};
-    if (options_.top_logprobs) AddLogprobs(logits, *options_.top_logprobs, sample);
-    return sample;
+    for (const Token token : std::exchange(prompt_, {})) times_generated_.try_emplace(token, 0);
+    return Penalize(logits);
   }
 
- private:
   Token Choose(std::span<const float> scores) {
     const Token token = Likeliest(scores);
     const bool draws = options_.temperature > 0 && std::isfinite(scores[token]);
     return draws ? Draw(scores, scores[token]) : token;
   }
 
-  // Filtering the whole vocabulary is slow. A model mostly picks an allowed token by itself, and
-  // nearly always once the likeliest of those that are refused are out of its way.
-  std::optional<Token> ChooseAllowed(std::span<const float> scores, const TokenFilter& filter) {
-    std::vector<Token> allowed = {Choose(scores)};
-    filter(allowed);
-    if (allowed.empty()) {
-      allowed = {Choose(WithoutLikeliestRefused(scores, filter))};
-      filter(allowed);
+  Sample Take(std::span<const float> logits, Token token) {
+    if (options_.repetition_penalty != 1 || options_.presence_penalty != 0 ||
+        options_.frequency_penalty != 0) {
+      ++times_generated_[token];
     }
-    if (!allowed.empty()) return allowed.front();
-    allowed.resize(scores.size());
-    std::iota(allowed.begin(), allowed.end(), 0);
-    filter(allowed);
-    if (allowed.empty()) return std::nullopt;
-    std::vector<float> allowed_scores;
-    allowed_scores.reserve(allowed.size());
-    for (const Token token : allowed) allowed_scores.push_back(scores[token]);
-    return allowed[Choose(allowed_scores)];
+    Sample sample{.chosen = {.token = token}};
+    if (options_.top_logprobs) AddLogprobs(logits, *options_.top_logprobs, sample);
+    return sample;
   }
 
+ private:
   // The result is valid until this thread's next call. Buffers as large as the vocabulary belong to
   // the thread, because thousands of samplers may exist at once.
   std::span<const float> Penalize(std::span<const float> logits) const {
@@ -236,11 +195,16 @@ Sampler::~Sampler() = default;
 Sampler::Sampler(Sampler&&) noexcept = default;
 Sampler& Sampler::operator=(Sampler&&) noexcept = default;
 
-Sample Sampler::Next(std::span<const float> logits) { return state_->Next(logits, {}).value(); }
+Sample Sampler::Next(std::span<const float> logits) { return Take(logits, Choose(Scores(logits))); }
 
-std::optional<Sample> Sampler::NextAllowed(std::span<const float> logits,
-                                           const TokenFilter& filter) {
-  return state_->Next(logits, filter);
+std::span<const float> Sampler::Scores(std::span<const float> logits) {
+  return state_->Scores(logits);
+}
+
+Token Sampler::Choose(std::span<const float> scores) { return state_->Choose(scores); }
+
+Sample Sampler::Take(std::span<const float> logits, Token token) {
+  return state_->Take(logits, token);
 }
 
 }  // namespace kvkeep

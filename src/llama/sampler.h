@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -48,12 +47,11 @@ class Sampler {
   // A logit that is NaN counts as minus infinity. Log-probabilities are finite: at least -9999.
   Sample Next(std::span<const float> logits);
 
-  // Removes the tokens that may not come next, and keeps the order of the rest.
-  using TokenFilter = std::function<void(std::vector<Token>&)>;
-
-  // Chooses as Next does, and if the filter refuses that token, again among those that it allows.
-  // Nothing if there are none.
-  std::optional<Sample> NextAllowed(std::span<const float> logits, const TokenFilter& filter);
+  // The three parts of Next, for a caller that rules tokens out. Scores are logits with bias and
+  // penalties, and are valid until this thread next asks any sampler for some.
+  std::span<const float> Scores(std::span<const float> logits);
+  Token Choose(std::span<const float> scores);
+  Sample Take(std::span<const float> logits, Token token);
 
  private:
   class State;

@@ -27,13 +27,13 @@ Digest ResponseKey(const ServedModel& model, const GenerationRequest& request, c
   hasher.Add("tenant", call.tenant.name).Add("salt", request.cache_salt);
   hasher.Add("epoch", static_cast<int64_t>(model.engine.ErasureEpoch(call.tenant.name)));
   for (const auto& prompt : request.prompts) hasher.Add("prompt", std::as_bytes(std::span(prompt)));
-  for (const std::string& stop : request.reply.stop_strings) hasher.Add("stop", stop);
+  for (const auto& stop : request.reply.stop_strings.patterns()) hasher.Add("stop", stop.text);
   const ReplySyntax& syntax = *request.reply.syntax;
-  hasher.Add("grammar", request.reply.grammar);
+  if (request.reply.grammar) hasher.Add("grammar", request.reply.grammar->gbnf);
   for (const std::string& name : syntax.tool_names) hasher.Add("tool", name);
   for (const int64_t number : std::initializer_list<int64_t>{
            static_cast<int64_t>(syntax.reasoning), static_cast<int64_t>(syntax.tool_format),
-           syntax.single_call, syntax.text_is_json}) {
+           syntax.single_call, syntax.text_is_json, request.reasoning_budget.value_or(-1)}) {
     hasher.Add("syntax", number);
   }
   for (const auto& [token, bias] : sampling.logit_bias) {

@@ -50,19 +50,15 @@ Json BlockDelta(const ReplySpan& span) {
   return {{"type", "input_json_delta"}, {"partial_json", span.text}};
 }
 
-Json StopFields(const ReplyPart& last, bool has_call) {
-  const auto as = [](std::string_view reason, const Json& sequence = nullptr) -> Json {
-    return {{"stop_reason", reason}, {"stop_sequence", sequence}};
-  };
-  if (!last.stop_string.empty()) return as("stop_sequence", last.stop_string);
-  if (last.outcome->reason != FinishReason::kStop) return as("max_tokens");
-  return as(has_call ? "tool_use" : "end_turn");
-}
-
 class AnthropicFormat final : public ReplyFormat {
  public:
-  AnthropicFormat(std::string model_name, int64_t prompt_tokens)
-      : model_name_(std::move(model_name)), prompt_tokens_(prompt_tokens) {}
+  AnthropicFormat(const ServedModel& model, const GenerationRequest& request)
+      : model_name_(model.name),
+        prompt_tokens_(std::ssize(request.prompts.front())),
+        max_tokens_(request.max_tokens),
+        room_tokens_(model.engine.max_model_len(
+                         request.context_bound.value_or(model.engine.options().context_bound)) -
+                     prompt_tokens_) {}
 
   const std::string& id() const override { return id_; }
 
@@ -70,14 +66,19 @@ class AnthropicFormat final : public ReplyFormat {
     const ReplyPart& reply = choices.front();
     Json message = Message(reply.outcome->cached_tokens, reply.outcome->completion_tokens);
     AddDroppedTokens(choices, message["usage"]);
+    bool has_call = false;
     for (const ReplySpan& span : reply.spans) {
       if (span.kind != SpanKind::kArguments) {
         message["content"].push_back(ContentBlock(span, /*filled=*/true));
       } else if (Result<Json> input = ParseJson(span.text); input && input->is_object()) {
         message["content"].back()["input"] = std::move(*input);
+        has_call = true;
+      } else {
+        // It was cut short, and a client might run it with no input.
+        message["content"].erase(message["content"].size() - 1);
       }
     }
-    message.update(StopFields(reply, !reply.Joined(SpanKind::kCall).empty()));
+    message.update(StopFields(reply, has_call));
     return JsonResponse(message);
   }
 
@@ -85,6 +86,8 @@ class AnthropicFormat final : public ReplyFormat {
     std::string events;
     if (first) events = NamedEvent("message_start", {{"message", Message(part.cached_tokens, 0)}});
     for (const ReplySpan& span : part.spans) {
+      has_broken_call_ |= span.kind == SpanKind::kRetraction;
+      if (span.kind == SpanKind::kRetraction) continue;
       const bool begins_call = span.kind == SpanKind::kCall;
       has_call_ |= begins_call;
       if (span.kind != open_block_) {
@@ -114,6 +117,19 @@ class AnthropicFormat final : public ReplyFormat {
   }
 
  private:
+  Json StopFields(const ReplyPart& last, bool has_call) const {
+    const auto as = [](std::string_view reason, const Json& sequence = nullptr) -> Json {
+      return {{"stop_reason", reason}, {"stop_sequence", sequence}};
+    };
+    if (last.outcome->reason != FinishReason::kStop || has_broken_call_) {
+      const bool full =
+          last.outcome->completion_tokens >= room_tokens_ && room_tokens_ < max_tokens_;
+      return as(full ? "model_context_window_exceeded" : "max_tokens");
+    }
+    if (!last.stop_string.empty()) return as("stop_sequence", last.stop_string);
+    return as(has_call ? "tool_use" : "end_turn");
+  }
+
   // The three counts of input add up to the prompt. Storing costs nothing extra, so all that was
   // computed is plain input.
   Json TokenUsage(int64_t cached_tokens, int64_t output_tokens) const {
@@ -149,9 +165,12 @@ class AnthropicFormat final : public ReplyFormat {
   const std::string id_ = RandomId("msg_");
   const std::string model_name_;
   const int64_t prompt_tokens_;
+  const int64_t max_tokens_;
+  const int64_t room_tokens_;           // What the prompt leaves of the context.
   std::optional<SpanKind> open_block_;  // The kind of span that lengthens it.
   int32_t closed_blocks_ = 0;
   bool has_call_ = false;
+  bool has_broken_call_ = false;  // Sent, and then retracted.
 };
 
 }  // namespace
@@ -169,7 +188,7 @@ HttpResponse AnthropicError(HttpResponse error) {
 
 std::unique_ptr<ReplyFormat> MakeAnthropicFormat(const ServedModel& model,
                                                  const GenerationRequest& request) {
-  return std::make_unique<AnthropicFormat>(model.name, std::ssize(request.prompts.front()));
+  return std::make_unique<AnthropicFormat>(model, request);
 }
 
 }  // namespace kvkeep

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "server/chat_request.h"
+#include "server/unsupported_parameters.h"
 
 namespace kvkeep {
 namespace {
@@ -31,13 +32,13 @@ void ReadCacheMarksIn(const Field& content, size_t messages, CacheMarks& marks) 
   }
 }
 
-void AddLine(Json& text, const Field& line) {
+void AddLine(Json& text, const std::string& line) {
   if (text.is_null()) {
     text = "";
   } else {
     text.get_ref<std::string&>() += '\n';
   }
-  text.get_ref<std::string&>() += line.Required().String().value_or("");
+  text.get_ref<std::string&>() += line;
 }
 
 // Templates have no mark for a result that is an error, so it is said in words.
@@ -70,9 +71,9 @@ void AddTurn(const Field& turn, const ChatDialect& dialect, Json& messages) {
   for (const Field& block : content.Items(kMaxContentBlocks)) {
     const std::optional<std::string> type = block["type"].Required().String();
     if (type == "text") {
-      AddLine(message["content"], block["text"]);
+      AddLine(message["content"], block["text"].Required().String().value_or(""));
     } else if (type == "thinking" && role == "assistant") {
-      AddLine(message["reasoning_content"], block["thinking"]);
+      AddLine(message["reasoning_content"], block["thinking"].Required().String().value_or(""));
     } else if (type == "tool_use" && role == "assistant") {
       RequireTools(block, dialect);
       message["tool_calls"].push_back(ReadToolUse(block));
@@ -99,6 +100,12 @@ Json ReadAnthropicTool(const Field& tool, ToolNames& names) {
   }
   Json function = {{"name", ReadToolName(tool["name"], names)}};
   if (auto text = tool["description"].String()) function["description"] = std::move(*text);
+  // Templates have no place of their own for these.
+  for (const Field& example : tool["input_examples"].Items(kMaxContentBlocks)) {
+    if (const Json* input = example.Object()) {
+      AddLine(function["description"], "Example input: " + ToText(*input));
+    }
+  }
   if (const Json* schema = tool["input_schema"].Required().Object())
     function["parameters"] = *schema;
   return {{"type", "function"}, {"function", std::move(function)}};
@@ -111,6 +118,17 @@ bool ReadThinking(const Field& thinking) {
   if (type == "enabled" || type == "adaptive") return true;
   if (type != "disabled") thinking["type"].Reject("must be enabled, adaptive or disabled");
   return false;
+}
+
+// Templates that read an effort know none above "high".
+void ReadEffort(const Field& field, Json& variables) {
+  const std::optional<std::string> effort = field.String();
+  if (!effort) return;
+  const bool above_high = effort == "xhigh" || effort == "max";
+  if (!above_high && effort != "low" && effort != "medium" && effort != "high") {
+    field.Reject("must be low, medium, high, xhigh or max");
+  }
+  variables["reasoning_effort"] = above_high ? "high" : *effort;
 }
 
 }  // namespace
@@ -130,6 +148,7 @@ Json ReadAnthropicVariables(const Field& body, const PromptBuilder& prompts, Cac
 
   Json variables = {{"add_generation_prompt", true},
                     {"enable_thinking", ReadThinking(body["thinking"])}};
+  ReadEffort(body["output_config"]["effort"], variables);
   ToolNames names;
   for (const Field& tool : ListTools(body, dialect)) {
     variables["tools"].push_back(ReadAnthropicTool(tool, names));
@@ -161,10 +180,15 @@ std::string TakePrefill(const Field& body, Json& variables) {
 
 ReplyDemand ReadAnthropicDemand(const Field& body) {
   using enum ReplyDemand::Calls;
+  RejectOpenAiParameters(body);
   const Field choice = body["tool_choice"];
   ReplyDemand demand{.single_call = choice["disable_parallel_tool_use"].Bool().value_or(false)};
   for (const Field& format : {body["output_format"], body["output_config"]["format"]}) {
-    if (format.present()) demand.json = ReadSchema(format["schema"].Required(), /*strict=*/true);
+    if (!format.present()) continue;
+    if (format["type"].String().value_or("json_schema") != "json_schema") {
+      format["type"].Reject("must be \"json_schema\"");
+    }
+    demand.json = ReadSchema(format["schema"].Required(), /*strict=*/true);
   }
   for (const Field& tool : body["tools"].Items(kMaxTools)) {
     demand.tools[tool["name"].String().value_or("")] =

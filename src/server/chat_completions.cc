@@ -1,4 +1,5 @@
 // POST /v1/chat/completions
+#include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -10,6 +11,7 @@
 #include "server/openai_demand.h"
 #include "server/openai_reply.h"
 #include "server/request_prompts.h"
+#include "server/unsupported_parameters.h"
 
 namespace kvkeep {
 namespace {
@@ -50,20 +52,16 @@ Json FormatToken(const TokenLogprob& scored, const Vocabulary& vocabulary) {
           {"bytes", std::vector<uint8_t>(piece.begin(), piece.end())}};
 }
 
-Json FormatChatLogprobs(std::span<const ScoredToken> tokens, const Vocabulary& vocabulary) {
-  Json logprobs;
-  for (const ScoredToken& token : tokens) {
-    Json entry = FormatToken(token.sample.chosen, vocabulary);
-    Json& top = entry["top_logprobs"] = Json::array();
-    for (const TokenLogprob& other : token.sample.top)
-      top.push_back(FormatToken(other, vocabulary));
-    logprobs["content"].push_back(std::move(entry));
-  }
-  return logprobs;
+Json FormatChatLogprobs(const ScoredToken& token, const Vocabulary& vocabulary) {
+  Json entry = FormatToken(token.sample.chosen, vocabulary);
+  Json& top = entry["top_logprobs"] = Json::array();
+  for (const TokenLogprob& other : token.sample.top) top.push_back(FormatToken(other, vocabulary));
+  return entry;
 }
 
+constexpr std::array<ReplyShape::Column, 1> kChatLogprobs = {{{"content", FormatChatLogprobs}}};
 constexpr ReplyShape kChatShape{"chatcmpl-", "chat.completion", "chat.completion.chunk", AddMessage,
-                                FormatChatLogprobs};
+                                kChatLogprobs};
 
 std::optional<int32_t> ReadTopLogprobs(const Field& body) {
   const auto top =
@@ -76,6 +74,7 @@ std::optional<int32_t> ReadTopLogprobs(const Field& body) {
 }  // namespace
 
 Status ServeChatCompletion(const ServedModel& model, const Call& call, const Field& body) {
+  RejectAnthropicParameters(body);
   GenerationRequest request = ReadGenerationRequest(body, /*default_max_tokens=*/INT32_MAX,
                                                     model.engine.options().max_num_seqs);
   request.reply.sampling.top_logprobs = ReadTopLogprobs(body);

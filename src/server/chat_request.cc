@@ -29,6 +29,20 @@ ReplySyntax SyntaxFor(const ChatDialect& dialect, std::string_view prompt,
   return syntax;
 }
 
+Status AddReasoningBudget(const PromptBuilder& prompts, GenerationRequest& request) {
+  if (!request.reasoning_budget ||
+      request.reply.syntax->reasoning == ReplySyntax::Reasoning::kNone) {
+    return {};
+  }
+  return prompts.FromText("\n" + std::string(kReasoningClose), /*add_special=*/false)
+      .map([&](std::vector<Token> tokens) {
+        const auto syntax = std::make_shared<ReplySyntax>(*request.reply.syntax);
+        syntax->reasoning_budget = *request.reasoning_budget;
+        syntax->reasoning_end = std::move(tokens);
+        request.reply.syntax = syntax;
+      });
+}
+
 Status AddGrammar(const ReplyDemand& demand, GenerationRequest& request) {
   if (!demand.NeedsGrammar()) return {};
   if (request.beams) {
@@ -37,9 +51,10 @@ Status AddGrammar(const ReplyDemand& demand, GenerationRequest& request) {
                 "'tool_choice' other than \"auto\".",
                 "use_beam_search");
   }
-  Result<std::string> grammar = ReplyGrammar(*request.reply.syntax, demand);
+  Result<Grammar> grammar = ReplyGrammar(*request.reply.syntax, demand);
   if (!grammar) return Fail(grammar.error());
-  if (const size_t most = kMaxGrammarBytesInAll / grammar->size(); request.num_choices() > most) {
+  if (const size_t most = kMaxGrammarBytesInAll / grammar->gbnf.size();
+      request.num_choices() > most) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("'n' is over the limit of {} for schemas of this size.", most), "n");
   }
@@ -152,6 +167,7 @@ Status AddChat(const Json& variables, bool add_special, const ReplyDemand& deman
   }
   request.reply.syntax = std::make_shared<ReplySyntax>(std::move(syntax));
   return AddPrompt(prompts.FromText(*text, add_special), "messages", prompts, request)
+      .and_then([&] { return AddReasoningBudget(prompts, request); })
       .and_then([&] { return AddGrammar(demand, request); });
 }
 

@@ -2,6 +2,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -12,6 +14,7 @@
 #include "server/openai_reply.h"
 #include "server/request_prompts.h"
 #include "server/text_prompts.h"
+#include "server/unsupported_parameters.h"
 
 namespace kvkeep {
 namespace {
@@ -32,28 +35,35 @@ std::string TokenText(const Vocabulary& vocabulary, Token token) {
   return fmt::format("bytes:\\x{:02x}", fmt::join(bytes, "\\x"));
 }
 
-Json FormatLogprobs(std::span<const ScoredToken> tokens, const Vocabulary& vocabulary) {
-  Json logprobs;
-  for (const auto& [sample, text_offset] : tokens) {
-    const std::string text = TokenText(vocabulary, sample.chosen.token);
-    Json top;
-    for (const auto& [token, logprob] : sample.top) {
-      top.emplace(TokenText(vocabulary, token), FiniteLogprob(logprob));
-    }
-    top.emplace(text, FiniteLogprob(sample.chosen.logprob));
-    logprobs["text_offset"].push_back(text_offset);
-    logprobs["token_logprobs"].push_back(FiniteLogprob(sample.chosen.logprob));
-    logprobs["tokens"].push_back(text);
-    logprobs["top_logprobs"].push_back(std::move(top));
-  }
-  return logprobs;
+Json FormatAlternatives(const ScoredToken& token, const Vocabulary& vocabulary) {
+  Json top;
+  const auto add = [&](const TokenLogprob& scored) {
+    top.emplace(TokenText(vocabulary, scored.token), FiniteLogprob(scored.logprob));
+  };
+  std::ranges::for_each(token.sample.top, add);
+  add(token.sample.chosen);
+  return top;
 }
 
-constexpr ReplyShape kShape{"cmpl-", "text_completion", "text_completion", AddText, FormatLogprobs};
+constexpr std::array<ReplyShape::Column, 4> kLogprobs = {{
+    {"text_offset",
+     [](const ScoredToken& token, const Vocabulary&) { return Json(token.text_offset); }},
+    {"token_logprobs",
+     [](const ScoredToken& token, const Vocabulary&) {
+       return Json(FiniteLogprob(token.sample.chosen.logprob));
+     }},
+    {"tokens",
+     [](const ScoredToken& token, const Vocabulary& vocabulary) {
+       return Json(TokenText(vocabulary, token.sample.chosen.token));
+     }},
+    {"top_logprobs", FormatAlternatives},
+}};
+constexpr ReplyShape kShape{"cmpl-", "text_completion", "text_completion", AddText, kLogprobs};
 
 }  // namespace
 
 Status ServeCompletion(const ServedModel& model, const Call& call, const Field& body) {
+  RejectAnthropicParameters(body);
   GenerationRequest request =
       ReadGenerationRequest(body, kDefaultMaxTokens, model.engine.options().max_num_seqs);
   ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);

@@ -40,10 +40,12 @@ SamplingOptions ReadSampling(const Field& body) {
   return options;
 }
 
-std::string ReadStopString(const Field& field) {
-  std::optional<std::string> text = field.String(kMaxStopBytes);
-  if (text == "") field.Reject("must not be empty");
-  return std::move(text).value_or("");
+// Anthropic's field, or vLLM's, in which -1 is no budget.
+std::optional<int32_t> ReadReasoningBudget(const Field& body) {
+  const std::optional<int64_t> vllms = body["thinking_token_budget"].Integer(-1, INT32_MAX);
+  const int64_t tokens =
+      body["thinking"]["budget_tokens"].Integer(0, INT32_MAX).value_or(vllms.value_or(-1));
+  return tokens < 0 ? std::nullopt : std::optional<int32_t>(tokens);
 }
 
 int32_t ReadMaxTokens(const Field& body, int32_t fallback) {
@@ -73,6 +75,7 @@ std::optional<BeamOptions> ReadBeams(const Field& body, const GenerationRequest&
   }
   const SamplingOptions& sampling = request.reply.sampling;
   for (const auto& [name, set] : {std::pair{"stop", !request.reply.stop_strings.empty()},
+                                  {"thinking_token_budget", request.reasoning_budget.has_value()},
                                   {"presence_penalty", sampling.presence_penalty != 0},
                                   {"frequency_penalty", sampling.frequency_penalty != 0},
                                   {"repetition_penalty", sampling.repetition_penalty != 1}}) {
@@ -110,6 +113,7 @@ GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_t
                 .ignore_eos = body["ignore_eos"].Bool().value_or(false),
                 .skip_special_tokens = body["skip_special_tokens"].Bool().value_or(true)},
       .max_tokens = ReadMaxTokens(body, default_max_tokens),
+      .reasoning_budget = ReadReasoningBudget(body),
       .cache_salt = ReadCacheSalt(body),
       .context_bound = ReadContextBound(body),
       .priority = ReadPriority(body),
@@ -121,14 +125,16 @@ GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_t
   return request;
 }
 
-std::vector<std::string> ReadStopStrings(const Field& stop) {
-  if (stop.is_string()) return {ReadStopString(stop)};
-  if (stop.present() && !stop.is_array()) stop.Reject("must be a string or an array of strings");
-  std::vector<std::string> strings(stop.ArraySize(kMaxStopStrings));
-  for (size_t i = 0; i < strings.size(); ++i) {
-    strings[i] = ReadStopString(stop[i].Required());
+StopStrings ReadStopStrings(const Field& stop) {
+  if (stop.present() && !stop.is_string() && !stop.is_array()) {
+    stop.Reject("must be a string or an array of strings");
   }
-  return strings;
+  std::vector<std::string> strings;
+  for (const Field& field : stop.is_string() ? std::vector{stop} : stop.Items(kMaxStopStrings)) {
+    strings.push_back(field.String(kMaxStopBytes).value_or(""));
+    if (strings.back().empty()) field.Reject("must not be empty");
+  }
+  return stop.status() ? StopStrings(strings) : StopStrings();
 }
 
 void ReadLogitBias(const Field& field, int32_t vocabulary_size, GenerationRequest& request) {

@@ -20,7 +20,7 @@ inline constexpr int64_t kMaxTopLogprobs = 20;
 GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_tokens,
                                         int32_t max_beams);
 
-std::vector<std::string> ReadStopStrings(const Field& stop);
+StopStrings ReadStopStrings(const Field& stop);
 void ReadLogitBias(const Field& field, int32_t vocabulary_size, GenerationRequest& request);
 
 // Names `field` in an error that was found after the request was read.

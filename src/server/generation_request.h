@@ -22,6 +22,7 @@ struct GenerationRequest {
   ReplyOptions reply;
   std::optional<BeamOptions> beams;
   int32_t max_tokens = 0;
+  std::optional<int32_t> reasoning_budget;  // In tokens.
   std::string cache_salt;
   std::optional<ContextBound> context_bound;
 

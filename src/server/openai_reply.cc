@@ -2,12 +2,12 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <ctime>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "server/bound_fields.h"
-#include "server/responses.h"
 
 namespace kvkeep {
 namespace {
@@ -31,9 +31,22 @@ Json Usage(std::span<const ReplyPart> choices) {
 
 std::string DataEvent(std::string_view data) { return fmt::format("data: {}\n\n", data); }
 
-std::string_view FinishReasonOf(const ReplyPart& last, int32_t calls) {
-  if (last.outcome->reason != FinishReason::kStop) return "length";
-  return calls > 0 && last.stop_string.empty() ? "tool_calls" : "stop";
+// What a stream has told of one choice's tool calls.
+struct CallsSent {
+  int32_t count = 0;
+  bool any_broken = false;
+};
+
+std::string_view FinishReasonOf(const ReplyPart& last, const CallsSent& calls) {
+  if (last.outcome->reason != FinishReason::kStop || calls.any_broken) return "length";
+  return calls.count > 0 && last.stop_string.empty() ? "tool_calls" : "stop";
+}
+
+// The text of an object that has members, up to the value of one more.
+std::string OpenAt(const Json& object, std::string_view key) {
+  std::string text = ToText(object);
+  text.back() = ',';
+  return fmt::format("{}\"{}\":", text, key);
 }
 
 class ChoicesFormat final : public ReplyFormat {
@@ -51,25 +64,29 @@ class ChoicesFormat final : public ReplyFormat {
   HttpResponse Whole(std::span<const ReplyPart> choices) const override {
     Json reply = Envelope(shape_.whole_object);
     reply["usage"] = Usage(choices);
+    std::string text = OpenAt(reply, "choices") + '[';
     for (size_t i = 0; i < choices.size(); ++i) {
-      int32_t calls = 0;
-      reply["choices"].push_back(Choice(i, choices[i], ReplyShape::Place::kWholeReply, calls));
+      CallsSent calls;
+      if (i > 0) text += ',';
+      WriteChoice(i, choices[i], ReplyShape::Place::kWholeReply, calls, text);
     }
-    return JsonResponse(reply);
+    text += "]}";
+    return {.content_type = "application/json", .body = std::move(text)};
   }
 
   std::string Events(size_t choice, const ReplyPart& part, bool first) override {
     using enum ReplyShape::Place;
     Json chunk = Envelope(shape_.chunk_object);
     if (include_usage_) chunk["usage"] = nullptr;
-    chunk["choices"].push_back(
-        Choice(choice, part, first ? kFirstChunk : kLaterChunk, streamed_calls_[choice]));
-    return DataEvent(ToText(chunk));
+    std::string text = OpenAt(chunk, "choices") + '[';
+    WriteChoice(choice, part, first ? kFirstChunk : kLaterChunk, streamed_calls_[choice], text);
+    return DataEvent(text += "]}");
   }
 
   std::string LastEvents(std::span<const ReplyPart> choices) const override {
     if (!include_usage_) return DataEvent("[DONE]");
     Json chunk = Envelope(shape_.chunk_object);
+    chunk["choices"] = Json::array();
     chunk["usage"] = Usage(choices);
     return DataEvent(ToText(chunk)) + DataEvent("[DONE]");
   }
@@ -80,20 +97,34 @@ class ChoicesFormat final : public ReplyFormat {
 
  private:
   Json Envelope(std::string_view object) const {
-    return {{"id", id_},
-            {"object", object},
-            {"created", created_},
-            {"model", model_name_},
-            {"choices", Json::array()}};
+    return {{"id", id_}, {"object", object}, {"created", created_}, {"model", model_name_}};
   }
 
-  Json Choice(size_t index, const ReplyPart& part, ReplyShape::Place place, int32_t& calls) const {
+  void WriteChoice(size_t index, const ReplyPart& part, ReplyShape::Place place, CallsSent& calls,
+                   std::string& text) const {
     Json choice = {{"index", index}};
-    shape_.add_content(part, place, calls, choice);
-    choice["logprobs"] =
-        part.tokens.empty() ? Json() : shape_.format_logprobs(part.tokens, vocabulary_);
+    shape_.add_content(part, place, calls.count, choice);
+    calls.any_broken |=
+        std::ranges::count(part.spans, ReplySpan::Kind::kRetraction, &ReplySpan::kind) > 0;
     choice["finish_reason"] = part.outcome ? Json(FinishReasonOf(part, calls)) : Json();
-    return choice;
+    text += OpenAt(choice, "logprobs");
+    WriteLogprobs(part.tokens, text);
+    text += '}';
+  }
+
+  // A token at a time, since a tree of them all would take ten times the memory of its text.
+  void WriteLogprobs(std::span<const ScoredToken> tokens, std::string& text) const {
+    if (tokens.empty()) return void(text += "null");
+    char before_key = '{';
+    for (const auto& [key, format] : shape_.logprobs) {
+      text += fmt::format("{}\"{}\":", std::exchange(before_key, ','), key);
+      char before_entry = '[';
+      for (const ScoredToken& token : tokens) {
+        text += std::exchange(before_entry, ',') + ToText(format(token, vocabulary_));
+      }
+      text += ']';
+    }
+    text += '}';
   }
 
   const ReplyShape shape_;
@@ -102,7 +133,7 @@ class ChoicesFormat final : public ReplyFormat {
   const bool include_usage_;
   const std::string id_;
   const int64_t created_ = std::time(nullptr);
-  std::vector<int32_t> streamed_calls_;  // [choice]
+  std::vector<CallsSent> streamed_calls_;  // [choice]
 };
 
 }  // namespace

@@ -23,7 +23,12 @@ struct ReplyShape {
   std::string_view chunk_object;
   // `calls` counts the choice's tool calls so far.
   void (*add_content)(const ReplyPart& part, Place place, int32_t& calls, Json& choice);
-  Json (*format_logprobs)(std::span<const ScoredToken> tokens, const Vocabulary& vocabulary);
+  // The arrays of a choice's `logprobs`, each of which has an entry for each token.
+  struct Column {
+    std::string_view key;
+    Json (*format)(const ScoredToken& token, const Vocabulary& vocabulary);
+  };
+  std::span<const Column> logprobs;
 };
 
 MakeReplyFormat OpenAiFormat(const ReplyShape& shape);

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <string>
 
+#include "chat/idle_thread.h"
 #include "chat/prompt_builder.h"
 #include "kvkeep/engine.h"
 #include "llama/vocabulary.h"
@@ -27,6 +29,8 @@ struct ServedModel {
   const RequestLog* log = nullptr;
   std::chrono::milliseconds max_step_time{0};  // Beyond it the engine counts as stuck.
   WordMemos* word_memos = nullptr;
+  // Its own, for slow grammars.
+  std::shared_ptr<IdleThread> idle_thread = std::make_shared<IdleThread>();
 };
 
 }  // namespace kvkeep

@@ -36,6 +36,7 @@ const std::vector<Parameter> kUnsupported = {
     {"guided_grammar", {}},
     {"guided_json", {}},
     {"guided_regex", {}},
+    {"guided_whitespace_pattern", {}},
     {"include_reasoning", {"true"}},
     {"include_stop_str_in_output", {"false"}},
     {"kv_transfer_params", {"{}"}},
@@ -51,7 +52,6 @@ const std::vector<Parameter> kUnsupported = {
     {"stop_token_ids", {"[]"}},
     {"structural_tag", {}},
     {"structured_outputs", {}},
-    {"thinking_token_budget", {"-1"}},
     {"truncate_prompt_tokens", {}},
     {"vllm_xargs", {"{}"}},
     {"watermarking", {"false"}},
@@ -69,21 +69,55 @@ const std::vector<Parameter> kUnsupported = {
     {"n_predict", {"-1"}},
     {"n_probs", {"0"}},
     {"post_sampling_probs", {"false"}},
+    {"reasoning_budget", {"-1"}},
     {"repeat_penalty", {"1"}},
     {"samplers", {}},
     {"t_max_predict_ms", {"0", "-1"}},
     {"tfs_z", {"1"}},
+    {"thinking_budget_tokens", {"-1"}},
     {"top_n_sigma", {"-1", "0"}},
     {"typical_p", {"1"}},
     {"xtc_probability", {"0"}},
+    // SGLang
+    {"custom_logit_processor", {}},
+    {"ebnf", {}},
+    {"lora_path", {}},
+    {"no_stop_trim", {"false"}},
+    {"regex", {}},
+    {"separate_reasoning", {"true"}},
+    {"stop_regex", {"[]"}},
+    // The words of other APIs, and of transformers' `generate`, for what has a field here.
+    {"do_sample", {"true"}},
+    {"enable_thinking", {}},
+    {"instructions", {}},
+    {"max_new_tokens", {}},
+    {"max_output_tokens", {}},
+    {"min_new_tokens", {"0"}},
+    {"no_repeat_ngram_size", {"0"}},
+    {"num_beams", {"1"}},
+    {"reasoning", {"{}"}},
+    {"top_a", {"0"}},
+};
+
+const std::vector<Parameter> kOnlyForAnthropic = {
+    {"output_config", {"{}"}}, {"output_format", {}}, {"stop_sequences", {"[]"}},
+    {"system", {R"("")"}},     {"thinking", {}},
+};
+
+const std::vector<Parameter> kOnlyForOpenAi = {
+    {"add_generation_prompt", {"true"}}, {"add_special_tokens", {"false"}}, {"logprobs", {"false"}},
+    {"parallel_tool_calls", {"true"}},   {"reasoning_effort", {}},          {"top_logprobs", {"0"}},
 };
 
 const std::vector<Parameter> kOnlyForChat = {
     {"chat_template_kwargs", {"{}"}},
+    {"messages", {"[]"}},
     {"reasoning_effort", {}},
     {"response_format", {R"({"type":"text"})"}},
     {"tool_choice", {R"("none")", R"("auto")"}},
+    {"thinking_token_budget", {"-1"}},
     {"tools", {"[]"}},
+    {"top_logprobs", {"0"}},
 };
 
 void RejectEach(const Field& body, const std::vector<Parameter>& parameters) {
@@ -101,6 +135,10 @@ void RejectEach(const Field& body, const std::vector<Parameter>& parameters) {
 }  // namespace
 
 void RejectUnsupportedParameters(const Field& body) { RejectEach(body, kUnsupported); }
+
+void RejectAnthropicParameters(const Field& body) { RejectEach(body, kOnlyForAnthropic); }
+
+void RejectOpenAiParameters(const Field& body) { RejectEach(body, kOnlyForOpenAi); }
 
 void RejectChatParameters(const Field& body) { RejectEach(body, kOnlyForChat); }
 

@@ -12,4 +12,8 @@ void RejectUnsupportedParameters(const Field& body);
 // The same, for those that only a chat takes.
 void RejectChatParameters(const Field& body);
 
+// Those that only one of the APIs has, for a route of the other.
+void RejectAnthropicParameters(const Field& body);
+void RejectOpenAiParameters(const Field& body);
+
 }  // namespace kvkeep

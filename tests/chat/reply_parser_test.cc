@@ -67,6 +67,29 @@ TEST(ReplyParserTest, TakesCallsAsModelsReallyWriteThem) {
             R"(C[f]A[{}]C[g]A[{"a": 1}])");
 }
 
+TEST(ReplyParserTest, MendsACallInAnyOfItsForms) {
+  for (const char* call : {R"({'name': 'f', 'arguments': {'a': True,}})",
+                           R"({"arguments": {"a": True}, "name": "f",})",
+                           R"({"name": "f", "arguments": "{'a': True}"})"}) {
+    EXPECT_EQ(Spans(kHermesSyntax, std::string("<tool_call>") + call + "</tool_call>"),
+              R"(C[f]A[{"a": true}])");
+    EXPECT_EQ(Spans(kLlamaSyntax, call), R"(C[f]A[{"a": true}])");
+  }
+}
+
+TEST(ReplyParserTest, ACallWhoseArgumentsCannotBeKnownStaysText) {
+  const std::string good = R"(<tool_call>{"name": "g"}</tool_call>)";
+  for (const char* call :
+       {R"({"name": "f", "arguments": {"a": 1 + 2}})", R"({"name": "f", "arguments": {"a": [1)",
+        R"({"name": "f", "arguments": "a=1"})", R"({"name": "f", "a": 1})"}) {
+    const std::string text = std::string("<tool_call>") + call + "</tool_call>";
+    EXPECT_EQ(Spans(kHermesSyntax, text), "T[" + text + "]");
+    EXPECT_EQ(Spans(kHermesSyntax, (good + text).append(good)),
+              "C[g]A[{}]T[" + text + "]C[g]A[{}]");
+    EXPECT_EQ(Spans(kLlamaSyntax, call), "T[" + std::string(call) + "]");
+  }
+}
+
 TEST(ReplyParserTest, WhatIsNoCallStaysText) {
   for (const std::string text :
        {" a <tool_ b\n\n", "<thin", "<tool_call>no</tool_call>", "a\n<tool_call>\n{\"name\": \"f",

@@ -5,6 +5,7 @@
 #include <array>
 #include <random>
 
+#include "chat/stop_strings.h"
 #include "chat/utf8.h"
 
 namespace kvkeep {
@@ -18,7 +19,7 @@ TEST(Utf8Test, ReplacesEachIllFormedSequenceOnce) {
 }
 
 TEST(ReplyTextTest, HoldsACharacterUntilItIsWhole) {
-  ReplyText text({});
+  ReplyText text;
   EXPECT_EQ(text.Append("a\xE2"), "a");
   EXPECT_EQ(text.Append("\x82"), "");
   EXPECT_EQ(text.Append("\xAC\xF0\x9F"), "€");
@@ -26,15 +27,28 @@ TEST(ReplyTextTest, HoldsACharacterUntilItIsWhole) {
   EXPECT_EQ(text.Flush(), "\uFFFD");
 }
 
-TEST(ReplyTextTest, HoldsOnlyWhatMayBeginAStopString) {
-  ReplyText text({"aab"});
+TEST(StopMatcherTest, HoldsOnlyWhatMayBeginAStopString) {
+  StopMatcher text(StopStrings({"aab"}));
   EXPECT_EQ(text.Append("xa"), "x");
   EXPECT_EQ(text.Append("y"), "ay");
   EXPECT_EQ(text.Append("aaa"), "a");
-  EXPECT_FALSE(text.stopped());
+  EXPECT_EQ(text.stop_string(), "");
   EXPECT_EQ(text.Append("b and more"), "");
-  EXPECT_TRUE(text.stopped());
+  EXPECT_EQ(text.stop_string(), "aab");
   EXPECT_EQ(text.Flush(), "");
+}
+
+TEST(StopMatcherTest, SeesAHiddenTokenButNotItsInside) {
+  const auto shown = [](const std::string& stop) {
+    StopMatcher matcher(StopStrings({stop}));
+    std::string text = matcher.Append("ab\n");
+    text += matcher.AppendHidden("<|turn|>");
+    text += matcher.Append("user");
+    return text + matcher.Flush();
+  };
+  for (const char* stop : {"<|turn|>", "<|turn|>user", "<|"}) EXPECT_EQ(shown(stop), "ab\n");
+  for (const char* stop : {"\n<|turn|>", "\nuser"}) EXPECT_EQ(shown(stop), "ab");
+  for (const char* stop : {"turn", ">u", "<|turn|>x"}) EXPECT_EQ(shown(stop), "ab\nuser");
 }
 
 // The text before the stop string that ends first; of those that end together, the longest.
@@ -65,16 +79,18 @@ TEST(ReplyTextTest, AnySplitOfAnyBytesGivesTheTextOfTheWhole) {
     for (std::string& stop : stops) stop = draw(1 + random() % 4, kValidPieces);
     const std::string bytes = draw(30, kPieces.size());
 
-    ReplyText text(stops);
+    ReplyText text;
+    StopMatcher matcher{StopStrings(stops)};
     std::string shown;
     for (size_t at = 0, size = 0; at < bytes.size(); at += size) {
       size = random() % 5;
-      const std::string part = text.Append(bytes.substr(at, size));
+      const std::string part = matcher.Append(text.Append(bytes.substr(at, size)));
       ASSERT_EQ(ToValidUtf8(part), part) << "seed " << seed;
       shown += part;
     }
-    ASSERT_EQ(shown + text.Flush(), CutAtStop(ToValidUtf8(bytes), stops)) << "seed " << seed;
-    stopped += text.stopped() ? 1 : 0;
+    shown += matcher.Append(text.Flush());
+    ASSERT_EQ(shown + matcher.Flush(), CutAtStop(ToValidUtf8(bytes), stops)) << "seed " << seed;
+    stopped += matcher.stop_string().empty() ? 0 : 1;
   }
   EXPECT_GT(stopped, 500);
   EXPECT_LT(stopped, 2500);

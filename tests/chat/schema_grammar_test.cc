@@ -17,7 +17,8 @@ class SchemaGrammarTest : public testing::Test {
  protected:
   static Result<std::string> Compile(const std::string& schema, bool strict = true) {
     const auto parsed = nlohmann::ordered_json::parse(schema);
-    return ReplyGrammar({}, {.json = JsonSchema{&parsed, "s", strict}});
+    return ReplyGrammar({}, {.json = JsonSchema{&parsed, "s", strict}})
+        .map([](const Grammar& grammar) { return grammar.gbnf; });
   }
 
   static std::string Refusal(const std::string& schema) {
@@ -118,9 +119,7 @@ TEST_F(SchemaGrammarTest, WhatCannotBeEnforcedIsRefusedOnlyIfStrict) {
            {R"x({"pattern": "(?=a)"})x", "lookaround"},
            {R"({"pattern": "a[ab]{40}$"})", "too complex"},
            {R"({"minimum": 2, "maximum": 1})", "no value"},
-           {R"({"$ref": "other.json"})", "'s.$ref'"},
-           {R"({"$ref": "#"})", "its own alternative"},
-           {R"({"anyOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}}]})", "too complex"}}) {
+           {R"({"$ref": "other.json"})", "'s.$ref'"}}) {
     EXPECT_THAT(Refusal(schema), testing::HasSubstr(cause));
     EXPECT_TRUE(Compile(schema, /*strict=*/false)) << schema;
   }
@@ -128,12 +127,50 @@ TEST_F(SchemaGrammarTest, WhatCannotBeEnforcedIsRefusedOnlyIfStrict) {
          /*strict=*/false);
 }
 
+TEST_F(SchemaGrammarTest, ASchemaPastALimitIsRefusedStrictOrNot) {
+  std::string values = "0";
+  for (int value = 1; value <= 2048; ++value) values += fmt::format(",{}", value);
+  for (const auto& [schema, cause] : std::vector<std::array<std::string, 2>>{
+           {R"({"$ref": "#"})", "its own alternative"},
+           {R"({"anyOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}}]})", "too complex"},
+           {R"({"items": {"enum": [)" + values + "]}}", "'s.items.enum' is over the limit"},
+           {R"({"minItems": 2000000})", "'s.minItems' is over the limit"}}) {
+    EXPECT_THAT(Refusal(schema), testing::HasSubstr(cause));
+    EXPECT_FALSE(Compile(schema, /*strict=*/false)) << schema;
+  }
+}
+
+TEST_F(SchemaGrammarTest, AForcedToolPastALimitKeepsItsOutline) {
+  const auto schema = nlohmann::ordered_json::parse(
+      R"({"required": ["a"], "properties": {"a": {"type": "array", "minItems": 2000000}}})");
+  const Grammar grammar =
+      ReplyGrammar({.tool_format = ToolFormat::kLlama3},
+                   {.calls = ReplyDemand::Calls::kRequired, .tools = {{"f", {&schema}}}})
+          .value();
+  EXPECT_TRUE(Matches(grammar.gbnf, R"({"name": "f", "parameters": {"a": [1]}})"));
+  EXPECT_FALSE(Matches(grammar.gbnf, R"({"name": "f", "parameters": {"a": 1}})"));
+  EXPECT_FALSE(Matches(grammar.gbnf, R"({"name": "f", "parameters": {}})"));
+}
+
+TEST_F(SchemaGrammarTest, ManyWaysToGoOnMakeAGrammarSlow) {
+  const auto is_slow = [](int patterns) {
+    nlohmann::ordered_json schema;
+    for (int i = 0; i < patterns; ++i) {
+      schema["anyOf"].push_back({{"pattern", fmt::format("^.#{}$", i)}});
+    }
+    return ReplyGrammar({}, {.json = JsonSchema{&schema}}).value().is_slow;
+  };
+  EXPECT_FALSE(is_slow(4));
+  EXPECT_TRUE(is_slow(100));
+}
+
 TEST_F(SchemaGrammarTest, AForcedCallMayFollowReasoning) {
   const std::string grammar =
       ReplyGrammar(
           {.reasoning = ReplySyntax::Reasoning::kMayOpen, .tool_format = ToolFormat::kHermes},
           {.calls = ReplyDemand::Calls::kRequired, .tools = {{"f", {}}}})
-          .value();
+          .value()
+          .gbnf;
   const std::string call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>";
   EXPECT_TRUE(Matches(grammar, "<think>a </ <</think>\n\n" + call + "\n" + call));
   EXPECT_FALSE(Matches(grammar, "<think>a</think>b</think>" + call));

@@ -141,39 +141,6 @@ TEST(SamplerTest, LogitsThatAreNotFiniteGiveATokenAndFiniteLogprobs) {
   }
 }
 
-TEST(SamplerTest, AFilterSeesTheWholeVocabularyOnlyIfNoLikelyTokenIsAllowed) {
-  std::vector<float> logits(4096);
-  for (size_t token = 0; token < logits.size(); ++token) logits[token] = -static_cast<float>(token);
-  logits[7] = kNan;
-  for (const Token first_allowed : {0, 10, 4000, 4096}) {
-    size_t seen = 0;
-    const std::optional<Sample> sample =
-        Sampler({.temperature = 0}, {}).NextAllowed(logits, [&](std::vector<Token>& tokens) {
-          seen += tokens.size();
-          std::erase_if(tokens, [&](Token token) { return token < first_allowed; });
-        });
-    EXPECT_EQ(sample ? sample->chosen.token : 4096, first_allowed);
-    EXPECT_EQ(seen < 300, first_allowed <= 10);
-  }
-}
-
-TEST(SamplerTest, AllowedTokensKeepTheirOdds) {
-  constexpr int kDraws = 4000;
-  std::vector<float> logits(512, -1);
-  std::fill_n(logits.begin(), 256, 0.0F);
-  Sampler sampler({.seed = 1}, {});
-  const auto keep_few = [](std::vector<Token>& tokens) {
-    std::erase_if(tokens, [](Token token) { return token % 8 != 0; });
-  };
-  int likelier = 0;
-  for (int draw = 0; draw < kDraws; ++draw) {
-    const Token token = sampler.NextAllowed(logits, keep_few).value().chosen.token;
-    ASSERT_EQ(token % 8, 0);
-    likelier += token < 256 ? 1 : 0;
-  }
-  EXPECT_NEAR(static_cast<double>(likelier) / kDraws, 1 / (1 + std::exp(-1)), 0.025);
-}
-
 TEST(SamplerTest, LogprobsAreTheModelsOwn) {
   const std::vector<Token> prompt = {1};
   const Sample sample =

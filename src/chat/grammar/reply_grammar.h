@@ -25,7 +25,12 @@ struct ReplyDemand {
   bool NeedsGrammar() const;
 };
 
-// As GBNF. With Calls::kNone, a syntax that has a tool format keeps the model from calling.
-Result<std::string> ReplyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand);
+struct Grammar {
+  std::string gbnf;
+  bool is_slow = false;  // libllama can take milliseconds over a single token.
+};
+
+// With Calls::kNone, a syntax that has a tool format keeps the model from calling.
+Result<Grammar> ReplyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand);
 
 }  // namespace kvkeep

@@ -207,10 +207,11 @@ SchemaCompiler::Written SchemaCompiler::WriteConstants(SchemaNode& node,
       continue;
     shape.constants.insert(texts.try_emplace(Spaced(*value)).first->first);
   }
+  if (texts.size() > kMaxEnumValues) {
+    node.RefuseAsOverLimit(keyword, fmt::format("{} values", kMaxEnumValues));
+  }
   if (texts.empty() || texts.size() > kMaxEnumValues) {
-    node.Refuse(keyword,
-                fmt::format("must have 1 to {} values of the schema's type", kMaxEnumValues),
-                ErrorCode::kInvalidArgument);
+    node.Refuse(keyword, "must have a value of the schema's type", ErrorCode::kInvalidArgument);
     return WriteChoice({IdOf(nullptr, node.PathOf(keyword))});
   }
   GbnfTerm term = gbnf_.OneOf(texts);

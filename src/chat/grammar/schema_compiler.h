@@ -24,8 +24,8 @@ class SchemaCompiler {
   // False once all the rules are written.
   bool WriteNext();
 
-  // The first thing that the rules so far do not enforce.
-  const Status& verdict() const { return verdict_; }
+  // On the rules so far.
+  const Verdict& verdict() const { return verdict_; }
 
   // The root's comes first.
   const std::vector<Shape>& shapes() const { return shapes_; }
@@ -71,7 +71,7 @@ class SchemaCompiler {
   const bool root_is_object_;
   Gbnf& gbnf_;
   WorkBudget& budget_;
-  Status verdict_;
+  Verdict verdict_;
   std::deque<Place> places_;
   std::vector<Shape> shapes_;
   std::map<const Json*, int32_t> ids_;

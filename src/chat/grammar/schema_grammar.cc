@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -39,10 +38,7 @@ bool IsAlwaysObject(const std::vector<Shape>& shapes) {
 }  // namespace
 
 Result<std::string> SchemaGrammar::Add(const JsonSchema& schema, bool must_be_object) {
-  if (schema.schema == nullptr) return AnyObject();
-  Result<std::string> rule = Compile(schema, must_be_object);
-  if (rule || schema.strict) return rule;
-  return AnyObject();
+  return schema.schema == nullptr ? AnyObject() : Compile(schema, must_be_object);
 }
 
 Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_be_object) {
@@ -53,19 +49,22 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
                                     "or {} bytes of text",
                                     kMaxSchemaValues, kMaxSchemaTextBytes));
   }
-  Gbnf gbnf(fmt::format("s{}-", schemas_++));
+  Gbnf gbnf(fmt::format("{}{}-", prefix_, schemas_++));
   SchemaCompiler compiler(*schema.schema, schema.path, must_be_object, gbnf, budget_);
   while (compiler.WriteNext()) {
-    if (schema.strict && !compiler.verdict()) return Fail(compiler.verdict().error());
+    const Verdict& verdict = compiler.verdict();
+    if (!verdict.within_limits) return Fail(verdict.within_limits.error());
+    if (schema.strict && !verdict.enforced) return Fail(verdict.enforced.error());
     if (rules_.size() + gbnf.text().size() > kMaxRulesBytes) {
       budget_.Spend(kMaxRulesBytes);
       return RefuseSchema(
           schema.path, fmt::format("needs a grammar over the limit of {} bytes", kMaxRulesBytes));
     }
   }
-  if (const std::optional<int32_t> id = FindTooWide(compiler.shapes(), budget_)) {
+  const auto width = MeasureWidth(compiler.shapes(), budget_);
+  if (!width) {
     return RefuseSchema(
-        compiler.path(*id),
+        compiler.path(width.error()),
         fmt::format("is too complex to enforce: it can go on in over {} ways at once, or is its "
                     "own alternative. Begin each object of a recursive 'anyOf' with a required "
                     "property that tells it apart",
@@ -75,14 +74,15 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
     return RefuseSchema(schema.path, "must be the schema of an object");
   }
   rules_ += gbnf.text();
+  width_ = std::max(width_, *width);
   return compiler.rule(0);
 }
 
-// Outside the limits, since it is what schemas beyond them fall back on.
+// Outside the limits, since it is written once however many tools use it.
 const std::string& SchemaGrammar::AnyObject() {
   if (!any_object_.empty()) return any_object_;
   const Json anything = true;
-  Gbnf gbnf("any");
+  Gbnf gbnf(prefix_ + "any");
   SchemaCompiler compiler(anything, "", /*root_is_object=*/true, gbnf, budget_);
   while (compiler.WriteNext()) continue;
   rules_ += gbnf.text();

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "chat/grammar/automaton.h"
 #include "json/json.h"
@@ -22,22 +23,27 @@ struct JsonSchema {
 // Holds the schemas of one request, which share its limits.
 class SchemaGrammar {
  public:
-  // Returns the name of the schema's rule. Only a strict schema can fail: any other that is past
-  // a limit gets the rule of any object.
+  // The names of rules begin with `prefix`.
+  explicit SchemaGrammar(std::string prefix) : prefix_(std::move(prefix)) {}
+
+  // Returns the name of the schema's rule. One that is not strict fails only past a limit.
   Result<std::string> Add(const JsonSchema& schema, bool must_be_object);
 
   const std::string& rules() const { return rules_; }
+  int64_t width() const { return width_; }  // Of the widest.
 
  private:
   Result<std::string> Compile(const JsonSchema& schema, bool must_be_object);
   const std::string& AnyObject();
 
+  const std::string prefix_;
   WorkBudget budget_{8'000'000};
   int64_t values_ = 0;
   int64_t text_bytes_ = 0;
   int32_t schemas_ = 0;
   std::string any_object_;
   std::string rules_;
+  int64_t width_ = 0;
 };
 
 }  // namespace kvkeep

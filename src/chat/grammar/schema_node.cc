@@ -87,7 +87,7 @@ SchemaNode::Counts SchemaNode::ReadCounts(std::string_view min_keyword,
   const double min = read(min_keyword, 0);
   const double max = read(max_keyword, kCountThatNoReplyReaches);
   if (min > kLargestMinimumCount) {
-    Refuse(min_keyword, fmt::format("is over the limit of {}", kLargestMinimumCount));
+    RefuseAsOverLimit(min_keyword, std::to_string(kLargestMinimumCount));
     return {};
   }
   if (min > max) {
@@ -100,9 +100,15 @@ SchemaNode::Counts SchemaNode::ReadCounts(std::string_view min_keyword,
 }
 
 void SchemaNode::Refuse(std::string_view keyword, std::string_view problem, ErrorCode code) {
-  if (!verdict_) return;
+  if (!verdict_.enforced) return;
   const std::string path = PathOf(keyword);
-  verdict_ = Fail(code, fmt::format("'{}' {}.", path, problem), path);
+  verdict_.enforced = Fail(code, fmt::format("'{}' {}.", path, problem), path);
+}
+
+void SchemaNode::RefuseAsOverLimit(std::string_view keyword, std::string_view limit) {
+  const std::string path = PathOf(keyword);
+  verdict_.within_limits = Fail(ErrorCode::kInvalidArgument,
+                                fmt::format("'{}' is over the limit of {}.", path, limit), path);
 }
 
 void SchemaNode::RefuseUnread(std::string_view beside) {

@@ -14,10 +14,16 @@
 
 namespace kvkeep {
 
+// Each has the first thing that is wrong, which is then passed over.
+struct Verdict {
+  Status enforced;
+  Status
+      within_limits;  // Without it the grammar is of no use even for a schema that is not strict.
+};
+
 class SchemaNode {
  public:
-  // The first thing that cannot be enforced is left in `verdict`, and then passed over.
-  SchemaNode(const Json& schema, std::string path, Status& verdict)
+  SchemaNode(const Json& schema, std::string path, Verdict& verdict)
       : schema_(schema), path_(std::move(path)), verdict_(verdict) {}
 
   const Json& schema() const { return schema_; }
@@ -41,6 +47,7 @@ class SchemaNode {
   // The message is the keyword's path, or with none the node's, and then `problem`.
   void Refuse(std::string_view keyword, std::string_view problem,
               ErrorCode code = ErrorCode::kUnsupported);
+  void RefuseAsOverLimit(std::string_view keyword, std::string_view limit);
 
   // `beside` is the keyword that was enforced in their place, if any.
   void RefuseUnread(std::string_view beside);
@@ -48,7 +55,7 @@ class SchemaNode {
  private:
   const Json& schema_;
   const std::string path_;
-  Status& verdict_;
+  Verdict& verdict_;
   std::set<std::string_view> read_;  // Of string literals.
 };
 

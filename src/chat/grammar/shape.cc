@@ -21,26 +21,26 @@ class WidthCheck {
         rivals_(shapes.size()),
         widths_(shapes.size()) {}
 
-  std::optional<int32_t> Run() {
+  tl::expected<int64_t, int32_t> Run() {
     const auto count = static_cast<int32_t>(shapes_.size());
     for (int32_t id = 0; id < count; ++id) {
       std::optional<ShapeIds> found = Alternatives(shapes_, id);
-      if (!found || !budget_.Spend(std::ssize(*found))) return id;
+      if (!found || !budget_.Spend(std::ssize(*found))) return tl::unexpected(id);
       alternatives_[id] = std::move(*found);
     }
     for (int32_t id = 0; id < count; ++id) {
       if (shapes_[id].kind == Shape::Kind::kChoice) FindRivals(id);
-      if (!budget_.Spend(1)) return id;
+      if (!budget_.Spend(1)) return tl::unexpected(id);
     }
     // Widths only grow, so this ends, even if shapes hold each other.
     for (bool changed = true; std::exchange(changed, false);) {
       for (int32_t id = count; id-- > 0;) {
         const int64_t width = WidthOf(id);
-        if (width > kMaxGrammarWidth || !budget_.Spend(1)) return id;
+        if (width > kMaxGrammarWidth || !budget_.Spend(1)) return tl::unexpected(id);
         changed |= std::exchange(widths_[id], width) != width;
       }
     }
-    return std::nullopt;
+    return widths_[0];
   }
 
  private:
@@ -156,7 +156,7 @@ std::optional<std::vector<int32_t>> Alternatives(const std::vector<Shape>& shape
   return found;
 }
 
-std::optional<int32_t> FindTooWide(const std::vector<Shape>& shapes, WorkBudget& budget) {
+tl::expected<int64_t, int32_t> MeasureWidth(const std::vector<Shape>& shapes, WorkBudget& budget) {
   return WidthCheck(shapes, budget).Run();
 }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "chat/grammar/automaton.h"
+#include "kvkeep/result.h"
 
 namespace kvkeep {
 
@@ -33,7 +34,8 @@ struct Shape {
 // they are too many, as they are when a choice holds itself.
 std::optional<std::vector<int32_t>> Alternatives(const std::vector<Shape>& shapes, int32_t id);
 
-// A shape that can need more than kMaxGrammarWidth stacks, or at which the budget ran out.
-std::optional<int32_t> FindTooWide(const std::vector<Shape>& shapes, WorkBudget& budget);
+// The most stacks that the first shape can need. The error is a shape that can need more than
+// kMaxGrammarWidth, or at which the budget ran out.
+tl::expected<int64_t, int32_t> MeasureWidth(const std::vector<Shape>& shapes, WorkBudget& budget);
 
 }  // namespace kvkeep

@@ -1,0 +1,53 @@
+// Turns what a model writes for a JSON value into JSON, as it is generated. Valid JSON passes
+// unchanged, but for half of a surrogate pair, which many readers refuse.
+//
+// It mends only what has one meaning: Python's quotes and constants, keys without quotes, trailing
+// commas, control characters in a string, and a backslash that escapes nothing. It guesses at no
+// missing comma, quote or bracket.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace kvkeep {
+
+class JsonRepair {
+ public:
+  // Appends what has become certain to `json`. After false, the text cannot be mended.
+  bool Add(char byte, std::string& json);
+
+  bool is_whole() const { return open_.empty() && expected_ == Expected::kComma; }
+
+ private:
+  enum class Expected { kValue, kKey, kColon, kComma };
+
+  bool AddMark(char byte, std::string& json);
+  bool BeginValue(bool may_be_key, std::string& json);
+  bool EndWord(std::string& json);
+  void EndValue();
+  void AddToString(char byte, std::string& json);
+  void AddToEscape(char byte, std::string& json);
+  void TakeBackslashAsText(std::string& json);
+  void Write(std::string_view text, std::string& json);
+  void EndPath(std::string& json);
+
+  Expected expected_ = Expected::kValue;
+  std::string open_;   // Brackets.
+  std::string comma_;  // With the white space after it, until it is known not to trail.
+  std::string word_;   // A number, a constant or a bare key.
+
+  char quote_ = 0;      // Of the string that is open.
+  std::string head_;    // Its first three bytes.
+  std::string escape_;  // From its backslash, until it is whole.
+  // After a drive letter, `\n` is a line break unless some other backslash escapes nothing. Until
+  // that is known, the string is held both as it was written and as JSON.
+  std::string path_;
+  std::string path_as_json_;
+  bool is_path_ = false;  // Each backslash is text.
+};
+
+// Nothing unless all of `text` is one object.
+std::optional<std::string> RepairJsonObject(std::string_view text);
+
+}  // namespace kvkeep
