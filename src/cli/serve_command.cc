@@ -79,7 +79,7 @@ Result<LoadedModel> Load(const ServeFlags& flags, EngineOptions options) {
   kernels::UseTarget(flags.instruction_set);
   const Result<std::filesystem::path> gguf = PullModel(flags.model);
   if (!gguf) return Fail(gguf.error());
-  auto model = Model::Load(*gguf);
+  auto model = Model::Load(*gguf, UsableMemoryBytes());
   if (!model) return Fail(model.error());
   const int64_t weight_bytes = (*model)->weight_bytes();
   if (Status fits = CheckMemory(flags, weight_bytes); !fits) return Fail(fits.error());
@@ -94,8 +94,7 @@ Result<LoadedModel> Load(const ServeFlags& flags, EngineOptions options) {
                                    .max_step_tokens = options.max_num_batched_tokens,
                                    .max_step_sequences = options.max_num_seqs,
                                    .max_model_len = flags.max_model_len,
-                                   .kv_cache_bytes = options.kv_cache_bytes,
-                                   .bounded_by_default = options.context_bound.drops()};
+                                   .kv_cache_bytes = options.kv_cache_bytes};
   auto executor = ChooseKvFormats(**model, flags.kv, executor_options, options.numerics_id)
                       .and_then([&](quality::Formats formats) {
                         executor_options.kv_formats = std::move(formats);
