@@ -36,5 +36,7 @@ function(kvkeep_test name)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name}_test PRIVATE ${arg_LIBRARIES} GTest::gmock_main)
   add_test(NAME ${name} COMMAND ${name}_test)
-  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+  # An engine with no state folder of its own would use the user's.
+  set_tests_properties(${name} PROPERTIES
+    TIMEOUT 600 ENVIRONMENT KVKEEP_HOME=${CMAKE_CURRENT_BINARY_DIR}/${name}_home)
 endfunction()

@@ -39,6 +39,7 @@ class Engine::Loop {
   void ResetPrefixCache(std::function<void()> done);
   EngineStats stats() const { return mailbox_.stats(); }
   uint64_t ErasureEpoch(std::string_view tenant) { return tiering_.ErasureEpoch(tenant); }
+  Tiering& tiering() { return tiering_; }  // Its header says which calls are safe from any thread.
   const EngineOptions& options() const { return options_; }
   const Layout& layout() const { return cache_.layout(); }
   int32_t vocab_size() const { return vocab_size_; }

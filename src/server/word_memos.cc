@@ -29,6 +29,14 @@ std::shared_ptr<WordMemo> WordMemos::Get(const Scope& scope, Instant now) {
   return entries_.front().memo;
 }
 
+void WordMemos::Sweep(Instant now, const std::function<uint64_t(std::string_view)>& epoch_of) {
+  const std::scoped_lock lock(mutex_);
+  entries_.remove_if([&](const Entry& entry) {
+    return (ttl_.count() > 0 && now - entry.made_at > ttl_) ||
+           entry.scope.erasure_epoch != epoch_of(entry.scope.tenant);
+  });
+}
+
 void WordMemos::Erase(const std::string& tenant) {
   const std::scoped_lock lock(mutex_);
   entries_.remove_if([&](const Entry& entry) { return entry.scope.tenant == tenant; });

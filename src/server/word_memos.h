@@ -3,10 +3,12 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <string_view>
 
 #include "base/instant.h"
 #include "llama/word_tokenizer.h"
@@ -28,6 +30,9 @@ class WordMemos {
 
   // Also drops those that have expired, and the least recently used beyond the bound on memory.
   std::shared_ptr<WordMemo> Get(const Scope& scope, Instant now);
+
+  // Drops those that have expired, and those of another epoch than their tenant has now.
+  void Sweep(Instant now, const std::function<uint64_t(std::string_view)>& epoch_of);
 
   void Erase(const std::string& tenant);
   void Clear();

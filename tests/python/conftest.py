@@ -10,6 +10,13 @@ from kvkeep.convert.checkpoint import Checkpoint
 kvkeep.__path__.append(str(Path(__file__).parents[2] / "build/src/python"))
 
 
+@pytest.fixture(autouse=True)
+def own_folders(tmp_path_factory, monkeypatch):
+    """Keeps a test out of the user's home and state folders."""
+    for variable in ("KVKEEP_HOME", "XDG_STATE_HOME"):
+        monkeypatch.setenv(variable, str(tmp_path_factory.mktemp("home")))
+
+
 class Converted:
     def __init__(self, path):
         reader = gguf.GGUFReader(path)

@@ -23,6 +23,18 @@ TEST(WordMemos, AreSharedOnlyWithinAScopeAndUntilAnErasureOrTheTtl) {
   EXPECT_NE(memos.Get({"a", "bc"}, Instant() + std::chrono::seconds(11)), second);
 }
 
+TEST(WordMemos, ASweepFreesThoseThatAreErasedOrExpired) {
+  WordMemos memos(std::chrono::seconds(10));
+  const std::weak_ptr<WordMemo> erased = memos.Get({"a"}, Instant());
+  const std::weak_ptr<WordMemo> kept = memos.Get({"b"}, Instant());
+  const auto epoch_of = [](std::string_view tenant) { return tenant == "a" ? 1U : 0U; };
+  memos.Sweep(Instant(), epoch_of);
+  EXPECT_TRUE(erased.expired());
+  EXPECT_FALSE(kept.expired());
+  memos.Sweep(Instant() + std::chrono::seconds(11), epoch_of);
+  EXPECT_TRUE(kept.expired());
+}
+
 TEST(WordMemos, TheLeastRecentlyUsedGoWhenMemoryIsFull) {
   WordMemos memos({});
   const auto old = memos.Get({"old"}, Instant());
