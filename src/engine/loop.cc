@@ -7,6 +7,7 @@
 
 #include "base/check.h"
 #include "cache/retention.h"
+#include "engine/step_outputs.h"
 
 namespace kvkeep {
 namespace {
@@ -218,16 +219,23 @@ void Engine::Loop::Execute(std::span<const Chunk> plan) {
     return;
   }
   Logits unread = *logits;
+  size_t sequences = 0;
   for (const auto& [job, tokens] : plan) {
     const size_t branches = job->branches().size();
-    const bool has_logits = job->WantsLogitsAfter(tokens);
+    const size_t rows = job->WantsLogitsAfter(tokens) ? branches : 0;
+    KVKEEP_CHECK(unread.size() >= rows);
+    const Logits own = std::exchange(unread, unread.subspan(rows)).first(rows);
+    const Status sound = CheckStepOutputs(executor_, sequences, branches, own);
+    sequences += branches;
+    last_step_tokens_ += static_cast<int32_t>(tokens * branches);
+    if (!sound) {  // Before the commit, so that none of these tokens is cached.
+      End(*job, FinishReason::kFailed, sound.error().message);
+      continue;
+    }
     const int32_t first = job->sequence().num_computed_tokens();
     stats_.recomputed_tokens += job->Commit(tokens, now_);
     tiering_.OnComputed(*job, first);
-    last_step_tokens_ += static_cast<int32_t>(tokens * branches);
-    if (!has_logits) continue;
-    KVKEEP_CHECK(unread.size() >= branches);
-    Decode(*job, std::exchange(unread, unread.subspan(branches)).first(branches));
+    if (!own.empty()) Decode(*job, own);
   }
   stats_.computed_tokens += last_step_tokens_;
 }
