@@ -8,6 +8,7 @@ from pathlib import Path
 
 import beside_peers
 import bounded
+import isolation
 import kv_quality
 import overheads
 import prefixes
@@ -37,6 +38,8 @@ SCENARIOS = {
         pressure.classes,
         pressure.beams,
         pressure.streams,
+        isolation.neighbours,
+        isolation.scaling,
         bounded.sliding,
         simulation.simulated,
         *NEED_TEXT,

@@ -62,23 +62,28 @@ class Reply:
         return self.token_times[0]
 
 
+@dataclass
 class Server:
-    def __init__(self, process: subprocess.Popen[bytes], port: int, log: Path) -> None:
-        self.process, self.port, self._log = process, port, log
+    process: subprocess.Popen[bytes]
+    port: int
+    log_file: Path
+    key: str | None = None
 
     def log(self) -> str:
-        return self._log.read_text(errors="replace")
+        return self.log_file.read_text(errors="replace")
 
-    def _send(self, path: str, body: object) -> http.client.HTTPConnection:
+    def send(self, path: str, body: object) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(HOST, self.port, timeout=PATIENCE_S)
-        data = None if body is None else json.dumps(body)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         headers = {"Content-Type": "application/json"}
+        if self.key:
+            headers["Authorization"] = f"Bearer {self.key}"
         connection.request("GET" if body is None else "POST", path, data, headers)
         return connection
 
     @contextlib.contextmanager
     def request(self, path: str, body: object = None) -> Iterator[http.client.HTTPResponse]:
-        with contextlib.closing(self._send(path, body)) as connection:
+        with contextlib.closing(self.send(path, body)) as connection:
             response = connection.getresponse()
             if response.status != 200:
                 raise ConnectionError(f"{path} gave {response.status}: {response.read()!r}")
@@ -107,7 +112,7 @@ class Server:
         self.process.send_signal(signal.SIGSTOP)
         try:
             bodies = [GREEDY_STREAM | {"prompt": tokens, "max_tokens": count} for tokens in prompts]
-            connections = [self._send("/v1/completions", body) for body in bodies]
+            connections = [self.send("/v1/completions", body) for body in bodies]
         finally:
             self.process.send_signal(signal.SIGCONT)
         whole = 0
@@ -127,12 +132,23 @@ class Server:
             if name == wanted and all(f'"{value}"' in labels for value in values)
         )
 
-    def peak_memory_bytes(self) -> int:
-        """Of the server and its child processes."""
+    def _processes(self) -> list[Path]:
+        """The server and its children."""
         folders = [Path(f"/proc/{self.process.pid}")]
         for children in folders[0].glob("task/*/children"):
             folders += [Path("/proc", pid) for pid in children.read_text().split()]
-        return sum(_status_bytes(folder, "VmHWM") for folder in folders)
+        return folders
+
+    def cpu_seconds(self) -> float:
+        # Linux's id for the CPU clock of another process.
+        return sum(time.clock_gettime(~int(folder.name) << 3 | 2) for folder in self._processes())
+
+    def reset_peak_memory(self) -> None:
+        for folder in self._processes():
+            (folder / "clear_refs").write_text("5")
+
+    def peak_memory_bytes(self) -> int:
+        return sum(_status_bytes(folder, "VmHWM") for folder in self._processes())
 
     def memory_bytes(self) -> int:
         return _status_bytes(Path(f"/proc/{self.process.pid}"), "VmRSS")
