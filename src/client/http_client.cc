@@ -6,6 +6,8 @@
 #include <unordered_map>
 
 #include "base/check.h"
+#include "base/loopback.h"
+#include "base/to_lower.h"
 #include "base/trim.h"
 
 namespace kvkeep {
@@ -14,6 +16,20 @@ namespace {
 // libcurl's default shrinks with the number of active requests, and so closes idle connections
 // that the next burst would have used.
 constexpr long kMaxKeptConnections = 4096;
+
+// libcurl's own reading of the host, which makes 127.0.0.1 of such spellings as 127.1.
+bool IsOnLoopback(const std::string& url) {
+  const std::unique_ptr<CURLU, decltype(&curl_url_cleanup)> parsed(curl_url(), curl_url_cleanup);
+  char* text = nullptr;
+  if (curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK ||
+      curl_url_get(parsed.get(), CURLUPART_HOST, &text, 0) != CURLUE_OK) {
+    return false;
+  }
+  std::string host = ToLower(text);
+  curl_free(text);
+  if (host.starts_with('[')) host = host.substr(1, host.size() - 2);
+  return IsLoopbackHost(host) || host.ends_with(".localhost");  // libcurl never looks those up.
+}
 
 class Transfer {
  public:
@@ -26,6 +42,8 @@ class Transfer {
     }
     curl_easy_setopt(easy_, CURLOPT_URL, call_.url.c_str());
     curl_easy_setopt(easy_, CURLOPT_PROTOCOLS_STR, "http,https");
+    // A proxy would see the prompts and the key, and could only reach its own loopback.
+    if (IsOnLoopback(call_.url)) curl_easy_setopt(easy_, CURLOPT_PROXY, "");
     // A connection for each stream, so that none waits for another.
     curl_easy_setopt(easy_, CURLOPT_HTTP_VERSION, static_cast<long>(CURL_HTTP_VERSION_1_1));
     curl_easy_setopt(easy_, CURLOPT_HTTPHEADER, headers_);

@@ -15,7 +15,8 @@
 namespace kvkeep {
 
 struct HttpCall {
-  std::string url;                       // Redirects are not followed.
+  // Redirects are not followed. The proxy variables apply, except to a host on loopback.
+  std::string url;
   std::vector<std::string> headers;      // `Name: value`, with no line breaks.
   std::string body;                      // A POST, or a GET if this is empty.
   std::chrono::milliseconds timeout{0};  // For the whole exchange; 0 for none.
