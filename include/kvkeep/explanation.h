@@ -39,7 +39,9 @@ struct Explanation {
   int32_t cached_tokens = 0;  // The prefix that would hit.
   // The same tokens by the fastest place that has them: "pool", and each tier that is on.
   std::map<std::string, int32_t> tier_tokens;
-  std::vector<Miss> misses;  // In order, from `cached_tokens` to the end of the prompt.
+  // In order, from `cached_tokens` to the end of the prompt. They come from the tokens of earlier
+  // prompts, so they are only for whoever may see all prompts of this tenant and salt.
+  std::vector<Miss> misses;
 };
 
 }  // namespace kvkeep

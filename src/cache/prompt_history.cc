@@ -43,6 +43,14 @@ const Digest& ParentKey(const Sequence& sequence, int32_t index) {
 
 }  // namespace
 
+void MissRuns::Until(int32_t end, MissReason reason, int32_t diverged_at) {
+  if (end <= end_) return;
+  if (runs_.empty() || runs_.back().reason != reason) {
+    runs_.push_back({.reason = reason, .first_token = end_, .diverged_at = diverged_at});
+  }
+  runs_.back().tokens += end - std::exchange(end_, end);
+}
+
 PromptHistory::PromptHistory(int32_t block_tokens, int64_t capacity_bytes,
                              std::chrono::milliseconds ttl)
     : block_tokens_(block_tokens), capacity_bytes_(capacity_bytes), ttl_(ttl) {}
@@ -79,29 +87,27 @@ void PromptHistory::Record(const Sequence& sequence, int32_t prompt_tokens, Inst
 }
 
 std::vector<Miss> PromptHistory::Explain(const Sequence& sequence, int32_t cached_tokens) const {
-  std::vector<Miss> misses;
-  int32_t position = cached_tokens;
-  const auto miss_until = [&](int32_t end, MissReason reason, int32_t diverged_at = 0) {
-    if (end <= position) return;
-    if (misses.empty() || misses.back().reason != reason) {
-      misses.push_back({.reason = reason, .first_token = position, .diverged_at = diverged_at});
-    }
-    misses.back().tokens += end - std::exchange(position, end);
-  };
-
-  int32_t index = cached_tokens / block_tokens_;
-  for (; index < sequence.num_reusable_blocks(); ++index) {
-    const Node* node = Find(sequence.chain_keys()[index]);
-    if (node == nullptr) break;
-    miss_until((index + 1) * block_tokens_,
-               node->expired ? MissReason::kExpired : MissReason::kEvicted);
-  }
+  MissRuns misses(cached_tokens);
+  const int32_t index = AddLostBlocks(sequence, misses);
   const Match match = MatchBlock(sequence, index);
   const int32_t seen_until = index * block_tokens_ + match.tokens;
-  if (match.diverges) miss_until(sequence.num_tokens(), MissReason::kDiverged, seen_until);
-  miss_until(seen_until, MissReason::kPartialBlock);
-  miss_until(sequence.num_tokens(), MissReason::kNeverSeen);
-  return misses;
+  if (match.diverges) misses.Until(sequence.num_tokens(), MissReason::kDiverged, seen_until);
+  misses.Until(seen_until, MissReason::kPartialBlock);
+  misses.Until(sequence.num_tokens(), MissReason::kNeverSeen);
+  return misses.runs();
+}
+
+std::vector<Miss> PromptHistory::ExplainByBlocks(const Sequence& sequence,
+                                                 int32_t cached_tokens) const {
+  MissRuns misses(cached_tokens);
+  const int32_t index = AddLostBlocks(sequence, misses);
+  if (index == sequence.num_reusable_blocks()) {
+    misses.Until(sequence.num_tokens(), MissReason::kPartialBlock);
+  } else if (index > 0 && AllWentOnPast(sequence, index)) {
+    misses.Until(sequence.num_tokens(), MissReason::kDiverged, index * block_tokens_);
+  }
+  misses.Until(sequence.num_tokens(), MissReason::kNeverSeen);
+  return misses.runs();
 }
 
 void PromptHistory::Expire(Instant now) {
@@ -158,6 +164,33 @@ void PromptHistory::Remove(Order& order, Order::iterator node) {
   bytes_ -= BytesOf(*node);
   nodes_.erase(node->id);
   order.erase(node);
+}
+
+// Those after the hit that were computed before. Returns the index of the first that was not.
+int32_t PromptHistory::AddLostBlocks(const Sequence& sequence, MissRuns& misses) const {
+  int32_t index = misses.end() / block_tokens_;
+  for (; index < sequence.num_reusable_blocks(); ++index) {
+    const Node* node = Find(sequence.chain_keys()[index]);
+    if (node == nullptr) break;
+    misses.Until((index + 1) * block_tokens_,
+                 node->expired ? MissReason::kExpired : MissReason::kEvicted);
+  }
+  return index;
+}
+
+// Whether earlier sequences reached block `index`, and all filled it. This one may continue any
+// that ended there.
+bool PromptHistory::AllWentOnPast(const Sequence& sequence, int32_t index) const {
+  const Node* parent = Find(ParentKey(sequence, index));
+  if (parent == nullptr) return false;
+  bool any = false;
+  for (const Id id : parent->children) {
+    const auto entry = nodes_.find(id);
+    if (entry == nodes_.end() || entry->second->expired) continue;
+    if (std::ssize(entry->second->tokens) < block_tokens_) return false;
+    any = true;
+  }
+  return any;
 }
 
 // The furthest that an earlier sequence went along with block `index`. Of two that went as far, one

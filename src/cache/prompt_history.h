@@ -17,6 +17,22 @@
 
 namespace kvkeep {
 
+// Builds the runs of an Explanation, from the end of a hit onwards.
+class MissRuns {
+ public:
+  explicit MissRuns(int32_t cached_tokens) : end_(cached_tokens) {}
+
+  // Gives `reason` to the tokens before `end` that have none yet.
+  void Until(int32_t end, MissReason reason, int32_t diverged_at = 0);
+
+  int32_t end() const { return end_; }
+  const std::vector<Miss>& runs() const { return runs_; }
+
+ private:
+  int32_t end_;
+  std::vector<Miss> runs_;
+};
+
 class PromptHistory {
  public:
   // A `ttl` of 0 is for ever.
@@ -27,6 +43,10 @@ class PromptHistory {
 
   // Why the sequence's tokens from `cached_tokens` on are not cached. It has a scope.
   std::vector<Miss> Explain(const Sequence& sequence, int32_t cached_tokens) const;
+
+  // The same from whole blocks alone. It compares no tokens, so it cannot confirm a guess at the
+  // next one of an earlier prompt.
+  std::vector<Miss> ExplainByBlocks(const Sequence& sequence, int32_t cached_tokens) const;
 
   // Blocks that are past the TTL lose their tokens, and keep only their place in the tree.
   void Expire(Instant now);
@@ -62,6 +82,8 @@ class PromptHistory {
   const Node* Find(const Digest& key) const;
   Node& Use(Id id, uint32_t owner_id, Instant now);
   void Remove(Order& order, Order::iterator node);
+  int32_t AddLostBlocks(const Sequence& sequence, MissRuns& misses) const;
+  bool AllWentOnPast(const Sequence& sequence, int32_t index) const;
   Match MatchBlock(const Sequence& sequence, int32_t index) const;
 
   const int32_t block_tokens_;

@@ -10,7 +10,7 @@
 namespace kvkeep {
 namespace {
 
-constexpr size_t kMaxQuestions = 256;
+constexpr int64_t kMaxQuestions = 256;  // Of one tenant, so that it cannot crowd out the others.
 // In the order of MissReason.
 constexpr std::array<std::string_view, 6> kReasonNames = {
     "never_seen", "evicted", "expired", "diverged", "partial_block", "caching_off"};
@@ -31,7 +31,8 @@ Explainer::Explainer(const EngineOptions& options, const Layout& layout, int64_t
 
 Status Explainer::Ask(Request request, Callback done) {
   const std::scoped_lock lock(mutex_);
-  if (questions_.size() >= kMaxQuestions) {
+  const auto is_own = [&](const Question& other) { return other.request.tenant == request.tenant; };
+  if (std::ranges::count_if(questions_, is_own) >= kMaxQuestions) {
     return Fail(ErrorCode::kOverloaded, "Too many explanations are under way.");
   }
   Lookup lookup = tiering_.lookups().Start(request, Recency::kKeep);
@@ -62,8 +63,11 @@ std::optional<Instant> Explainer::NextDeadline() const {
   return tiering_.lookups().DueAt(questions_.front().lookup);
 }
 
+// Anyone may read the counts, and send a guess to see which of them moves.
 void Explainer::OnPrefilled(const Job& job, Instant now) {
-  for (const Miss& miss : MissesOf(job.sequence(), job.CachedTokens())) {
+  const Sequence& sequence = job.sequence();
+  for (const Miss& miss : sequence.scope() ? history_.ExplainByBlocks(sequence, job.CachedTokens())
+                                           : UnscopedMisses(sequence, job.CachedTokens())) {
     missed_tokens_[miss.reason] += miss.tokens;
   }
   OnEnded(job, now);  // So that others can diverge from it while it decodes.
@@ -92,12 +96,12 @@ Explanation Explainer::Explain(const Sequence& sequence, const Lookup& lookup) c
                           .cached_tokens = sequence.PrefixTokens(blocks)};
   for (const std::string& name : tiers) explanation.tier_tokens[name] = 0;
   for (const size_t tier : slowest) explanation.tier_tokens[tiers[tier]] += block_tokens_;
-  explanation.misses = MissesOf(sequence, explanation.cached_tokens);
+  explanation.misses = sequence.scope() ? history_.Explain(sequence, explanation.cached_tokens)
+                                        : UnscopedMisses(sequence, explanation.cached_tokens);
   return explanation;
 }
 
-std::vector<Miss> Explainer::MissesOf(const Sequence& sequence, int32_t cached_tokens) const {
-  if (sequence.scope()) return history_.Explain(sequence, cached_tokens);
+std::vector<Miss> Explainer::UnscopedMisses(const Sequence& sequence, int32_t cached_tokens) const {
   return {{.reason = enable_prefix_caching_ ? MissReason::kNeverSeen : MissReason::kCachingOff,
            .first_token = cached_tokens,
            .tokens = sequence.num_tokens() - cached_tokens}};

@@ -47,7 +47,7 @@ class Explainer {
   };
 
   Explanation Explain(const Sequence& sequence, const Lookup& lookup) const;
-  std::vector<Miss> MissesOf(const Sequence& sequence, int32_t cached_tokens) const;
+  std::vector<Miss> UnscopedMisses(const Sequence& sequence, int32_t cached_tokens) const;
 
   const bool enable_prefix_caching_;
   const int32_t block_tokens_;

@@ -1,10 +1,18 @@
 // POST /v1/cache/explain
+//
+// The engine's reasons come from the tokens of earlier prompts, and would give those away one guess
+// at a time to callers who share a tenant. So they are shown only under a salt that is long enough
+// to be a secret. Otherwise the answer follows from `cached_tokens` and what the caller itself
+// sent.
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <memory>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <utility>
 
+#include "cache/prompt_history.h"
 #include "server/endpoints.h"
 #include "server/prompt_map.h"
 #include "server/request_prompts.h"
@@ -12,6 +20,51 @@
 
 namespace kvkeep {
 namespace {
+
+constexpr size_t kMinSecretSaltBytes = 16;
+
+// How a prompt compares with the one that its caller says it sent before.
+struct Comparison {
+  int32_t common_tokens = 0;
+  bool diverges = false;  // Both go on from there.
+};
+
+// What a caller has shown to be its own.
+struct Evidence {
+  bool has_secret_salt = false;
+  std::optional<Comparison> previous;
+};
+
+Result<Comparison> CompareWithPrevious(const Field& previous, const PromptBuilder& prompts,
+                                       std::span<const Token> prompt) {
+  return ReadOnePrompt(previous, prompts).map([&](const GenerationRequest& earlier) {
+    const std::vector<Token>& tokens = earlier.prompts.front();
+    const auto [ours, theirs] = std::ranges::mismatch(prompt, tokens);
+    return Comparison{static_cast<int32_t>(ours - prompt.begin()),
+                      ours != prompt.end() && theirs != tokens.end()};
+  });
+}
+
+// Nothing if the reasons cannot be told. The history is not asked whether the previous prompt was
+// ever sent, as that would confirm a guess at it.
+std::optional<std::vector<Miss>> ShownMisses(const Explanation& found, const Evidence& evidence,
+                                             int32_t block_tokens) {
+  if (found.misses.front().reason == MissReason::kCachingOff) return found.misses;
+  const int32_t end = found.prompt_tokens;
+  MissRuns misses(found.cached_tokens);
+  if (evidence.previous && evidence.previous->common_tokens >= found.cached_tokens) {
+    const auto [common, diverges] = *evidence.previous;
+    misses.Until(std::min(common, end - 1) / block_tokens * block_tokens, MissReason::kEvicted);
+    if (diverges) misses.Until(end, MissReason::kDiverged, common);
+    misses.Until(common, MissReason::kPartialBlock);
+    misses.Until(end, MissReason::kNeverSeen);
+    return misses.runs();
+  }
+  if (evidence.has_secret_salt) return found.misses;
+  if (end - found.cached_tokens > block_tokens) return std::nullopt;
+  misses.Until(end, MissReason::kPartialBlock);
+  return misses.runs();
+}
 
 std::string_view CauseOf(MissReason reason) {
   switch (reason) {
@@ -24,7 +77,7 @@ std::string_view CauseOf(MissReason reason) {
     case MissReason::kDiverged:
       return "diverged from a recent prompt";
     case MissReason::kPartialBlock:
-      return "were seen, but do not fill a block before the last token";
+      return "do not fill a block before the last token";
     case MissReason::kCachingOff:
       break;
   }
@@ -43,11 +96,22 @@ Json DescribeDivergence(const PromptMap& map, int32_t token, std::string& summar
           {"text", place.excerpt}};
 }
 
-HttpResponse ExplanationResponse(const Explanation& explanation, const PromptMap& map) {
+HttpResponse ExplanationResponse(const Explanation& explanation,
+                                 const std::optional<std::vector<Miss>>& shown,
+                                 const PromptMap& map) {
   std::string summary = fmt::format("{} of {} tokens would hit.", explanation.cached_tokens,
                                     explanation.prompt_tokens);
   Json misses = Json::array();
-  for (const Miss& miss : explanation.misses) {
+  if (!shown) {
+    const int32_t tokens = explanation.prompt_tokens - explanation.cached_tokens;
+    misses.push_back(
+        {{"reason", "not_cached"}, {"first_token", explanation.cached_tokens}, {"tokens", tokens}});
+    summary += fmt::format(
+        " The next {} are not cached. To learn why, send the earlier request as 'previous', or "
+        "give your requests a secret 'cache_salt' of {} bytes or more.",
+        tokens, kMinSecretSaltBytes);
+  }
+  for (const Miss& miss : shown.value_or(std::vector<Miss>())) {
     Json entry = {{"reason", NameOf(miss.reason)},
                   {"first_token", miss.first_token},
                   {"tokens", miss.tokens}};
@@ -69,20 +133,29 @@ HttpResponse ExplanationResponse(const Explanation& explanation, const PromptMap
 }  // namespace
 
 Status ServeExplain(const ServedModel& model, const Call& call, const Field& body) {
-  Result<GenerationRequest> request =
-      ReadOnePrompt(body, PromptsFor(model, call.tenant.name, body));
+  const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  Result<GenerationRequest> request = ReadOnePrompt(body, prompts);
   if (!request) return Fail(request.error());
   std::vector<Token>& prompt = request->prompts.front();
+  Evidence evidence{.has_secret_salt = request->cache_salt.size() >= kMinSecretSaltBytes};
+  if (const Field previous = body["previous"]; previous.present()) {
+    const Result<Comparison> comparison = CompareWithPrevious(previous, prompts, prompt);
+    if (!comparison) return Fail(comparison.error());
+    evidence.previous = *comparison;
+  }
   const auto map = std::make_shared<const PromptMap>(body, model.vocabulary, prompt);
-  return model.engine.Explain(
-      {.prompt = std::move(prompt),
-       .received_at = call.request.received_at,
-       .tenant = call.tenant.name,
-       .cache_salt = request->cache_salt,
-       .context_bound = request->context_bound},
-      [map, responder = call.responder](const Explanation& explanation) {
-        responder.SendFromWorker([=] { return ExplanationResponse(explanation, *map); });
-      });
+  return model.engine.Explain({.prompt = std::move(prompt),
+                               .received_at = call.request.received_at,
+                               .tenant = call.tenant.name,
+                               .cache_salt = request->cache_salt,
+                               .context_bound = request->context_bound},
+                              [map, evidence, block_tokens = model.engine.layout().block_tokens(),
+                               responder = call.responder](const Explanation& found) {
+                                responder.SendFromWorker([=] {
+                                  return ExplanationResponse(
+                                      found, ShownMisses(found, evidence, block_tokens), *map);
+                                });
+                              });
 }
 
 }  // namespace kvkeep

@@ -6,19 +6,22 @@ from agents import MESSAGES
 from harness import BLOCK, CHAT, COMPLETIONS, COMPUTED, cached, pool, tokens, user
 
 EXPLAIN = "/v1/cache/explain"
+SECRET = {"cache_salt": "long enough to be a secret"}
 
 
 def misses(explanation):
     return [(miss["reason"], miss["tokens"]) for miss in explanation["misses"]]
 
 
-def test_a_timestamp_stops_the_hit_and_is_named(serve):
+@pytest.mark.parametrize("proof", ["cache_salt", "previous"])
+def test_a_timestamp_stops_the_hit_and_is_named(serve, proof):
     server = serve()
     before, after = f"é {prose('before', 70)}\n", f"\n{prose('after', 70)}"
     first, second = (chat(before + clock(minute) + after, "Hello") for minute in (10, 25))
-    server.chat(first["messages"], 1)
+    salt = SECRET if proof == "cache_salt" else {}
+    server.chat(first["messages"], 1, **salt)
     computed = server.metrics()[COMPUTED]
-    explanation = server.post(EXPLAIN, **second)
+    explanation = server.post(EXPLAIN, **second, **salt or {"previous": first})
     assert server.metrics()[COMPUTED] == computed
 
     old, new = (server.post("/tokenize", **body)["tokens"] for body in (first, second))
@@ -43,7 +46,7 @@ def test_a_timestamp_stops_the_hit_and_is_named(serve):
         f"token {differs}, in messages[0].content at character {character}."
         in explanation["summary"]
     )
-    assert explanation["cached_tokens"] == cached(server.chat(second["messages"], 1)) == hit
+    assert explanation["cached_tokens"] == cached(server.chat(second["messages"], 1, **salt)) == hit
     metrics = server.metrics()
     assert metrics["kvkeep_missed_tokens_total/diverged"] == len(new) - hit
     assert metrics["kvkeep_missed_tokens_total/never_seen"] == len(old)
@@ -86,18 +89,75 @@ def parts(*texts):
 def test_a_divergence_is_traced_to_its_field(tool_server, request, old, new, place):
     salt = {"cache_salt": request.node.name}
     tool_server.post(COMPLETIONS if "prompt" in old else CHAT, **old | salt, max_tokens=1)
-    found = tool_server.post(EXPLAIN, **new | salt)["misses"][0]["diverged_at"]
-    assert (found["message"], found["field"], found["character"]) == place
+    for proof in (salt, {"previous": old}):
+        found = tool_server.post(EXPLAIN, **new | proof)["misses"][-1]["diverged_at"]
+        assert (found["message"], found["field"], found["character"]) == place
+
+
+@pytest.mark.parametrize("salt", [{}, {"cache_salt": "team"}])
+@pytest.mark.parametrize("known", [3, 32, 37, 39])
+def test_a_right_and_a_wrong_guess_at_anothers_next_token_look_alike(server, salt, known):
+    secret = tokens(f"secret {known}", 40)
+    server.complete(secret, 1, **salt)
+
+    def replies(guess):
+        start = [*secret[:known], guess]
+        asked = [{"prompt": start + rest} for rest in ([], [7], [7] * 40)]
+        asked.append({"prompt": [*start, 8], "previous": {"prompt": start}})
+        return [server.post(EXPLAIN, **body | salt) for body in asked]
+
+    assert replies(secret[known]) == replies(secret[known] + 1)
+
+
+def test_a_guess_that_is_sent_moves_the_same_metrics_right_or_wrong(serve):
+    server = serve()
+
+    def counted(salt, prompt):
+        before = server.metrics()
+        server.complete(prompt, 1, cache_salt=salt)
+        return {k: v - before[k] for k, v in server.metrics().items() if "missed_tokens" in k}
+
+    for length, known, rest in [(40, 37, 0), (80, 37, 0), (80, 37, 30), (40, 3, 0)]:
+        secret, moved = tokens(1, length), []
+        for guess in (secret[known], secret[known] + 1):
+            salt = f"{length} {known} {rest} {guess}"
+            server.complete(secret, 1, cache_salt=salt)
+            moved.append(counted(salt, [*secret[:known], guess, *tokens(2, rest)]))
+        assert moved[0] == moved[1]
+        assert sum(moved[0].values()) > 0
+
+
+def test_what_no_longer_hits_is_confirmed_only_under_a_secret_salt(serve):
+    server = serve(*pool(256), "--eviction-policy", "lru")
+    for salt, reason in (({}, "not_cached"), (SECRET, "evicted")):
+        server.complete(tokens(1, 100), 1, **salt)
+        server.complete(tokens(2, 255), 1, **salt)
+        sent, unsent = (server.post(EXPLAIN, prompt=tokens(i, 100), **salt) for i in (1, 9))
+        assert misses(sent)[0][0] == reason
+        assert (sent == unsent) == (not salt)
+
+
+def test_a_previous_request_gives_each_reason_and_is_checked_like_any(server):
+    earlier = tokens("previous", 40)
+    for prompt, expected in [
+        (earlier, [("evicted", 32), ("partial_block", 8)]),
+        (earlier + [7] * 20, [("evicted", 32), ("partial_block", 8), ("never_seen", 20)]),
+        (earlier[:20] + [7] * 20, [("evicted", 16), ("diverged", 24)]),
+    ]:
+        assert misses(server.post(EXPLAIN, prompt=prompt, previous={"prompt": earlier})) == expected
+    for previous in ("text", {}):
+        assert server.refusal(EXPLAIN, {"prompt": "a", "previous": previous})["param"] == "previous"
 
 
 def test_another_tenants_prompt_was_never_seen(serve, two_tenants):
     server = serve(*two_tenants)
     sender, other = server.as_caller("a"), server.as_caller("b")
-    unsent = other.post(EXPLAIN, prompt=tokens(1, 100))
-    sender.complete(tokens(1, 100), 1)
-    assert other.post(EXPLAIN, prompt=tokens(1, 100)) == unsent
+    body = {"prompt": tokens(1, 100)} | SECRET
+    unsent = other.post(EXPLAIN, **body)
+    sender.complete(tokens(1, 100), 1, **SECRET)
+    assert other.post(EXPLAIN, **body) == unsent
     assert misses(unsent) == [("never_seen", 100)]
-    assert misses(sender.post(EXPLAIN, prompt=tokens(1, 100))) == [("partial_block", 4)]
+    assert misses(sender.post(EXPLAIN, **body)) == [("partial_block", 4)]
     server.refusal(EXPLAIN, {"prompt": "a"}, 401)
 
 
@@ -110,9 +170,9 @@ def test_another_tenants_prompt_was_never_seen(serve, two_tenants):
 )
 def test_what_left_the_pool_is_in_a_tier_or_evicted(serve, flags, tiers, lost):
     server = serve(*pool(1024), "--eviction-policy", "lru", *flags)
-    server.complete(tokens(1, 1001), 1)
+    server.complete(tokens(1, 1001), 1, **SECRET)
     server.complete(tokens(2, 512), 1)
-    explanation = server.post(EXPLAIN, prompt=tokens(1, 1001))
+    explanation = server.post(EXPLAIN, prompt=tokens(1, 1001), **SECRET)
     assert (explanation["cached_tokens_by_tier"], misses(explanation)) == (tiers, lost)
 
 

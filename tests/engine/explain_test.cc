@@ -121,6 +121,7 @@ TEST(Explain, RefusesABadPromptAndAFlood) {
   EXPECT_EQ(ask(600).error().code, ErrorCode::kContextLengthExceeded);
   for (int i = 0; i < 256; ++i) ASSERT_TRUE(ask(20));
   EXPECT_EQ(ask(20).error().code, ErrorCode::kOverloaded);
+  EXPECT_TRUE(fake.engine().Explain({.prompt = Prompt(1, 20), .tenant = "b"}, [](const auto&) {}));
   fake.Step();
   EXPECT_EQ(answers, 256);
 }
