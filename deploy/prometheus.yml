@@ -7,5 +7,7 @@ rule_files: [alerts.yml]
 
 scrape_configs:
   - job_name: kvkeep
+    # With an admin's key, the counts of tokens are by tenant:
+    # authorization: {credentials_file: /etc/prometheus/kvkeep.key}
     static_configs:
       - targets: ["127.0.0.1:8000"]

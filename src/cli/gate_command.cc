@@ -1,6 +1,7 @@
 // kvkeep gate
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <memory>
 #include <thread>
 
@@ -43,6 +44,11 @@ Status RunGate(const GateFlags& flags) {
   const Result<Digest> salt_key = ReadSaltKey(flags.key_file);
   if (!salt_key) return Fail(salt_key.error());
 
+  const std::vector<Tenant>& tenants = listener->tenants.all();
+  if (std::ranges::any_of(tenants, [](const Tenant& each) { return each.cache_quota_bytes > 0; })) {
+    spdlog::warn("The upstream owns the cache, so no tenant's cache_quota holds in a gate");
+  }
+
   Gate gate(options, upstream->GaugePlaces());
   const GateParts parts{gate, *upstream, listener->tenants, *salt_key};
   HttpServer& server = *listener->server;
@@ -65,7 +71,7 @@ std::vector<Argument> UpstreamArguments(GateFlags& flags) {
       {"--metrics-interval", DurationValue{&flags.gate.metrics_interval},
        "The pause between two readings of that page"},
       {"--max-num-seqs", IntegerValue{&flags.gate.max_num_seqs, 1, 65536},
-       "The most requests in the engine at once; background ones get three quarters"},
+       "The most sequences in the engine at once; background ones get three quarters"},
       {"--cache-key-file", &flags.key_file,
        "The key that tenants' salts come from (default: one made in kvkeep's home folder)"},
   };

@@ -1,12 +1,29 @@
 #include "cli/listen_flags.h"
 
-#include <spdlog/spdlog.h>
+#include <fmt/format.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "cli/resources.h"
 
 namespace kvkeep {
+namespace {
+
+HttpLimits LimitsFor(const Tenants& tenants, int32_t max_requests) {
+  HttpLimits limits;
+  // Or a backlog could take every connection, and the queue would never see who comes next.
+  limits.max_connections += max_requests;
+  if (!tenants.needs_key()) return limits;
+  // Shares protect nobody if descriptors run out first. An eighth is left for files and upstreams.
+  const int64_t files = sysconf(_SC_OPEN_MAX);
+  limits.max_connections = std::min<int64_t>(limits.max_connections, files * 5 / 8);
+  limits.max_keyless_connections = std::min<int64_t>(limits.max_keyless_connections, files / 4);
+  return limits;
+}
+
+}  // namespace
 
 std::vector<Argument> ListenArguments(ListenFlags& flags) {
   return {
@@ -15,6 +32,12 @@ std::vector<Argument> ListenArguments(ListenFlags& flags) {
       {"--api-key", &flags.api_key, "The key that callers must send; it is also an admin key",
        "KVKEEP_API_KEY"},
       {"--tenants", &flags.tenants_file, "A JSON file of tenants, each with its own key and cache"},
+      {"--allow-unauthenticated", &flags.allow_unauthenticated,
+       "Listen beyond loopback with no key, so that anyone who can connect is an admin"},
+      {"--allowed-origins", &flags.allowed_origins,
+       "Web pages that may call the server, such as https://app.example; * is all"},
+      {"--allowed-hosts", &flags.allowed_hosts,
+       "Further names by which a server with no key may be called; * is all"},
   };
 }
 
@@ -22,17 +45,23 @@ Result<Listener> Bind(const ListenFlags& flags, int32_t max_requests) {
   Result<Tenants> tenants = Tenants::Load(flags.api_key, flags.tenants_file);
   if (!tenants) return Fail(tenants.error());
   RaiseOpenFileLimit();
-  // Or a backlog could take every connection, and the queue would never see who comes next.
-  HttpLimits limits;
-  limits.max_connections += max_requests;
-  auto server = HttpServer::Bind(flags.host, flags.port, limits);
+  auto server = HttpServer::Bind(flags.host, flags.port, LimitsFor(*tenants, max_requests));
   if (!server) return Fail(server.error());
-  if (!tenants->needs_key() && !(*server)->is_loopback()) {
-    spdlog::warn(
-        "Listening on {} with no API key: anyone who can reach it shares one cache, and can erase "
-        "it. Set --api-key or --tenants.",
-        flags.host);
+  const bool is_loopback = (*server)->is_loopback();
+  if (!tenants->needs_key() && !is_loopback && !flags.allow_unauthenticated) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("--host {} with no API key would let anyone who can reach it use the "
+                            "model and erase the cache. Set --api-key or --tenants, or else give "
+                            "--allow-unauthenticated.",
+                            flags.host));
   }
+  Result<OriginPolicy> policy = OriginPolicy::Create({.allowed_origins = flags.allowed_origins,
+                                                      .allowed_hosts = flags.allowed_hosts,
+                                                      .listen_host = flags.host,
+                                                      .is_loopback = is_loopback,
+                                                      .needs_key = tenants->needs_key()});
+  if (!policy) return Fail(policy.error());
+  (*server)->set_origin_policy(std::move(*policy));
   return Listener{std::move(*tenants), std::move(*server)};
 }
 

@@ -18,6 +18,9 @@ struct ListenFlags {
   int32_t port = 8000;
   std::string api_key;
   std::string tenants_file;
+  bool allow_unauthenticated = false;
+  std::vector<std::string> allowed_origins;
+  std::vector<std::string> allowed_hosts;
 };
 
 std::vector<Argument> ListenArguments(ListenFlags& flags);
@@ -27,7 +30,7 @@ struct Listener {
   std::unique_ptr<HttpServer> server;
 };
 
-// Reads the tenants and takes the port. Warns if that lets others in with no key.
+// Reads the tenants and takes the port. Fails if that lets others in with no key, unasked.
 // `max_requests` may be running or queued.
 Result<Listener> Bind(const ListenFlags& flags, int32_t max_requests);
 

@@ -103,6 +103,22 @@ void Declare(CLI::App& app, const Argument& argument, DurationValue value) {
       ->default_str(value.target->count() > 0 ? fmt::format("{}ms", value.target->count()) : "");
 }
 
+// A script whose secret is missing leaves an empty variable, which CLI11 takes for none, or a flag
+// with no value, which takes the next flag for one. Neither may start a server.
+void CheckKeys(const CLI::App& subcommand) {
+  for (const CLI::Option* option : subcommand.get_options()) {
+    const std::string& variable = option->get_envname();
+    if (!variable.ends_with("_KEY")) continue;
+    const char* value = std::getenv(variable.c_str());
+    if (option->empty() && value != nullptr && *value == '\0') {
+      throw CLI::ValidationError(variable, "must not be empty; give it a key, or unset it");
+    }
+    if (!option->empty() && option->results().back().starts_with("--")) {
+      throw CLI::ValidationError(option->get_name(), "must not be empty, nor begin with --");
+    }
+  }
+}
+
 int Main(int argc, char** argv) {
   const std::vector<Command> commands = {ServeCommand(),  PullCommand(), PlanCommand(),
                                          BenchCommand(),  GateCommand(), QualityCommand(),
@@ -120,6 +136,7 @@ int Main(int argc, char** argv) {
   }
   try {
     app.parse(argc, argv);
+    for (const CLI::App* subcommand : app.get_subcommands()) CheckKeys(*subcommand);
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kBadUsage;
   }

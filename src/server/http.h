@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -71,7 +72,8 @@ class Responder {
 
 struct Route {
   enum class Thread {
-    kIo,  // The handler must return at once.
+    kIo,       // The handler must return at once.
+    kIoPaced,  // Likewise, but it costs enough that callers with no key must take turns.
     kWorker,
   };
 
@@ -79,12 +81,21 @@ struct Route {
   std::string path;    // One that ends in `*` takes every path that begins with the rest.
   Thread thread = Thread::kWorker;
   std::function<void(const HttpRequest&, const Responder&)> handler;
+  // Optional. Sees a request on the I/O thread before its body is read, and may refuse it.
+  std::function<std::optional<HttpResponse>(const HttpRequest&)> check_head;
 };
 
 struct HttpService {
   std::vector<Route> routes;
   // Words the refusals that the HTTP layer makes by itself, such as 404 and 413.
   std::function<HttpResponse(int status, std::string_view message)> format_error;
+  // Whose share of connections, memory and workers a request draws on, from its head. Nothing if it
+  // lacks a key that the server asks for.
+  std::function<std::optional<std::string>(const HttpRequest&)> tenant_of = [](const HttpRequest&) {
+    return std::string();
+  };
+  bool has_several_tenants = false;
+  bool yields_cpu = false;  // Slow handlers give way to the process's other threads.
 };
 
 }  // namespace kvkeep

@@ -6,6 +6,7 @@
 #include <boost/beast/http/parser.hpp>
 #include <boost/beast/http/status.hpp>
 #include <boost/beast/http/string_body.hpp>
+#include <utility>
 
 #include "base/to_lower.h"
 
@@ -22,6 +23,10 @@ std::string StartHead(int status, const HttpHeaders& headers, const HttpFraming&
   return bytes;
 }
 
+HttpRefusal BodyOverLimit(int64_t max_bytes) {
+  return {413, fmt::format("The request's body is over the limit of {} bytes.", max_bytes)};
+}
+
 }  // namespace
 
 struct RequestParser::State {
@@ -30,24 +35,19 @@ struct RequestParser::State {
   int64_t max_body_bytes = 0;
 };
 
-RequestParser::RequestParser(int64_t max_header_bytes, int64_t max_body_bytes)
-    : state_(std::make_unique<State>()) {
+RequestParser::RequestParser(int64_t max_header_bytes) : state_(std::make_unique<State>()) {
   state_->max_header_bytes = max_header_bytes;
-  state_->max_body_bytes = max_body_bytes;
   state_->parser.header_limit(max_header_bytes);
-  state_->parser.body_limit(max_body_bytes);
-  state_->parser.eager(true);
+  state_->parser.body_limit(UINT64_MAX);
 }
 
 RequestParser::~RequestParser() = default;
 
 std::optional<HttpRefusal> RequestParser::Consume(std::string& input) {
+  if (input.empty() || done()) return std::nullopt;
   boost::beast::error_code error;
   input.erase(0, state_->parser.put(boost::asio::buffer(input), error));
-  if (error == http::error::body_limit) {
-    return HttpRefusal{413, fmt::format("The request's body is over the limit of {} bytes.",
-                                        state_->max_body_bytes)};
-  }
+  if (error == http::error::body_limit) return BodyOverLimit(state_->max_body_bytes);
   // What is left over while the parser waits is an unfinished header, chunk header or trailer.
   if (error == http::error::header_limit ||
       (error == http::error::need_more && std::ssize(input) > state_->max_header_bytes)) {
@@ -60,7 +60,20 @@ std::optional<HttpRefusal> RequestParser::Consume(std::string& input) {
   return std::nullopt;
 }
 
+bool RequestParser::has_head() const { return state_->parser.is_header_done(); }
+
 bool RequestParser::done() const { return state_->parser.is_done(); }
+
+// From here on the parser applies the limit only to chunks.
+std::optional<HttpRefusal> RequestParser::AllowBody(int64_t max_bytes) {
+  state_->max_body_bytes = max_bytes;
+  state_->parser.body_limit(max_bytes);
+  state_->parser.eager(true);
+  if (std::cmp_greater(state_->parser.content_length().value_or(0), max_bytes)) {
+    return BodyOverLimit(max_bytes);
+  }
+  return std::nullopt;
+}
 
 bool RequestParser::awaits_continue() const {
   const auto& parser = state_->parser;
@@ -77,8 +90,8 @@ HttpFraming RequestParser::framing() const {
           .head_only = message.method() == http::verb::head};
 }
 
-HttpRequest RequestParser::Release() {
-  auto& message = state_->parser.get();
+HttpRequest RequestParser::Head() const {
+  const auto& message = state_->parser.get();
   const std::string_view target = message.target();
   const size_t mark = target.find('?');
   HttpHeaders headers;
@@ -87,12 +100,14 @@ HttpRequest RequestParser::Release() {
   return {.method = message.method_string(),
           .path = std::string(target.substr(0, mark)),
           .query = std::string(mark == std::string_view::npos ? "" : target.substr(mark + 1)),
-          .headers = std::move(headers),
-          .body = std::move(message.body())};
+          .headers = std::move(headers)};
 }
+
+std::string RequestParser::ReleaseBody() { return std::move(state_->parser.get().body()); }
 
 std::string FormatResponse(const HttpResponse& response, const HttpFraming& framing) {
   std::string bytes = StartHead(response.status, response.headers, framing);
+  if (response.status == 204) return bytes + "\r\n";
   bytes += fmt::format("Content-Type: {}\r\nContent-Length: {}\r\n\r\n", response.content_type,
                        response.body.size());
   if (!framing.head_only) bytes += response.body;

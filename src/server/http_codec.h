@@ -26,19 +26,24 @@ struct HttpFraming {
 // Parses one request. Use it from one thread at a time.
 class RequestParser {
  public:
-  RequestParser(int64_t max_header_bytes, int64_t max_body_bytes);
+  explicit RequestParser(int64_t max_header_bytes);
   ~RequestParser();
 
-  // Removes from `input` what it can use, which never reaches into the next request.
+  // Removes from `input` what it can use, which never reaches into the next request. It stops at
+  // the end of the head, and may then be called again only after AllowBody.
   std::optional<HttpRefusal> Consume(std::string& input);
 
+  bool has_head() const;
   bool done() const;
+
+  // Once it has the head.
+  HttpFraming framing() const;
+  HttpRequest Head() const;
+  std::optional<HttpRefusal> AllowBody(int64_t max_bytes);
   bool awaits_continue() const;  // The client sends the body only after "100 Continue".
   int64_t body_bytes() const;
 
-  // Once done.
-  HttpFraming framing() const;
-  HttpRequest Release();
+  std::string ReleaseBody();  // Once done.
 
  private:
   struct State;

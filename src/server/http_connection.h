@@ -6,17 +6,22 @@
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
 #include <chrono>
 #include <functional>
+#include <list>
 #include <memory>
 #include <optional>
 #include <string>
 #include <unordered_set>
+#include <utility>
 
 #include "server/http.h"
 #include "server/http_codec.h"
 #include "server/http_server.h"
+#include "server/io_pacer.h"
+#include "server/origin_policy.h"
+#include "server/tenant_shares.h"
+#include "server/worker_pool.h"
 
 namespace kvkeep {
 
@@ -24,15 +29,24 @@ class HttpConnection;
 
 // What the connections of one server share.
 struct HttpContext {
-  static constexpr size_t kWorkerThreads = 4;
-
   HttpLimits limits;
+  OriginPolicy origin_policy;
   HttpService service;
-  std::atomic<int64_t> total_body_bytes = 0;  // Jobs lower it, even as `workers` is destroyed.
+  std::optional<TenantShares> connection_shares;
+  std::optional<TenantShares> body_shares;  // Jobs release theirs, even as `workers` is destroyed.
   boost::asio::io_context io{1};
-  boost::asio::thread_pool workers{kWorkerThreads};
+  IoPacer pacer{io};
+  std::optional<WorkerPool> workers;
   std::unordered_set<std::shared_ptr<HttpConnection>> connections;
+  std::list<HttpConnection*> keyless;  // Those that belong to no tenant, the oldest first.
   bool draining = false;
+
+  void Serve(HttpService new_service) {
+    service = std::move(new_service);
+    connection_shares.emplace(limits.max_connections, service.has_several_tenants);
+    body_shares.emplace(limits.max_total_body_bytes, service.has_several_tenants);
+    workers.emplace(service.yields_cpu);
+  }
 
   void StopIfDrained() {
     if (draining && connections.empty()) io.stop();
@@ -59,21 +73,32 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     kClosed,
   };
 
+  bool Join(std::optional<std::string> tenant);
+  void Leave();
+  void MakeWayForKeyless();
+  void InTurn(void (HttpConnection::*step)());
+
   void AwaitInput();
+  void OnInput();
   void ReadInput();
   void Parse();
-  void Dispatch(HttpRequest request);
-  void RunHandler(const Route& route, HttpRequest request);
-  void Refuse(const HttpRefusal& refusal);
+  bool AcceptHead();
+  std::optional<HttpResponse> RouteHead();
+  bool CountBody();
+  void ReleaseBody();
+  void Dispatch();
+  void RunOnWorker(HttpRequest request, const Responder& responder);
+  HttpResponse Worded(const HttpRefusal& refusal) const;
+  void Refuse(HttpResponse response);
 
-  void Send(const HttpResponse& response);
-  void BeginStream(int status, const HttpHeaders& headers, bool is_event_stream);
+  void Send(HttpResponse response);
+  void BeginStream(int status, HttpHeaders headers, bool is_event_stream);
   void SendStreamBytes(std::string_view bytes);
   void EndStream(bool is_whole);
   bool IsBetweenEvents() const;
-  void Complete(std::string_view last_bytes);
+  void Complete(std::string last_bytes);
 
-  void Write(std::string_view bytes);
+  void Write(std::string bytes);
   void WriteSome();
   void OnFlushed();
 
@@ -87,12 +112,20 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   boost::asio::ip::tcp::socket socket_;
   State state_ = State::kIdle;
 
+  // While it is open, it has either the tenant of its last request or a place among the keyless.
+  std::optional<std::string> tenant_;
+  std::optional<std::list<HttpConnection*>::iterator> keyless_place_;
+  int64_t keyless_steps_ = 0;  // Since it last had a tenant.
+
   std::string input_;
   std::optional<RequestParser> parser_;
-  int64_t body_bytes_ = 0;  // This connection's part of `total_body_bytes`.
-  bool sent_continue_ = false;
+  HttpRequest request_;           // Until it is dispatched.
+  const Route* route_ = nullptr;  // Set once its head is accepted.
+  int64_t body_bytes_ = 0;        // This connection's part of `body_shares`.
   Instant received_at_;
+  std::optional<std::pair<WorkerPool::Lane, uint64_t>> job_;  // The last that it posted.
 
+  HttpHeaders cors_headers_;
   HttpFraming framing_;
   std::shared_ptr<Responder::Exchange> exchange_;  // While the answer is not whole.
   std::function<void()> on_abandoned_;

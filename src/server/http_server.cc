@@ -63,7 +63,8 @@ class HttpServer::Listener {
 
   void Drain() {
     for (Door& door : doors_) {
-      AcceptClients(door);  // Those in the backlog believe that they are connected.
+      // Those in the backlog believe that they are connected.
+      AcceptClients(door, asio::socket_base::max_listen_connections);
       door.acceptor.close();
     }
     context.draining = true;
@@ -80,6 +81,9 @@ class HttpServer::Listener {
   bool loopback = true;
 
  private:
+  // So that a flood of connections does not keep the I/O thread from those that it has.
+  static constexpr int kAcceptsPerTurn = 16;
+
   struct Door {
     tcp::acceptor acceptor;
     asio::steady_timer pause;
@@ -106,19 +110,20 @@ class HttpServer::Listener {
   }
 
   // Returns false if it had to leave clients waiting.
-  bool AcceptClients(Door& door) {
-    while (true) {
+  bool AcceptClients(Door& door, int most) {
+    for (int i = 0; i < most; ++i) {
       error_code error;
       tcp::socket socket = door.acceptor.accept(error);
       if (error) return error == asio::error::would_block;
       std::make_shared<HttpConnection>(context, std::move(socket))->Start();
     }
+    return true;
   }
 
   void AwaitClients(Door& door) {
     if (context.draining) return;
     door.acceptor.async_wait(asio::socket_base::wait_read, [this, &door](error_code) {
-      if (context.draining || AcceptClients(door)) return AwaitClients(door);
+      if (context.draining || AcceptClients(door, kAcceptsPerTurn)) return AwaitClients(door);
       if (!std::exchange(warned_, true)) {
         spdlog::warn("Clients must wait to connect; the limit on open files may be too low");
       }
@@ -154,8 +159,12 @@ std::string HttpServer::url() const {
   return fmt::format("http://{}:{}", ipv6 ? "[" + host + "]" : host, port());
 }
 
+void HttpServer::set_origin_policy(OriginPolicy policy) {
+  listener_->context.origin_policy = std::move(policy);
+}
+
 Status HttpServer::Listen(HttpService service) {
-  listener_->context.service = std::move(service);
+  listener_->context.Serve(std::move(service));
   return listener_->Listen();
 }
 
@@ -163,7 +172,7 @@ void HttpServer::DrainOnSignals() { listener_->DrainOnSignals(); }
 
 void HttpServer::Run() {
   listener_->context.io.run();
-  listener_->context.workers.join();
+  listener_->context.workers->Stop();
 }
 
 void HttpServer::Drain() {

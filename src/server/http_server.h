@@ -1,4 +1,4 @@
-// An asynchronous HTTP/1.1 server: one I/O thread for all connections, and a few workers for slow
+// An asynchronous HTTP/1.1 server: one I/O thread for all connections, and a WorkerPool for slow
 // handlers. It must outlive every Responder that it hands out.
 #pragma once
 
@@ -9,15 +9,20 @@
 
 #include "kvkeep/result.h"
 #include "server/http.h"
+#include "server/origin_policy.h"
 
 namespace kvkeep {
 
 struct HttpLimits {
-  int32_t max_connections = 4096;
+  int32_t max_connections = 4096;  // That belong to a tenant. See TenantShares.
+  // Besides: those whose last request had no key, or is yet to come. The oldest makes way.
+  int32_t max_keyless_connections = 4096;
   int64_t max_header_bytes = 32 << 10;
   int64_t max_body_bytes = 16 << 20;
   int64_t max_total_body_bytes = 256 << 20;  // Of all requests that no handler has finished with.
-  int64_t max_unsent_event_bytes = 4 << 20;  // For one stream.
+  // A body this small is never refused for that total. With no key, none may be larger.
+  int64_t small_body_bytes = 32 << 10;
+  int64_t max_unsent_event_bytes = 4 << 20;           // For one stream.
   std::chrono::milliseconds idle_timeout{75'000};     // Between requests.
   std::chrono::milliseconds request_timeout{60'000};  // From a request's first byte to its last.
   std::chrono::milliseconds write_timeout{60'000};    // While the client accepts no bytes.
@@ -34,6 +39,8 @@ class HttpServer {
   uint16_t port() const;
   std::string url() const;
   bool is_loopback() const;  // Only this machine can connect.
+
+  void set_origin_policy(OriginPolicy policy);  // Before Listen.
 
   // From now on clients can connect. They are answered during Run.
   Status Listen(HttpService service);

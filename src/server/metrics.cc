@@ -133,14 +133,14 @@ std::vector<MetricFamily> CollectTiers(const EngineStats& stats) {
 
 }  // namespace
 
-HttpResponse MetricsResponse(const ServedModel& model) {
+HttpResponse MetricsResponse(const ServedModel& model, bool names_tenants) {
   const EngineStats stats = model.engine.stats();
   std::vector<MetricFamily> families = {
       Family("kvkeep_response_cache_bytes", "Memory that the response cache holds.",
              model.response_cache != nullptr ? model.response_cache->bytes() : 0)};
   for (const std::vector<MetricFamily>& group :
        {CollectScheduling(stats, model.engine.options()), CollectPool(stats, model.engine),
-        CollectTiers(stats), model.metrics.Collect()}) {
+        CollectTiers(stats), model.metrics.Collect(names_tenants)}) {
     families.insert(families.end(), group.begin(), group.end());
   }
   for (MetricFamily& family : families) {

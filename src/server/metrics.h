@@ -7,7 +7,7 @@
 namespace kvkeep {
 
 // Neither waits for the engine.
-HttpResponse MetricsResponse(const ServedModel& model);
+HttpResponse MetricsResponse(const ServedModel& model, bool names_tenants);
 HttpResponse HealthResponse(const ServedModel& model);
 
 }  // namespace kvkeep

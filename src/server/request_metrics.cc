@@ -93,8 +93,8 @@ void RequestMetrics::ObserveEnd(const RequestRecord& record) {
   completion_tokens_.Observe(static_cast<double>(record.completion_tokens));
 }
 
-std::vector<MetricFamily> RequestMetrics::Collect() const {
-  std::vector<MetricFamily> families = CollectCounters();
+std::vector<MetricFamily> RequestMetrics::Collect(bool names_tenants) const {
+  std::vector<MetricFamily> families = CollectCounters(names_tenants);
   const auto add = [&](const char* name, const char* help, const Histogram& histogram) {
     families.push_back(Distribution(name, help, {histogram.Collect()}));
   };
@@ -115,7 +115,7 @@ std::vector<MetricFamily> RequestMetrics::Collect() const {
   return families;
 }
 
-std::vector<MetricFamily> RequestMetrics::CollectCounters() const {
+std::vector<MetricFamily> RequestMetrics::CollectCounters(bool names_tenants) const {
   const std::scoped_lock lock(mutex_);
   std::vector<ClientMetric> endings;
   std::vector<ClientMetric> refusals;
@@ -128,9 +128,17 @@ std::vector<MetricFamily> RequestMetrics::CollectCounters() const {
   }
   std::vector<ClientMetric> prompt;
   std::vector<ClientMetric> cached;
+  TenantTokens sum;
   for (const auto& [name, tokens] : tenants_) {
+    sum.prompt += tokens.prompt;
+    sum.cached += tokens.cached;
+    if (!names_tenants) continue;
     prompt.push_back(Series(tokens.prompt, {{"tenant", name}}));
     cached.push_back(Series(tokens.cached, {{"tenant", name}}));
+  }
+  if (!names_tenants) {
+    prompt = {Series(sum.prompt)};
+    cached = {Series(sum.cached)};
   }
   return {
       Family("vllm:request_success_total", "Replies that ended, by reason.", std::move(endings)),

@@ -25,7 +25,8 @@ class RequestMetrics {
 
   void ObserveEnd(const RequestRecord& record);
 
-  std::vector<prometheus::MetricFamily> Collect() const;
+  // Without their names, tenants' counts are summed.
+  std::vector<prometheus::MetricFamily> Collect(bool names_tenants) const;
 
  private:
   struct TenantTokens {
@@ -33,7 +34,7 @@ class RequestMetrics {
     int64_t cached = 0;
   };
 
-  std::vector<prometheus::MetricFamily> CollectCounters() const;
+  std::vector<prometheus::MetricFamily> CollectCounters(bool names_tenants) const;
 
   prometheus::Histogram first_token_;
   prometheus::Histogram interactive_first_token_;

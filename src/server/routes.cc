@@ -45,38 +45,43 @@ Route PostForAnyModel(std::string path, Endpoint endpoint, const ServedModel& mo
                       Access::kTenant, handle, std::move(reword_error));
 }
 
-// These need no key and skip the workers' queue, so they are answered at once under any load.
-Route Get(std::string path, std::function<HttpResponse()> answer) {
-  return {"GET", std::move(path), Route::Thread::kIo,
-          [answer = std::move(answer)](const HttpRequest&, const Responder& responder) {
-            responder.Send(answer());
+// These two need no key and no worker, so they are answered under any load.
+Route HealthRoute(const ServedModel& model) {
+  return {"GET", "/health", Route::Thread::kIo,
+          [&model](const HttpRequest&, const Responder& responder) {
+            responder.Send(HealthResponse(model));
+          }};
+}
+
+Route MetricsRoute(const ServedModel& model) {
+  return {"GET", "/metrics", Route::Thread::kIoPaced,
+          [&model](const HttpRequest& request, const Responder& responder) {
+            const Tenant* caller = model.tenants.Authenticate(request);
+            responder.Send(MetricsResponse(model, caller != nullptr && caller->admin));
           }};
 }
 
 }  // namespace
 
 HttpService MakeService(const ServedModel& model) {
-  HttpService service = {
-      .routes =
-          {
-              Post("/v1/chat/completions", ServeChatCompletion, model),
-              Post("/v1/completions", ServeCompletion, model),
-              PostForAnyModel("/v1/messages", ServeMessages, model, AnthropicError),
-              PostForAnyModel("/v1/messages/count_tokens", ServeCountTokens, model, AnthropicError),
-              Post("/tokenize", ServeTokenize, model),
-              PostForAnyModel("/v1/cache/explain", ServeExplain, model),
-              PostForAnyModel("/v1/cache/warm", ServeWarm, model),
-              GuardedRoute("DELETE", "/v1/cache", Route::Thread::kWorker, model.tenants,
-                           Access::kTenant, std::bind_front(ServeEraseCache, std::cref(model))),
-              GuardedRoute("POST", "/reset_prefix_cache", Route::Thread::kWorker, model.tenants,
-                           Access::kAdmin,
-                           std::bind_front(ServeResetPrefixCache, std::cref(model))),
-              Get("/health", [&] { return HealthResponse(model); }),
-              Get("/metrics", [&] { return MetricsResponse(model); }),
-          },
-      .format_error = [](int status,
-                         std::string_view message) { return ErrorResponse(status, message); },
-  };
+  HttpService service = ServiceFor(
+      model.tenants,
+      {
+          Post("/v1/chat/completions", ServeChatCompletion, model),
+          Post("/v1/completions", ServeCompletion, model),
+          PostForAnyModel("/v1/messages", ServeMessages, model, AnthropicError),
+          PostForAnyModel("/v1/messages/count_tokens", ServeCountTokens, model, AnthropicError),
+          Post("/tokenize", ServeTokenize, model),
+          PostForAnyModel("/v1/cache/explain", ServeExplain, model),
+          PostForAnyModel("/v1/cache/warm", ServeWarm, model),
+          GuardedRoute("DELETE", "/v1/cache", Route::Thread::kWorker, model.tenants,
+                       Access::kTenant, std::bind_front(ServeEraseCache, std::cref(model))),
+          GuardedRoute("POST", "/reset_prefix_cache", Route::Thread::kWorker, model.tenants,
+                       Access::kAdmin, std::bind_front(ServeResetPrefixCache, std::cref(model))),
+          HealthRoute(model),
+          MetricsRoute(model),
+      });
+  service.yields_cpu = true;
   for (Route& route : ModelRoutes(model)) service.routes.push_back(std::move(route));
   for (Route& route : PageRoutes()) service.routes.push_back(std::move(route));
   return service;

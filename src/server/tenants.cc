@@ -19,7 +19,7 @@ constexpr size_t kMaxTenants = 1000;
 constexpr size_t kMaxNameBytes = 256;
 constexpr size_t kMaxKeyBytes = 1024;
 
-Tenant DefaultTenant() { return {.name = "default", .admin = true}; }
+Tenant DefaultTenant() { return {.name = "default", .admin = true, .min_priority = INT32_MIN}; }
 
 Digest KeyDigest(std::string_view api_key) { return Hasher().Add("api_key", api_key).Finish(); }
 
@@ -93,12 +93,15 @@ Status Tenants::AddFromJson(std::string_view text) {
   if (count == 0) list.Reject("must not be empty");
   for (size_t i = 0; i < count; ++i) {
     const Field entry = list[i];
-    entry.Required().RejectOtherKeys({"name", "api_key", "cache_quota", "admin"});
+    entry.Required().RejectOtherKeys({"name", "api_key", "cache_quota", "admin", "min_priority"});
     Tenant tenant{.name = entry["name"].Required().String(kMaxNameBytes).value_or(""),
                   .cache_quota_bytes = ReadQuota(entry["cache_quota"]),
                   .admin = entry["admin"].Bool().value_or(false)};
+    tenant.min_priority = static_cast<int32_t>(
+        entry["min_priority"].Integer(INT32_MIN, INT32_MAX).value_or(tenant.admin ? INT32_MIN : 0));
     if (tenant.name.empty()) entry["name"].Reject("must not be empty");
     const std::string api_key = entry["api_key"].Required().String(kMaxKeyBytes).value_or("");
+    if (api_key.empty()) entry["api_key"].Reject("must not be empty");
     if (!root.status()) break;
     if (Status added = Add(std::move(tenant), api_key); !added) return added;
   }

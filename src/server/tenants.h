@@ -18,6 +18,7 @@ struct Tenant {
   std::string name;               // Names its cache, so a new API key keeps that.
   int64_t cache_quota_bytes = 0;  // 0 is no quota.
   bool admin = false;
+  int32_t min_priority = 0;  // The best that it gets, whatever a request asks for.
 };
 
 class Tenants {

@@ -37,9 +37,9 @@ def test_the_config_metric_names_the_kv_format(serve, dtype, label):
 
 
 def test_a_tenants_name_stays_text_in_a_label(serve, tmp_path):
-    tenants = [{"name": 'a"} 1\nforged{x="', "api_key": "key"}]
+    tenants = [{"name": 'a"} 1\nforged{x="', "api_key": "key", "admin": True}]
     (tmp_path / "t.json").write_text(json.dumps({"tenants": tenants}))
-    page = serve("--tenants", tmp_path / "t.json").get("/metrics")[1]
+    page = serve("--tenants", tmp_path / "t.json").as_caller("key").get("/metrics")[1]
     assert "forged" in page
     assert "\nforged" not in page
 

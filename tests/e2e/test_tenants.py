@@ -64,12 +64,6 @@ def test_the_key_can_come_from_the_environment(serve):
     assert server.as_caller("key-main").get("/v1/models")[0] == 200
 
 
-def test_listening_beyond_loopback_with_no_key_warns(serve):
-    assert "no API key" in serve("--host", "0.0.0.0").log()
-    assert "no API key" not in serve("--host", "0.0.0.0", "--api-key", "key").log()
-    assert "no API key" not in serve().log()
-
-
 @pytest.mark.parametrize("name", ["ram", "disk", "remote"])
 def test_tenants_share_nothing_in_any_tier(tenants, disk, key_file, name):
     with Valkey() as valkey:

@@ -1,5 +1,6 @@
 kvkeep_test(server
-  SOURCES generation_test.cc http_server_test.cc json_test.cc word_memos_test.cc
+  SOURCES generation_test.cc http_server_test.cc json_test.cc origin_policy_test.cc
+          word_memos_test.cc worker_pool_test.cc
   LIBRARIES kvkeep_fakes kvkeep_server)
 add_dependencies(server_test test_models)
 set_property(SOURCE generation_test.cc PROPERTY COMPILE_DEFINITIONS

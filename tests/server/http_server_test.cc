@@ -23,6 +23,11 @@ using testing::StartsWith;
 
 constexpr std::string_view kPing = "GET /ping HTTP/1.1\r\n\r\n";
 
+std::string EchoAs(std::string_view tenant, size_t body_bytes) {
+  return fmt::format("POST /echo HTTP/1.1\r\nKey: {}\r\nContent-Length: {}\r\n\r\n{}", tenant,
+                     body_bytes, std::string(body_bytes, 'x'));
+}
+
 class HttpServerTest : public testing::Test {
  protected:
   void Start(const HttpLimits& limits = {}) {
@@ -41,14 +46,21 @@ class HttpServerTest : public testing::Test {
       responder.Send({.body = "unblocked"});
     };
     const auto fail = [](auto&, auto&) { throw std::runtime_error("secret"); };
+    const auto tenant_of = [this](const HttpRequest& head) -> std::optional<std::string> {
+      if (has_keys && head.Header("key").empty()) return std::nullopt;
+      return std::string(head.Header("key"));
+    };
     ASSERT_TRUE(server->Listen({.routes = {{"GET", "/ping", Route::Thread::kIo, ping},
                                            {"POST", "/echo", Route::Thread::kWorker, echo},
                                            {"POST", "/hold", Route::Thread::kWorker, hold},
                                            {"POST", "/block", Route::Thread::kWorker, block},
                                            {"POST", "/fail", Route::Thread::kWorker, fail}},
-                                .format_error = [](int status, std::string_view message) {
-                                  return HttpResponse{status, "", std::string(message) + "$"};
-                                }}));
+                                .format_error =
+                                    [](int status, std::string_view message) {
+                                      return HttpResponse{status, "", std::string(message) + "$"};
+                                    },
+                                .tenant_of = tenant_of,
+                                .has_several_tenants = has_keys}));
     io_thread = std::jthread([this] { server->Run(); });
   }
 
@@ -63,6 +75,7 @@ class HttpServerTest : public testing::Test {
 
   std::unique_ptr<HttpServer> server;
   uint16_t port = 0;
+  bool has_keys = false;  // If so, the header `key` is the tenant.
   std::promise<Responder> held;
   std::promise<void> abandoned;
   std::atomic<bool> unblocked = false;
@@ -203,13 +216,86 @@ TEST_F(HttpServerTest, RefusesConnectionsOverTheLimit) {
 }
 
 TEST_F(HttpServerTest, BoundsTheBodiesThatItHoldsAtOnce) {
-  Start({.max_total_body_bytes = 1000});
+  Start({.max_total_body_bytes = 1000, .small_body_bytes = 0});
   RawClient client(port);
   for (int i = 0; i < 20; ++i) {
     EXPECT_THAT(client.Send(Post("/echo", std::string(100, 'x'))).Read(">"), EndsWith("x>"));
   }
   EXPECT_THAT(client.Send(Post("/echo", std::string(1001, 'x'))).Read(),
               StartsWith("HTTP/1.1 503"));
+}
+
+TEST_F(HttpServerTest, ConnectionsWithNoKeyMakeWayAndNeverTakeATenants) {
+  has_keys = true;
+  Start({.max_connections = 4, .max_keyless_connections = 2});
+  RawClient early(port);
+  EXPECT_THAT(early.Send(EchoAs("a", 1)).Read(">"), EndsWith("<x>"));
+  std::list<RawClient> keyless;
+  for (int i = 0; i < 9; ++i) keyless.emplace_back(port).Send(i % 2 == 0 ? "" : "GET /pi");
+  EXPECT_THAT(RawClient(port).Send(EchoAs("a", 1)).Read(">"), EndsWith("<x>"));
+  EXPECT_THAT(early.Send(EchoAs("a", 1)).Read(">"), EndsWith("<x>"));
+  EXPECT_EQ(keyless.front().Read(), "");
+  EXPECT_THAT(keyless.back().Send(kPing).Read("pong"), EndsWith("pong"));
+}
+
+TEST_F(HttpServerTest, OneTenantLeavesConnectionsForAnother) {
+  has_keys = true;
+  Start({.max_connections = 8});
+  std::list<RawClient> clients;
+  for (int i = 0; i < 6; ++i) {
+    EXPECT_THAT(clients.emplace_back(port).Send(EchoAs("a", 1)).Read(">"), EndsWith("<x>"));
+  }
+  EXPECT_THAT(RawClient(port).Send(EchoAs("a", 1)).Read(), StartsWith("HTTP/1.1 503"));
+  EXPECT_THAT(RawClient(port).Send(EchoAs("b", 1)).Read(">"), EndsWith("<x>"));
+}
+
+TEST_F(HttpServerTest, OneTenantLeavesBodyMemoryForAnotherAndForItsOwnSmallRequests) {
+  has_keys = true;
+  Start({.max_total_body_bytes = 1000, .small_body_bytes = 10});
+  RawClient unfinished(port);
+  const std::string request = EchoAs("a", 750);
+  unfinished.Send(request.substr(0, request.size() - 1));
+  EXPECT_THAT(RawClient(port).Send(kPing).Read("pong"), EndsWith("pong"));
+  EXPECT_THAT(RawClient(port).Send(EchoAs("a", 11)).Read(), StartsWith("HTTP/1.1 503"));
+  EXPECT_THAT(RawClient(port).Send(EchoAs("a", 10)).Read(">"), EndsWith("x>"));
+  EXPECT_THAT(RawClient(port).Send(EchoAs("b", 150)).Read(">"), EndsWith("x>"));
+  EXPECT_THAT(RawClient(port).Send(EchoAs("", 11)).Read(), StartsWith("HTTP/1.1 413"));
+}
+
+TEST_F(HttpServerTest, AnswersAllThatACallerWithNoKeySendsAhead) {
+  has_keys = true;
+  Start();
+  std::string requests;
+  for (int i = 0; i < 50; ++i) requests += kPing;
+  RawClient client(port);
+  EXPECT_THAT(client.Send(requests + Post("/echo", "last")).Read("<last>"), EndsWith("<last>"));
+}
+
+TEST_F(HttpServerTest, SkipsARequestWhoseClientLeftBeforeItsHandlerBegan) {
+  Start();
+  std::list<RawClient> blocked;
+  for (int i = 0; i < 8; ++i) blocked.emplace_back(port).Send(Post("/block", ""));
+  EXPECT_THAT(RawClient(port).Send(kPing).Read("pong"), EndsWith("pong"));
+  RawClient leaving(port);
+  leaving.Send(Post("/hold", "")).StopSending();
+  EXPECT_EQ(leaving.Read(), "");
+  unblocked = true;
+  unblocked.notify_all();
+  EXPECT_THAT(RawClient(port).Send(Post("/echo", "later")).Read(">"), EndsWith("<later>"));
+  EXPECT_EQ(held.get_future().wait_for(0s), std::future_status::timeout);
+}
+
+TEST_F(HttpServerTest, AnswersOtherTenantsAndSizesWhileOnesHandlersAreStuck) {
+  has_keys = true;
+  Start();
+  std::list<RawClient> blocked;
+  for (int i = 0; i < 16; ++i) {
+    blocked.emplace_back(port).Send("POST /block HTTP/1.1\r\nKey: a\r\n\r\n");
+  }
+  EXPECT_THAT(RawClient(port).Send(EchoAs("b", 1)).Read(">"), EndsWith("<x>"));
+  EXPECT_THAT(RawClient(port).Send(EchoAs("a", 5000)).Read(">"), EndsWith("x>"));
+  unblocked = true;
+  unblocked.notify_all();
 }
 
 TEST_F(HttpServerTest, AnswersQuickRoutesWhileEveryWorkerIsBusy) {

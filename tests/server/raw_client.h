@@ -31,6 +31,8 @@ class RawClient {
     return *this;
   }
 
+  void StopSending() { shutdown(fd_, SHUT_WR); }
+
   // With no marker, until the server closes the connection.
   std::string Read(std::string_view marker = {}) {
     std::string text;
