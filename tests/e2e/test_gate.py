@@ -177,6 +177,101 @@ def test_the_upstream_key_does_not_go_to_another_metrics_host(pair, started):
     assert set(upstream.scrapes) == {"Bearer up"}
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "LocalHost", "127.1"])
+def test_nothing_for_an_upstream_on_loopback_goes_to_a_proxy(started, monkeypatch, host):
+    upstream, proxy = started(Upstream()), started(Upstream())
+    for variable in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(variable, raising=False)
+    for variable in ("http_proxy", "all_proxy"):
+        monkeypatch.setenv(variable, proxy.url)
+    url = f"http://{host}:{upstream.server_port}"
+    gate = started(Gate(url))
+    gate.post(CHAT)
+    assert (len(upstream.calls), proxy.calls) == (1, [])
+    gate.wait_until(READABLE, 1)
+    assert run("bench", url, "--requests", 1, "--prefix-tokens", 8).returncode == 0
+    assert proxy.calls == []
+
+
+INLINE = "data:image/png;base64,AAAA"
+MEDIA = [
+    {"type": "image_url", "image_url": {"url": INLINE}},
+    {"type": "input_image", "image_url": INLINE},
+    {"audio_url": INLINE},
+    {"type": "video_url", "video_url": {"url": INLINE.upper()}},
+    {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}},
+]
+
+
+@pytest.mark.parametrize("path", [CHAT, "/tokenize"])
+def test_tenants_never_name_the_same_entry_of_the_media_cache(pair, tenants, path):
+    upstream, gate = pair(*tenants)
+
+    def uuid(name, part, **body):
+        gate.as_caller(f"key-{name}").post(path, messages=user([part]), **body)
+        (sent,) = json.loads(upstream.calls[-1].data)["messages"][0]["content"]
+        assert sent | {"uuid": None} == part | {"uuid": None}
+        return sent["uuid"]
+
+    named = [*MEDIA, {"image_embeds": "AAAA"}, {"audio_embeds": "AAAA"}, {"image_url": None}]
+    scoped = uuid("a", MEDIA[0] | {"uuid": "1"})
+    assert {uuid("a", part | {"uuid": "1"}) for part in named} == {scoped}
+    found = [
+        scoped,
+        uuid("a", MEDIA[0] | {"uuid": "2"}),
+        uuid("a", MEDIA[0] | {"uuid": "1"}, cache_salt="own"),
+        *(uuid("ab", MEDIA[0] | {"uuid": value}) for value in ("1", scoped, "", ["1"])),
+        *(uuid(name, MEDIA[0] | {"uuid": 7}) for name in ("a", "ab")),
+        *(uuid(name, part) for name in ("a", "ab") for part in MEDIA),
+    ]
+    assert len(set(found)) == len(found)
+    assert uuid("ab", MEDIA[-1]) == found[-1]
+
+
+def test_a_uuid_is_scoped_however_it_is_spelt_and_nothing_else_is_touched(pair):
+    upstream, gate = pair()
+    part = r'{"uu\u0069d":"mine","image_url":null,"uuid":"mine"}'
+    kept = r'{"type":"text", "text":"\"uuid\":1"}, "uuid", {"image_url":"https://a.example/b"}'
+    message = f'{{"uuid":1.50,"content":[{part}], "c\\u006fntent" : [ {kept},{part} ]}}'
+    members = f'"messages":[{message}, 7],"m\\u0065ssages":[{message}],"uuid":"top"'
+    assert gate.send(CHAT, f"{{{members}}}".encode()).result()[0] == 200
+    sent = re.sub("[0-9a-f]{64}", "X", upstream.calls[-1].data.decode())
+    scoped = members.replace(part, '{"image_url":null,"uuid":"X"}')
+    assert sent == f'{{{scoped},"cache_salt":"X"}}'
+
+
+def test_a_batch_that_would_take_others_places_is_refused(pair):
+    upstream, gate = pair("--max-num-seqs", 8)
+    for body in (
+        {"prompt": ["p"] * 256, "priority": 1},
+        {"prompt": [[1]] * 7, "service_tier": "flex"},
+        {"prompt": ["p"] * 3, "n": 3},
+        {"prompt_embeds": ["AAAA"] * 9},
+        {"n": 9},
+        {"n": 2, "best_of": 9},
+    ):
+        assert gate.refusal(COMPLETIONS, body)["code"] == "too_many_sequences"
+    assert gate.refusal(CHAT, {"n": "9"})["param"] == "n"
+    assert not upstream.calls
+    gate.post(COMPLETIONS, prompt=list(range(99)), n=8)
+    gate.post(COMPLETIONS, prompt=["p"] * 6, priority=1)
+
+
+def test_each_choice_of_each_prompt_takes_a_place(pair):
+    upstream, gate = pair("--max-num-seqs", 8, respond=Exchange.hang)
+    batch = gate.send(COMPLETIONS, {"prompt": ["p"] * 3, "n": 2, "priority": 1})
+    wait_for(lambda: upstream.calls)
+    assert gate.metrics()["requests_running/background"] == 6
+    wide = gate.send(CHAT, {"n": 3})
+    gate.wait_until("requests_waiting/interactive", 3)
+    single = gate.send(CHAT, {})
+    gate.wait_until("requests_running/interactive", 1)
+    batch.close()
+    gate.wait_until("requests_running/interactive", 4)
+    wide.close()
+    single.close()
+
+
 @pytest.mark.parametrize("path", ["/metrics/", "/v1/metrics"])
 def test_the_gauge_is_found_in_other_places_and_on_a_large_page(pair, path):
     upstream, gate = pair(metrics_path=path)

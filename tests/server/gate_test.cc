@@ -55,6 +55,14 @@ class GateQueueTest : public testing::Test {
     return id;
   }
 
+  RequestId AddBatch(int32_t priority, int32_t sequences, const std::string& tenant = "a") {
+    const RequestId id{++count};
+    queue.Add(
+        {.id = id, .priority = priority, .tenant = tenant, .arrived_at = now, .count = sequences},
+        100);
+    return id;
+  }
+
   void AddBacklog(int size) {
     while (size-- > 0) Add(1);
   }
@@ -141,6 +149,49 @@ TEST_F(GateQueueTest, AFullQueueDropsBackgroundWorkFirst) {
   EXPECT_THAT(queue.Decide(now).overflowed, IsEmpty());
   Add(0);
   EXPECT_THAT(queue.Decide(now).overflowed, ElementsAre(background));
+}
+
+TEST_F(GateQueueTest, ABatchTakesAPlaceForEachSequenceAndIsPassedUntilItAges) {
+  queue = GateQueue({}, 8);
+  const RequestId first = AddBatch(0, 5);
+  const RequestId second = AddBatch(0, 5);
+  const RequestId single = Add(0, "b");
+  EXPECT_THAT(Started(), ElementsAre(first, single));
+  EXPECT_EQ(queue.running().interactive, 6);
+  EXPECT_EQ(queue.waiting().interactive, 5);
+  now += 30s;
+  const RequestId late = Add(0, "a");
+  EXPECT_THAT(Started(), IsEmpty());
+  queue.Remove(first);
+  EXPECT_THAT(Started(), ElementsAre(second, late));
+}
+
+TEST_F(GateQueueTest, BackgroundBatchesLeavePlacesEvenWhenTheyHaveAged) {
+  queue = GateQueue({}, 8);
+  const RequestId first = AddBatch(1, 4);
+  AddBatch(1, 4);
+  EXPECT_THAT(StartedAt(0), ElementsAre(first));
+  now += 1min;
+  const RequestId interactive = Add(0, "b");
+  EXPECT_THAT(StartedAt(0), ElementsAre(interactive));
+}
+
+TEST_F(GateQueueTest, ABackgroundBatchWaitsForRoomForAllOfIt) {
+  Add(0);
+  EXPECT_THAT(Started(), SizeIs(1));
+  const RequestId batch = AddBatch(1, 20);
+  EXPECT_THAT(StartedAt(0.1), IsEmpty());
+  EXPECT_THAT(StartedAt(0.01), ElementsAre(batch));
+}
+
+TEST_F(GateQueueTest, AFullQueueRefusesTheTenantWithMostSequences) {
+  queue = GateQueue({.max_waiting_requests = 8}, 8);
+  AddBatch(0, 8);
+  EXPECT_THAT(Started(), SizeIs(1));
+  const RequestId batch = AddBatch(0, 7);
+  Add(0, "b");
+  Add(0, "b");
+  EXPECT_THAT(queue.Decide(now).overflowed, ElementsAre(batch));
 }
 
 TEST_F(GateQueueTest, WaitingBodiesAreBounded) {

@@ -1,5 +1,6 @@
 #include "server/gate/gate.h"
 
+#include <fmt/format.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -29,7 +30,8 @@ std::chrono::milliseconds Until(Instant deadline, Instant now) {
 Gate::Gate(const GateOptions& options, std::vector<HttpCall> gauge_places)
     : queue_(options.admission, options.max_num_seqs),
       poller_(client_, std::move(gauge_places), options.metrics_interval,
-              [this](const std::optional<GaugeReading>& reading) { queue_.Observe(reading); }) {}
+              [this](const std::optional<GaugeReading>& reading) { queue_.Observe(reading); }),
+      unqueued_bytes_(kMaxUnqueuedBytes, /*has_several_tenants=*/true) {}
 
 void Gate::Submit(GateRequest request) {
   Post([this, request = std::move(request)]() mutable { Accept(std::move(request)); });
@@ -74,20 +76,36 @@ void Gate::RunPosted() {
 
 void Gate::Accept(GateRequest request) {
   const RequestId id{++num_accepted_};
-  const int64_t body_bytes = std::ssize(request.call.body);
   request.responder.OnAbandoned([this, id] { Post([this, id] { Forget(id); }); });
-  Passage& passage =
-      passages_.emplace(id, Passage{std::move(request.call), request.responder}).first->second;
-  if (request.priority) {
-    const Instant now = Clock::now();
-    queue_.Add({id, *request.priority, std::move(request.tenant), now}, body_bytes);
-    return Decide(now);
-  }
-  passage.unqueued_bytes = body_bytes;
-  unqueued_bytes_ += body_bytes;
-  if (unqueued_bytes_ > kMaxUnqueuedBytes)
+  Passage arrived{std::move(request.call), request.responder, std::move(request.tenant)};
+  Passage& passage = passages_.emplace(id, std::move(arrived)).first->second;
+  if (request.priority) return Queue(id, *request.priority, request.sequences);
+  passage.unqueued_bytes = std::ssize(passage.call.body);
+  if (!unqueued_bytes_.Take(passage.tenant, passage.unqueued_bytes) && passage.unqueued_bytes > 0) {
     return Refuse(id, kFull, "queue_full", counters_.overflowed);
+  }
   Start(id);
+}
+
+void Gate::Queue(RequestId id, int32_t priority, int64_t sequences) {
+  const Passage& passage = passages_.at(id);
+  if (const int32_t most = queue_.MaxSequences(priority); sequences > most) {
+    passage.responder.Send(ErrorResponse(
+        400,
+        fmt::format("The request's prompts and choices make {} sequences, and at its priority the "
+                    "gate runs at most {} at once. Send it in smaller parts.",
+                    sequences, most),
+        {}, "too_many_sequences"));
+    return Forget(id);
+  }
+  const Instant now = Clock::now();
+  queue_.Add({.id = id,
+              .priority = priority,
+              .tenant = passage.tenant,
+              .arrived_at = now,
+              .count = static_cast<int32_t>(sequences)},
+             std::ssize(passage.call.body));
+  Decide(now);
 }
 
 void Gate::Decide(Instant now) {
@@ -163,7 +181,7 @@ void Gate::Forget(RequestId id) {
   if (!node) return;
   const Passage& passage = node.mapped();
   if (passage.upstream_id) client_.Cancel(*passage.upstream_id);
-  unqueued_bytes_ -= passage.unqueued_bytes;
+  unqueued_bytes_.Release(passage.tenant, passage.unqueued_bytes);
   queue_.Remove(id);
 }
 

@@ -18,6 +18,7 @@
 #include "server/gate/gate_queue.h"
 #include "server/gate/gauge_poller.h"
 #include "server/http.h"
+#include "server/tenant_shares.h"
 
 namespace kvkeep {
 
@@ -32,6 +33,7 @@ struct GateRequest {
   Responder responder;
   std::string tenant;
   std::optional<int32_t> priority;  // Empty for a request that does not queue.
+  int64_t sequences = 1;
 };
 
 struct GateStats {
@@ -59,6 +61,7 @@ class Gate {
   struct Passage {
     HttpCall call;  // Until it starts.
     Responder responder;
+    std::string tenant;
     std::optional<HttpCallId> upstream_id;
     int64_t unqueued_bytes = 0;
     size_t unflushed_bytes = 0;
@@ -69,6 +72,7 @@ class Gate {
   void RunPosted();
 
   void Accept(GateRequest request);
+  void Queue(RequestId id, int32_t priority, int64_t sequences);
   void Decide(Instant now);
   void Refuse(RequestId id, std::string_view message, std::string_view code, int64_t& count);
   void Start(RequestId id);
@@ -83,7 +87,7 @@ class Gate {
   GaugePoller poller_;
   std::unordered_map<RequestId, Passage> passages_;
   uint64_t num_accepted_ = 0;
-  int64_t unqueued_bytes_ = 0;
+  TenantShares unqueued_bytes_;
   GateStats counters_;
   bool upstream_is_failing_ = false;
 

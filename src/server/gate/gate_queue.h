@@ -1,5 +1,8 @@
 // Decides which requests go to the upstream, which wait, and which are refused. It deals in ids,
 // and takes the time as an argument. Not thread-safe.
+//
+// A ticket counts one sequence for each choice of each prompt. Each counts as a request of its own
+// would, but they start together.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +17,7 @@
 
 namespace kvkeep {
 
+// Of sequences.
 struct ClassCounts {
   int32_t interactive = 0;
   int32_t background = 0;
@@ -27,12 +31,15 @@ class GateQueue {
   static constexpr int64_t kMaxWaitingBytes = 256 << 20;
 
   struct Decisions {
-    std::vector<RequestId> started;  // Each holds a place until it is removed.
+    std::vector<RequestId> started;  // Each holds its places until it is removed.
     std::vector<RequestId> overflowed;
     std::vector<RequestId> timed_out;
   };
 
   GateQueue(const AdmissionOptions& options, int32_t max_running);
+
+  // The most that a request of this priority can ever start.
+  int32_t MaxSequences(int32_t priority) const;
 
   // The size of the body stands in for the request's cost, since the gate has no tokenizer.
   void Add(Ticket ticket, int64_t body_bytes);
@@ -54,11 +61,13 @@ class GateQueue {
   struct Entry {
     bool is_background = false;
     int64_t body_bytes = 0;
+    int32_t sequences = 1;
     bool is_running = false;
   };
 
   const Ticket* Aged(Instant now) const;
-  const Ticket* NextInTurn() const;
+  const Ticket* NextInTurn(Instant now) const;
+  bool HasPlaces(const Ticket& ticket, int32_t max_background) const;
   void Start(RequestId id);
 
   AdmissionOptions options_;

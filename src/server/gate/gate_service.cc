@@ -1,5 +1,6 @@
 #include "server/gate/gate_service.h"
 
+#include <algorithm>
 #include <functional>
 #include <utility>
 
@@ -19,17 +20,20 @@ Status Enqueue(const GateParts& parts, const Call& call) {
   parts.gate.Submit({.call = parts.upstream.Forward(call.request, std::move(rewritten->body)),
                      .responder = call.responder,
                      .tenant = call.tenant.name,
-                     .priority = rewritten->priority});
+                     .priority = std::max(rewritten->priority, call.tenant.min_priority),
+                     .sequences = rewritten->sequences});
   return {};
 }
 
 Status Pass(const GateParts& parts, const Call& call) {
-  const bool is_post = call.request.method == "POST";
-  if (is_post && call.request.body.empty()) {
-    return Fail(ErrorCode::kInvalidArgument, "The body is empty.");
+  Result<std::string> body = std::string();
+  if (call.request.method == "POST") {
+    body = ScopeMedia(call.request.body, call.tenant.name, parts.salt_key);
   }
-  parts.gate.Submit({.call = parts.upstream.Forward(call.request, is_post ? call.request.body : ""),
-                     .responder = call.responder});
+  if (!body) return Fail(body.error());
+  parts.gate.Submit({.call = parts.upstream.Forward(call.request, std::move(*body)),
+                     .responder = call.responder,
+                     .tenant = call.tenant.name});
   return {};
 }
 
@@ -44,8 +48,8 @@ HttpResponse Metrics(const GateStats& stats) {
              stats.usage),
       Family("kvkeep_gate_gauge_readable", "1 if the last try to read it worked.",
              stats.is_readable ? 1 : 0),
-      Family("kvkeep_gate_requests_running", "Requests in the upstream.", ByClass(stats.running)),
-      Family("kvkeep_gate_requests_waiting", "Requests in the gate's queue.",
+      Family("kvkeep_gate_requests_running", "Sequences in the upstream.", ByClass(stats.running)),
+      Family("kvkeep_gate_requests_waiting", "Sequences in the gate's queue.",
              ByClass(stats.waiting)),
       Family("kvkeep_gate_refusals_total", "Requests that the gate refused with 429.",
              {Series(stats.overflowed, {{"reason", "queue_full"}}),
@@ -62,9 +66,10 @@ HttpResponse Health(const GateStats& /*stats*/) {
 }
 
 // These need no key. They are answered by the gate's thread, which shows that it is alive.
-Route Reported(std::string path, Gate& gate, HttpResponse (*format)(const GateStats&)) {
+Route Reported(std::string path, Thread thread, Gate& gate,
+               HttpResponse (*format)(const GateStats&)) {
   return {
-      "GET", std::move(path), Thread::kIo,
+      "GET", std::move(path), thread,
       [&gate, format](const HttpRequest&, const Responder& responder) {
         gate.Report([responder, format](const GateStats& stats) { responder.Send(format(stats)); });
       }};
@@ -78,14 +83,12 @@ HttpService MakeGateService(const GateParts& parts) {
     return GuardedRoute(std::move(method), std::move(path), Thread::kWorker, parts.tenants,
                         Access::kTenant, std::bind_front(handler, parts));
   };
-  return {
-      .routes = {guarded("POST", "/v1/chat/completions", Enqueue),
-                 guarded("POST", "/v1/completions", Enqueue), guarded("POST", "/tokenize", Pass),
-                 guarded("GET", "/v1/models", Pass), Reported("/health", parts.gate, Health),
-                 Reported("/metrics", parts.gate, Metrics)},
-      .format_error = [](int status, std::string_view message) {
-        return ErrorResponse(status, message);
-      }};
+  return ServiceFor(
+      parts.tenants,
+      {guarded("POST", "/v1/chat/completions", Enqueue),
+       guarded("POST", "/v1/completions", Enqueue), guarded("POST", "/tokenize", Pass),
+       guarded("GET", "/v1/models", Pass), Reported("/health", Thread::kIo, parts.gate, Health),
+       Reported("/metrics", Thread::kIoPaced, parts.gate, Metrics)});
 }
 
 }  // namespace kvkeep

@@ -1,4 +1,4 @@
-// How many background requests may start on one reading of the upstream's gauge. The gauge shows a
+// How many background sequences may start on one reading of the upstream's gauge. The gauge shows a
 // request only some time after its start, so one low reading must not release a backlog. Not
 // thread-safe.
 #pragma once
@@ -20,8 +20,12 @@ class StartMeter {
   // `reading` is empty if the gauge could not be read. `num_running` counts both classes.
   void Observe(const std::optional<GaugeReading>& reading, int32_t num_running);
 
-  bool allows_start() const { return readable_ && started_ < allowed_; }
-  void NoteStart() { ++started_; }
+  // Several sequences may exceed the allowance together, or they would never start, but only if
+  // they are likely to fit below the watermark.
+  bool allows_start(int32_t sequences) const {
+    return readable_ && started_ < allowed_ && (sequences == 1 || started_ + sequences <= room_);
+  }
+  void NoteStart(int32_t sequences) { started_ += sequences; }
 
   bool is_readable() const { return readable_; }
   double last_usage() const { return last_usage_; }
@@ -32,6 +36,7 @@ class StartMeter {
   Watermark watermark_;
   bool readable_ = false;
   double last_usage_ = 0;
+  double room_ = 0;      // Below the watermark, in sequences of the running ones' mean size.
   int32_t allowed_ = 0;  // These two are since the last reading.
   int32_t started_ = 0;
 };

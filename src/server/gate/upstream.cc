@@ -39,6 +39,9 @@ Result<Upstream> Upstream::Create(UpstreamOptions options, bool gate_has_keys) {
   Result<std::string> root = ApiRoot(options.url, "--upstream-api-key");
   if (!root) return refuse("--upstream: " + root.error().message);
   options.url = std::move(*root);
+  if (!options.api_key.empty() && Trim(options.api_key).empty()) {
+    return refuse("--upstream-api-key must not be empty");
+  }
   options.api_key = std::string(Trim(options.api_key));
   if (!std::ranges::all_of(options.api_key, [](char c) { return c > ' ' && c <= '~'; })) {
     return refuse("--upstream-api-key must be ASCII characters with no spaces");
