@@ -4,7 +4,8 @@ find_package(spdlog REQUIRED)
 
 # HTTP, keys and errors, with no knowledge of models.
 kvkeep_library(http
-  SOURCES access.cc http.cc http_codec.cc http_connection.cc http_server.cc responses.cc tenants.cc
+  SOURCES access.cc http.cc http_codec.cc http_connection.cc http_server.cc origin_policy.cc
+          responses.cc tenants.cc worker_pool.cc
   PUBLIC kvkeep_json
   PRIVATE Boost::headers spdlog::spdlog Threads::Threads)
 

@@ -1,5 +1,6 @@
 #include "server/answer.h"
 
+#include <algorithm>
 #include <bit>
 #include <functional>
 #include <memory>
@@ -63,6 +64,7 @@ void Answer(const ServedModel& model, GenerationRequest request, const MakeReply
     return generation.Join(std::make_shared<ReplyWriter>(model, request, make_format, call, use),
                            call.responder);
   };
+  request.priority = std::max(request.priority, call.tenant.min_priority);
   if (!model.engine.options().admission.enable_priorities) request.priority = 0;
   ResponseCache* cache = model.response_cache;
   const std::string control = ToLower(call.request.Header("cache-control"));

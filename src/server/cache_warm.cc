@@ -109,6 +109,7 @@ void WarmNext(const std::shared_ptr<WarmingRun>& run) {
 
 Status Warm(const ServedModel& model, const Call& call, GenerationRequest request,
             std::function<HttpResponse(const Outcome&)> answer) {
+  request.priority = std::max(request.priority, call.tenant.min_priority);
   Result<Request> made = WarmRequest(model, call.tenant.name, std::move(request));
   if (!made) return Fail(made.error());
   made->received_at = call.request.received_at;
