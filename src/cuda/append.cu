@@ -31,10 +31,15 @@ __global__ void __launch_bounds__(kAppendThreads)
 
   if (const int row = thread / kRowThreads; row < rows) {
     const int64_t start = VectorStart(tensor, first_row + row, kv_head);
+    bool overflows = false;
 #pragma unroll 8
     for (int i = thread % kRowThreads; i < dim; i += kRowThreads) {
-      vectors[row * VectorStride(dim) + i] = kernels::Storable(LoadElement(tensor, start + i));
+      const float element = LoadElement(tensor, start + i);
+      overflows |= kernels::Overflows(element);
+      vectors[row * VectorStride(dim) + i] = kernels::Storable(element);
     }
+    // Every thread that writes a row's flag writes the same value.
+    if (overflows) arguments.overflowed[first_row + row] = 1;
   }
   __syncthreads();
 
@@ -42,7 +47,9 @@ __global__ void __launch_bounds__(kAppendThreads)
   if (thread < rows && kernels::IsQuantised(layer, side)) {
     const RowPlace place = arguments.rows[first_row + thread];
     float* vector = vectors + thread * VectorStride(dim);
-    kernels::ToStored(layer, side, kv_head, place.position, vector);
+    if (kernels::ToStored(layer, side, kv_head, place.position, vector)) {
+      arguments.overflowed[first_row + thread] = 1;
+    }
     const kernels::TilePart part = kernels::PartOf(layer, side, kv_head, place.position);
     if (part.type != KvType::kF16) {
       kernels::StoreCodes(vector, side, dim, place.position % kTileTokens, part,

@@ -23,6 +23,7 @@ struct AppendArguments {
   InputTensor values;  // Unused if `layer.value_in_key`.
   std::byte* const* pages = nullptr;
   const RowPlace* rows = nullptr;
+  uint8_t* overflowed = nullptr;  // [row] As for kernels::AppendKeys.
 };
 
 cudaError_t LaunchAppend(const AppendArguments& arguments, cudaStream_t stream);

@@ -10,7 +10,7 @@ Step::Step(Arena& arena, cudaMemPool_t pool, cudaStream_t stream,
 
 Step::~Step() {
   const Gpu::Scope scope(gpu_);
-  for (Buffer* buffer : {&pages_, &rows_, &sinks_, &scratch_}) Free(*buffer);
+  for (Buffer* buffer : {&pages_, &rows_, &overflowed_, &sinks_, &scratch_}) Free(*buffer);
   for (auto& [key, plan] : plans_) {
     for (Buffer* buffer : {&plan.decode, &plan.prefill, &plan.rows}) Free(*buffer);
   }
@@ -27,11 +27,14 @@ cudaError_t Step::Append(int32_t group, const kernels::PagedLayer& layer, const 
           rows.push_back({sequence.first_page + position / layer.block_tokens, position});
         }
       }
-      const cudaError_t result = Upload(rows_, std::as_bytes(std::span(rows)));
+      cudaError_t result = Upload(rows_, std::as_bytes(std::span(rows)));
+      if (result == cudaSuccess) result = Upload(overflowed_, std::vector<std::byte>(rows.size()));
       if (result != cudaSuccess) return result;
       has_rows_ = true;
     }
-    return LaunchAppend({layer, keys, values, PagesOf(group), rows_.As<RowPlace>()}, stream_);
+    return LaunchAppend(
+        {layer, keys, values, PagesOf(group), rows_.As<RowPlace>(), overflowed_.As<uint8_t>()},
+        stream_);
   });
 }
 
@@ -51,6 +54,15 @@ cudaError_t Step::Attend(int32_t group, const Attention& attention, std::span<co
     plan.tables.sinks = sinks.empty() ? nullptr : sinks_.As<float>();
     return LaunchAttention(attention, plan.tables, scratch_.data, stream_);
   });
+}
+
+cudaError_t Step::ReadOverflowed(std::vector<uint8_t>& rows) {
+  const Gpu::Scope scope(gpu_);
+  rows.resize(overflowed_.bytes);
+  gpu_.Check(
+      cudaMemcpyAsync(rows.data(), overflowed_.data, rows.size(), cudaMemcpyDeviceToHost, stream_));
+  gpu_.Check(cudaStreamSynchronize(stream_));
+  return Handled(gpu_.fault());
 }
 
 std::vector<std::byte*> Step::GatherPages(

@@ -1,5 +1,5 @@
 // One step's kernels on a user's stream, with the tables and scratch memory that they need. Not
-// thread-safe. Nothing here waits for the GPU.
+// thread-safe. Only ReadOverflowed waits for the GPU.
 #pragma once
 
 #include <cstddef>
@@ -33,6 +33,10 @@ class Step {
 
   // After this, the arena's swaps and other steps come behind all that this one has started.
   cudaError_t Finish() { return loan_.Settle(); }
+
+  // Waits for the stream, and gives the rows that overflowed so far, as kernels::AppendKeys does.
+  // Call it after an Append.
+  cudaError_t ReadOverflowed(std::vector<uint8_t>& rows);
 
  private:
   // Memory from the pool, whose use and release are in the stream's order.
@@ -71,6 +75,7 @@ class Step {
   Arena::Loan loan_;
   Buffer pages_;  // [layer group][group_pages_]
   Buffer rows_;
+  Buffer overflowed_;  // [row]
   bool has_rows_ = false;
   Buffer sinks_;
   Buffer scratch_;

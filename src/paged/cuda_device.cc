@@ -67,12 +67,19 @@ class CudaStep final : public DeviceStep {
             [&] { return StatusOf(step_->Attend(placement.group, attention, options.sinks)); });
   }
 
-  Status Finish() override { return StatusOf(step_->Finish()); }
+  Status Finish() override {
+    return StatusOf(step_->Finish()).and_then([&] {
+      return StatusOf(step_->ReadOverflowed(overflowed_));
+    });
+  }
+
+  std::span<const uint8_t> overflowed() const override { return overflowed_; }
 
  private:
   const Layout& layout_;
   const cuda::Device& device_;
   const std::unique_ptr<cuda::Step> step_;
+  std::vector<uint8_t> overflowed_;
 };
 
 class CudaDevice final : public PageDevice {

@@ -169,6 +169,33 @@ TEST_F(CudaCacheTest, AFaultIsAnErrorAndReachesNoTier) {
   EXPECT_EQ(again.outputs, cold);
 }
 
+TEST_F(CudaCacheTest, ASequenceThatOverflowsIsLeftOutAndTheOtherIsCommitted) {
+  constexpr int64_t kRow = 2 * kDim;
+  // The last is in range, but not once a quantised layer has rotated a vector that is full of it.
+  for (const auto& [type, element, count] : {std::tuple{KvType::kF16, NAN, 1},
+                                             {KvType::kF16, 7e4F, 1},
+                                             {KvType::kFp8, -INFINITY, 1},
+                                             {KvType::kInt4, NAN, 1},
+                                             {KvType::kInt8, 6e4F, kDim}}) {
+    const auto cache = Open(options_, {type, type});
+    const SequenceId sound = cache->Allocate(Count(20)).value().id;
+    const SequenceId broken = cache->Allocate(Count(20, 500)).value().id;
+    PagedStep step =
+        cache->BeginStep(std::vector<StepPart>{{sound}, {broken}}, stream_.get()).value();
+    std::vector<float> hidden = Embed(step);
+    const cuda::GpuTensor keys(hidden, ElementType::kFloat32, 2, kDim, stream_.get());
+    std::fill_n(&hidden[37 * kRow + kDim], count, element);
+    const cuda::GpuTensor values(hidden, ElementType::kFloat32, 2, kDim, stream_.get());
+    ASSERT_TRUE(step.Append(0, keys.input(), values.input()));
+    ASSERT_TRUE(step.Append(1, keys.input(), keys.input()));
+    const Status committed = step.Commit();
+    ASSERT_FALSE(committed);
+    EXPECT_THAT(committed.error().message, HasSubstr("part 1, the keys or values at position 17"));
+    EXPECT_EQ(cache->Allocate(Count(20)).value().cached_tokens, 16);
+    EXPECT_EQ(cache->Allocate(Count(20, 500)).value().cached_tokens, 0);
+  }
+}
+
 TEST_F(CudaCacheTest, RefusesTheHostsMemoryPassedOffAsTheGpus) {
   const auto cache = Open(options_);
   PagedStep step = Begin(*cache, cache->Allocate(Count(1)).value().id);
