@@ -54,7 +54,7 @@ class Arena final : public DeviceMemory {
   // Takes all of its memory at once. Null if there is too little, or the GPU has a fault.
   static std::unique_ptr<Arena> Create(Gpu& gpu, const std::vector<int64_t>& slot_bytes,
                                        int64_t budget_bytes);
-  ~Arena() override;
+  ~Arena() override;  // Needs a Gpu::Scope.
 
   Gpu& gpu() const { return gpu_; }
 

@@ -21,6 +21,13 @@ cudaError_t DescribeGpu(int index, GpuInfo& info) {
   return cudaSuccess;
 }
 
+Device::~Device() {
+  const Gpu::Scope scope(gpu_);
+  arena_.reset();  // The first to go, since it waits for the steps' kernels.
+  pool_.reset();
+  constants_.clear();
+}
+
 template <typename T>
 void Device::MoveToGpu(const T*& array, int64_t length, cudaStream_t stream) {
   if (array == nullptr) return;
@@ -36,6 +43,7 @@ void Device::MoveToGpu(const T*& array, int64_t length, cudaStream_t stream) {
 
 cudaError_t Device::Open(const std::vector<int64_t>& slot_bytes, int64_t budget_bytes,
                          std::span<const kernels::PagedLayer> layers, int32_t max_tokens) {
+  if (gpu_.fault() != cudaSuccess) return gpu_.fault();  // It has no context.
   const Gpu::Scope scope(gpu_);
   gpu_.Check(AllowAttentionSharedBytes(info_.max_shared_bytes));
   pool_ = gpu_.MakePool();

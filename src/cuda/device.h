@@ -28,6 +28,9 @@ cudaError_t DescribeGpu(int index, GpuInfo& info);
 class Device {
  public:
   explicit Device(const GpuInfo& info) : info_(info), gpu_(info.index) {}
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device();
 
   // The layers' constants are in the host's memory, and serve positions below `max_tokens`.
   cudaError_t Open(const std::vector<int64_t>& slot_bytes, int64_t budget_bytes,
@@ -54,7 +57,7 @@ class Device {
   std::map<const void*, DeviceBytes> constants_;
   std::vector<kernels::PagedLayer> layers_;
   MemoryPool pool_;
-  std::unique_ptr<Arena> arena_;  // The first to go, since it waits for the steps' kernels.
+  std::unique_ptr<Arena> arena_;
 };
 
 }  // namespace kvkeep::cuda

@@ -1,6 +1,7 @@
 // Owners of the CUDA runtime's resources, and the GPU that they belong to.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_runtime.h>
 
 #include <atomic>
@@ -34,7 +35,8 @@ inline cudaError_t Handled(cudaError_t result) {
 // calls that cannot fail, so its faults are kept here for the next call that can. Thread-safe.
 class Gpu {
  public:
-  // Makes the GPU the thread's current one, while it lives.
+  // Makes the GPU the thread's current one, while it lives. Every call of the runtime needs one,
+  // even to free something: on a thread with no context, it would make one on GPU 0.
   class Scope {
    public:
     explicit Scope(Gpu& gpu);
@@ -43,11 +45,11 @@ class Gpu {
     ~Scope();
 
    private:
-    int device_;
-    int previous_ = 0;
+    bool switched_ = false;
+    CUcontext previous_ = nullptr;  // Null where the thread had none.
   };
 
-  explicit Gpu(int device) : device_(device) {}
+  explicit Gpu(int device);
 
   int device() const { return device_; }
   cudaError_t fault() const { return fault_; }
@@ -67,6 +69,7 @@ class Gpu {
 
  private:
   const int device_;
+  CUcontext context_ = nullptr;  // The primary one, which the runtime and PyTorch use too.
   std::atomic<cudaError_t> fault_ = cudaSuccess;
 };
 

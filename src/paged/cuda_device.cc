@@ -24,8 +24,10 @@ Status StatusOf(cudaError_t result) {
 }
 
 // A kernel that reads the host's memory would end all use of the GPU by this process.
-Status CheckOnGpu(const char* name, const void* data, int index) {
+Status CheckOnGpu(const char* name, const void* data, cuda::Gpu& gpu) {
   if (data == nullptr) return {};
+  const cuda::Gpu::Scope scope(gpu);
+  const int index = gpu.device();
   cudaPointerAttributes attributes{};
   if (Status known = StatusOf(cuda::Handled(cudaPointerGetAttributes(&attributes, data))); !known) {
     return known;
@@ -43,8 +45,8 @@ class CudaStep final : public DeviceStep {
       : layout_(layout), device_(device), step_(device.BeginStep(SequencesByGroup(step), stream)) {}
 
   Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values) override {
-    return CheckOnGpu("keys", keys.data, keys.location.index)
-        .and_then([&] { return CheckOnGpu("values", values.data, keys.location.index); })
+    return CheckOnGpu("keys", keys.data, device_.arena().gpu())
+        .and_then([&] { return CheckOnGpu("values", values.data, device_.arena().gpu()); })
         .and_then([&] {
           return StatusOf(
               step_->Append(layout_.layers()[layer].group, device_.layer(layer), keys, values));
@@ -61,8 +63,8 @@ class CudaStep final : public DeviceStep {
                                     .max_alibi_bias = options.max_alibi_bias,
                                     .queries = queries,
                                     .outputs = outputs};
-    return CheckOnGpu("queries", queries.data, queries.location.index)
-        .and_then([&] { return CheckOnGpu("outputs", outputs.data, outputs.location.index); })
+    return CheckOnGpu("queries", queries.data, device_.arena().gpu())
+        .and_then([&] { return CheckOnGpu("outputs", outputs.data, device_.arena().gpu()); })
         .and_then(
             [&] { return StatusOf(step_->Attend(placement.group, attention, options.sinks)); });
   }

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <string>
+#include <thread>
 #include <vector>
 
 #include "cuda/check.h"
@@ -207,6 +208,38 @@ TEST_F(CudaCacheTest, RefusesTheHostsMemoryPassedOffAsTheGpus) {
   EXPECT_TRUE(step.Commit());
 }
 
+TEST_F(CudaCacheTest, MakesAContextOnlyOnTheGpuThatIsNamed) {
+  AddDisk();
+  options_.location.index = 1;
+  options_.kv_constants = ConstantsAround(0.2);
+  ASSERT_EQ(cudaSetDevice(1), cudaSuccess);
+  const std::vector<float> zeros(size_t{40} * 2 * kDim);
+  const cuda::GpuTensor inputs(zeros, ElementType::kFloat32, 2, kDim, nullptr);
+  const cuda::GpuTensor outputs(zeros, ElementType::kFloat32, 2, kDim, nullptr);
+  ASSERT_EQ(cudaSetDevice(0), cudaSuccess);
+
+  const auto use_cache = [&](int32_t cached_tokens) {
+    const auto cache = Open(options_, {KvType::kInt8, KvType::kInt8});
+    const Allocation allocation = cache->Allocate(Count(cached_tokens + 40)).value();
+    EXPECT_EQ(allocation.cached_tokens, cached_tokens);
+    PagedStep step = cache->BeginStep(std::vector<StepPart>{{allocation.id}}).value();
+    for (int32_t layer = 0; layer < 2; ++layer) {
+      EXPECT_TRUE(step.Append(layer, inputs.input(), inputs.input()));
+      EXPECT_TRUE(step.Attend(layer, inputs.input(), outputs.output()));
+    }
+    EXPECT_TRUE(step.Commit());
+  };
+  cuda::emulator::TakeUsedGpus();
+  std::thread(use_cache, 0).join();  // A new thread has no context, as the tiers' have none.
+  EXPECT_THAT(cuda::emulator::TakeUsedGpus(), testing::ElementsAre(1));
+
+  use_cache(32);
+  EXPECT_THAT(cuda::emulator::TakeUsedGpus(), testing::ElementsAre(1));
+  int callers_gpu = -1;
+  ASSERT_EQ(cudaGetDevice(&callers_gpu), cudaSuccess);
+  EXPECT_EQ(callers_gpu, 0);
+}
+
 TEST_F(CudaCacheTest, SaysWhyItCannotOpen) {
   for (const int32_t dim : {40, 592}) {
     const Layout layout =
@@ -218,8 +251,8 @@ TEST_F(CudaCacheTest, SaysWhyItCannotOpen) {
   EXPECT_THAT(Refusal(Layout::Create({wide}).value()).message, HasSubstr("shared memory"));
   options_.kv_cache_bytes = 2 * cuda::emulator::kDeviceBytes;
   EXPECT_THAT(Refusal(MakeLayout()).message, HasSubstr("on cuda:0: out of memory"));
-  options_.location.index = 1;
-  EXPECT_EQ(Refusal(MakeLayout()).message, "cannot use cuda:1: invalid device ordinal");
+  options_.location.index = 2;
+  EXPECT_EQ(Refusal(MakeLayout()).message, "cannot use cuda:2: invalid device ordinal");
 }
 
 }  // namespace

@@ -34,6 +34,7 @@ GpuTensor::GpuTensor(std::span<const float> values, ElementType type, int64_t he
   }
   memory_ = CopyToDevice(bytes, stream);
   view_.data = memory_.get();
+  Require(cudaGetDevice(&view_.location.index));
 }
 
 InputTensor GpuTensor::input() const {

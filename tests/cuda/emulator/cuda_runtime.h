@@ -3,12 +3,14 @@
 //
 // It is as unkind as the real one may be. A stream runs nothing until somebody waits for it, and
 // then only what the wait depends on. The host faults if it touches device memory, which starts as
-// NaN and ends at a guard page.
+// NaN and ends at a guard page. There are two GPUs, and a call on a thread that has no context
+// makes one on the first.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <set>
 
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): NVIDIA's names.
 #define CUDART_VERSION 0
@@ -51,6 +53,7 @@ enum cudaError_t {
   cudaErrorMemoryAllocation,
   cudaErrorInvalidDevice,
   cudaErrorLaunchFailure,
+  cudaErrorInsufficientDriver,
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum cudaMemoryType { cudaMemoryTypeUnregistered, cudaMemoryTypeHost, cudaMemoryTypeDevice };
@@ -60,6 +63,7 @@ enum cudaDeviceAttr {
   cudaDevAttrMaxSharedMemoryPerBlockOptin,
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+enum { cudaEnableDefault };
 enum { cudaStreamNonBlocking = 1, cudaEventDisableTiming };
 enum { cudaMemAllocationTypePinned, cudaMemLocationTypeDevice, cudaMemPoolAttrReleaseThreshold };
 
@@ -88,6 +92,7 @@ struct cudaLaunchConfig_t {
 
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaGetLastError();
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, int flags, void* status);
 cudaError_t cudaGetDeviceCount(int* count);
 cudaError_t cudaGetDevice(int* device);
 cudaError_t cudaSetDevice(int device);
@@ -128,6 +133,9 @@ cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel,
 
 // While true, every call that waits or gives a stream work fails, as after a kernel's fault.
 void SetBroken(bool broken);
+
+// The GPUs on which a call has needed a context, since this was last called.
+std::set<int> TakeUsedGpus();
 
 }  // namespace kvkeep::cuda::emulator
 

@@ -1,15 +1,18 @@
 // Memory, streams and events. One mutex covers them all, and kernels run under it.
+#include <cuda.h>
 #include <cuda_runtime.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <span>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -38,6 +41,10 @@ struct EmulatedEvent {
 
 struct EmulatedPool {};
 
+struct EmulatedContext {
+  int device;
+};
+
 namespace {
 
 constexpr size_t kAlignmentBytes = 256;
@@ -47,6 +54,7 @@ struct Allocation {
   std::span<std::byte> pages;  // A guard page follows.
   size_t bytes;
   bool pinned;
+  int device;
 };
 
 std::mutex mutex;
@@ -54,6 +62,19 @@ bool broken = false;
 std::deque<EmulatedStream> streams(1);  // The first is the default. None is ever removed.
 std::map<const std::byte*, Allocation> allocations;
 std::map<const void*, size_t> allowed_shared_bytes;
+std::array<EmulatedContext, 2> contexts = {{{0}, {1}}};
+std::set<int> used_gpus;
+thread_local EmulatedContext* current_context = nullptr;
+
+bool HasGpu(int device) { return device >= 0 && device < std::ssize(contexts); }
+
+// Begins a call of the runtime.
+std::unique_lock<std::mutex> EnterContext() {
+  std::unique_lock lock(mutex);
+  if (current_context == nullptr) current_context = contexts.data();
+  used_gpus.insert(current_context->device);
+  return lock;
+}
 
 EmulatedStream& StreamOf(cudaStream_t stream) { return stream != nullptr ? *stream : streams[0]; }
 
@@ -92,7 +113,7 @@ cudaError_t Await(const EmulatedEvent& event) {
 EmulatedEvent EndOf(cudaStream_t stream) { return {&StreamOf(stream), StreamOf(stream).given()}; }
 
 cudaError_t Allocate(void** data, size_t bytes, bool pinned) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   if (bytes > kvkeep::cuda::emulator::kDeviceBytes) return cudaErrorMemoryAllocation;
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   const size_t mapped = (bytes + page - 1) / page * page;
@@ -102,7 +123,7 @@ cudaError_t Allocate(void** data, size_t bytes, bool pinned) {
   std::fill_n(start, mapped, std::byte{0xff});
   mprotect(pinned ? start + mapped : start, pinned ? page : mapped + page, PROT_NONE);
   std::byte* first = start + (mapped - bytes) / kAlignmentBytes * kAlignmentBytes;
-  allocations[first] = {{start, mapped}, bytes, pinned};
+  allocations[first] = {{start, mapped}, bytes, pinned, current_context->device};
   *data = first;
   return cudaSuccess;
 }
@@ -120,7 +141,7 @@ void Unmap(void* data) {
 namespace kvkeep::cuda::emulator {
 
 cudaError_t AllowSharedBytes(const void* kernel, int bytes) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   if (bytes > kMaxSharedBytes) return cudaErrorInvalidValue;
   allowed_shared_bytes[kernel] = bytes;
   return cudaSuccess;
@@ -128,7 +149,7 @@ cudaError_t AllowSharedBytes(const void* kernel, int bytes) {
 
 cudaError_t Launch(const cudaLaunchConfig_t& config, const void* kernel,
                    std::function<void()> thread) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   const size_t allowed = allowed_shared_bytes.emplace(kernel, kDefaultSharedBytes).first->second;
   if (config.dynamicSmemBytes > allowed || config.gridDim.x == 0 || config.gridDim.y == 0 ||
       config.gridDim.y > 65535) {
@@ -142,32 +163,78 @@ void SetBroken(bool is_broken) {
   broken = is_broken;
 }
 
+std::set<int> TakeUsedGpus() {
+  const std::scoped_lock lock(mutex);
+  return std::exchange(used_gpus, {});
+}
+
 }  // namespace kvkeep::cuda::emulator
 
 const char* cudaGetErrorString(cudaError_t error) {
-  constexpr const char* kMessages[] = {"no error", "invalid argument", "out of memory",
-                                       "invalid device ordinal", "unspecified launch failure"};
+  constexpr const char* kMessages[] = {"no error",
+                                       "invalid argument",
+                                       "out of memory",
+                                       "invalid device ordinal",
+                                       "unspecified launch failure",
+                                       "insufficient driver"};
   return kMessages[error];
 }
 
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+  *device = ordinal;
+  return HasGpu(ordinal) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  const std::scoped_lock lock(mutex);
+  *context = &contexts.at(device);
+  used_gpus.insert(device);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+  *context = current_context;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+  current_context = context;
+  return CUDA_SUCCESS;
+}
+
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, int /*flags*/,
+                                    void* /*status*/) {
+  const std::map<std::string_view, void*> functions = {
+      {"cuDeviceGet", reinterpret_cast<void*>(cuDeviceGet)},
+      {"cuDevicePrimaryCtxRetain", reinterpret_cast<void*>(cuDevicePrimaryCtxRetain)},
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(cuCtxGetCurrent)},
+      {"cuCtxSetCurrent", reinterpret_cast<void*>(cuCtxSetCurrent)}};
+  *function = functions.at(name);
+  return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 1;
+  *count = contexts.size();
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDevice(int* device) {
-  *device = 0;
+  *device = current_context != nullptr ? current_context->device : 0;
   return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
+cudaError_t cudaSetDevice(int device) {
+  if (!HasGpu(device)) return cudaErrorInvalidDevice;
+  cuDevicePrimaryCtxRetain(&current_context, device);
+  return cudaSuccess;
+}
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
   constexpr int kValues[] = {8, 0, kvkeep::cuda::emulator::kMaxSharedBytes};
   *value = kValues[attribute];
-  return cudaSetDevice(device);
+  return HasGpu(device) ? cudaSuccess : cudaErrorInvalidDevice;
 }
 
 cudaError_t cudaMalloc(void** data, size_t bytes) { return Allocate(data, bytes, false); }
@@ -176,7 +243,7 @@ cudaError_t cudaMallocHost(void** data, size_t bytes) { return Allocate(data, by
 
 // The real one usually waits for the device, but does not promise to.
 cudaError_t cudaFree(void* data) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   Unmap(data);
   return cudaSuccess;
 }
@@ -184,11 +251,13 @@ cudaError_t cudaFree(void* data) {
 cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
 
 cudaError_t cudaMemPoolCreate(cudaMemPool_t* pool, const cudaMemPoolProps* /*properties*/) {
+  const std::unique_lock lock = EnterContext();
   *pool = new EmulatedPool;
   return cudaSuccess;
 }
 
 cudaError_t cudaMemPoolDestroy(cudaMemPool_t pool) {
+  const std::unique_lock lock = EnterContext();
   delete pool;
   return cudaSuccess;
 }
@@ -203,23 +272,24 @@ cudaError_t cudaMallocFromPoolAsync(void** data, size_t bytes, cudaMemPool_t /*p
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   return Give(stream, [data] { Unmap(data); });
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   const Allocation* allocation = Find(pointer, 1);
   *attributes = {};
   if (allocation != nullptr) {
     attributes->type = allocation->pinned ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    attributes->device = allocation->device;
     attributes->devicePointer = const_cast<void*>(pointer);
   }
   return cudaSuccess;
 }
 
 cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t stream) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   KVKEEP_CHECK(IsOnDevice(data, bytes));
   return Give(stream, [=] { std::memset(data, value, bytes); });
 }
@@ -227,7 +297,7 @@ cudaError_t cudaMemsetAsync(void* data, int value, size_t bytes, cudaStream_t st
 // Memory that is not pinned is read before the call returns, or written before it does.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   const bool upload = kind == cudaMemcpyHostToDevice;
   KVKEEP_CHECK(IsOnDevice(to, bytes) == upload && IsOnDevice(from, bytes) != upload);
   const bool pinned = Find(upload ? from : to, bytes) != nullptr;
@@ -242,41 +312,46 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
 }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   KVKEEP_CHECK(flags == cudaStreamNonBlocking);
   *stream = &streams.emplace_back();
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamDestroy(cudaStream_t /*stream*/) { return cudaSuccess; }
+cudaError_t cudaStreamDestroy(cudaStream_t /*stream*/) {
+  const std::unique_lock lock = EnterContext();
+  return cudaSuccess;
+}
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   return Await(EndOf(stream));
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   return Give(stream, [recorded = *event] { recorded.Await(); });
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  const std::unique_lock lock = EnterContext();
   *event = new EmulatedEvent;
   return cudaSuccess;
 }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  const std::unique_lock lock = EnterContext();
   delete event;
   return cudaSuccess;
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   *event = EndOf(stream);
   return broken ? cudaErrorLaunchFailure : cudaSuccess;
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  const std::scoped_lock lock(mutex);
+  const std::unique_lock lock = EnterContext();
   return Await(*event);
 }
