@@ -205,9 +205,6 @@ def test_what_could_put_wrong_blocks_in_the_cache_is_refused():
     model.eval().set_attn_implementation("sdpa")
     with pytest.raises(errors.InvalidArgumentError, match="attention has changed"):
         cache.generate(PROMPT, max_new_tokens=1)
-    model.load_state_dict(other.state_dict())
-    with pytest.raises(errors.InvalidArgumentError, match="weights have changed"):
-        cache.generate(PROMPT, max_new_tokens=1)
     assert cache.pool.stats().computed_tokens == 0
 
 

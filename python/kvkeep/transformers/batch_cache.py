@@ -5,7 +5,7 @@ hands it the inputs, and replaces them with the columns that some row has yet to
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, NoReturn, Self
@@ -16,6 +16,8 @@ from transformers import Cache, PreTrainedModel
 from kvkeep.cache import PagedCache, Sequence
 from kvkeep.errors import InvalidArgumentError, UnsupportedError
 from kvkeep.transformers.attention import ATTENDER, PagedAttender
+from kvkeep.transformers.identity import ModelWatch, salt_for
+from kvkeep.transformers.snapshot import Snapshot
 
 # Any other tensor would change keys and values without changing the names of their blocks.
 _KNOWN_TENSORS = {"input_ids", "attention_mask", "position_ids", "labels"}
@@ -25,12 +27,15 @@ class BatchCache(Cache):
     """Made by `ModelCache.batch`. For one thread at a time."""
 
     def __init__(
-        self, pool: PagedCache, check_model: Callable[[PreTrainedModel], None], **scope: str
+        self, pool: PagedCache, watch: ModelWatch, tenant: str = "", cache_salt: str = ""
     ) -> None:
         super().__init__(layers=[])
         self._pool = pool
-        self._check_model = check_model
-        self._scope = scope
+        self._watch = watch
+        self._tenant, self._cache_salt = tenant, cache_salt
+        # The model as it was when the sequences' KV was made.
+        self._snapshot: Snapshot | None = None
+        self._variant = ""
         self._sequences: list[Sequence] = []  # Empty until a pass needs them.
         self._pass: _Pass | None = None
         self.cached_tokens: list[int] = []  # For each row, those of its prompt that were reused.
@@ -96,8 +101,8 @@ class BatchCache(Cache):
         positions = real.cumsum(1) - 1
         width = inputs["input_ids"].shape[1]
         _check_positions(inputs.get("position_ids"), positions[:, -width:], real[:, -width:])
-        if width > 1 or not self._sequences:
-            self._check_model(model)
+        snapshot = self._follow(model, width)
+        fills = self._may_fill_block(width)
 
         wanted, device = _wanted_columns(inputs, width), model.device
         try:
@@ -105,7 +110,7 @@ class BatchCache(Cache):
                 for row, sequence in enumerate(self._sequences):
                     sequence.extend(tokens[row, -width:][real[row, -width:]].tolist())
             else:
-                self._allocate(tokens, real, wanted)
+                self._allocate(tokens, real, wanted, by_row=snapshot.has_hooks)
             computed = torch.tensor([sequence.computed_tokens for sequence in self._sequences])
             active = real & (positions >= computed[:, None])
             first = min(int(active.any(0).int().argmax()), tokens.shape[1] - wanted)
@@ -116,7 +121,7 @@ class BatchCache(Cache):
             self.release()
             raise
         places = None if active.all() else active.flatten().nonzero().flatten().to(device)
-        self._pass = _Pass(self, PagedAttender(step, places), first, width, tokens, real)
+        self._pass = _Pass(self, PagedAttender(step, places), first, width, fills, tokens, real)
         inputs = inputs | {
             "input_ids": tokens[:, first:].to(device),
             "position_ids": positions[:, first:].clamp(min=0).to(device),
@@ -130,10 +135,33 @@ class BatchCache(Cache):
             inputs["logits_to_keep"] = min(inputs.get("logits_to_keep") or width, width)
         return inputs
 
-    def _end(self, outputs: Any) -> Any:
-        assert self._pass is not None
+    def _follow(self, model: PreTrainedModel, width: int) -> Snapshot:
+        """Lets go of KV that the model as it now is would not make, so that the pass recomputes it.
+
+        Reading every weight for each token would halve the speed of decoding. It is enough to do so
+        before a block fills, since others can reuse only full ones.
+        """
+        now = self._watch.snapshot(model)
+        if self._may_fill_block(width) or not (self._snapshot and now.looks_like(self._snapshot)):
+            variant = self._watch.variant(now)
+            if variant != self._variant:
+                self.release()
+            self._variant = variant
+        self._snapshot = now
+        return now
+
+    def _may_fill_block(self, width: int) -> bool:
+        if width > 1 or not self._sequences:
+            return True
+        return bool(((self._real.sum(1) + 1) % self._pool.layout.block_size == 0).any())
+
+    def _end(self, model: PreTrainedModel, outputs: Any) -> Any:
+        assert self._pass is not None and self._snapshot is not None
         done = self._pass
-        done.attender.step.commit()
+        if done.may_fill_block and not Snapshot(model).looks_like(self._snapshot):
+            self.release()  # The model changed during the pass, whose KV is then no variant's.
+        else:
+            done.attender.step.commit()
         self._tokens, self._real, self._pass = done.tokens, done.real, None
         if isinstance(outputs, tuple):
             return tuple(self if output is done else output for output in outputs)
@@ -168,13 +196,18 @@ class BatchCache(Cache):
             real = mask.cpu().bool()
         return tokens, real
 
-    def _allocate(self, tokens: torch.Tensor, real: torch.Tensor, wanted: int) -> None:
-        """The pool never reuses the last token that it is given: here, the first wanted one."""
-        for row, mask in zip(tokens, real, strict=True):
+    def _allocate(
+        self, tokens: torch.Tensor, real: torch.Tensor, wanted: int, *, by_row: bool
+    ) -> None:
+        """The pool never reuses the last token that it is given: here, the first wanted one.
+        `by_row` keeps rows apart, for a hook that may treat each differently."""
+        for index, (row, mask) in enumerate(zip(tokens, real, strict=True)):
+            salt = salt_for(self._variant + (f"/{index}" if by_row else ""), self._cache_salt)
             prompt = row[mask].tolist()
             known = max(int(mask[: len(mask) - wanted + 1].sum()), 1)
-            self._sequences.append(self._pool.allocate(prompt[:known], **self._scope))
-            self._sequences[-1].extend(prompt[known:])
+            sequence = self._pool.allocate(prompt[:known], tenant=self._tenant, cache_salt=salt)
+            self._sequences.append(sequence)
+            sequence.extend(prompt[known:])
         if self._tokens.shape[1] == 0:
             self.cached_tokens = [sequence.cached_tokens for sequence in self._sequences]
 
@@ -187,6 +220,7 @@ class _Pass(Cache):
     attender: PagedAttender
     first_column: int  # Of those that the model is given.
     width: int  # Of the caller's input_ids.
+    may_fill_block: bool
     tokens: torch.Tensor  # The batch's, once the pass has succeeded.
     real: torch.Tensor
 
@@ -237,6 +271,6 @@ def _before_forward(
     return (), inputs[keyword]._begin(model, inputs)
 
 
-def _after_forward(_: PreTrainedModel, __: object, inputs: dict[str, Any], outputs: Any) -> Any:
+def _after_forward(model: PreTrainedModel, _: object, inputs: dict[str, Any], outputs: Any) -> Any:
     keyword = _keyword_of(inputs, _Pass)
-    return inputs[keyword].batch._end(outputs) if keyword else None
+    return inputs[keyword].batch._end(model, outputs) if keyword else None

@@ -1,4 +1,4 @@
-"""What tells one model's keys and values from another's."""
+"""What tells one model's keys and values from another's, and from its own after it has changed."""
 
 import hashlib
 import json
@@ -7,6 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import transformers
 from transformers import PreTrainedModel
+
+from kvkeep.errors import InvalidArgumentError, UnsupportedError
+from kvkeep.transformers.attention import is_switched
+from kvkeep.transformers.snapshot import Snapshot
+from kvkeep.transformers.survey import Survey
+
+_VARIANT_SALT = "kvkeep-variant:"
 
 
 def model_digest(model: PreTrainedModel) -> str:
@@ -23,18 +30,45 @@ def model_digest(model: PreTrainedModel) -> str:
     return hashlib.sha256(json.dumps(description, default=str).encode()).hexdigest()
 
 
-def weights_state(model: PreTrainedModel) -> list[tuple[int, int]]:
-    """Quick to take. It changes when a weight is replaced, or written other than through `data`."""
-    return [
-        (weight.data_ptr(), 0 if weight.is_inference() else weight._version)
-        for weight in model.parameters()
-    ]
+class ModelWatch:
+    """A pool's identity is fixed when it is made. Each state of the model that it does not describe
+    is a variant, whose name goes into the salt of its blocks. Safe from any thread."""
+
+    def __init__(self, model: PreTrainedModel, survey: Survey) -> None:
+        self._model, self._survey = model, survey
+        first = Snapshot(model)
+        self.keys_depend_on_length = first.keys_depend_on_length
+        self._spans = survey.spans()
+        self._described = first.digest() if first.is_stock else None
+
+    def snapshot(self, model: PreTrainedModel) -> Snapshot:
+        """Raises an error if the pool cannot serve the model as it now is."""
+        if model is not self._model:
+            raise InvalidArgumentError("this cache serves only the model that it was made for")
+        now = Snapshot(model)
+        if (
+            not is_switched(model)
+            or self._survey.spans() != self._spans
+            or now.keys_depend_on_length != self.keys_depend_on_length
+        ):
+            raise InvalidArgumentError("the model's attention has changed: make a new ModelCache")
+        if model.training or now.has_dropout:  # It would be stored, and served to later calls.
+            raise UnsupportedError("the model is in training mode: call model.eval()")
+        return now
+
+    def variant(self, snapshot: Snapshot) -> str:
+        """Reads every weight. Empty for the model that the pool's identity describes."""
+        digest = snapshot.digest()
+        return "" if digest == self._described else digest
 
 
-def keys_depend_on_length(model: PreTrainedModel) -> bool:
-    """Some kinds of RoPE pick their frequencies by the longest row of each pass."""
-    kinds = (str(getattr(module, "rope_type", "")) for module in model.modules())
-    return any("dynamic" in kind or "longrope" in kind for kind in kinds)
+def salt_for(variant: str, cache_salt: str) -> str:
+    """No two pairs give the same."""
+    if not isinstance(cache_salt, str):
+        raise InvalidArgumentError(f"cache_salt must be a str, not {type(cache_salt).__name__}")
+    if variant or cache_salt.startswith(_VARIANT_SALT):
+        return f"{_VARIANT_SALT}{variant}:{cache_salt}"
+    return cache_salt
 
 
 def _tensor_digest(tensor: torch.Tensor) -> str:

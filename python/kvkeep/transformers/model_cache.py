@@ -11,9 +11,9 @@ from kvkeep.cache import PagedCache
 from kvkeep.calibration import CALIBRATION_TEXT
 from kvkeep.errors import InvalidArgumentError, UnsupportedError
 from kvkeep.layout import Layout
-from kvkeep.transformers.attention import is_switched, switch_attention
+from kvkeep.transformers.attention import switch_attention
 from kvkeep.transformers.batch_cache import BatchCache, add_hooks
-from kvkeep.transformers.identity import keys_depend_on_length, model_digest, weights_state
+from kvkeep.transformers.identity import ModelWatch, model_digest
 from kvkeep.transformers.survey import Survey, check_architecture
 
 _PROBE_TOKENS = [11, 5, 7, 3, 13, 9, 4, 12]
@@ -26,7 +26,9 @@ class ModelCache:
 
     A quantised `kv_cache_dtype` needs the `tokenizer`, to calibrate with. `model_identity` is by
     default a digest of the weights. Other `options`, such as `tiers`, are those of `PagedCache`.
-    Calls of the model that are not given one of its caches give the same results as before.
+    Calls of the model that are not given one of its caches give the same results as before. The
+    model may be a `PeftModel`, and its weights and adapters may change: KV is reused only while
+    they are as they were when it was made.
     """
 
     def __init__(
@@ -40,21 +42,23 @@ class ModelCache:
         model_identity: str | None = None,
         **options: Any,
     ) -> None:
+        self._generator = model
+        model = _without_peft_wrapper(model)
         check_architecture(model)
         switch_attention(model)
         add_hooks(model)
         self._model = model
-        self._weights = weights_state(model)
         parameters = inspect.signature(model.forward).parameters
         self._keyword = "cache" if "cache" in parameters else "past_key_values"
 
         with torch.no_grad():
             survey = Survey(model, _PROBE_TOKENS)
+            self._watch = ModelWatch(model, survey)
             layout, exact = (survey.layout(name, block_size) for name in (kv_cache_dtype, "f16"))
             self._check_agreement(exact)
             if layout.bytes_per_token < exact.bytes_per_token and "kv_constants" not in options:
                 options["kv_constants"] = self._calibrate(layout, tokenizer)
-        if keys_depend_on_length(model):
+        if self._watch.keys_depend_on_length:
             logging.getLogger("kvkeep").warning("This model's RoPE rules out reuse of prefixes")
             options["enable_prefix_caching"] = False
         options.setdefault("threads", torch.get_num_threads())
@@ -68,15 +72,16 @@ class ModelCache:
 
     def batch(self, *, tenant: str = "", cache_salt: str = "") -> BatchCache:
         """An empty cache to pass to `generate` or `forward`. It finds its own cached prefixes."""
-        return BatchCache(self.pool, self._check_model, tenant=tenant, cache_salt=cache_salt)
+        return BatchCache(self.pool, self._watch, tenant=tenant, cache_salt=cache_salt)
 
     def generate(self, *args: Any, tenant: str = "", cache_salt: str = "", **kwargs: Any) -> Any:
         """The model's `generate` on a new batch, which is released at the end."""
+        _without_peft_wrapper(self._generator)  # Another adapter may be the active one by now.
         batch = self.batch(tenant=tenant, cache_salt=cache_salt)
         # Checkpoints often keep `use_cache=False` from training, or name a cache of their own.
         kwargs = {"use_cache": True, "cache_implementation": None} | kwargs
         try:
-            return self._model.generate(*args, **kwargs, **{self._keyword: batch})
+            return self._generator.generate(*args, **kwargs, **{self._keyword: batch})
         finally:
             batch.release()
 
@@ -89,16 +94,6 @@ class ModelCache:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_model(self, model: PreTrainedModel) -> None:
-        if model is not self._model:
-            raise InvalidArgumentError("this cache serves only the model that it was made for")
-        if weights_state(model) != self._weights:
-            raise InvalidArgumentError("the model's weights have changed: make a new ModelCache")
-        if not is_switched(model):
-            raise InvalidArgumentError("the model's attention has changed: make a new ModelCache")
-        if model.training:  # Any dropout would be stored, and served to later calls.
-            raise UnsupportedError("the model is in training mode: call model.eval()")
-
     def _check_agreement(self, layout: Layout) -> None:
         """Refuses a model that does more in attention than its calls show, such as a bias."""
         model = self._model
@@ -108,7 +103,7 @@ class ModelCache:
         with PagedCache(
             layout, model_identity="probe", kv_cache_bytes=size, device=str(model.device)
         ) as pool:
-            inputs = {self._keyword: BatchCache(pool, self._check_model), "use_cache": True}
+            inputs = {self._keyword: BatchCache(pool, self._watch), "use_cache": True}
             halves = [model(half, **inputs).logits for half in tokens.tensor_split(2, dim=1)]
         errors = (torch.cat(halves, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
         if not (error := float(errors.median())) <= _MAX_PROBE_ERROR:
@@ -122,3 +117,12 @@ class ModelCache:
             raise InvalidArgumentError("a quantised kv_cache_dtype needs the model's tokenizer")
         limit = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
         return Survey(self._model, tokenizer.encode(CALIBRATION_TEXT)[:limit]).constants(layout)
+
+
+def _without_peft_wrapper(model: Any) -> PreTrainedModel:
+    """PEFT puts its adapters into the model that it wraps, so that is the one to watch."""
+    if not hasattr(model, "active_peft_config"):
+        return model
+    if model.active_peft_config.is_prompt_learning:
+        raise UnsupportedError("kvkeep cannot serve an adapter that adds virtual tokens")
+    return model.get_base_model()

@@ -52,17 +52,21 @@ class Survey:
         last = inputs.new_tensor([len(tokens) - 1])
         model(inputs, use_cache=False, logits_to_keep=last, **{ATTENDER: self._record})
 
-    def layout(self, kv_cache_dtype: str, block_size: int) -> Layout:
+    def spans(self) -> list[dict[str, Any]]:
+        """What each layer sees, by the config as it now is."""
         config = self._model.config.get_text_config()
+        return [_span(config, sample.layer_index) for sample in self._samples]
+
+    def layout(self, kv_cache_dtype: str, block_size: int) -> Layout:
         layers = [
             Layer(
                 kv_heads=sample.keys.shape[1],
                 key_dim=sample.keys.shape[2],
                 value_dim=sample.values.shape[2],
                 kv_cache_dtype=kv_cache_dtype,
-                **_span(config, sample.layer_index),
+                **span,
             )
-            for sample in self._samples
+            for sample, span in zip(self._samples, self.spans(), strict=True)
         ]
         return Layout(layers, block_size)
 
