@@ -10,5 +10,6 @@ void BindLayout(nanobind::module_& module);
 void BindPlan(nanobind::module_& module);
 void BindCalibration(nanobind::module_& module);
 void BindCache(nanobind::module_& module);
+void BindChecksum(nanobind::module_& module);
 
 }  // namespace kvkeep::python

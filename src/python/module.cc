@@ -9,4 +9,5 @@ NB_MODULE(_native, module) {
   kvkeep::python::BindPlan(module);
   kvkeep::python::BindCalibration(module);
   kvkeep::python::BindCache(module);
+  kvkeep::python::BindChecksum(module);
 }
