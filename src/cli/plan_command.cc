@@ -9,6 +9,8 @@
 #include "cli/find_spec.h"
 #include "cli/output.h"
 #include "cli/sizing_flags.h"
+#include "plan/checkpoint.h"
+#include "plan/config.h"
 #include "plan/plan.h"
 #include "plan/plan_report.h"
 
@@ -26,9 +28,20 @@ struct PlanFlags {
   std::string html;
 };
 
-Status RunPlan(const PlanFlags& flags) {
+Status CheckHtmlSparesModel(const PlanFlags& flags) {
   const std::filesystem::path source = flags.model;
-  Status writable = CheckHtmlFile(flags.html, {source, source / "config.json"}, "the model");
+  Status status = CheckHtmlFile(flags.html, {source, source / "config.json"}, "the model");
+  const auto spare = [&](std::string_view name) {
+    if (!status) return;
+    status = CheckHtmlFile(flags.html, {source / name, source.parent_path() / name}, "the model");
+  };
+  spare(plan::kCheckpointIndex);
+  for (const std::string_view name : plan::kQuantisationFiles) spare(name);
+  return status;
+}
+
+Status RunPlan(const PlanFlags& flags) {
+  Status writable = CheckHtmlSparesModel(flags);
   if (!writable) return writable;
   plan::PlanOptions options = flags.options;
   const Result<plan::Plan> plan =

@@ -9,14 +9,14 @@
 #include <string>
 
 #include "base/files.h"
+#include "plan/checkpoint.h"
 #include "plan/config_fields.h"
-#include "plan/layer_kinds.h"
-#include "plan/parameters.h"
+#include "plan/layers.h"
+#include "plan/quantisation.h"
+#include "plan/weights.h"
 
 namespace kvkeep::plan {
 namespace {
-
-constexpr int64_t kMaxStateSize = 1 << 16;
 
 // Python writes these three, which JSON lacks, and Mamba's configs have one. Each becomes a null
 // of the same length where it can, so that an error's position stays true.
@@ -29,7 +29,11 @@ std::string WithoutPythonNumbers(std::string_view text) {
     for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
       if (!in_string && rest.starts_with(word)) length = word.size();
     }
-    json += length > 2 ? fmt::format("{:{}}", "null", length) : rest.substr(0, length);
+    if (length > 2) {
+      json += fmt::format("{:{}}", "null", length);
+    } else {
+      json += rest.substr(0, length);
+    }
     in_string = in_string != (rest.front() == '"');
     at += length;
   }
@@ -38,39 +42,23 @@ std::string WithoutPythonNumbers(std::string_view text) {
 
 // A model of an unknown type is read as a plain transformer only if nothing suggests otherwise.
 void RejectUnknownLayout(ConfigFields& config) {
-  constexpr auto kSigns = std::to_array<std::string_view>({"mamba",
-                                                           "ssm",
-                                                           "state_size",
-                                                           "linear_",
-                                                           "hybrid",
-                                                           "recurren",
-                                                           "rwkv",
-                                                           "conv",
-                                                           "cross_att",
-                                                           "index_",
-                                                           "indexer",
-                                                           "compress",
-                                                           "attn_type",
-                                                           "attention_type",
-                                                           "attention_layers",
-                                                           "attn_config",
-                                                           "attention_config",
-                                                           "block_config",
-                                                           "block_type",
-                                                           "layer_pattern",
-                                                           "swa",
-                                                           "window_size",
-                                                           "local_att",
-                                                           "global_",
-                                                           "kv_shar",
-                                                           "use_cla",
-                                                           "loop",
-                                                           "cycles",
-                                                           "mem_len",
-                                                           "kv_latent",
-                                                           "per_layer",
-                                                           "multi_query_",
-                                                           "heads_per_layer"});
+  constexpr auto kSigns = std::to_array<std::string_view>({"mamba",          "ssm",
+                                                           "state_size",     "linear_",
+                                                           "hybrid",         "recurren",
+                                                           "rwkv",           "conv",
+                                                           "cross_att",      "index_",
+                                                           "indexer",        "o_lora",
+                                                           "compress",       "attn_type",
+                                                           "attention_type", "attention_layers",
+                                                           "attn_config",    "attention_config",
+                                                           "block_config",   "block_type",
+                                                           "layer_pattern",  "swa",
+                                                           "window_size",    "local_att",
+                                                           "global_",        "kv_shar",
+                                                           "use_cla",        "loop",
+                                                           "cycles",         "mem_len",
+                                                           "kv_latent",      "per_layer",
+                                                           "multi_query_",   "heads_per_layer"});
   if (config["is_encoder_decoder"].Bool() == true) {
     config["is_encoder_decoder"].Reject("is set, and only decoders can be planned",
                                         ErrorCode::kUnsupported);
@@ -86,98 +74,6 @@ void RejectUnknownLayout(ConfigFields& config) {
   }
 }
 
-int64_t ReadKvHeads(ConfigFields& config, int64_t heads) {
-  if (config["multi_query"].Bool() == true && config["new_decoder_architecture"].Bool() != true) {
-    return 1;
-  }
-  const Field field = config["num_key_value_heads"];
-  if (config.family() == nullptr && !field.present()) {
-    field.Reject(fmt::format("is required, as the model_type {:?} is not known to have a default",
-                             config.model_type()));
-  }
-  const int64_t kv_heads = field.Integer(1, kMaxHeads).value_or(heads);
-  if (heads % kv_heads != 0) {
-    field.Reject(fmt::format("is {}, which does not divide the {} heads", kv_heads, heads));
-  }
-  return kv_heads;
-}
-
-int64_t ReadHeadDim(ConfigFields& config, int64_t heads) {
-  if (const auto dim = config.Count("head_dim", kMaxHeadDim)) return *dim;
-  const int64_t width = config.RequiredCount("hidden_size", heads * kMaxHeadDim);
-  if (width % heads != 0) {
-    config["head_dim"].Reject(
-        fmt::format("is required, as {} heads do not divide the hidden_size of {}", heads, width));
-  }
-  return width / heads;
-}
-
-LayerShape ReadShape(ConfigFields& config, int64_t heads) {
-  if (const auto rank = config.Count("kv_lora_rank", kMaxHeadDim)) {
-    const int64_t rope_dim = config.RequiredCount("qk_rope_head_dim", kMaxHeadDim, 0);
-    return {.kv_heads = 1,
-            .key_dim = static_cast<int32_t>(*rank + rope_dim),
-            .value_dim = static_cast<int32_t>(*rank),
-            .value_in_key = true};
-  }
-  const int64_t kv_heads = ReadKvHeads(config, heads);
-  const int64_t dim = ReadHeadDim(config, heads);
-  return {.kv_heads = static_cast<int32_t>(kv_heads),
-          .key_dim = static_cast<int32_t>(dim),
-          .value_dim = static_cast<int32_t>(config.Count("v_head_dim", kMaxHeadDim).value_or(dim))};
-}
-
-void Override(LayerShape& shape, const Field& kv_heads, const Field& head_dim) {
-  shape.kv_heads = static_cast<int32_t>(kv_heads.Integer(1, kMaxHeads).value_or(shape.kv_heads));
-  if (const auto dim = head_dim.Integer(1, kMaxHeadDim)) {
-    shape.key_dim = shape.value_dim = static_cast<int32_t>(*dim);
-  }
-}
-
-// Gemma 4's full layers have heads of their own, which a config gives in one of two ways.
-void ApplyOverrides(ConfigFields& config, size_t layer, LayerKind kind, LayerShape& shape) {
-  const Field by_layer = config["per_layer_config"];
-  if (by_layer.present()) {
-    for (size_t digits = 1; digits <= 4; ++digits) {
-      const Field own = by_layer[fmt::format("{:0{}}", layer, digits)];
-      own.RejectOtherKeys({"num_key_value_heads", "head_dim"});
-      Override(shape, own["num_key_value_heads"], own["head_dim"]);
-    }
-  } else if (kind == LayerKind::kFull && config["global_head_dim"].present()) {
-    const bool own_heads = config["attention_k_eq_v"].Bool() == true;
-    Override(shape, config[own_heads ? "num_global_key_value_heads" : "num_key_value_heads"],
-             config["global_head_dim"]);
-  }
-}
-
-AttentionSpan ReadSpan(ConfigFields& config, LayerKind kind) {
-  if (kind == LayerKind::kFull) return {};
-  const bool slides = kind == LayerKind::kSliding;
-  return {slides ? AttentionSpan::Kind::kSliding : AttentionSpan::Kind::kChunked,
-          static_cast<int32_t>(
-              config.RequiredCount(slides ? "sliding_window" : "attention_chunk_size", INT32_MAX))};
-}
-
-RecurrentShape ReadRecurrentShape(ConfigFields& config) {
-  const auto size = [&](const char* key) { return config.RequiredCount(key, kMaxStateSize); };
-  if (!config["mamba_d_state"].present()) {
-    const int64_t key_dim = size("linear_key_head_dim");
-    const int64_t values = size("linear_num_value_heads") * size("linear_value_head_dim");
-    return {.conv_channels = 2 * size("linear_num_key_heads") * key_dim + values,
-            .conv_kernel = size("linear_conv_kernel_dim"),
-            .matrix_elements = values * key_dim};
-  }
-  const int64_t state = size("mamba_d_state");
-  const int64_t inner = config["mamba_num_heads"].present()
-                            ? size("mamba_num_heads") * size("mamba_head_dim")
-                            : size("mamba_expand") * size("hidden_size");
-  // Mamba 2 has groups, whose B and C go through the convolution too.
-  const int64_t groups = config.Count("mamba_n_groups", kMaxStateSize).value_or(0);
-  return {.conv_channels = inner + 2 * groups * state,
-          .conv_kernel = size("mamba_d_conv"),
-          .matrix_elements = inner * state};
-}
-
 // YaRN is often switched on by adding `rope_scaling` alone, with the old length left in place.
 int32_t ReadMaxContext(ConfigFields& config) {
   auto tokens = static_cast<double>(config.Count("max_position_embeddings", INT64_MAX).value_or(0));
@@ -189,23 +85,6 @@ int32_t ReadMaxContext(ConfigFields& config) {
             rope["original_max_position_embeddings"].Number(1, kMaxContextTokens).value_or(0));
   }
   return static_cast<int32_t>(std::min<double>(tokens, kMaxContextTokens));
-}
-
-void ReadLayers(ConfigFields& config, const std::vector<LayerKind>& kinds, ModelSpec& model) {
-  const LayerShape common = ReadShape(config, model.query_heads);
-  // The last layers may read the KV of earlier ones.
-  const size_t owners =
-      kinds.size() - config.Count("num_kv_shared_layers", std::ssize(kinds) - 1, 0).value_or(0);
-  for (size_t layer = 0; layer < owners; ++layer) {
-    if (kinds[layer] == LayerKind::kRecurrent) {
-      ++model.recurrent_layers;
-      model.state_bytes += std::min(ReadRecurrentShape(config).bytes(), kMaxStateBytes + 1);
-    } else if (kinds[layer] != LayerKind::kStateless) {
-      LayerShape& shape = model.layers.emplace_back(common);
-      shape.span = ReadSpan(config, kinds[layer]);
-      ApplyOverrides(config, layer, kinds[layer], shape);
-    }
-  }
 }
 
 std::vector<std::string> NotesOn(const ConfigFields& config) {
@@ -220,42 +99,78 @@ std::vector<std::string> NotesOn(const ConfigFields& config) {
     notes.push_back(fmt::format("Not in the config, and so as in transformers' {}: {}.",
                                 config.model_type(), fmt::join(config.defaults_used(), ", ")));
   }
-  if (config.is_nested()) {
-    notes.emplace_back("Only the language model is counted, and no image or audio encoder.");
-  }
   return notes;
+}
+
+Result<ModelSpec> SpecFromConfig(const Json& document, const Json& side_file) {
+  ConfigFields config(document);
+  RejectUnknownLayout(config);
+  const std::vector<DecoderLayer> layers = ReadLayers(config);
+  ModelSpec model{
+      .architecture = config.model_type(),
+      .query_heads = static_cast<int32_t>(config.RequiredCount("num_attention_heads", kMaxHeads)),
+      .max_context = ReadMaxContext(config)};
+  for (const DecoderLayer& layer : layers) AddCaches(layer, model);
+  if (const Status valid = config.status().and_then([&] { return CheckSpec(model); }); !valid) {
+    return Fail(valid.error());
+  }
+  model.notes = NotesOn(config);
+  CountWeights(document, side_file, layers, model);
+  return model;
+}
+
+Result<Json> ParseConfigJson(std::string_view text) {
+  return ParseJson(WithoutPythonNumbers(text), "The config");
+}
+
+tl::unexpected<Error> FailIn(const std::filesystem::path& file, Error error) {
+  error.message = file.string() + ": " + error.message;
+  return Fail(std::move(error));
+}
+
+Result<Json> ReadConfigJson(const std::filesystem::path& file) {
+  return ReadSmallFile(file, kMaxConfigBytes).and_then([&](const auto& text) -> Result<Json> {
+    Result<Json> document = ParseConfigJson(text);
+    if (!document) return FailIn(file, document.error());
+    return document;
+  });
+}
+
+// Null if the folder has none.
+Result<Json> ReadSideFile(const std::filesystem::path& folder) {
+  for (const std::string_view name : kQuantisationFiles) {
+    std::error_code ignored;  // Reading reports it, and a link that leads nowhere.
+    if (std::filesystem::exists(std::filesystem::symlink_status(folder / name, ignored))) {
+      return ReadConfigJson(folder / name);
+    }
+  }
+  return Json();
 }
 
 }  // namespace
 
 Result<ModelSpec> ParseConfig(std::string_view json_text) {
-  const Result<Json> document = ParseJson(WithoutPythonNumbers(json_text), "The config");
-  if (!document) return Fail(document.error());
-  ConfigFields config(*document);
-  RejectUnknownLayout(config);
-  const std::vector<LayerKind> kinds = ReadLayerKinds(config);
-  ModelSpec model{
-      .architecture = config.model_type(),
-      .query_heads = static_cast<int32_t>(config.RequiredCount("num_attention_heads", kMaxHeads)),
-      .max_context = ReadMaxContext(config)};
-  ReadLayers(config, kinds, model);
-  if (const Status valid = config.status().and_then([&] { return CheckSpec(model); }); !valid) {
-    return Fail(valid.error());
-  }
-  model.notes = NotesOn(config);
-  model.weights = CountWeights(*document, model, kinds);
-  return model;
+  return ParseConfigJson(json_text).and_then(
+      [](const Json& document) { return SpecFromConfig(document, Json()); });
 }
 
 Result<ModelSpec> ReadConfig(const std::filesystem::path& path) {
   std::error_code ignored;  // Reading reports it.
   const auto file = std::filesystem::is_directory(path, ignored) ? path / "config.json" : path;
-  return ReadSmallFile(file, kMaxConfigBytes).and_then([&](const std::string& text) {
-    return ParseConfig(text).map_error([&](Error error) {
-      error.message = file.string() + ": " + error.message;
-      return error;
-    });
-  });
+  const Result<Json> document = ReadConfigJson(file);
+  if (!document) return Fail(document.error());
+  // Under another name, it need not describe the checkpoint in its folder.
+  const bool has_checkpoint = file.filename() == "config.json";
+  const Result<Json> side_file = has_checkpoint ? ReadSideFile(file.parent_path()) : Json();
+  if (!side_file) return Fail(side_file.error());
+  Result<ModelSpec> model = SpecFromConfig(*document, *side_file);
+  if (!model) return FailIn(file, model.error());
+  if (has_checkpoint) {
+    const bool is_fp32 = ConfigFields(*document)["dtype"].String() == "float32" &&
+                         !IsQuantised(*document, *side_file);
+    WeighCheckpoint(file.parent_path(), is_fp32, *model);
+  }
+  return model;
 }
 
 }  // namespace kvkeep::plan

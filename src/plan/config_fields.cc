@@ -4,6 +4,7 @@
 
 #include <map>
 #include <nlohmann/json.hpp>
+#include <utility>
 
 #include "base/to_lower.h"
 #include "base/trim.h"
@@ -23,6 +24,8 @@ std::vector<std::string_view> NamesOf(std::string_view key) {
       {"num_key_value_heads", "num_kv_heads"},
       {"num_key_value_heads", "n_head_kv"},
       {"num_key_value_heads", "n_kv_heads"},
+      {"num_key_value_heads", "num_attention_groups"},
+      {"swa_num_attention_heads", "num_sliding_attention_heads"},
       {"hidden_size", "n_embd"},
       {"hidden_size", "n_embed"},
       {"hidden_size", "d_model"},
@@ -31,12 +34,27 @@ std::vector<std::string_view> NamesOf(std::string_view key) {
       {"max_position_embeddings", "n_positions"},
       {"max_position_embeddings", "max_seq_len"},
       {"max_position_embeddings", "seq_length"},
+      {"max_position_embeddings", "model_max_length"},
       {"intermediate_size", "n_inner"},
       {"intermediate_size", "ffn_dim"},
       {"intermediate_size", "ffn_hidden_size"},
       {"num_local_experts", "num_experts"},
       {"num_local_experts", "n_routed_experts"},
+      {"num_local_experts", "moe_num_experts"},
       {"num_experts_per_tok", "experts_per_token"},
+      {"num_experts_per_tok", "num_experts_per_token"},
+      {"num_experts_per_tok", "top_k_experts"},
+      {"num_experts_per_tok", "moe_top_k"},
+      {"n_shared_experts", "num_shared_experts"},
+      {"intermediate_size_mlp", "dense_intermediate_size"},
+      {"moe_intermediate_size", "expert_intermediate_size"},
+      {"moe_latent_size", "routed_expert_hidden_size"},
+      {"shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"},
+      {"shared_expert_intermediate_size", "shared_intermediate_size"},
+      {"shared_expert_intermediate_size", "share_expert_dim"},
+      {"num_nextn_predict_layers", "mtp_num_hidden_layers"},
+      {"num_nextn_predict_layers", "num_mtp_modules"},
+      {"dtype", "torch_dtype"},
       {"decoder_sparse_step", "interleave_moe_layer_step"},
       {"layer_types", "layers_block_type"},
       {"sliding_window_pattern", "_sliding_window_pattern"},
@@ -89,6 +107,13 @@ std::set<int64_t> ConfigFields::LayerIndices(std::string_view key) {
     indices.insert(list[i].Required().Integer(0, kMaxLayers).value_or(0));
   }
   return indices;
+}
+
+Field ConfigFields::OfLayer(std::string_view key, int64_t layer) {
+  const Field list = (*this)[key].Required();
+  if (std::cmp_less(layer, list.ArraySize())) return list[layer].Required();
+  list.Reject("is shorter than num_hidden_layers");
+  return list;
 }
 
 std::vector<std::string> ConfigFields::KeysInUse() const {

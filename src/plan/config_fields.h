@@ -35,6 +35,8 @@ class ConfigFields {
     return (*this)[key].Required().Integer(min, max).value_or(min);
   }
   std::set<int64_t> LayerIndices(std::string_view key);
+  // The layer's item in a list that must have one.
+  Field OfLayer(std::string_view key, int64_t layer);
 
   // Of the fields that say something: those that are not null, false, 0 or empty.
   std::vector<std::string> KeysInUse() const;

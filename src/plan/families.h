@@ -18,6 +18,7 @@ enum class WindowRule {
 enum class FeedForward {
   kGated,      // Three.
   kPlain,      // Two, which are four times as wide as the model unless the config says otherwise.
+  kOwnLayers,  // Two, in layers that have nothing else.
   kUncounted,  // The model has weights that a plan cannot count.
 };
 

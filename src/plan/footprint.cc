@@ -1,6 +1,7 @@
 #include "plan/footprint.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ranges>
 #include <vector>
 
@@ -12,6 +13,23 @@ namespace {
 int32_t VisibleTokens(AttentionSpan span, int32_t context_tokens) {
   return span.kind == AttentionSpan::Kind::kFull ? context_tokens
                                                  : std::min(context_tokens, span.tokens);
+}
+
+// A block holds no whole number of compressed entries, so together they are laid out as one 16-bit
+// vector, of their mean size for a token.
+void AddSideCaches(const ModelSpec& model, KvFormat format, std::vector<LayerShape>& layers) {
+  double compressed_bytes = 0;
+  for (const SideCache& cache : model.side_caches) {
+    if (cache.tokens == 1) {
+      layers.push_back(cache.shape(format));
+    } else {
+      compressed_bytes += static_cast<double>(cache.shape(format).bytes_per_token()) / cache.tokens;
+    }
+  }
+  if (compressed_bytes > 0) {
+    layers.push_back(
+        SideCache{.dim = static_cast<int32_t>(std::ceil(compressed_bytes / 2))}.shape());
+  }
 }
 
 }  // namespace
@@ -30,8 +48,11 @@ Result<Footprint> Footprint::Create(const ModelSpec& model, const FootprintOptio
     layer.kv_heads = std::max(layer.kv_heads / options.cards, 1);
     layer.format = options.format;
   }
+  AddSideCaches(model, options.format, layers);
+  // Cards divide a recurrent layer's state by its heads. Each holds all of a compressor's.
+  const int32_t parts = model.recurrent_layers > 0 ? options.cards : 1;
   return Layout::Create(layers, options.block_tokens).map([&](Layout layout) {
-    return Footprint(std::move(layout), (model.state_bytes + options.cards - 1) / options.cards,
+    return Footprint(std::move(layout), (model.state_bytes + parts - 1) / parts,
                      options.step_tokens);
   });
 }

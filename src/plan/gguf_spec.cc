@@ -69,6 +69,11 @@ class GgufReader {
         model.state_bytes += std::min(bytes, kMaxStateBytes + 1);
       }
     }
+    if (Key("attention.indexer.key_length").present()) {
+      model.notes.emplace_back(
+          "The model's index keys, and any compressed KV, are not counted from a GGUF header; plan "
+          "its config.json for those.");
+    }
     return root_.status().and_then([&] { return CheckSpec(model); }).map([&] {
       return std::move(model);
     });

@@ -103,22 +103,28 @@ Result<int32_t> BitsOf(const std::string& dtype) {
 // `bits` is 0 for the model's own type.
 Result<int64_t> WeightBytes(const ModelSpec& model, const HardwareOptions& options, int32_t bits) {
   if (options.weight_bytes) return *options.weight_bytes;
+  if (bits == 0 && model.checkpoint_bytes) return *model.checkpoint_bytes;
   if (!model.weights) {
     return BadOption("give --weights: " + model.weights.error().message, "weight_bytes");
   }
   if (bits > 0) return model.weights->parameters * bits / 8;
   if (model.weights->bytes > 0) return model.weights->bytes;
-  return BadOption("give --weights or --weight-dtype: the quantization_config is not known",
-                   "weight_bytes");
+  return BadOption(
+      fmt::format("give --weights or --weight-dtype: {}", fmt::join(model.weight_notes, " ")),
+      "weight_bytes");
 }
 
 }  // namespace
+
+bool HardwareOptions::has_weight_dtype() const {
+  return !weight_dtype.empty() && LooseName(weight_dtype) != "auto";
+}
 
 Result<Hardware> ResolveHardware(const ModelSpec& model, const HardwareOptions& options) {
   const int32_t cards =
       options.tensor_parallel_size > 0 ? options.tensor_parallel_size : std::max(options.gpus, 1);
   const int32_t gpus = options.gpus > 0 ? options.gpus : cards;
-  const bool own_type = options.weight_dtype.empty() || LooseName(options.weight_dtype) == "auto";
+  const bool own_type = !options.has_weight_dtype();
   const Result<int32_t> bits =
       CheckCombinations(options)
           .and_then([&] { return CheckRanges(options); })

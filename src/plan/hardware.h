@@ -33,6 +33,8 @@ struct HardwareOptions {
   std::optional<int64_t> weight_bytes;
   std::string weight_dtype;  // Such as bf16, fp8 or int4.
 
+  bool has_weight_dtype() const;  // One other than "auto".
+
   bool operator==(const HardwareOptions&) const = default;
 };
 

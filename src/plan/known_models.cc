@@ -108,7 +108,7 @@ constexpr auto kKnownModels = std::to_array<KnownModel>({
          "vocab_size": 129280, "max_position_embeddings": 163840, "q_lora_rank": 1536,
          "qk_nope_head_dim": 128, "v_head_dim": 128, "n_routed_experts": 256, "n_shared_experts": 1,
          "num_experts_per_tok": 8, "moe_intermediate_size": 2048, "first_k_dense_replace": 3,
-         "quantization_config": {"quant_method": "fp8"}})"},
+         "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})"},
     {"jamba-1.5-mini", "ai21labs/AI21-Jamba-1.5-Mini",
      R"({"model_type": "jamba", "num_hidden_layers": 32, "num_attention_heads": 32,
          "num_key_value_heads": 8, "hidden_size": 4096, "intermediate_size": 14336,

@@ -5,7 +5,9 @@
 #include <algorithm>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
+#include <utility>
 
 #include "base/to_lower.h"
 #include "base/trim.h"
@@ -18,19 +20,24 @@ using enum LayerKind;
 using KindRule = std::function<LayerKind(int64_t layer)>;
 
 LayerKind KindNamed(const std::string& name, const Field& source) {
-  static const std::map<std::string, LayerKind> kKinds = {{"full_attention", kFull},
-                                                          {"attention", kFull},
-                                                          {"sliding_attention", kSliding},
-                                                          {"chunked_attention", kChunked},
-                                                          {"linear_attention", kRecurrent},
-                                                          {"mamba", kRecurrent},
-                                                          {"mlp", kStateless},
-                                                          {"moe", kStateless},
-                                                          // Nemotron-H has a letter for each layer.
-                                                          {"*", kFull},
-                                                          {"m", kRecurrent},
-                                                          {"-", kStateless},
-                                                          {"e", kStateless}};
+  static const std::map<std::string, LayerKind> kKinds = {
+      {"full_attention", kFull},
+      {"attention", kFull},
+      {"sliding_attention", kSliding},
+      {"chunked_attention", kChunked},
+      {"indexed_attention", kIndexed},
+      {"deepseek_sparse_attention", kIndexed},
+      {"heavily_compressed_attention", kCompressed},
+      {"compressed_sparse_attention", kCompressedIndexed},
+      {"linear_attention", kRecurrent},
+      {"mamba", kRecurrent},
+      {"mlp", kStateless},
+      {"moe", kExperts},
+      // Nemotron-H has a letter for each layer.
+      {"*", kFull},
+      {"m", kRecurrent},
+      {"-", kStateless},
+      {"e", kExperts}};
   const auto kind = kKinds.find(ToLower(Trim(name)));
   if (kind != kKinds.end()) return kind->second;
   source.Reject(fmt::format("has {:?}, which is not a known kind of layer", name),
@@ -52,6 +59,11 @@ std::vector<LayerKind> ListedKinds(ConfigFields& config) {
     }
   }
   const int64_t layers = config.Count("num_hidden_layers", kMaxLayers).value_or(std::ssize(kinds));
+  // A list may go on to the layers for speculative decoding.
+  if (std::ssize(kinds) > layers &&
+      config.Count("num_nextn_predict_layers", kMaxLayers, 0) == std::ssize(kinds) - layers) {
+    kinds.resize(layers);
+  }
   if ((types.present() || letters.present()) && layers != std::ssize(kinds)) {
     (types.present() ? types : letters)
         .Reject(fmt::format("lists {} layers, but num_hidden_layers is {}", kinds.size(), layers));
@@ -114,7 +126,57 @@ KindRule ByWindow(ConfigFields& config, int64_t layers) {
   };
 }
 
+// Kimi numbers its layers from 1.
+KindRule ByFullLayers(const Field& list, int64_t layers) {
+  std::set<int64_t> full;
+  for (const Field& item : list.Required().Items(kMaxLayers)) {
+    full.insert(item.Integer(1, layers).value_or(1) - 1);
+  }
+  return [=](int64_t layer) { return full.contains(layer) ? kFull : kRecurrent; };
+}
+
+KindRule BySparseFlags(const Field& sparse, int64_t layers) {
+  const Field flags = sparse["sparse_attention_freq"];
+  if (sparse["use_sparse_attention"].Bool() == false) return EveryNthIsFull(1, kFull);
+  if (std::cmp_less(flags.ArraySize(), layers)) {
+    flags.Reject("must have a number for each layer");
+    return EveryNthIsFull(1, kFull);
+  }
+  return [=](int64_t layer) { return flags[layer].Integer(0, 1) == 1 ? kIndexed : kFull; };
+}
+
+// Null unless the family describes its layers in a list of its own. It borrows `config`.
+KindRule ByFamilysList(ConfigFields& config, int64_t layers) {
+  if (config["o_lora_rank"].present()) {
+    return [&](int64_t layer) {
+      const int64_t ratio =
+          config.OfLayer("compress_ratios", layer).Integer(0, INT32_MAX).value_or(0);
+      if (ratio <= 1) return kSliding;
+      return ratio == 4 ? kCompressedIndexed : kCompressed;
+    };
+  }
+  if (config.model_type().starts_with("mimo_v2")) {
+    return [&](int64_t layer) {
+      return config.OfLayer("hybrid_layer_pattern", layer).Integer(0, 1) == 1 ? kSliding : kFull;
+    };
+  }
+  if (config["block_configs"].present()) {
+    return [&](int64_t layer) {
+      const Field attention = config.OfLayer("block_configs", layer)["attention"];
+      const bool is_gone =
+          attention["no_op"].Bool() == true || attention["replace_with_linear"].Bool() == true;
+      return is_gone ? kStateless : kFull;
+    };
+  }
+  if (config.model_type() == "kimi_linear") {
+    return ByFullLayers(config["linear_attn_config"]["full_attn_layers"], layers);
+  }
+  const Field sparse = config["sparse_attention_config"];
+  return sparse.present() ? BySparseFlags(sparse, layers) : KindRule();
+}
+
 KindRule ImpliedKinds(ConfigFields& config, int64_t layers) {
+  if (KindRule rule = ByFamilysList(config, layers)) return rule;
   if (const auto period = config.Count("attn_layer_period", kMaxLayers)) {
     const int64_t offset = config.RequiredCount("attn_layer_offset", *period - 1, 0);
     return [=](int64_t layer) { return layer % *period == offset ? kFull : kRecurrent; };

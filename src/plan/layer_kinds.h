@@ -7,7 +7,17 @@
 
 namespace kvkeep::plan {
 
-enum class LayerKind { kFull, kSliding, kChunked, kRecurrent, kStateless };
+enum class LayerKind {
+  kFull,
+  kSliding,
+  kChunked,
+  kIndexed,            // Keeps every token, and attends to those that an indexer picks.
+  kCompressed,         // A window, and one entry for each group of earlier tokens.
+  kCompressedIndexed,  // The same, with an indexer that picks among the entries.
+  kRecurrent,
+  kStateless,  // Has only a feed-forward part.
+  kExperts,    // The same, of experts.
+};
 
 // One for each layer. Faults are left in `config`.
 std::vector<LayerKind> ReadLayerKinds(ConfigFields& config);

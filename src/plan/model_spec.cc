@@ -24,6 +24,12 @@ std::string DescribeSpan(AttentionSpan span) {
                      fmt::group_digits(span.tokens));
 }
 
+std::string DescribeSideCache(const SideCache& cache) {
+  return fmt::format("{} of {}{}", cache.is_index ? "an index key" : "a compressed entry",
+                     cache.dim,
+                     cache.tokens > 1 ? fmt::format(" for each {} tokens", cache.tokens) : "");
+}
+
 }  // namespace
 
 Status CheckSpec(const ModelSpec& model) {
@@ -38,18 +44,29 @@ Status CheckSpec(const ModelSpec& model) {
                 fmt::format("The model is over the limit of {} bytes a token, or {} of state.",
                             kMaxBytesPerToken, kMaxStateBytes));
   }
+  int64_t side_bytes = 0;
+  for (const SideCache& cache : model.side_caches) side_bytes += cache.shape().bytes_per_token();
+  if (side_bytes > kMaxSideBytesPerToken) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("The model's index keys and compressed KV are over the limit of {} "
+                            "bytes an entry.",
+                            kMaxSideBytesPerToken));
+  }
   return {};
 }
 
 std::vector<std::string> DescribeLayers(const ModelSpec& model) {
   using Count = std::pair<std::string, int32_t>;
   std::vector<Count> counts;
-  for (const LayerShape& layer : model.layers) {
-    const std::string text = DescribeHeads(layer, model.query_heads) + DescribeSpan(layer.span);
+  const auto add = [&](const std::string& text) {
     auto count = std::ranges::find(counts, text, &Count::first);
     if (count == counts.end()) count = counts.insert(count, {text, 0});
     ++count->second;
+  };
+  for (const LayerShape& layer : model.layers) {
+    add(DescribeHeads(layer, model.query_heads) + DescribeSpan(layer.span));
   }
+  for (const SideCache& cache : model.side_caches) add(DescribeSideCache(cache));
   if (model.recurrent_layers > 0) counts.emplace_back("fixed state", model.recurrent_layers);
   std::vector<std::string> lines;
   lines.reserve(counts.size());

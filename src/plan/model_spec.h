@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,7 @@ inline constexpr int32_t kMaxHeads = 1024;
 inline constexpr int32_t kMaxHeadDim = 8192;
 inline constexpr int32_t kMaxContextTokens = 1 << 27;
 inline constexpr int64_t kMaxBytesPerToken = 1 << 26;
+inline constexpr int64_t kMaxSideBytesPerToken = 1 << 20;
 inline constexpr int64_t kMaxStateBytes = int64_t{1} << 40;
 
 struct Weights {
@@ -25,16 +27,35 @@ struct Weights {
   int64_t bytes = 0;              // As the model is published. 0 if that cannot be told.
 };
 
+// What a layer of sparse attention stores beside its keys and values: one vector for each so many
+// tokens of the whole context. Every card holds a copy.
+struct SideCache {
+  int32_t dim = 0;
+  int32_t tokens = 1;
+  bool is_index = false;  // An indexer's keys, and not compressed KV.
+
+  // Of one entry.
+  LayerShape shape(KvFormat format = {}) const {
+    return {
+        .kv_heads = 1, .key_dim = dim, .value_dim = dim, .value_in_key = true, .format = format};
+  }
+};
+
 struct ModelSpec {
   std::string architecture;  // May be empty.
   int32_t query_heads = 0;
   std::vector<LayerShape> layers;  // Those that store keys and values, at 16 bits.
+  std::vector<SideCache> side_caches;
   int32_t recurrent_layers = 0;
-  int64_t state_bytes = 0;  // Of all of those, for one sequence, in FP32.
+  int64_t state_bytes = 0;  // Of those, and of compressors, for one sequence, in FP32.
   int32_t max_context = 0;  // 0 if the model states none.
   // An error says why they cannot be counted, which matters only to a plan that has hardware.
   Result<Weights> weights = Fail(ErrorCode::kUnsupported, "the weights are not known");
   std::vector<std::string> notes;  // What was taken from elsewhere than the model's own file.
+  // Weighed from the checkpoint, where that is at hand. It wins over what `weights` has counted.
+  std::optional<int64_t> checkpoint_bytes;
+  std::vector<std::string> weight_notes;  // How the size of the weights was found.
+  std::string stated_kv_type;             // Such as "fp8", if the checkpoint asks for one.
 };
 
 // The FP32 state of one Mamba or gated DeltaNet layer: the inputs that its convolution still needs,

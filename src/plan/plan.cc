@@ -92,9 +92,48 @@ std::vector<CardsNeeded> ListCardsNeeded(const Plan& plan) {
   return all;
 }
 
+void AddQuantisationNotes(Plan& plan) {
+  const ModelSpec& model = plan.model;
+  const HardwareOptions& given = plan.options.hardware;
+  if (given.has_weight_dtype() && plan.hardware.weight_bytes) {
+    plan.notes.emplace_back(
+        "--weight-dtype counts every parameter at that size. A quantised checkpoint is larger, by "
+        "its scales and by what it keeps at 16 bits.");
+  } else if (!given.weight_bytes) {
+    plan.notes.insert(plan.notes.end(), model.weight_notes.begin(), model.weight_notes.end());
+  }
+  if (!model.stated_kv_type.empty() && !plan.options.format.quantised()) {
+    plan.notes.push_back(fmt::format(
+        "The checkpoint is calibrated for {} KV, which other servers may then use unasked. This "
+        "plan is for 16 bits; --kv-cache-dtype plans a smaller type.",
+        model.stated_kv_type));
+  }
+  if (std::ranges::any_of(model.side_caches, &SideCache::is_index)) {
+    plan.notes.emplace_back(
+        "Index keys are counted in the type of the KV. A server that keeps them in FP8, as vLLM "
+        "does for DeepSeek and GLM, needs less than with 16 bits.");
+  }
+}
+
+void AddNotesOnCopies(Plan& plan) {
+  const ModelSpec& model = plan.model;
+  const int32_t cards = plan.hardware.tensor_parallel_size;
+  if (cards == 1) return;
+  if (model.layers.front().value_in_key) {
+    plan.notes.emplace_back("Every card holds a copy of the latent.");
+  } else if (std::ranges::any_of(model.layers,
+                                 [&](const LayerShape& layer) { return layer.kv_heads < cards; })) {
+    plan.notes.emplace_back("There are more cards than KV heads, so cards hold copies.");
+  }
+  if (!model.side_caches.empty()) {
+    plan.notes.emplace_back("Every card holds a copy of the index keys.");
+  }
+}
+
 void AddNotes(Plan& plan, bool context_was_given) {
   const ModelSpec& model = plan.model;
   plan.notes = model.notes;
+  AddQuantisationNotes(plan);
   if (model.max_context == 0 && !context_was_given) {
     plan.notes.emplace_back("The model states no longest context; choose one with --context.");
   }
@@ -105,11 +144,7 @@ void AddNotes(Plan& plan, bool context_was_given) {
   if (plan.hardware.pool_bytes == 0) {
     plan.notes.emplace_back("The weights leave no memory for KV.");
   }
-  if (plan.bytes_per_token_per_gpu * plan.hardware.tensor_parallel_size > plan.bytes_per_token) {
-    plan.notes.emplace_back(model.layers.front().value_in_key
-                                ? "Every card holds a copy of the latent."
-                                : "There are more cards than KV heads, so cards hold copies.");
-  }
+  AddNotesOnCopies(plan);
   if (plan.options.format.quantised()) {
     plan.notes.emplace_back(
         "Quantised sizes are kvkeep's, with a scale for each head's vector and a first block at 16 "

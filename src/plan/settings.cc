@@ -58,6 +58,7 @@ constexpr const char* kNothingFits = "# Not one user fits: lower --context, or a
 
 std::vector<std::string> KvkeepLines(const Plan& plan, const std::string& model, SizeUnits units) {
   if (plan.model.recurrent_layers > 0) return {"# It does not serve models with recurrent layers."};
+  if (!plan.model.side_caches.empty()) return {"# It does not serve models with sparse attention."};
   const PlanOptions& options = plan.options;
   const std::optional<int64_t> sequences = SequencesAt(plan, options.format);
   if (sequences == 0) return {kNothingFits};
@@ -168,8 +169,12 @@ std::vector<std::string> NimLines(const GpuServer& server, const std::string& /*
   return {
       fmt::format("NIM_TENSOR_PARALLEL_SIZE={}", server.cards),
       fmt::format("NIM_MAX_MODEL_LEN={}", server.context_tokens),
-      fmt::format("NIM_PASSTHROUGH_ARGS='{}'", VllmMemoryFlags(server)),
-      "# NIM 1.x has NIM_ENABLE_KV_CACHE_REUSE=1 and NIM_KVCACHE_PERCENT in place of the last."};
+      // What is there already may be what turns on a model's tool calls.
+      fmt::format(R"(NIM_PASSTHROUGH_ARGS="${{NIM_PASSTHROUGH_ARGS:+$NIM_PASSTHROUGH_ARGS }}{}")",
+                  VllmMemoryFlags(server)),
+      "# `docker run -e` replaces the image's own value: start from that, or give the container "
+      "these flags as its arguments.",
+      "# NIM 1.x has NIM_ENABLE_KV_CACHE_REUSE=1 and NIM_KVCACHE_PERCENT in place of those flags."};
 }
 
 }  // namespace

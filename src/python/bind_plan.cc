@@ -4,6 +4,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "plan/config.h"
 #include "plan/known_models.h"
@@ -22,9 +23,22 @@ plan::ModelSpec FindModel(const std::filesystem::path& name) {
   return WithoutGil([&] { return plan::ReadConfig(name); });
 }
 
+// Index keys follow the attention layers, as layers of their own.
+Result<std::vector<LayerShape>> StoredShapes(const plan::ModelSpec& model) {
+  std::vector<LayerShape> shapes = model.layers;
+  for (const plan::SideCache& cache : model.side_caches) {
+    if (cache.tokens > 1) {
+      return Fail(ErrorCode::kUnsupported,
+                  "The model compresses its KV, which can be planned but not stored in blocks.");
+    }
+    shapes.push_back(cache.shape());
+  }
+  return shapes;
+}
+
 nb::list LayersOf(const plan::ModelSpec& model) {
   nb::list layers;
-  for (const LayerShape& shape : model.layers) {
+  for (const LayerShape& shape : OrRaise(StoredShapes(model))) {
     nb::dict layer;
     layer["kv_heads"] = shape.kv_heads;
     layer["key_dim"] = shape.key_dim;

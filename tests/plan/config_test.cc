@@ -3,12 +3,14 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <tuple>
 #include <utility>
 
 #include "plan/configs.h"
+#include "plan/gguf_spec.h"
 #include "plan/known_models.h"
 
 namespace kvkeep::plan {
@@ -170,6 +172,16 @@ TEST(ConfigTest, AnUnknownLayoutIsNamed) {
   const ModelSpec plain = Parsed(Small("new"));
   EXPECT_THAT(plain.notes.front(), HasSubstr("\"new\" is not known"));
   EXPECT_FALSE(plain.weights);
+}
+
+TEST(ConfigTest, AGgufHeaderSaysThatItsIndexKeysAreNotCounted) {
+  Json header = {{"general.architecture", "x"},
+                 {"x.block_count", 2},
+                 {"x.embedding_length", 256},
+                 {"x.attention.head_count", 4}};
+  EXPECT_THAT(SpecFromGguf(header).value().notes, testing::IsEmpty());
+  header["x.attention.indexer.key_length"] = 128;
+  EXPECT_THAT(SpecFromGguf(header).value().notes, testing::ElementsAre(HasSubstr("index keys")));
 }
 
 TEST(ConfigTest, AFileAsPeopleSaveItReadsTheSame) {

@@ -1,8 +1,9 @@
-"""Fetches only the config.json of a repository, for `kvkeep plan` (src/cli/find_spec.h).
+"""Fetches what describes a repository's model, for `kvkeep plan` (src/cli/find_spec.h).
 
 It receives {"name", "home"} and answers {"path"} or {"error"}.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 from kvkeep.channel import Channel
@@ -11,6 +12,9 @@ from kvkeep.pull import job, resolve
 from kvkeep.pull.sources import Repository
 
 _CONFIG = "config.json"
+# The program looks for these beside the config (src/plan/config.h and checkpoint.h).
+_QUANTISATION = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_INDEX = "model.safetensors.index.json"
 
 
 def _fetch_config(name: str, home: Path, _channel: Channel) -> Path:
@@ -22,7 +26,10 @@ def _fetch_config(name: str, home: Path, _channel: Channel) -> Path:
         raise ModelError(
             f"{name} has no {_CONFIG}; name the model that it was made from, or a GGUF file here"
         )
-    folder = repository.fetch([_CONFIG])
+    folder = repository.fetch([_CONFIG, *(f for f in _QUANTISATION if f in repository.files)])
+    if _INDEX in repository.files:
+        with suppress(ModelError):  # The weights are then counted from the config.
+            repository.fetch([_INDEX])
     repository.remember()
     return folder / _CONFIG
 

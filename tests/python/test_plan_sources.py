@@ -1,0 +1,52 @@
+"""A checkpoint weighs the same through the Python API, and by its name on a mock of the hub."""
+
+import json
+import subprocess
+
+import pytest
+from mock_http import serving
+from test_pull import NAME, PROGRAM, Hub, User
+
+import kvkeep
+
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "vocab_size": 1024,
+}
+LINEAR_PARAMETERS = 2 * 256 * (4 * 256 + 3 * 512)
+NVFP4 = {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}
+
+
+def test_a_folder_and_its_repository_are_weighed_alike(tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "shard.safetensors").write_text("Not to be fetched.")
+    counted = kvkeep.plan(folder)["weight_bytes"] - LINEAR_PARAMETERS * (16 - 4.5) / 8
+    assert kvkeep.plan(CONFIG | {"quantization_config": NVFP4})["weight_bytes"] == counted
+    hub = Hub()
+    with serving(hub.respond) as endpoint:
+        variables = User(tmp_path, endpoint).variables
+        for name, content, expected in [
+            ("hf_quant_config.json", {"quantization": NVFP4}, counted),
+            ("model.safetensors.index.json", {"metadata": {"total_size": 2_000_000}}, 2_000_000),
+        ]:
+            (folder / name).write_text(json.dumps(content))
+            hub.publish(folder)
+            report = subprocess.check_output([PROGRAM, "plan", NAME, "--json"], env=variables)
+            assert json.loads(report)["weight_bytes"] == expected
+            assert kvkeep.plan(folder)["weight_bytes"] == expected
+    assert "shard.safetensors" not in hub.downloads
+
+
+def test_a_layout_has_the_index_keys_that_a_plan_counts():
+    sparse = CONFIG | {"model_type": "deepseek_v32"}
+    layout = kvkeep.Layout.from_model(sparse)
+    assert [layer.key_dim for layer in layout.layers] == [576, 576, 128, 128]
+    assert layout.bytes_per_token == kvkeep.plan(sparse)["bytes_per_token"]
+    with pytest.raises(kvkeep.KvkeepError, match="compresses its KV"):
+        kvkeep.Layout.from_model(CONFIG | {"model_type": "deepseek_v4", "compress_ratios": [4, 4]})
