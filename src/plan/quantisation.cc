@@ -279,6 +279,19 @@ class QuantisationReader {
     AssignLinears(Tiled({"FP8", 8, 32}, settings_["weight_block_size"]));
   }
 
+  // What `own` does not say is as in the common settings. Absent if it is not quantised.
+  std::optional<WeightFormat> GroupwiseFormat(const Field& own, bool is_gptq, bool is_mlx) const {
+    const auto setting = [&](const char* key) { return Either(own[key], settings_[key]); };
+    const double bits = Either(setting("bits"), setting("w_bit")).Number(1, 32).value_or(16);
+    if (bits >= 16) return std::nullopt;
+    const int64_t group = GroupOf(Either(setting("group_size"), setting("q_group_size")), 128);
+    const std::string type = Word(Either(setting("data_type"), setting("mode")));
+    if (type.starts_with("mx") || type.starts_with("nv")) return Microscaled(bits, group);
+    WeightFormat format = IntFormat(bits, group, is_mlx ? 16 : bits);
+    format.input_bits = is_gptq ? 32 : 0;
+    return format;
+  }
+
   // AWQ, GPTQ and their like. The files that they write beside a config may name no method.
   void ReadGroupwise() {
     const bool is_gptq = Mentions(method_, "gptq") || (method_.empty() && Has("desc_act"));
@@ -288,17 +301,7 @@ class QuantisationReader {
           "The quant_method {:?} is not known, so its bits and groups are counted as AWQ's.",
           method_));
     }
-    const auto format_of = [&](const Field& own) -> std::optional<WeightFormat> {
-      const auto setting = [&](const char* key) { return Either(own[key], settings_[key]); };
-      const double bits = Either(setting("bits"), setting("w_bit")).Number(1, 32).value_or(16);
-      if (bits >= 16) return std::nullopt;
-      const int64_t group = GroupOf(Either(setting("group_size"), setting("q_group_size")), 128);
-      const std::string type = Word(Either(setting("data_type"), setting("mode")));
-      if (type.starts_with("mx") || type.starts_with("nv")) return Microscaled(bits, group);
-      WeightFormat format = IntFormat(bits, group, is_mlx ? 16 : bits);
-      format.input_bits = is_gptq ? 32 : 0;
-      return format;
-    };
+    const auto format_of = [&](const Field& own) { return GroupwiseFormat(own, is_gptq, is_mlx); };
     ForEachMember(settings_["dynamic"], [&](std::string_view rule, const Field& own) {
       const bool skips = rule.starts_with("-:");
       if (skips || rule.starts_with("+:")) rule.remove_prefix(2);

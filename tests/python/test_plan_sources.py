@@ -8,6 +8,7 @@ from mock_http import serving
 from test_pull import NAME, PROGRAM, Hub, User
 
 import kvkeep
+from kvkeep import errors
 
 CONFIG = {
     "model_type": "llama",
@@ -48,5 +49,5 @@ def test_a_layout_has_the_index_keys_that_a_plan_counts():
     layout = kvkeep.Layout.from_model(sparse)
     assert [layer.key_dim for layer in layout.layers] == [576, 576, 128, 128]
     assert layout.bytes_per_token == kvkeep.plan(sparse)["bytes_per_token"]
-    with pytest.raises(kvkeep.KvkeepError, match="compresses its KV"):
+    with pytest.raises(errors.KvkeepError, match="compresses its KV"):
         kvkeep.Layout.from_model(CONFIG | {"model_type": "deepseek_v4", "compress_ratios": [4, 4]})
