@@ -32,8 +32,15 @@ bool Sync(const File& file) {
 Result<std::string> ReadSmallFile(const std::filesystem::path& path, size_t max_bytes) {
   const File file(std::fopen(path.c_str(), "rbe"));
   if (!file) return SystemError("read", path);
-  std::string content(max_bytes + 1, '\0');
-  content.resize(std::fread(content.data(), 1, content.size(), file.get()));
+  // In pieces, so that memory follows the file and not the limit.
+  constexpr size_t kPieceBytes = 64 << 10;
+  std::string content;
+  for (size_t read = kPieceBytes; read == kPieceBytes && content.size() <= max_bytes;) {
+    const size_t start = content.size();
+    content.resize(start + kPieceBytes);
+    read = std::fread(content.data() + start, 1, kPieceBytes, file.get());
+    content.resize(start + read);
+  }
   if (std::ferror(file.get()) != 0) return SystemError("read", path);
   if (content.size() > max_bytes) {
     return Fail(ErrorCode::kInvalidArgument,
