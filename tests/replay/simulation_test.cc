@@ -181,6 +181,10 @@ TEST(SimulateTest, WhatCannotBeSimulatedIsNamed) {
               HasSubstr("no memory for KV"));
   EXPECT_THAT(refusal("jamba-1.5-mini", {.sizing = {.hardware = {.gpu = "B300"}}}),
               HasSubstr("recurrent"));
+  plan::ModelSpec sparse = plan::SpecOf(*plan::FindKnownModel("llama-3-8b"));
+  sparse.side_caches = {{.dim = 128, .is_index = true}};
+  EXPECT_THAT(MakeDeployment(sparse, {.sizing = {.hardware = {.gpu = "B300"}}}).error().message,
+              HasSubstr("sparse attention"));
   Trace vast = Revisits(1, 1);
   vast.num_blocks = 1 << 20;
   EXPECT_THAT(Simulate(vast, Smol(1 << 25), Routing::kRandom).error().message,

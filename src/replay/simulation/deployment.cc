@@ -35,6 +35,9 @@ Status CheckDeployable(const plan::Plan& plan, const DeploymentOptions& options)
     return refuse(
         "the engine does not run models with recurrent layers, so it cannot simulate one");
   }
+  if (!plan.model.side_caches.empty()) {
+    return refuse("the engine does not run sparse attention, so it cannot simulate this model");
+  }
   if (!plan.hardware.pool_bytes) return refuse("give --gpu, --gpu-memory or --kv-cache-memory");
   if (!plan.hardware.gpu && !options.speeds) {
     return refuse("give --gpu, or --speed for two lengths of prompt, to say how long a step takes");
