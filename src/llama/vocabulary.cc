@@ -3,11 +3,11 @@
 #include <fmt/format.h>
 #include <llama.h>
 #include <pthread.h>
+#include <unicode/utf8.h>
 
 #include <algorithm>
 #include <functional>
 #include <limits>
-#include <mutex>
 
 #include "llama/model_file.h"
 #include "llama/runtime.h"
@@ -19,6 +19,11 @@ namespace {
 // match. A match spans at most a run of white space and a run of other characters.
 constexpr size_t kStackBytesPerRunByte = 2048;
 constexpr size_t kRunBytesForAnyStack = 512;
+// llama.cpp gets about this much at once. It cannot be interrupted, and its SentencePiece copies
+// all earlier tokens for each character that has none of its own.
+constexpr size_t kChunkBytes = 4096;
+// No character, so SentencePiece joins it to nothing, and gives the token of that byte.
+constexpr char kLoneByte = '\x80';
 
 size_t LongestRun(std::string_view text) {
   constexpr std::string_view kAsciiSpace = " \t\n\v\f\r";
@@ -54,13 +59,11 @@ Status RunWithStack(size_t stack_bytes, std::function<void()> work) {
   return {};
 }
 
-Result<std::vector<Token>> TokenizeHere(const llama_vocab* vocab, std::string_view text,
-                                        bool add_special) {
-  constexpr size_t kAddedTokens = 8;
-  std::vector<Token> tokens(text.size() + kAddedTokens);
+Result<std::vector<Token>> TokenizeHere(const llama_vocab* vocab, std::string_view text) {
+  std::vector<Token> tokens(text.size() + 1);
   const auto fill = [&] {
-    return llama_tokenize(vocab, text.empty() ? "" : text.data(), text.size(), tokens.data(),
-                          tokens.size(), add_special, /*parse_special=*/true);
+    return llama_tokenize(vocab, text.data(), text.size(), tokens.data(), tokens.size(),
+                          /*add_special=*/false, /*parse_special=*/false);
   };
   const Status status = CallLlama(ErrorCode::kInvalidArgument, [&] {
     int32_t count = fill();
@@ -73,35 +76,111 @@ Result<std::vector<Token>> TokenizeHere(const llama_vocab* vocab, std::string_vi
   });
   // llama.cpp's reason is left out, since it may quote the text.
   if (!status) return Fail(status.error().code, "the model's tokenizer cannot encode this text");
-  tokens.shrink_to_fit();
   return tokens;
+}
+
+Result<std::vector<Token>> TokenizeWithPatterns(const llama_vocab* vocab, std::string_view text) {
+  const size_t run = LongestRun(text);
+  if (run <= kRunBytesForAnyStack) return TokenizeHere(vocab, text);
+  Result<std::vector<Token>> tokens;
+  return RunWithStack(run * kStackBytesPerRunByte, [&] { tokens = TokenizeHere(vocab, text); })
+      .and_then([&] { return std::move(tokens); });
+}
+
+// llama.cpp puts a space ahead of the text, which must stand for the text's own or be taken off.
+Result<std::vector<Token>> TokenizeDespiteSpace(const llama_vocab* vocab, std::string_view text) {
+  if (text.size() > 1 && text.front() == ' ') return TokenizeHere(vocab, text.substr(1));
+  return TokenizeHere(vocab, kLoneByte + std::string(text)).map([&](std::vector<Token> tokens) {
+    const size_t ahead = TokenizeHere(vocab, {&kLoneByte, 1})->size();
+    tokens.erase(tokens.begin(), tokens.begin() + ahead);
+    return tokens;
+  });
+}
+
+size_t BytePair(char first, char second) {
+  return size_t{static_cast<uint8_t>(first)} * 256 + static_cast<uint8_t>(second);
 }
 
 }  // namespace
 
 Vocabulary::Vocabulary(const llama_model* model)
-    : model_(model), vocab_(llama_model_get_vocab(model)) {}
+    : model_(model),
+      vocab_(llama_model_get_vocab(model)),
+      splitter_(std::make_shared<TextSplitter>(model)),
+      is_sentencepiece_(llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_SPM),
+      adds_space_(LlamaAddsSpace(model)),
+      reads_words_apart_(
+          is_sentencepiece_ ||  // It has no pre-tokenizer.
+          (MetadataValue(model, "tokenizer.ggml.model") == "gpt2" &&
+           std::ranges::count(kWordwisePreTokenizers,
+                              MetadataValue(model, "tokenizer.ggml.pre").value_or("")) > 0)) {
+  for (Token token = 0; is_sentencepiece_ && token < size(); ++token) {
+    const std::string_view text = llama_vocab_get_text(vocab_, token);
+    for (size_t i = 1; i < text.size(); ++i) joined_bytes_.set(BytePair(text[i - 1], text[i]));
+  }
+}
 
 int32_t Vocabulary::size() const { return llama_vocab_n_tokens(vocab_); }
 
 Result<std::vector<Token>> Vocabulary::Tokenize(std::string_view text, bool add_special) const {
-  if (text.size() > std::numeric_limits<int32_t>::max() / 2) {
-    return Fail(ErrorCode::kInvalidArgument, "the text is longer than 1 GiB");
+  return Tokenize(text, add_special, {},
+                  [this](std::string_view plain, std::vector<Token>& tokens) {
+                    return EncodePlain(plain, tokens);
+                  });
+}
+
+Result<std::vector<Token>> Vocabulary::Tokenize(std::string_view text, bool add_special,
+                                                const ReservedTokens& reserved,
+                                                const PlainEncoder& encode) const {
+  if (text.size() > std::numeric_limits<int32_t>::max() / 4) {
+    return Fail(ErrorCode::kInvalidArgument, "the text is longer than 512 MiB");
   }
-  const size_t run = LongestRun(text);
-  if (run <= kRunBytesForAnyStack) return TokenizeHere(vocab_, text, add_special);
-  if (run > kMaxUnbrokenTextBytes) {
+  std::vector<Token> tokens;
+  const auto add = [&](bool wanted, Token token) {
+    if (add_special && wanted && token != LLAMA_TOKEN_NULL) tokens.push_back(token);
+  };
+  add(llama_vocab_get_add_bos(vocab_), llama_vocab_bos(vocab_));
+  return splitter_->Split(text, reserved, encode, tokens).map([&] {
+    add(llama_vocab_get_add_eos(vocab_), llama_vocab_eos(vocab_));
+    tokens.shrink_to_fit();
+    return std::move(tokens);
+  });
+}
+
+Status Vocabulary::EncodePlain(std::string_view text, std::vector<Token>& tokens,
+                               const std::stop_token& stop) const {
+  if (const size_t run = text.size() > kMaxUnbrokenTextBytes ? LongestRun(text) : 0;
+      run > kMaxUnbrokenTextBytes) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("the text has {} bytes in a row that are all white space or have none; "
                             "the limit is {}",
                             run, kMaxUnbrokenTextBytes));
   }
-  static std::mutex one_at_a_time;  // Such a stack can take a hundred megabytes.
-  const std::scoped_lock lock(one_at_a_time);
-  Result<std::vector<Token>> tokens;
-  return RunWithStack(run * kStackBytesPerRunByte,
-                      [&] { tokens = TokenizeHere(vocab_, text, add_special); })
-      .and_then([&] { return std::move(tokens); });
+  while (!text.empty()) {
+    if (stop.stop_requested()) return Fail(ErrorCode::kUnavailable, "the request was abandoned");
+    size_t end = std::min(kChunkBytes, text.size());
+    while (end < text.size() && !MayCut(text, end)) ++end;
+    if (Status encoded = EncodeChunk(text.substr(0, end), tokens); !encoded) return encoded;
+    text.remove_prefix(end);
+  }
+  return {};
+}
+
+bool Vocabulary::MayCut(std::string_view text, size_t at) const {
+  if (!is_sentencepiece_) return reads_words_apart_ && EndsWord(text, at);
+  // A token has each space as U+2581, which is E2 96 81.
+  const size_t pair =
+      BytePair(text[at - 1] == ' ' ? '\x81' : text[at - 1], text[at] == ' ' ? '\xE2' : text[at]);
+  return !U8_IS_TRAIL(text[at]) && !joined_bytes_[pair];
+}
+
+Status Vocabulary::EncodeChunk(std::string_view text, std::vector<Token>& tokens) const {
+  const auto tokenize = adds_space_         ? TokenizeDespiteSpace
+                        : is_sentencepiece_ ? TokenizeHere
+                                            : TokenizeWithPatterns;
+  return tokenize(vocab_, text).map([&](const std::vector<Token>& found) {
+    tokens.insert(tokens.end(), found.begin(), found.end());
+  });
 }
 
 std::string Vocabulary::Piece(Token token) const {
@@ -117,23 +196,25 @@ std::string Vocabulary::Piece(Token token) const {
 }
 
 bool Vocabulary::IsControl(Token token) const {
-  return token >= 0 && token < size() && llama_vocab_is_control(vocab_, token);
+  return token >= 0 && token < size() && llama_vocab_is_control(vocab_, token) &&
+         !splitter_->IsMistakenForControl(token);
+}
+
+bool Vocabulary::IsUnknown(Token token) const {
+  return token >= 0 && token < size() &&
+         (llama_vocab_get_attr(vocab_, token) & LLAMA_TOKEN_ATTR_UNKNOWN) != 0;
 }
 
 bool Vocabulary::IsMatchedWhole(Token token) const {
   constexpr int kKinds =
       LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN;
-  return token >= 0 && token < size() && (llama_vocab_get_attr(vocab_, token) & kKinds) != 0;
+  return token >= 0 && token < size() && (llama_vocab_get_attr(vocab_, token) & kKinds) != 0 &&
+         !splitter_->IsMistakenForControl(token);
 }
 
-bool Vocabulary::ReadsWordsApart() const {
-  if (llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_SPM) return true;  // It has no pre-tokenizer.
-  return MetadataValue(model_, "tokenizer.ggml.model") == "gpt2" &&
-         std::ranges::count(kWordwisePreTokenizers,
-                            MetadataValue(model_, "tokenizer.ggml.pre").value_or("")) > 0;
+bool Vocabulary::EndsGeneration(Token token) const {
+  return llama_vocab_is_eog(vocab_, token) && !splitter_->IsMistakenForControl(token);
 }
-
-bool Vocabulary::EndsGeneration(Token token) const { return llama_vocab_is_eog(vocab_, token); }
 
 std::string Vocabulary::bos_text() const { return Piece(llama_vocab_bos(vocab_)); }
 

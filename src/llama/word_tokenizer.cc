@@ -10,6 +10,7 @@ namespace kvkeep {
 namespace {
 
 constexpr int64_t kWordOverheadBytes = 128;
+constexpr int64_t kOwnMemoBytes = int64_t{4} << 20;
 // A byte from here up begins a character of three or four bytes.
 constexpr uint8_t kLongCharacterLead = 0xE0;
 
@@ -52,8 +53,7 @@ int64_t WordMemo::bytes() const {
   return bytes_;
 }
 
-// A cut is before a space that has visible ASCII on both sides. It keeps away from special tokens,
-// which may swallow a space beside them or have one added.
+// A cut is before a space that has visible ASCII on both sides.
 WordTokenizer::WordTokenizer(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {
   if (!vocabulary.ReadsWordsApart()) return;
   for (uint8_t byte = '!'; byte <= '~'; ++byte) may_end_[byte] = may_begin_[byte] = true;
@@ -62,49 +62,61 @@ WordTokenizer::WordTokenizer(const Vocabulary& vocabulary) : vocabulary_(vocabul
     for (size_t i = 1; i < piece.size(); ++i) {
       if (piece[i] == ' ') may_end_[ByteAt(piece, i - 1)] = false;
     }
-    if (piece.empty() || !vocabulary.IsMatchedWhole(token)) continue;
-    may_begin_[ByteAt(piece, 0)] = false;
-    may_end_[ByteAt(piece, piece.size() - 1)] = false;
   }
 }
 
-// Words stay apart in any order, so those that are not known yet are tokenised as one short text.
-// The first and the last keep their places in it, where the model may add tokens.
 Result<std::vector<Token>> WordTokenizer::Tokenize(std::string_view text, bool add_special,
-                                                   WordMemo* memo) const {
-  const std::vector<size_t> cuts = Cuts(text);
-  if (cuts.size() < 2) return vocabulary_.Tokenize(text, add_special);
+                                                   WordMemo* memo, const ReservedTokens& reserved,
+                                                   const std::stop_token& stop) const {
+  WordMemo own(kOwnMemoBytes);
+  return vocabulary_.Tokenize(
+      text, add_special, reserved, [&](std::string_view plain, std::vector<Token>& tokens) {
+        return EncodeWords(plain, memo != nullptr ? *memo : own, stop, tokens);
+      });
+}
+
+// Words stay apart in any order, so those that are not known yet are tokenised as one short text.
+// The first and the last, which may have any edge, keep their places in it.
+Status WordTokenizer::EncodeWords(std::string_view text, WordMemo& memo,
+                                  const std::stop_token& stop, std::vector<Token>& tokens) const {
+  std::vector<size_t> word_ends = Cuts(text);
+  word_ends.push_back(text.size());
 
   using Word = std::pair<const std::string_view, std::vector<Token>>;
   std::unordered_map<std::string_view, std::vector<Token>, WordHash> distinct;
   std::vector<const Word*> words;
   std::vector<Word*> unknown;
-  std::string excerpt(text.substr(0, cuts.front()));
-  for (size_t i = 1; i < cuts.size(); ++i) {
-    const auto [word, is_new] =
-        distinct.try_emplace(text.substr(cuts[i - 1], cuts[i] - cuts[i - 1]));
+  std::string excerpt;
+  size_t begin = 0;
+  for (const size_t end : word_ends) {
+    const auto [word, is_new] = distinct.try_emplace(text.substr(begin, end - begin));
+    begin = end;
     words.push_back(&*word);
-    if (!is_new || (memo != nullptr && memo->Find(word->first, word->second))) continue;
+    if (!is_new || memo.Find(word->first, word->second)) continue;
     unknown.push_back(&*word);
     excerpt += word->first;
   }
-  excerpt += text.substr(cuts.back());
 
-  const Result<std::vector<Token>> found = vocabulary_.Tokenize(excerpt, add_special);
-  if (!found) return Fail(found.error());
-  const std::optional<std::vector<size_t>> ends = Cuts(*found);
-  // The tokenizer dropped or changed a character, and so made or hid a cut.
-  if (!ends || ends->size() != unknown.size() + 1) return vocabulary_.Tokenize(text, add_special);
-  for (size_t i = 0; i < unknown.size(); ++i) {
-    unknown[i]->second.assign(found->begin() + (*ends)[i], found->begin() + (*ends)[i + 1]);
-    if (memo != nullptr) memo->Add(unknown[i]->first, unknown[i]->second);
+  std::vector<Token> found;
+  if (Status encoded = vocabulary_.EncodePlain(excerpt, found, stop); !encoded) return encoded;
+  std::optional<std::vector<size_t>> cuts = std::vector<size_t>();
+  if (unknown.size() > 1) {
+    cuts = Cuts(found);
+    // The tokenizer dropped or changed a character, and so made or hid a cut.
+    if (!cuts || cuts->size() + 1 != unknown.size()) {
+      return vocabulary_.EncodePlain(text, tokens, stop);
+    }
   }
-  std::vector<Token> tokens(found->begin(), found->begin() + ends->front());
-  for (const Word* word : words)
+  cuts->push_back(found.size());
+  for (size_t i = 0; i < unknown.size(); ++i) {
+    unknown[i]->second.assign(found.begin() + (i == 0 ? 0 : (*cuts)[i - 1]),
+                              found.begin() + (*cuts)[i]);
+    memo.Add(unknown[i]->first, unknown[i]->second);
+  }
+  for (const Word* word : words) {
     tokens.insert(tokens.end(), word->second.begin(), word->second.end());
-  tokens.insert(tokens.end(), found->begin() + ends->back(), found->end());
-  tokens.shrink_to_fit();
-  return tokens;
+  }
+  return {};
 }
 
 std::vector<size_t> WordTokenizer::Cuts(std::string_view text) const {

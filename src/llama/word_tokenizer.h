@@ -10,6 +10,7 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -49,11 +50,14 @@ class WordTokenizer {
   // Borrows `vocabulary`.
   explicit WordTokenizer(const Vocabulary& vocabulary);
 
-  // `memo` may be null.
-  Result<std::vector<Token>> Tokenize(std::string_view text, bool add_special,
-                                      WordMemo* memo) const;
+  // `memo` may be null. It fails soon after `stop` is requested.
+  Result<std::vector<Token>> Tokenize(std::string_view text, bool add_special, WordMemo* memo,
+                                      const ReservedTokens& reserved = {},
+                                      const std::stop_token& stop = {}) const;
 
  private:
+  Status EncodeWords(std::string_view text, WordMemo& memo, const std::stop_token& stop,
+                     std::vector<Token>& tokens) const;
   // The offsets of the spaces before which `text` may be cut.
   std::vector<size_t> Cuts(std::string_view text) const;
   // The same places in a text's tokens. Nothing if one is inside a token.

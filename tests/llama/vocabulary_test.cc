@@ -1,6 +1,7 @@
 #include "llama/vocabulary.h"
 
 #include <gmock/gmock.h>
+#include <llama.h>
 
 #include <random>
 
@@ -73,6 +74,44 @@ TEST_P(VocabularyTest, LongUnbrokenTextDoesNotOverflowTheStack) {
 
 INSTANTIATE_TEST_SUITE_P(Models, VocabularyTest,
                          testing::Values("llama", "regex-tokenizer", "Q8_0"), ModelTest::Name);
+
+class AgreementWithLlamaTest : public ModelTest {};
+
+// Blocks are found by their tokens, so the splitting and the chunks must change none.
+TEST_P(AgreementWithLlamaTest, TokensAreThoseOfOneCallForTheWholeText) {
+  const Vocabulary& vocabulary = model->vocabulary();
+  const std::vector<std::string> words = {" ",   " ", " ", "  ", "\n",   "\n\n", "the", "It", "'s",
+                                          "123", ".", ",", "é",  "日本", "。",   "🦙",  "▁",  "<|"};
+  const std::vector<std::string> added = {"<|im_start|>", "<|im_end|>", "<s>", "</s>", "<unk>"};
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+  for (int trial = 0; trial < 100; ++trial) {
+    const bool is_long = trial < 4;
+    std::string text;
+    for (size_t left = is_long ? 10000 : random() % 20; left > 0; --left) {
+      const auto& parts = !is_long && random() % 3 == 0 ? added : words;
+      text += parts[random() % parts.size()];
+    }
+    const bool add_special = trial % 2 == 0;
+    std::vector<Token> whole(3 * text.size() + 8);
+    whole.resize(llama_tokenize(vocabulary.vocab(), text.data(), text.size(), whole.data(),
+                                whole.size(), add_special, /*parse_special=*/true));
+    ASSERT_EQ(Must(vocabulary.Tokenize(text, add_special)), whole) << text;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, AgreementWithLlamaTest,
+                         testing::Values("llama", "regex-tokenizer", "sentencepiece", "Q8_0"),
+                         ModelTest::Name);
+
+TEST(AbandonedTextTest, IsNotTokenised) {
+  const auto model = Must(Model::Load(ModelPath("llama")));
+  std::stop_source stop;
+  std::vector<Token> tokens;
+  ASSERT_TRUE(model->vocabulary().EncodePlain("a", tokens, stop.get_token()));
+  stop.request_stop();
+  EXPECT_FALSE(model->vocabulary().EncodePlain("b", tokens, stop.get_token()));
+  EXPECT_THAT(tokens, testing::ElementsAre('a'));
+}
 
 TEST(SpecialTokensTest, BosIsAddedOnlyOnRequest) {
   const auto model = Must(Model::Load(ModelPath("regex-tokenizer")));

@@ -132,3 +132,54 @@ def test_an_unreadable_template_file_is_refused(convert, tmp_path, content, name
     (TinyCheckpoint().save(tmp_path) / "chat_template.jinja").write_bytes(content)
     with pytest.raises(ModelError, match=named):
         convert(tmp_path)
+
+
+def own_keys(converted):
+    return {key: value for key, value in converted.fields.items() if "tokenizer.kvkeep" in key}
+
+
+def test_only_what_llama_cpp_cannot_be_told_gets_keys_of_our_own(convert):
+    model = TinyCheckpoint()
+    assert own_keys(convert(model)) == {}
+    for added in model.tokenizer["added_tokens"]:
+        added["normalized"] = True  # With no normalizer, as in GPT-2's file.
+    assert own_keys(convert(model)) == {}
+    model.tokenizer["added_tokens"][1] |= {"rstrip": True, "normalized": False}
+    assert own_keys(convert(model)) == {
+        "tokenizer.kvkeep.rstrip": f"{EOS}",
+        "tokenizer.kvkeep.normalized": f"{BOS} {BOS + 2} {BOS + 3}",
+    }
+
+
+def test_tokens_that_only_transformers_own_files_add_are_kept(convert):
+    def added(model):
+        fields = convert(model).fields
+        return [fields[f"tokenizer.ggml.{name}"][270] for name in ("tokens", "token_type")]
+
+    model = TinyCheckpoint()
+    model.files["added_tokens.json"] = {"<old>": 270, "<s>": BOS}
+    assert added(model) == ["<old>", TokenType.USER_DEFINED]
+    decoder = {"270": {"content": "<new>", "special": True}}
+    model.files["tokenizer_config.json"]["added_tokens_decoder"] = decoder
+    assert added(model) == ["<new>", TokenType.CONTROL]
+    decoder["last"] = {"content": "<x>"}
+    with pytest.raises(ModelError, match=r"'last' in tokenizer_config\.json"):
+        convert(model)
+
+
+def test_template_files_put_aside_those_of_the_config(convert, tmp_path):
+    def templates():
+        fields = convert(tmp_path).fields
+        return [fields.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use")]
+
+    model = TinyCheckpoint()
+    model.files["tokenizer_config.json"]["chat_template"] = [
+        {"name": name, "template": f"config's {name}"} for name in ("default", "tool_use")
+    ]
+    (model.save(tmp_path) / "chat_template.jinja").write_text("plain")
+    assert templates() == ["plain", None]
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_bytes(b"\xef\xbb\xbfa\r\nb")
+    assert templates() == ["plain", "a\nb"]
+    (tmp_path / "chat_template.jinja").unlink()
+    assert templates() == ["config's default", "a\nb"]

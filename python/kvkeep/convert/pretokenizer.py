@@ -5,7 +5,7 @@ model was trained on, so nothing short of an exact match is accepted.
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvkeep.convert.settings import Settings
@@ -19,6 +19,9 @@ class Scheme:
     name: str  # GGUF's `tokenizer.ggml.pre`.
     sentencepiece: bool = False  # Otherwise byte-level BPE.
     add_space_prefix: bool = False
+    # What llama.cpp has no field for, where it is not what kvkeep assumes of `name`.
+    normalizer: str = ""
+    metaspace: str = ""
 
 
 def _byte_level(*, use_regex: bool) -> Step:
@@ -52,13 +55,13 @@ _KNOWN: list[tuple[list[Step], Scheme]] = [
     ([{"type": "ByteLevel", "add_prefix_space": False}], Scheme("gpt-2")),
     ([_EACH_DIGIT, _byte_level(use_regex=True)], Scheme("smollm")),
     (_split_words(r"\p{N}{1,3}"), Scheme("llama-bpe")),
-    (_split_words(r"\p{N}"), Scheme("qwen2")),
+    (_split_words(r"\p{N}"), Scheme("qwen2", normalizer="none")),
     ([{"type": "NFC"}, *_split_words(r"\p{N}")], Scheme("qwen2")),
     ([{"type": "Prepend", "prepend": "▁"}, _MARK_SPACES], _PREFIXED),
-    ([_metaspace("first")], _PREFIXED),
-    ([_metaspace("always")], _PREFIXED),
+    ([_metaspace("first")], replace(_PREFIXED, metaspace="first")),
+    ([_metaspace("always")], replace(_PREFIXED, metaspace="always")),
     ([_MARK_SPACES], _UNPREFIXED),
-    ([_metaspace("never")], _UNPREFIXED),
+    ([_metaspace("never")], replace(_UNPREFIXED, metaspace="never")),
 ]
 
 

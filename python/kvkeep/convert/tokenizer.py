@@ -11,6 +11,8 @@ from kvkeep.convert.settings import Settings
 from kvkeep.errors import ModelError
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+# How an added token is matched. src/llama/text_splitter.h reads them.
+_MATCHING_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
 
 
 class Tokenizer:
@@ -19,6 +21,7 @@ class Tokenizer:
         settings = Settings.read(folder / "tokenizer_config.json", optional=True)
         self._scheme = pretokenizer.recognise(tokenizer)
         self._read_tokens(tokenizer, config.positive("vocab_size", int))
+        self._add_tokens(_list_added_tokens(folder, tokenizer, settings), tokenizer)
         self._merges = _read_merges(tokenizer.section("model"))
         self._read_special_ids(folder, settings, config)
         self._add_bos, self._add_eos = self._read_affixes(tokenizer, settings)
@@ -46,7 +49,14 @@ class Tokenizer:
         adders = (writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id)
         for add, token in zip(adders, self._eos, strict=False):
             add(token)
-        writer.add_chat_template(self._templates)
+        writer.add_chat_template(
+            [{"name": name, "template": source} for name, source in self._templates.items()]
+        )
+        rules = {"normalizer": self._scheme.normalizer, "metaspace": self._scheme.metaspace}
+        rules |= {flag: " ".join(map(str, ids)) for flag, ids in self._flagged.items()}
+        for name, value in rules.items():
+            if value:
+                writer.add_string(f"tokenizer.kvkeep.{name}", value)
 
     def _read_tokens(self, tokenizer: Settings, vocab_size: int) -> None:
         # Embedding matrices are often padded past the last token.
@@ -56,9 +66,18 @@ class Tokenizer:
         for text, index in tokenizer.section("model").get("vocab", dict).items():
             is_byte = self._scheme.sentencepiece and _BYTE_TOKEN.fullmatch(text)
             self._place(text, index, TokenType.BYTE if is_byte else TokenType.NORMAL)
-        for added in tokenizer.objects("added_tokens"):
+
+    def _add_tokens(self, listed: dict[int, Settings], tokenizer: Settings) -> None:
+        for index, added in listed.items():
             kind = TokenType.CONTROL if added.get("special", bool) else TokenType.USER_DEFINED
-            self._place(added.get("content", str), added.get("id", int), kind)
+            self._place(added.get("content", str), index, kind)
+        self._flagged = {
+            flag: sorted(index for index, added in listed.items() if added.get(flag, bool, False))
+            for flag in _MATCHING_FLAGS
+        }
+        # Then the flag would only put them after the others, and there are none.
+        if "normalizer" not in tokenizer and len(self._flagged["normalized"]) == len(listed):
+            del self._flagged["normalized"]
 
     def _place(self, text: str, index: object, kind: TokenType) -> None:
         checked = self._checked_id(index, f"token {text!r} in tokenizer.json")
@@ -129,6 +148,29 @@ class Tokenizer:
         return [-float(ranks.get(token, len(ranks))) for token in self._tokens]
 
 
+def _list_added_tokens(
+    folder: Path, tokenizer: Settings, settings: Settings
+) -> dict[int, Settings]:
+    """By id. transformers adds to tokenizer.json's those of tokenizer_config.json, which win, or
+    for want of these those of added_tokens.json."""
+    listed = {added.get("id", int): added for added in tokenizer.objects("added_tokens")}
+    if "added_tokens_decoder" in settings:
+        decoder = settings.section("added_tokens_decoder")
+        for index in decoder.fields:
+            if not index.isdecimal():
+                raise ModelError(f"{index!r} in {decoder.origin} is not a token's id")
+            added = decoder.section(index)
+            special = added.get("special", bool, False)
+            defaults = {"special": special, "normalized": not special}
+            listed[int(index)] = Settings(added.origin, defaults | added.fields)
+        return listed
+    older = Settings.read(folder / "added_tokens.json", optional=True)
+    for text in older.fields:
+        fields = {"content": text, "special": False, "normalized": True}
+        listed.setdefault(older.get(text, int), Settings(older.origin, fields))
+    return listed
+
+
 def _read_merges(model: Settings) -> list[tuple[str, str]]:
     merges = []
     for merge in model.get("merges", list):
@@ -140,20 +182,32 @@ def _read_merges(model: Settings) -> list[tuple[str, str]]:
     return merges
 
 
-def _read_templates(folder: Path, settings: Settings) -> str | list[dict[str, str]]:
-    """The chat template, which is empty if there is none, or several with their names."""
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        try:
-            template = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ModelError(f"{path.name} is not UTF-8 text: {error}") from error
-        if not template:
-            raise ModelError(f"{path.name} is empty")
-        return template
+def _read_template_file(path: Path) -> str:
+    try:
+        template = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ModelError(f"{path.name} is not UTF-8 text: {error}") from error
+    if not template:
+        raise ModelError(f"{path.name} is empty")
+    return template
+
+
+def _read_templates(folder: Path, settings: Settings) -> dict[str, str]:
+    """By name. The default is empty if there is none.
+
+    As in transformers, chat_template.jinja puts aside all of tokenizer_config.json's. Of the other
+    files, only that for tools is ever chosen without being asked for.
+    """
+    paths = {"default": folder / "chat_template.jinja"}
+    paths |= {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    files = {
+        name: _read_template_file(paths[name])
+        for name in ("default", "tool_use")
+        if name in paths and paths[name].exists()
+    }
+    if "default" in files:
+        return files
     if isinstance(settings.fields.get("chat_template"), list):
-        return [
-            {field: entry.get(field, str) for field in ("name", "template")}
-            for entry in settings.objects("chat_template")
-        ]
-    return settings.get("chat_template", str, "")
+        entries = settings.objects("chat_template")
+        return {each.get("name", str): each.get("template", str) for each in entries} | files
+    return {"default": settings.get("chat_template", str, "")} | files
