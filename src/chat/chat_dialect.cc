@@ -81,6 +81,20 @@ std::optional<Json> ChatDialect::Adapt(const Json& variables) const {
   return adapted;
 }
 
+std::optional<Json> WithTextApartFromCalls(Json variables) {
+  Json parted = Json::array();
+  for (Json& message : variables["messages"]) {
+    if (message.contains("tool_calls") &&
+        !Trim(message["content"].get_ref<const std::string&>()).empty()) {
+      parted.push_back({{"role", "assistant"}, {"content", std::exchange(message["content"], "")}});
+    }
+    parted.push_back(std::move(message));
+  }
+  if (parted.size() == variables["messages"].size()) return std::nullopt;
+  variables["messages"] = std::move(parted);
+  return variables;
+}
+
 void DropBillingHeader(std::string& system_text) {
   constexpr std::string_view kHeader = "x-anthropic-billing-header:";
   const size_t start = std::min(system_text.find_first_not_of(" \t\r\n"), system_text.size());

@@ -32,6 +32,10 @@ struct ChatDialect {
   bool takes_effort = false;  // It reads `reasoning_effort` or `enable_thinking`.
 };
 
+// Gives an assistant's text a message of its own, ahead of the calls that came with it: some
+// templates, Llama's among them, pass over it there. Nothing if the chat has no such text.
+std::optional<Json> WithTextApartFromCalls(Json variables);
+
 // Takes out a first line that begins with `x-anthropic-billing-header:`, and the empty ones after
 // it. A coding agent puts it ahead of its system prompt, with a value that changes at each request.
 void DropBillingHeader(std::string& system_text);

@@ -1,5 +1,7 @@
 #include "chat/chat_template.h"
 
+#include <sys/resource.h>
+
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -8,56 +10,114 @@ namespace {
 
 using std::chrono::steady_clock;
 
-// Python and Jinja2 load in a tenth of a second, but not from a cold network disk.
-constexpr std::chrono::seconds kStartTimeout{60};
+// Python and Jinja2 load in a tenth of a second, but not from a cold network disk, and a worker
+// gets only a part of a busy core.
+constexpr std::chrono::seconds kWorkerTimeout{120};
+// Most chats take less than this, so a burst of them needs no more workers.
+constexpr std::chrono::milliseconds kWaitForWorker{25};
+constexpr std::chrono::seconds kSpareWorkerLife{60};
 
 tl::unexpected<Error> TemplateFailure(ErrorCode code, const std::string& cause) {
   return Fail(code, "chat template: " + cause);
 }
 
+tl::unexpected<Error> Abandoned() {
+  return Fail(ErrorCode::kUnavailable, "the request was abandoned");
+}
+
 Result<Json> Checked(Result<Json> reply) {
   if (!reply) return TemplateFailure(reply.error().code, reply.error().message);
+  if (reply->contains("dropped")) {
+    return TemplateFailure(ErrorCode::kUnsupported,
+                           "it would leave " + reply->value("dropped", "") + " out of the prompt");
+  }
   if (!reply->contains("template_error")) return reply;
   return TemplateFailure(ErrorCode::kInvalidArgument, reply->value("template_error", ""));
 }
 
+Result<RenderedChat> JoinPieces(const Json& reply) {
+  if (!reply.contains("pieces")) return Abandoned();
+  RenderedChat chat;
+  for (const Json& piece : reply["pieces"]) {
+    chat.text += piece.get_ref<const std::string&>();
+    chat.token_starts.push_back(chat.text.size());
+  }
+  chat.token_starts.pop_back();
+  return chat;
+}
+
 }  // namespace
 
-ChatTemplate::ChatTemplate(std::string source, std::string bos_text, std::string eos_text,
-                           ChatTemplateLimits limits)
+ChatTemplate::ChatTemplate(std::string source, TemplateTokens tokens, ChatTemplateLimits limits)
     : source_(std::move(source)),
-      bos_text_(std::move(bos_text)),
-      eos_text_(std::move(eos_text)),
-      limits_(limits) {}
+      tokens_(std::move(tokens)),
+      limits_(limits),
+      usual_niceness_(getpriority(PRIO_PROCESS, 0)) {}
 
 Status ChatTemplate::Start() {
-  const std::lock_guard lock(mutex_);
-  return EnsureWorker();
+  Pool& pool = PoolOfThisThread();
+  return StartWorker(pool.ticket).map([&](Worker worker) { Release(pool, std::move(worker)); });
 }
 
-Result<std::string> ChatTemplate::Render(const Json& variables) {
-  const std::lock_guard lock(mutex_);
-  if (Status started = EnsureWorker(); !started) return Fail(started.error());
-  Result<Json> reply = worker_->Call(variables, steady_clock::now() + limits_.timeout);
-  if (!reply) worker_.reset();
-  return Checked(std::move(reply)).map([](const Json& fields) { return fields.value("text", ""); });
+Result<RenderedChat> ChatTemplate::Render(const Json& variables, const std::stop_token& stop) {
+  Pool& pool = PoolOfThisThread();
+  Result<Worker> worker = Acquire(pool, stop);
+  if (!worker) return Fail(worker.error());
+  Result<Json> reply = worker->process->Call(variables, steady_clock::now() + kWorkerTimeout, stop);
+  if (reply) Release(pool, std::move(*worker));
+  return Checked(std::move(reply)).and_then(JoinPieces);
 }
 
-Status ChatTemplate::EnsureWorker() {
-  if (worker_ && !worker_->HasExited()) return {};
-  worker_.reset();
-  auto worker = PythonProcess::Start("chat_worker");
-  if (!worker) return TemplateFailure(worker.error().code, worker.error().message);
+// On Linux each thread has its own niceness.
+ChatTemplate::Pool& ChatTemplate::PoolOfThisThread() {
+  return getpriority(PRIO_PROCESS, 0) > usual_niceness_ ? lowered_ : usual_;
+}
+
+Result<ChatTemplate::Worker> ChatTemplate::Acquire(Pool& pool, const std::stop_token& stop) {
+  std::unique_lock lock(mutex_);
+  const auto workers = [&] { return pool.ticket.use_count() - 1; };
+  while (!stop.stop_requested()) {
+    pool.released.wait_for(lock, kWaitForWorker,
+                           [&] { return !pool.idle.empty() || workers() == 0; });
+    if (!pool.idle.empty()) {
+      Worker worker = std::move(pool.idle.back());
+      pool.idle.pop_back();
+      if (!worker.process->HasExited()) return worker;
+    } else if (workers() < limits_.max_workers) {
+      std::shared_ptr<const char> ticket = pool.ticket;
+      lock.unlock();
+      return StartWorker(std::move(ticket));
+    }
+  }
+  return Abandoned();
+}
+
+void ChatTemplate::Release(Pool& pool, Worker worker) {
+  const Instant now = worker.idle_since = steady_clock::now();
+  Worker spare;  // Ends after the lock is given up.
+  const std::scoped_lock lock(mutex_);
+  pool.idle.push_back(std::move(worker));
+  if (now - pool.idle.front().idle_since > kSpareWorkerLife) {
+    spare = std::move(pool.idle.front());
+    pool.idle.erase(pool.idle.begin());
+  }
+  pool.released.notify_one();
+}
+
+Result<ChatTemplate::Worker> ChatTemplate::StartWorker(std::shared_ptr<const char> ticket) const {
+  auto process = PythonProcess::Start("chat_worker");
+  if (!process) return TemplateFailure(process.error().code, process.error().message);
+  const Json tokens = {{"bos", tokens_.bos},           {"eos", tokens_.eos},
+                       {"reserved", tokens_.reserved}, {"reply_marks", tokens_.reply_marks},
+                       {"shown", tokens_.shown},       {"hidden", tokens_.hidden}};
   const Json setup = {{"source", source_},
-                      {"bos_token", bos_text_},
-                      {"eos_token", eos_text_},
-                      {"timeout_ms", limits_.timeout.count()},
+                      {"tokens", tokens},
+                      {"cpu_time_ms", limits_.cpu_time.count()},
                       {"memory_bytes", limits_.memory_bytes},
                       {"max_output_bytes", limits_.max_output_bytes}};
-  const Result<Json> ready = Checked((*worker)->Call(setup, steady_clock::now() + kStartTimeout));
+  const Result<Json> ready = Checked((*process)->Call(setup, steady_clock::now() + kWorkerTimeout));
   if (!ready) return Fail(ready.error());
-  worker_ = std::move(*worker);
-  return {};
+  return Worker{.process = std::move(*process), .ticket = std::move(ticket)};
 }
 
 }  // namespace kvkeep

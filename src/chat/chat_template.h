@@ -1,52 +1,96 @@
 // A model's Jinja chat template. It is code from a downloaded file, so it runs in Jinja2's sandbox,
-// in a child process with limits of time and memory. Owns that process, and replaces it after a
-// timeout or a crash. Thread-safe: calls block, and are served one at a time.
+// in child processes with a low priority and limits of time and memory. Owns those processes.
+// Thread-safe: calls block, and one that finds every process busy starts another, up to a limit.
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <mutex>
+#include <stop_token>
 #include <string>
+#include <vector>
 
+#include "base/instant.h"
 #include "chat/python_process.h"
 #include "json/json.h"
 #include "kvkeep/result.h"
 
 namespace kvkeep {
 
+// The spellings of the tokens that a template must know.
+struct TemplateTokens {
+  std::string bos;
+  std::string eos;
+  std::vector<std::string> reserved;  // Text, unless the template writes them or a reply has them.
+  // The reserved ones that a reply may have. Only the first count even if turns have them too.
+  std::vector<std::string> reply_marks;
+  std::vector<std::string> shown;
+  std::vector<std::string> hidden;  // Shown only if the variable `skip_special_tokens` is false.
+};
+
+struct RenderedChat {
+  std::string text;
+  std::vector<size_t> token_starts;  // Where a reserved token is meant. Sorted.
+};
+
 struct ChatTemplateLimits {
-  std::chrono::milliseconds timeout{5000};  // For one Render, without the worker's start.
-  size_t memory_bytes = size_t{1} << 30;    // The worker's address space.
+  // For one Render, without the worker's start. A chat is rendered twice, to find what is dropped.
+  std::chrono::milliseconds cpu_time{10'000};
+  size_t memory_bytes = size_t{1} << 30;  // A worker's address space.
   size_t max_output_bytes = size_t{64} << 20;
+  int32_t max_workers = 32;  // For each of two priorities.
 };
 
 class ChatTemplate {
  public:
   // Starts nothing, and so needs no Python.
-  ChatTemplate(std::string source, std::string bos_text, std::string eos_text,
-               ChatTemplateLimits limits = {});
+  ChatTemplate(std::string source, TemplateTokens tokens, ChatTemplateLimits limits = {});
 
-  // Starts the worker and compiles the template, which otherwise the first Render does. Fails as
+  // Starts a worker and compiles the template, which otherwise the first Render does. Fails as
   // Render does, and a later call tries again.
   Status Start();
 
   // `variables` is an object: `messages`, `add_generation_prompt` and so on. Fails with
-  // kInvalidArgument if the template does, in its own words, which may quote the prompt: return
-  // them to the client, and never log them. Fails with kUnavailable if there is no Python, or if
-  // the worker crashes or runs out of time.
-  Result<std::string> Render(const Json& variables);
+  // - kInvalidArgument if the template does, in its own words, which may quote the prompt: return
+  //   them to the client, and never log them;
+  // - kUnsupported if it leaves a tool, a call or a message out;
+  // - kUnavailable if there is no Python, if the worker crashes or runs out of time, and soon after
+  //   `stop` is requested.
+  Result<RenderedChat> Render(const Json& variables, const std::stop_token& stop = {});
 
  private:
-  Status EnsureWorker();
+  struct Worker {
+    std::unique_ptr<PythonProcess> process;
+    std::shared_ptr<const char> ticket;
+    Instant idle_since;
+  };
+
+  struct Pool {
+    std::condition_variable released;
+    std::vector<Worker> idle;  // The most recently used last.
+    // Each worker holds a copy, so they are counted however they end.
+    const std::shared_ptr<const char> ticket = std::make_shared<char>();
+  };
+
+  Pool& PoolOfThisThread();
+  Result<Worker> Acquire(Pool& pool, const std::stop_token& stop);
+  void Release(Pool& pool, Worker worker);
+  Result<Worker> StartWorker(std::shared_ptr<const char> ticket) const;
 
   const std::string source_;
-  const std::string bos_text_;
-  const std::string eos_text_;
+  const TemplateTokens tokens_;
   const ChatTemplateLimits limits_;
+  const int usual_niceness_;
 
   std::mutex mutex_;
-  std::unique_ptr<PythonProcess> worker_;  // Null, or waiting for variables.
+  // A process inherits its priority from the thread that starts it, and cannot raise it. So threads
+  // that have been lowered, for the slowness of their callers' requests, keep to workers of their
+  // own.
+  Pool usual_;
+  Pool lowered_;
 };
 
 }  // namespace kvkeep

@@ -45,23 +45,31 @@ PromptBuilder PromptBuilder::WithMemo(std::shared_ptr<WordMemo> memo) const {
 
 Result<std::vector<Token>> PromptBuilder::FromText(std::string_view text, bool add_special) const {
   return CheckTextSize(std::ssize(text)).and_then([&] {
-    return tokenizer_.Tokenize(text, add_special, memo_.get());
+    return tokenizer_.Tokenize(text, add_special, memo_.get(), {}, stop_);
   });
 }
 
-Result<std::string> PromptBuilder::RenderChat(const Json& variables) const {
+Result<std::vector<Token>> PromptBuilder::FromRendered(const RenderedChat& chat,
+                                                       bool add_special) const {
+  return CheckTextSize(std::ssize(chat.text)).and_then([&] {
+    return tokenizer_.Tokenize(chat.text, add_special, memo_.get(),
+                               {chat_->reserved_tokens(), chat.token_starts}, stop_);
+  });
+}
+
+Result<RenderedChat> PromptBuilder::RenderChat(const Json& variables) const {
   int64_t text_bytes = 0;
   for (const auto& message : variables["messages"]) {
     text_bytes += std::ssize(message["content"].get_ref<const std::string&>());
   }
   return CheckTextSize(text_bytes)
-      .and_then([&] { return chat_->Render(variables); })
+      .and_then([&] { return chat_->Render(variables, stop_); })
       .map_error(BlameMessages);
 }
 
 Result<std::vector<Token>> PromptBuilder::FromChat(const Json& variables, bool add_special) const {
   return RenderChat(variables)
-      .and_then([&](const std::string& text) { return FromText(text, add_special); })
+      .and_then([&](const RenderedChat& chat) { return FromRendered(chat, add_special); })
       .map_error(BlameMessages);
 }
 

@@ -4,8 +4,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "chat/chat_renderer.h"
@@ -27,14 +29,19 @@ class PromptBuilder {
   const Vocabulary& vocabulary() const { return vocabulary_; }
   const ChatRenderer& chat() const { return *chat_; }
   void set_max_model_len(int32_t tokens) { max_model_len_ = tokens; }
+  // Rendering and tokenising fail soon after it is requested.
+  void set_stop(std::stop_token stop) { stop_ = std::move(stop); }
 
-  // Starts the template's worker, if there is a template, so that the first chat need not wait.
+  // See ChatRenderer::Prepare.
   Status PrepareChat() const { return chat_->Prepare(); }
 
+  // Whatever spells a control token is that token.
   Result<std::vector<Token>> FromText(std::string_view text, bool add_special) const;
+  // Only what the template wrote is.
+  Result<std::vector<Token>> FromRendered(const RenderedChat& chat, bool add_special) const;
 
   // `variables` are the template's, and each of its `messages` has a string as `content`.
-  Result<std::string> RenderChat(const Json& variables) const;
+  Result<RenderedChat> RenderChat(const Json& variables) const;
   Result<std::vector<Token>> FromChat(const Json& variables, bool add_special) const;
 
   // Refuses, without the cost of tokenising it, a text so long that it cannot fit in the context.
@@ -47,6 +54,7 @@ class PromptBuilder {
   const Vocabulary& vocabulary_;
   const WordTokenizer tokenizer_;
   std::shared_ptr<WordMemo> memo_;  // May be null.
+  std::stop_token stop_;
   int32_t max_model_len_;
   int64_t longest_piece_bytes_ = 1;
   std::shared_ptr<const ChatRenderer> chat_;

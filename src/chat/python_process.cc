@@ -40,16 +40,19 @@ Result<pid_t> Spawn(std::string script, std::string module, int socket) {
   posix_spawn_file_actions_adddup2(&actions, socket, STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, socket, STDOUT_FILENO);
 
-  // Blocked and ignored signals would survive the exec.
+  // Blocked and ignored signals would survive the exec. SIGTTOU could stop a child that writes to
+  // the terminal. In a session of its own, Linux would share out the CPU regardless of its
+  // niceness.
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   sigset_t signals;
   sigemptyset(&signals);
+  sigaddset(&signals, SIGTTOU);
   posix_spawnattr_setsigmask(&attributes, &signals);
   sigfillset(&signals);
   posix_spawnattr_setsigdefault(&attributes, &signals);
   posix_spawnattr_setflags(&attributes,
-                           POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+                           POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
 
   pid_t pid = 0;
   const int error =
@@ -89,9 +92,10 @@ PythonProcess::~PythonProcess() {
   }
 }
 
-Result<Json> PythonProcess::Call(const Json& message, Deadline deadline) {
+Result<Json> PythonProcess::Call(const Json& message, Deadline deadline,
+                                 const std::stop_token& stop) {
   const std::string request = ToText(message) + '\n';
-  const auto line = Send(request, deadline).and_then([&] { return ReceiveLine(deadline); });
+  const auto line = Send(request, deadline).and_then([&] { return ReceiveLine(deadline, stop); });
   if (!line) return Fail(line.error());
   Json reply = Json::parse(*line, nullptr, /*allow_exceptions=*/false);
   if (!reply.is_object()) {
@@ -117,11 +121,11 @@ Status PythonProcess::Send(std::string_view bytes, Deadline deadline) {
 }
 
 // The child sends one line for each that it receives, so nothing follows the newline.
-Result<std::string> PythonProcess::ReceiveLine(Deadline deadline) {
+Result<std::string> PythonProcess::ReceiveLine(Deadline deadline, const std::stop_token& stop) {
   std::string line;
   std::array<char, 16384> buffer;
   while (!line.ends_with('\n')) {
-    if (Status ready = Await(POLLIN, deadline); !ready) return Fail(ready.error());
+    if (Status ready = Await(POLLIN, deadline, stop); !ready) return Fail(ready.error());
     const ssize_t received = recv(socket_, buffer.data(), buffer.size(), MSG_DONTWAIT);
     if (received <= 0) return Fail(ErrorCode::kUnavailable, "the Python helper ended unexpectedly");
     line.append(buffer.data(), received);
@@ -129,12 +133,13 @@ Result<std::string> PythonProcess::ReceiveLine(Deadline deadline) {
   return line;
 }
 
-Status PythonProcess::Await(short event, Deadline deadline) {
+Status PythonProcess::Await(short event, Deadline deadline, const std::stop_token& stop) {
   using std::chrono::milliseconds;
+  const milliseconds longest_wait(stop.stop_possible() ? 10 : 60000);
   pollfd request = {.fd = socket_, .events = event};
   for (auto now = Deadline::clock::now(); now < deadline; now = Deadline::clock::now()) {
-    const auto wait =
-        std::min(std::chrono::ceil<milliseconds>(deadline - now), milliseconds(60000));
+    if (stop.stop_requested()) kill(pid_, SIGUSR1);
+    const auto wait = std::min(std::chrono::ceil<milliseconds>(deadline - now), longest_wait);
     const int ready = poll(&request, 1, static_cast<int>(wait.count()));
     if (ready > 0) return {};
     if (ready < 0 && errno != EINTR) return SystemFailure("cannot wait for Python", errno);

@@ -2,14 +2,15 @@
 //
 // The interpreter and the python/ folder are those of the build, unless $KVKEEP_PYTHON and
 // $KVKEEP_PYTHON_DIR name others. The working folder and PYTHON* variables have no effect on it.
-// The child has its own session, so signals from the terminal miss it, and of our descriptors it
-// keeps only standard error. Owns the child: the destructor kills it. Not thread-safe.
+// The child has its own process group, so signals from the terminal miss it, and of our descriptors
+// it keeps only standard error. Owns the child: the destructor kills it. Not thread-safe.
 #pragma once
 
 #include <sys/types.h>
 
 #include <chrono>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <string_view>
 
@@ -31,7 +32,9 @@ class PythonProcess {
 
   // Sends a message and returns the reply. The child's exit, the deadline, and a reply of the form
   // {"error": ...} are failures, after which the process is of no more use.
-  Result<Json> Call(const Json& message, Deadline deadline = Deadline::max());
+  // Once `stop` is requested the child gets SIGUSR1, again and again until it replies.
+  Result<Json> Call(const Json& message, Deadline deadline = Deadline::max(),
+                    const std::stop_token& stop = {});
 
   bool HasExited() const;
 
@@ -39,8 +42,8 @@ class PythonProcess {
   PythonProcess(pid_t pid, int socket) : pid_(pid), socket_(socket) {}
 
   Status Send(std::string_view bytes, Deadline deadline);
-  Result<std::string> ReceiveLine(Deadline deadline);
-  Status Await(short event, Deadline deadline);
+  Result<std::string> ReceiveLine(Deadline deadline, const std::stop_token& stop);
+  Status Await(short event, Deadline deadline, const std::stop_token& stop = {});
 
   pid_t pid_;
   int socket_;

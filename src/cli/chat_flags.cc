@@ -37,7 +37,7 @@ Result<std::string> ReadTemplate(const std::string& file) {
   if (Trim(*source).starts_with('{') && source->find("\"chat_template\"") != std::string::npos) {
     return refuse("this is JSON; save its \"chat_template\" as a Jinja file");
   }
-  if (const Status compiled = ChatTemplate(*source, "", "").Start(); !compiled) {
+  if (const Status compiled = ChatTemplate(*source, {}).Start(); !compiled) {
     return refuse(compiled.error().message);
   }
   return source;

@@ -57,6 +57,10 @@ Status LintFile(const LintFlags& flags) {
   const Result<VocabularyFile> model = PullModel(flags.model).and_then(LoadVocabulary);
   if (!model) return Fail(model.error());
   const PromptBuilder prompts(model->vocabulary, model->trained_context, *chat);
+  if (Status ready = prompts.PrepareChat();
+      !ready && ready.error().code == ErrorCode::kUnsupported) {
+    return ready;
+  }
   return lint::Lint(*log, prompts, flags.block_tokens).and_then([&](const lint::Results& results) {
     return ReportLint(flags, results);
   });

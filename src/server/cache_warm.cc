@@ -123,7 +123,7 @@ Status Warm(const ServedModel& model, const Call& call, GenerationRequest reques
 }
 
 Status ServeWarm(const ServedModel& model, const Call& call, const Field& body) {
-  Result<GenerationRequest> read = ReadOnePrompt(body, PromptsFor(model, call.tenant.name, body));
+  Result<GenerationRequest> read = ReadOnePrompt(body, PromptsFor(model, call, body));
   if (!read) return Fail(read.error());
   return Warm(model, call, std::move(*read), WarmingResponse);
 }

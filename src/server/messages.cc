@@ -56,7 +56,7 @@ Status ServeMessages(const ServedModel& model, const Call& call, const Field& bo
   if (warms && request.stream) body["stream"].Reject("needs 'max_tokens' above 0");
   request.reply.stop_strings = ReadStopStrings(body["stop_sequences"]);
   ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);
-  const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  const PromptBuilder prompts = PromptsFor(model, call, body);
   CacheMarks marks;
   Json variables = ReadAnthropicVariables(body, prompts, marks);
   const ReplyDemand demand = ReadAnthropicDemand(body);
@@ -75,14 +75,15 @@ Status ServeMessages(const ServedModel& model, const Call& call, const Field& bo
 }
 
 Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body) {
-  const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  const PromptBuilder prompts = PromptsFor(model, call, body);
   CacheMarks marks;
   Json variables = ReadAnthropicVariables(body, prompts, marks);
   const std::string prefill = TakePrefill(body, variables);
   return body.status()
       .and_then([&] { return prompts.RenderChat(variables); })
-      .and_then([&](const std::string& text) {
-        return prompts.FromText(text + prefill, /*add_special=*/false);
+      .and_then([&](RenderedChat chat) {
+        chat.text += prefill;
+        return prompts.FromRendered(chat, /*add_special=*/false);
       })
       .map([&](const std::vector<Token>& tokens) {
         call.responder.Send(JsonResponse({{"input_tokens", tokens.size()}}));

@@ -14,7 +14,10 @@ constexpr size_t kNowhere = std::string_view::npos;
 constexpr size_t kPlaceExcerptBytes = 48;
 constexpr size_t kAmbiguousTextBytes = 32;
 constexpr size_t kTemplateProseBytes = 512;
-constexpr int kMaxFailedSearches = 1024;  // Each reads the whole prompt.
+// A text that the template dropped is sought in all of the prompt, but only so often. From then on
+// texts are sought only this near, so that the time stays linear.
+constexpr size_t kWholeSearches = 64;
+constexpr size_t kNearBytes = 4096;
 
 // Unlike string_view's find, memmem takes linear time.
 size_t FindBytes(std::string_view text, std::string_view wanted, size_t from) {
@@ -36,6 +39,7 @@ PromptMap::PromptMap(const Field& body, const Vocabulary& vocabulary,
     text_ += vocabulary.Piece(token);
   }
   starts_.push_back(text_.size());
+  far_bytes_left_ = kWholeSearches * text_.size();
 
   AddContent(body["prompt"], std::nullopt);
   AddTools(body["tools"], std::nullopt);
@@ -114,9 +118,10 @@ bool PromptMap::Add(std::string_view wanted, PromptPlace place) {
 
 // A short text may also be in the template's own words, but there it seldom ends a turn.
 size_t PromptMap::FindLikeliest(std::string_view wanted, size_t from) {
-  if (failed_searches_ == kMaxFailedSearches) return kNowhere;
-  const size_t first = FindBytes(text_, wanted, from);
-  if (first == kNowhere) ++failed_searches_;
+  const size_t near_end = from + wanted.size() + kNearBytes;
+  const std::string_view reach = std::string_view(text_).substr(0, near_end + far_bytes_left_);
+  const size_t first = FindBytes(reach, wanted, from);
+  far_bytes_left_ -= std::max(std::min(first, reach.size()), near_end) - near_end;
   if (first == kNowhere || wanted.size() > kAmbiguousTextBytes) return first;
   const std::string_view near = std::string_view(text_).substr(0, first + kTemplateProseBytes);
   for (size_t at = first; at != kNowhere; at = FindBytes(near, wanted, at + 1)) {

@@ -50,7 +50,7 @@ class PromptMap {
   std::vector<size_t> control_starts_;
   std::vector<Span> spans_;
   size_t cursor_ = 0;
-  int failed_searches_ = 0;
+  size_t far_bytes_left_ = 0;
 };
 
 }  // namespace kvkeep

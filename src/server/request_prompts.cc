@@ -3,6 +3,7 @@
 #include <chrono>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <utility>
 
@@ -62,6 +63,14 @@ PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, co
   return prompts.WithMemo(
       model.word_memos->Get({tenant, ReadCacheSalt(body), model.engine.ErasureEpoch(tenant)},
                             std::chrono::steady_clock::now()));
+}
+
+PromptBuilder PromptsFor(const ServedModel& model, const Call& call, const Field& body) {
+  PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  std::stop_source abandoned;
+  prompts.set_stop(abandoned.get_token());
+  call.responder.OnAbandoned([abandoned]() mutable { abandoned.request_stop(); });
+  return prompts;
 }
 
 Result<GenerationRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts) {

@@ -5,6 +5,7 @@
 
 #include "chat/prompt_builder.h"
 #include "json/field.h"
+#include "server/access.h"
 #include "server/generation_request.h"
 #include "server/served_model.h"
 
@@ -13,6 +14,8 @@ namespace kvkeep {
 // The model's prompt builder, with the memo of the tenant and of the body's `cache_salt`, and
 // the context that the body's bound allows.
 PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, const Field& body);
+// The same for a call, whose work then stops if its client goes.
+PromptBuilder PromptsFor(const ServedModel& model, const Call& call, const Field& body);
 
 // For those who want the prompts and no reply. The body may be a completion, or a chat of OpenAI's
 // or Anthropic's, and the prompts are the ones that its own route would compute.

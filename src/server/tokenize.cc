@@ -28,8 +28,7 @@ Status ServeTokenize(const ServedModel& model, const Call& call, const Field& bo
   const bool wants_texts = body["return_token_strs"].Bool().value_or(false);
   const bool chat = body["messages"].present();
   if (chat && body["prompt"].present()) body["prompt"].Reject("cannot be sent with 'messages'");
-  const auto tokens =
-      (chat ? ReadChatPrompt : ReadTextPrompt)(body, PromptsFor(model, call.tenant.name, body));
+  const auto tokens = (chat ? ReadChatPrompt : ReadTextPrompt)(body, PromptsFor(model, call, body));
   if (!tokens) return Fail(tokens.error());
 
   Json reply = {{"count", tokens->size()},

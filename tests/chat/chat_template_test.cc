@@ -2,10 +2,12 @@
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <filesystem>
@@ -22,12 +24,14 @@ namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 using ::testing::HasSubstr;
 
-constexpr ChatTemplateLimits kPatient = {.timeout = std::chrono::minutes(1)};
+constexpr ChatTemplateLimits kPatient = {.cpu_time = std::chrono::minutes(1)};
+constexpr const char* kLoops =
+    "{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor %}done";
 
 // The text, or the error's message.
 std::string Outcome(ChatTemplate& chat, const Json& variables = Json::object()) {
   const auto text = chat.Render(variables);
-  return text ? *text : text.error().message;
+  return text ? text->text : text.error().message;
 }
 
 // The process that this thread started, or 0.
@@ -52,21 +56,21 @@ class ScopedVariable {
 
 TEST(ChatTemplate, RendersMessagesBetweenTheSpecialTokens) {
   ChatTemplate chat(
-      "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}", "<s>",
-      "</s>", kPatient);
+      "{{ bos_token }}{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}",
+      {.bos = "<s>", .eos = "</s>"}, kPatient);
   const std::string large(3 << 20, 'x');  // Many times the socket's buffer.
   const Json messages = {{{"content", "{{ 1 }}\n\"é😀"}}, {{"content", large}}};
   EXPECT_TRUE(Outcome(chat, {{"messages", messages}}) == "<s>{{ 1 }}\n\"é😀</s>" + large + "</s>");
 }
 
 TEST(ChatTemplate, KeepsTheOrderOfKeys) {
-  ChatTemplate chat("{{ tool | tojson }}", "", "", kPatient);
+  ChatTemplate chat("{{ tool | tojson }}", {}, kPatient);
   EXPECT_EQ(Outcome(chat, Json::parse(R"({"tool": {"z": 1, "a": 2, "m": 3}})")),
             R"({"z": 1, "a": 2, "m": 3})");
 }
 
 TEST(ChatTemplate, ReportsTheTemplatesErrorAndKeepsItsWorker) {
-  ChatTemplate chat("{{ raise_exception('roles must alternate') if bad else 'fine' }}", "", "",
+  ChatTemplate chat("{{ raise_exception('roles must alternate') if bad else 'fine' }}", {},
                     kPatient);
   ASSERT_TRUE(chat.Start());
   const pid_t worker = Worker();
@@ -78,7 +82,7 @@ TEST(ChatTemplate, ReportsTheTemplatesErrorAndKeepsItsWorker) {
 }
 
 TEST(ChatTemplate, NamesTheLineOfASyntaxError) {
-  ChatTemplate chat("one\n{% bogus %}", "", "", kPatient);
+  ChatTemplate chat("one\n{% bogus %}", {}, kPatient);
   const Status started = chat.Start();
   ASSERT_FALSE(started);
   EXPECT_EQ(started.error().code, ErrorCode::kInvalidArgument);
@@ -86,24 +90,110 @@ TEST(ChatTemplate, NamesTheLineOfASyntaxError) {
 }
 
 TEST(ChatTemplate, StopsASlowTemplateAndRecovers) {
-  ChatTemplate chat("{% for a in range(n) %}{% for b in range(n) %}{% endfor %}{% endfor %}done",
-                    "", "", {.timeout = std::chrono::seconds(1)});
+  ChatTemplate chat(kLoops, {}, {.cpu_time = std::chrono::milliseconds(200)});
   EXPECT_THAT(Outcome(chat, {{"n", 100000}}), HasSubstr("time limit"));
   EXPECT_EQ(Worker(), 0);
   EXPECT_EQ(Outcome(chat, {{"n", 1}}), "done");
 }
 
+// It never ends by itself, and has begun once its worker has used more CPU time than it took to
+// start.
+class EndlessChat {
+ public:
+  explicit EndlessChat(ChatTemplate& chat) {
+    EXPECT_TRUE(chat.Start());
+    const pid_t worker = Worker();
+    const int64_t at_start = CpuTicks(worker);
+    thread_ = std::jthread([this, &chat](const std::stop_token& stop) {
+      const auto rendered = chat.Render({{"n", 100000}}, stop);
+      error_ = rendered ? "" : rendered.error().message;
+    });
+    while (CpuTicks(worker) < at_start + 2)
+      std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+
+  // Returns its error.
+  std::string Abandon() {
+    thread_.request_stop();
+    thread_.join();
+    return error_;
+  }
+
+ private:
+  static int64_t CpuTicks(pid_t pid) {
+    std::ifstream status(fmt::format("/proc/{}/stat", pid));
+    std::string field;
+    for (int number = 1; number <= 14; ++number) status >> field;
+    return std::stoll(field);
+  }
+
+  std::string error_;
+  std::jthread thread_;
+};
+
+TEST(ChatTemplate, AChatDoesNotWaitForAnotherToEnd) {
+  ChatTemplate chat(kLoops, {}, kPatient);
+  EndlessChat endless(chat);
+  EXPECT_EQ(Outcome(chat, {{"n", 1}}), "done");
+  EXPECT_THAT(endless.Abandon(), HasSubstr("abandoned"));  // And had not run out of time.
+}
+
+TEST(ChatTemplate, AnAbandonedChatStopsAndLeavesItsWorkerToTheNext) {
+  ChatTemplate chat(kLoops, {}, kPatient);
+  EndlessChat endless(chat);
+  const pid_t worker = Worker();
+  EXPECT_THAT(endless.Abandon(), HasSubstr("abandoned"));
+  EXPECT_EQ(Outcome(chat, {{"n", 1}}), "done");
+  EXPECT_EQ(Worker(), worker);
+}
+
+TEST(ChatTemplate, WorkerYieldsTheCpu) {
+  ChatTemplate chat("text", {}, kPatient);
+  ASSERT_TRUE(chat.Start());
+  EXPECT_EQ(getpriority(PRIO_PROCESS, Worker()), std::min(getpriority(PRIO_PROCESS, 0) + 10, 19));
+  EXPECT_EQ(getsid(Worker()), getsid(0));
+}
+
+TEST(ChatTemplate, ALoweredThreadLeavesTheOthersTheirWorker) {
+  if (getpriority(PRIO_PROCESS, 0) == 19) GTEST_SKIP() << "no priority is lower";
+  ChatTemplate chat("text", {}, kPatient);
+  ASSERT_TRUE(chat.Start());
+  const auto starts_a_worker = [&](int step) {
+    bool started = false;
+    std::jthread([&] {
+      setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + step);
+      EXPECT_EQ(Outcome(chat), "text");
+      started = Worker() != 0;
+    }).join();
+    return started;
+  };
+  EXPECT_FALSE(starts_a_worker(0));
+  EXPECT_TRUE(starts_a_worker(1));
+  EXPECT_FALSE(starts_a_worker(1));
+}
+
+TEST(ChatTemplate, AtTheLimitOfWorkersAChatWaitsForOne) {
+  ChatTemplate chat(kLoops, {}, {.cpu_time = kPatient.cpu_time, .max_workers = 1});
+  EndlessChat endless(chat);
+  const std::jthread second([&] {
+    EXPECT_EQ(Outcome(chat, {{"n", 1}}), "done");
+    EXPECT_EQ(Worker(), 0);
+  });
+  std::this_thread::sleep_for(std::chrono::milliseconds(100));  // For it to be tempted.
+  endless.Abandon();
+}
+
 TEST(ChatTemplate, LimitsMemoryAndOutput) {
   ChatTemplate chat(
-      "{{ 'x' * n }}", "", "",
-      {.timeout = kPatient.timeout, .memory_bytes = 512 << 20, .max_output_bytes = 3});
+      "{{ 'x' * n }}", {},
+      {.cpu_time = kPatient.cpu_time, .memory_bytes = 512 << 20, .max_output_bytes = 3});
   EXPECT_THAT(Outcome(chat, {{"n", 600 << 20}}), HasSubstr("more memory"));
   EXPECT_THAT(Outcome(chat, {{"n", 4}}), HasSubstr("longer than the limit"));
   EXPECT_EQ(Outcome(chat, {{"n", 3}}), "xxx");
 }
 
 TEST(ChatTemplate, ReplacesAWorkerThatDiedWithoutFailingARequest) {
-  ChatTemplate chat("text", "", "", kPatient);
+  ChatTemplate chat("text", {}, kPatient);
   ASSERT_TRUE(chat.Start());
   const pid_t worker = Worker();
   ASSERT_GT(worker, 0);
@@ -116,7 +206,7 @@ TEST(ChatTemplate, ReplacesAWorkerThatDiedWithoutFailingARequest) {
 
 TEST(ChatTemplate, WorkerOutlivesShutdownSignalsButNotItsOwner) {
   {
-    ChatTemplate chat("text", "", "", kPatient);
+    ChatTemplate chat("text", {}, kPatient);
     ASSERT_TRUE(chat.Start());
     const pid_t worker = Worker();
     ASSERT_GT(worker, 0);
@@ -132,7 +222,7 @@ TEST(ChatTemplate, WorkerOutlivesShutdownSignalsButNotItsOwner) {
 TEST(ChatTemplate, WorkerHoldsNoneOfOurSockets) {
   int ends[2];
   ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);  // Inheritable, as Asio's are.
-  ChatTemplate chat("", "", "", kPatient);
+  ChatTemplate chat("", {}, kPatient);
   ASSERT_TRUE(chat.Start());
   char byte = 0;
   EXPECT_EQ(recv(ends[0], &byte, 1, MSG_DONTWAIT), -1);
@@ -142,7 +232,7 @@ TEST(ChatTemplate, WorkerHoldsNoneOfOurSockets) {
 }
 
 TEST(ChatTemplate, GivesEachThreadItsOwnAnswers) {
-  ChatTemplate chat("{{ n }}", "", "", kPatient);
+  ChatTemplate chat("{{ n }}", {}, kPatient);
   std::vector<std::jthread> threads;
   for (int first = 0; first < 200; first += 50) {
     threads.emplace_back([&chat, first] {
@@ -160,14 +250,14 @@ TEST(ChatTemplate, IgnoresModulesInTheWorkingFolderAndOnPythonPath) {
   const ScopedVariable path("PYTHONPATH", folder);
   const fs::path previous = fs::current_path();
   fs::current_path(folder);
-  ChatTemplate chat("text", "", "", kPatient);
+  ChatTemplate chat("text", {}, kPatient);
   EXPECT_EQ(Outcome(chat), "text");
   fs::current_path(previous);
   fs::remove_all(folder);
 }
 
 TEST(ChatTemplate, SaysWhichPartOfPythonIsMissing) {
-  ChatTemplate chat("text", "", "", kPatient);
+  ChatTemplate chat("text", {}, kPatient);
   for (const char* name : {"KVKEEP_PYTHON", "KVKEEP_PYTHON_DIR"}) {
     const ScopedVariable variable(name, "/nowhere");
     const auto text = chat.Render(Json::object());
