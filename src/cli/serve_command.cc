@@ -121,6 +121,7 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
   const Vocabulary& vocabulary = loaded.model->vocabulary();
   const PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
   if (const Status ready = prompts.PrepareChat(); !ready) {
+    if (ready.error().code == ErrorCode::kUnsupported) return ready;
     spdlog::warn("Chat is unavailable, but completions work: {}", ready.error().message);
   }
   RequestMetrics metrics(listener.tenants, loaded.engine->max_model_len());

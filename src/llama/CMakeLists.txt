@@ -31,3 +31,7 @@ if(NOT LLAMA_SHARED_LIB)
     "LINKER:--export-dynamic-symbol=ggml_threadpool_new"
     "LINKER:--export-dynamic-symbol=ggml_threadpool_free")
 endif()
+
+find_package(ICU REQUIRED COMPONENTS uc)
+target_sources(kvkeep_llama PRIVATE added_tokens.cc text_splitter.cc)
+target_link_libraries(kvkeep_llama PRIVATE ICU::uc)

@@ -133,7 +133,7 @@ HttpResponse ExplanationResponse(const Explanation& explanation,
 }  // namespace
 
 Status ServeExplain(const ServedModel& model, const Call& call, const Field& body) {
-  const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  const PromptBuilder prompts = PromptsFor(model, call, body);
   Result<GenerationRequest> request = ReadOnePrompt(body, prompts);
   if (!request) return Fail(request.error());
   std::vector<Token>& prompt = request->prompts.front();

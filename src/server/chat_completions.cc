@@ -79,7 +79,7 @@ Status ServeChatCompletion(const ServedModel& model, const Call& call, const Fie
                                                     model.engine.options().max_num_seqs);
   request.reply.sampling.top_logprobs = ReadTopLogprobs(body);
   ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);
-  const PromptBuilder prompts = PromptsFor(model, call.tenant.name, body);
+  const PromptBuilder prompts = PromptsFor(model, call, body);
   const bool add_special = ReadAddSpecialToChat(body);
   const Json variables = ReadChatVariables(body, prompts);
   const ReplyDemand demand = ReadOpenAiDemand(body);

@@ -127,6 +127,8 @@ void FinishVariables(const Field& body, const PromptBuilder& prompts, Json& vari
     }
     variables.update(*arguments);
   }
+  // This caller's replies show control tokens, so those that it sends back may spell some.
+  if (body["skip_special_tokens"].Bool() == false) variables["skip_special_tokens"] = false;
   if (!body.status() || prompts.chat().keeps_billing_header()) return;
   for (Json& message : variables["messages"]) {
     if (message["role"] == "system") DropBillingHeader(message["content"].get_ref<std::string&>());
@@ -148,12 +150,12 @@ void ForceTool(const Field& name, ReplyDemand& demand) {
 
 Status AddChat(const Json& variables, bool add_special, const ReplyDemand& demand,
                const PromptBuilder& prompts, GenerationRequest& request, std::string_view prefill) {
-  Result<std::string> text = prompts.RenderChat(variables);
-  if (!text) return Fail(text.error());
+  Result<RenderedChat> chat = prompts.RenderChat(variables);
+  if (!chat) return Fail(chat.error());
   if (const Json& first = variables["messages"].front(); first["role"] == "system") {
     request.system_text = first["content"];
   }
-  ReplySyntax syntax = SyntaxFor(prompts.chat().dialect(), *text, demand);
+  ReplySyntax syntax = SyntaxFor(prompts.chat().dialect(), chat->text, demand);
   if (!prefill.empty()) {
     if (demand.json || demand.calls == ReplyDemand::Calls::kRequired ||
         syntax.reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) {
@@ -163,10 +165,10 @@ Status AddChat(const Json& variables, bool add_special, const ReplyDemand& deman
                   "messages");
     }
     syntax.reasoning = ReplySyntax::Reasoning::kNone;
-    *text += prefill;
+    chat->text += prefill;
   }
   request.reply.syntax = std::make_shared<ReplySyntax>(std::move(syntax));
-  return AddPrompt(prompts.FromText(*text, add_special), "messages", prompts, request)
+  return AddPrompt(prompts.FromRendered(*chat, add_special), "messages", prompts, request)
       .and_then([&] { return AddReasoningBudget(prompts, request); })
       .and_then([&] { return AddGrammar(demand, request); });
 }

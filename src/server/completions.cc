@@ -70,7 +70,7 @@ Status ServeCompletion(const ServedModel& model, const Call& call, const Field& 
   if (!body["logprobs"].Equals("false")) {
     request.reply.sampling.top_logprobs = body["logprobs"].Integer(0, kMaxTopLogprobs);
   }
-  Status read = AddTextPrompts(body, PromptsFor(model, call.tenant.name, body), request);
+  Status read = AddTextPrompts(body, PromptsFor(model, call, body), request);
   if (!read) return read;
   if (request.num_choices() > kMaxChoices) {
     body["n"].Reject(

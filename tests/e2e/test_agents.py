@@ -101,8 +101,9 @@ def test_a_models_second_template_renders_only_chats_with_tools(serve, tmp_path)
     assert rendered(server, messages=user("Hi")).startswith("<|im_start|>user")
 
 
-def test_a_flag_names_the_format_that_a_template_does_not_show(serve):
-    server = serve("--tool-call-parser", "llama3_json")
+def test_a_flag_names_the_format_that_a_template_does_not_show(serve, tmp_path):
+    (tmp_path / "plain.jinja").write_text("{{ tools | tojson }}" + make_models.CHATML)
+    server = serve("--tool-call-parser", "llama3_json", "--chat-template", tmp_path / "plain.jinja")
     force = {"type": "function", "function": {"name": "add"}}
     reply = server.post(CHAT, messages=user("Hi"), tools=openai_tools(), tool_choice=force, seed=1)
     [call] = reply["choices"][0]["message"]["tool_calls"]
