@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -9,6 +10,7 @@
 #include <cstdlib>
 #include <memory>
 #include <system_error>
+#include <tuple>
 
 namespace kvkeep {
 namespace {
@@ -49,10 +51,30 @@ Result<std::string> ReadSmallFile(const std::filesystem::path& path, size_t max_
   return content;
 }
 
+Result<std::vector<std::filesystem::path>> ListFolder(const std::filesystem::path& folder) {
+  std::vector<std::filesystem::path> paths;
+  std::error_code error;
+  for (std::filesystem::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    paths.push_back(entry->path());
+  }
+  if (!error || error == std::errc::no_such_file_or_directory) return paths;
+  return Fail(ErrorCode::kIo, fmt::format("cannot read {}: {}", folder.string(), error.message()));
+}
+
+Status MakePrivateFolder(const std::filesystem::path& folder) {
+  std::error_code ignored;  // Making it reports it.
+  if (folder.empty() || std::filesystem::exists(folder, ignored)) return {};
+  if (!folder.has_relative_path()) return SystemError("read", folder);
+  if (Status made = MakePrivateFolder(folder.parent_path()); !made) return made;
+  const bool done = (mkdir(folder.c_str(), S_IRWXU) == 0 || errno == EEXIST) &&
+                    Sync(File(std::fopen((folder / "..").c_str(), "re")));
+  return done ? Status() : SystemError("write", folder);
+}
+
 Status WritePrivateFile(const std::filesystem::path& path, std::string_view content,
                         IfPresent if_present) {
-  std::error_code ignored;  // Making the file reports it.
-  std::filesystem::create_directories(path.parent_path(), ignored);
+  std::ignore = MakePrivateFolder(path.parent_path());  // Making the file reports it.
   std::string draft = path.string() + ".XXXXXX";
   const int descriptor = mkostemp(draft.data(), O_CLOEXEC);
   if (descriptor < 0) return SystemError("write", path);

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kvkeep/result.h"
 
@@ -12,6 +13,12 @@ namespace kvkeep {
 
 // A longer file is an error. Pipes work too.
 Result<std::string> ReadSmallFile(const std::filesystem::path& path, size_t max_bytes);
+
+// A folder that does not exist is empty.
+Result<std::vector<std::filesystem::path>> ListFolder(const std::filesystem::path& folder);
+
+// Makes it and those above it, durably and with mode 0700, unless they exist.
+Status MakePrivateFolder(const std::filesystem::path& folder);
 
 enum class IfPresent { kKeep, kReplace };
 

@@ -1,4 +1,6 @@
 add_subdirectory(disk)
 add_subdirectory(remote)
 
-kvkeep_test(tiers SOURCES pages_test.cc ram_store_test.cc LIBRARIES kvkeep_tiers)
+kvkeep_test(tiers
+  SOURCES pages_test.cc ram_store_test.cc state_directory_test.cc
+  LIBRARIES kvkeep_tiers)
