@@ -1,5 +1,6 @@
 # An example, for a cluster with KEDA and the Prometheus Operator. Supply the image, the volume claim
-# `models`, the secret `kvkeep`, and the address of your Prometheus. See docs/monitoring.md.
+# `models`, the secret `kvkeep`, a storage class that several pods can write to, and the address of
+# your Prometheus. See docs/monitoring.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -14,6 +15,7 @@ spec:
     spec:
       # On SIGTERM the server finishes every request that it has accepted.
       terminationGracePeriodSeconds: 300
+      securityContext: {fsGroup: 1000} # So that an image's own user can write to the state volume.
       containers:
         - name: kvkeep
           image: registry.example.com/kvkeep:0.1.0 # Your own, with kvkeep as its entry point.
@@ -25,16 +27,25 @@ spec:
             - --kv-cache-memory=4GiB
             - --admission-watermark=0.88
             - --max-queue-time=1m
+            - --cache-key-file=/etc/kvkeep/cache-key
           env:
             - name: KVKEEP_API_KEY
               valueFrom:
                 secretKeyRef: {name: kvkeep, key: api-key}
+            - name: VALKEY_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: kvkeep, key: valkey-password}
+            # Pods share blocks through Valkey, and an erasure on one reaches all.
+            - {name: KVKEEP_REMOTE_CACHE, value: "redis://:$(VALKEY_PASSWORD)@kvkeep-valkey:6379"}
+            - {name: XDG_STATE_HOME, value: /var/lib/state}
           ports:
             - {name: http, containerPort: 8000}
           resources:
             limits: {cpu: "8", memory: 16Gi} # The thread count follows the CPU limit.
           volumeMounts:
             - {name: models, mountPath: /models, readOnly: true}
+            - {name: cache-key, mountPath: /etc/kvkeep, readOnly: true}
+            - {name: state, mountPath: /var/lib/state}
           # The port accepts nobody until the model is loaded. This allows ten minutes.
           startupProbe:
             httpGet: {path: /health, port: http}
@@ -57,6 +68,61 @@ spec:
       volumes:
         - name: models
           persistentVolumeClaim: {claimName: models, readOnly: true}
+        - name: cache-key
+          secret:
+            secretName: kvkeep
+            items: [{key: cache-key, path: cache-key}]
+        - name: state
+          persistentVolumeClaim: {claimName: kvkeep-state}
+---
+# The record of erasures. It outlives the pods, and they all read it, so an erasure holds even if its
+# pod goes while Valkey is away, or if Valkey is restored from a backup.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: kvkeep-state
+spec:
+  accessModes: [ReadWriteMany]
+  resources:
+    requests: {storage: 1Gi}
+---
+# It saves nothing. After its restart the pods put their secrets back, and it fills again.
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: kvkeep-valkey
+spec:
+  serviceName: kvkeep-valkey
+  replicas: 1
+  selector:
+    matchLabels: {app: kvkeep-valkey}
+  template:
+    metadata:
+      labels: {app: kvkeep-valkey}
+    spec:
+      containers:
+        - name: valkey
+          image: registry.example.com/valkey:9.1 # Any with valkey-server.
+          command: [valkey-server]
+          args: [--save, "", --maxmemory, 8gb, --maxmemory-policy, volatile-lru,
+                 --requirepass, $(VALKEY_PASSWORD)]
+          env:
+            - name: VALKEY_PASSWORD
+              valueFrom:
+                secretKeyRef: {name: kvkeep, key: valkey-password}
+          ports:
+            - {name: valkey, containerPort: 6379}
+          resources:
+            limits: {memory: 10Gi}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: kvkeep-valkey
+spec:
+  selector: {app: kvkeep-valkey}
+  ports:
+    - {name: valkey, port: 6379, targetPort: valkey}
 ---
 apiVersion: v1
 kind: Service
@@ -89,7 +155,7 @@ spec:
   advanced:
     horizontalPodAutoscalerConfig:
       behavior:
-        # A pod that goes takes its warm cache with it.
+        # A pod that goes takes its pool with it.
         scaleDown:
           stabilizationWindowSeconds: 900
           policies:
