@@ -1,8 +1,8 @@
 // The serving loop: continuous batching over a paged, prefix-shared KV cache. The engine owns the
 // KV memory and borrows an Executor, which must outlive it.
 //
-// One thread at a time calls Run or Step. Every other method is safe from any thread, and none of
-// them waits for a step.
+// One thread at a time calls Run, Step or FinishErasures. Every other method is safe from any
+// thread, and none of them waits for a step.
 #pragma once
 
 #include <chrono>
@@ -43,7 +43,7 @@ struct EngineOptions {
   // Memory keeps a block this long after its last use, and other tiers after they got it. 0 is for
   // ever.
   std::chrono::milliseconds cache_ttl{0};
-  // By tenant: the most that it keeps in each of the pool, RAM and disk, apart from blocks in use.
+  // By tenant: the most that it keeps in the pool and in each tier, apart from blocks in use.
   std::map<std::string, int64_t> cache_quota_bytes;
   // Takes the place of the executor's fingerprint, so that blocks made with other arithmetic hit.
   // Answers may then depend on what was cached. Up to 16 characters.
@@ -124,12 +124,19 @@ class Engine {
   // on the engine's thread, within a step and five seconds.
   void Erase(const std::string& tenant, std::function<void(const ErasureReport&)> done);
 
-  // The same for every tenant that has called, has blocks on disk, or is in `cache_quota_bytes`.
+  // The same for every tenant, with those that only a tier knows of.
   void EraseAll(std::function<void(const ErasureReport&)> done);
 
-  // Changes with each erasure of the tenant that this engine makes or hears of from another: a part
-  // of the key for anything else that is derived from its prompts.
+  // For after the last step: retries, for five seconds, the erasures that a tier has not finished.
+  // If it fails, they hold only for engines that have this one's state folder.
+  Status FinishErasures();
+
+  // Changes with each erasure of the tenant that this engine makes or hears of from another, and
+  // every 30 seconds while it cannot hear of them: a part of the key for anything else that is
+  // derived from its prompts.
   uint64_t ErasureEpoch(std::string_view tenant) const;
+  // The same, but it first asks the remote tier, which may take the tiers' timeout.
+  uint64_t RecheckErasureEpoch(std::string_view tenant);
 
   // Forgets every block in the pool and the RAM tier, and then calls `done` on the engine's thread.
   void ResetPrefixCache(std::function<void()> done);

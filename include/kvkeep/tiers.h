@@ -21,7 +21,8 @@ struct TierOptions {
 
   // At least 32 secret bytes. If empty, a key is made once in `state_directory`.
   std::filesystem::path key_file;
-  // Holds that key, and the record of erasures. If empty, it is kvkeep's home folder.
+  // Holds that key, and the record of erasures. If empty, it is $KVKEEP_HOME, else
+  // $XDG_STATE_HOME/kvkeep, else ~/.local/state/kvkeep.
   std::filesystem::path state_directory;
 
   // The most that slow tiers may add to the time that a request would take with no cache.
@@ -45,12 +46,15 @@ struct TierStats {
   int64_t unwritten_blocks = 0;  // Lost to a fault, or evicted before their turn.
   int64_t evicted_blocks = 0;
   int64_t errors = 0;
+
+  int64_t pending_erasures = 0;  // Above 0 while the tier has an erasure to finish.
 };
 
-// The tenant's blocks can no longer be used by this engine, whatever the lists say.
+// The tenant's blocks can no longer be used by this engine, whatever the lists say. An erased tier
+// does not get them back by a restart or a failover.
 struct ErasureReport {
   std::vector<std::string> erased_tiers;   // "pool" is always among them.
-  std::vector<std::string> pending_tiers;  // Not reached in time. The engine keeps trying.
+  std::vector<std::string> pending_tiers;  // Not finished in time. The engine keeps trying.
 };
 
 }  // namespace kvkeep

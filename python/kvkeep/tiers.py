@@ -16,7 +16,8 @@ class Tiers:
     remote_url: str = field(default="", repr=False)
     # At least 32 secret bytes. By default, a key is made once in `state_directory`.
     key_file: str | PathLike[str] | None = None
-    # Holds that key, and the record of erasures. By default, it is kvkeep's home folder.
+    # Holds that key, and the record of erasures. By default, it is $KVKEEP_HOME, else
+    # $XDG_STATE_HOME/kvkeep, else ~/.local/state/kvkeep.
     state_directory: str | PathLike[str] | None = None
     # The most that slow tiers may add to the time that a prompt would take with no cache.
     timeout_seconds: float = 0.25
@@ -39,6 +40,8 @@ class TierStats:
     unwritten_blocks: int  # Lost to a fault, or evicted before their turn.
     evicted_blocks: int
     errors: int
+
+    pending_erasures: int = 0  # Above 0 while the tier has an erasure to finish.
 
 
 @dataclass(frozen=True)
@@ -64,4 +67,4 @@ class ErasureReport:
     """The tenant's blocks can no longer be used by this cache, whatever the lists say."""
 
     erased_tiers: list[str]  # "pool" is always among them.
-    pending_tiers: list[str]  # Not reached in time. The cache keeps trying.
+    pending_tiers: list[str]  # Not finished in time. The cache keeps trying.

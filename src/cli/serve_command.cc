@@ -3,9 +3,12 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
 #include <csignal>
 #include <cstdlib>
 #include <memory>
+#include <mutex>
 #include <thread>
 
 #include "base/units.h"
@@ -115,7 +118,21 @@ std::unique_ptr<ResponseCache> MakeResponseCache(const ServeFlags& flags) {
       flags.tiers.ttl.count() > 0 ? std::min(ttl, flags.tiers.ttl) : ttl);
 }
 
-// Returns after a drain, when the tiers have been flushed.
+// Frees the replies and words that another server has erased, and expired words, while no request
+// comes to do it.
+void SweepServerCaches(const ServedModel& model, const std::stop_token& stop) {
+  const auto epoch_of = [&](std::string_view tenant) { return model.engine.ErasureEpoch(tenant); };
+  std::mutex mutex;
+  std::condition_variable_any timer;
+  std::unique_lock lock(mutex);
+  while (
+      !timer.wait_for(lock, stop, std::chrono::seconds(1), [&] { return stop.stop_requested(); })) {
+    if (model.response_cache != nullptr) model.response_cache->DropErased(epoch_of);
+    if (model.word_memos != nullptr) model.word_memos->Sweep(Engine::Clock::now(), epoch_of);
+  }
+}
+
+// Returns after a drain, when the tiers have been flushed. Fails if one has an erasure left to do.
 Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& listener,
            const RequestLog* log, WarmFile warm, LoadedModel loaded) {
   const Vocabulary& vocabulary = loaded.model->vocabulary();
@@ -145,13 +162,16 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
   HttpServer& server = *listener.server;
   server.DrainOnSignals();
   if (Status listening = server.Listen(MakeService(model)); !listening) return listening;
-  const std::jthread engine_thread([&](const std::stop_token& stop) { engine->Run(stop); });
+  std::jthread engine_thread([&](const std::stop_token& stop) { engine->Run(stop); });
+  const std::jthread sweeper([&](const std::stop_token& stop) { SweepServerCaches(model, stop); });
   spdlog::info("Serving {} at {}", model.name, server.url());
   server.Run();
   // Nobody reads signals any more, and a second one must still end the flush.
   for (const int signal : {SIGTERM, SIGINT})
     std::signal(signal, [](int number) { std::_Exit(128 + number); });
-  return {};
+  engine_thread.request_stop();
+  engine_thread.join();
+  return engine->FinishErasures();
 }
 
 Status Serve(const ServeFlags& flags) {
@@ -176,9 +196,6 @@ Status Serve(const ServeFlags& flags) {
 
   for (const Tenant& tenant : listener->tenants.all()) {
     options.cache_quota_bytes[tenant.name] = tenant.cache_quota_bytes;
-    if (tenant.cache_quota_bytes > 0 && !flags.tiers.remote_url.empty()) {
-      spdlog::warn("The cache_quota of {:?} does not hold in the remote cache", tenant.name);
-    }
   }
   return Load(flags, std::move(options)).and_then([&](LoadedModel loaded) {
     LogCapacity(flags, loaded);

@@ -47,7 +47,7 @@ std::vector<Argument> TierArguments(TierFlags& flags) {
       {"--remote-cache", &flags.remote_url,
        "Valkey or Redis, as redis://[[user]:password@]host[:port][/db]", "KVKEEP_REMOTE_CACHE"},
       {"--cache-key-file", &flags.key_file,
-       "The key that encrypts disk and remote blocks (default: one made in kvkeep's home folder)"},
+       "The key that encrypts disk and remote blocks (default: one made in kvkeep's state folder)"},
       {"--cache-timeout", DurationValue{&flags.timeout},
        "The most that a slow disk or remote cache may add to a request"},
       {"--cache-ttl", DurationValue{&flags.ttl},

@@ -192,7 +192,14 @@ void Engine::EraseAll(std::function<void(const ErasureReport&)> done) {
   loop_->Erase(std::nullopt, std::move(done));
 }
 
+Status Engine::FinishErasures() { return loop_->tiering().FinishErasures(kErasureWait); }
+
 uint64_t Engine::ErasureEpoch(std::string_view tenant) const { return loop_->ErasureEpoch(tenant); }
+
+uint64_t Engine::RecheckErasureEpoch(std::string_view tenant) {
+  loop_->tiering().lookups().RecheckSecret(tenant);
+  return ErasureEpoch(tenant);
+}
 
 void Engine::ResetPrefixCache(std::function<void()> done) {
   loop_->ResetPrefixCache(std::move(done));

@@ -17,7 +17,7 @@ ResponseCache::ResponseCache(int64_t capacity_bytes, std::chrono::milliseconds t
       sweeper_([this](const std::stop_token& stop) { Sweep(stop); }) {}
 
 std::shared_ptr<Generation> ResponseCache::Claim(const Digest& key, const std::string& tenant,
-                                                 Instant received_at,
+                                                 uint64_t epoch, Instant received_at,
                                                  std::shared_ptr<Generation> fresh, bool replace) {
   const std::scoped_lock lock(mutex_);
   DropExpired();
@@ -34,6 +34,7 @@ std::shared_ptr<Generation> ResponseCache::Claim(const Digest& key, const std::s
   }
   const Entry entry{.generation = fresh,
                     .tenant = tenant,
+                    .epoch = epoch,
                     .expires_at = Now() + ttl_,
                     .by_use = by_use_.insert(by_use_.end(), key),
                     .by_age = by_age_.insert(by_age_.end(), key)};
@@ -60,6 +61,16 @@ void ResponseCache::Erase(const std::string& tenant) {
   erased_at_[tenant] = Now();
   for (auto entry = entries_.begin(); entry != entries_.end();) {
     entry = entry->second.tenant == tenant ? Remove(entry) : std::next(entry);
+  }
+}
+
+void ResponseCache::DropErased(const std::function<uint64_t(std::string_view)>& epoch_of) {
+  const std::scoped_lock lock(mutex_);
+  std::map<std::string, uint64_t> epochs;
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    const auto [epoch, is_new] = epochs.try_emplace(entry->second.tenant);
+    if (is_new) epoch->second = epoch_of(epoch->first);
+    entry = entry->second.epoch != epoch->second ? Remove(entry) : std::next(entry);
   }
 }
 

@@ -5,11 +5,13 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <map>
 #include <memory>
 #include <mutex>
 #include <string>
+#include <string_view>
 #include <thread>
 
 #include "base/digest.h"
@@ -25,8 +27,9 @@ class ResponseCache {
   ResponseCache(int64_t capacity_bytes, std::chrono::milliseconds ttl);
 
   // Returns the generation that has the key: `fresh`, unless there was one and `replace` is false.
-  // `fresh` is not kept if its request was received before its tenant's last erasure.
-  std::shared_ptr<Generation> Claim(const Digest& key, const std::string& tenant,
+  // `fresh` is not kept if its request was received before its tenant's last erasure. `epoch` is
+  // the tenant's erasure epoch, as it is in the key.
+  std::shared_ptr<Generation> Claim(const Digest& key, const std::string& tenant, uint64_t epoch,
                                     Instant received_at, std::shared_ptr<Generation> fresh,
                                     bool replace);
 
@@ -35,6 +38,8 @@ class ResponseCache {
   void Forget(const Digest& key, const Generation& generation);
 
   void Erase(const std::string& tenant);
+  // Frees those that no key can name any more, since their tenant's epoch has changed.
+  void DropErased(const std::function<uint64_t(std::string_view)>& epoch_of);
   void Clear();
 
   int64_t bytes() const;
@@ -43,6 +48,7 @@ class ResponseCache {
   struct Entry {
     std::shared_ptr<Generation> generation;
     std::string tenant;
+    uint64_t epoch = 0;
     int64_t bytes = 0;
     Instant expires_at;
     std::list<Digest>::iterator by_use;

@@ -10,6 +10,7 @@
 #include "base/home.h"
 #include "tiers/cache_key.h"
 #include "tiers/disk/disk_store.h"
+#include "tiers/remote/format.h"
 #include "tiers/remote/remote_store.h"
 
 namespace kvkeep {
@@ -48,11 +49,12 @@ Status CheckOptions(const TierOptions& options, int64_t row_bytes) {
 Status LoadState(const TierOptions& options, TierBackends& backends) {
   const bool has_store = !options.disk_directory.empty() || !options.remote_url.empty();
   const Result<fs::path> state =
-      options.state_directory.empty() ? HomeDirectory() : Resolved(options.state_directory);
+      options.state_directory.empty() ? OpenStateDirectory() : Resolved(options.state_directory);
+  if (!state && state.error().code != ErrorCode::kUnavailable) return Fail(state.error());
   if (!state && options.key_file.empty()) return has_store ? Fail(state.error()) : Status();
-  const fs::path key_file = options.key_file.empty() ? *state / "cache.key" : options.key_file;
+  const fs::path key_file = options.key_file.empty() ? *state / kCacheKeyFile : options.key_file;
   if (!has_store && options.key_file.empty() && !ReadCacheKey(key_file)) return {};
-  if (state) backends.ledger_directory = *state / "erasures";
+  if (state) backends.ledger_directory = *state / kErasuresFolder;
 
   for (const fs::path& path : {key_file, backends.ledger_directory}) {
     if (!options.disk_directory.empty() && !path.empty() &&
@@ -91,8 +93,11 @@ Result<TierBackends> OpenBackends(const TierOptions& options, const StoreOptions
   if (!options.remote_url.empty()) {
     auto remote = OpenRemoteStore({options.remote_url, store_options});
     if (!remote) return Fail(remote.error());
-    backends.stores.push_back({"remote", Keyring::Reach::kShared, std::move(*remote), 0, 0,
-                               *DescribeRemoteUrl(options.remote_url)});
+    backends.stores.push_back({.name = "remote",
+                               .reach = Keyring::Reach::kShared,
+                               .store = std::move(*remote),
+                               .location = *DescribeRemoteUrl(options.remote_url),
+                               .block_header_bytes = remote::kHeaderBytes});
   }
   return backends;
 }

@@ -28,6 +28,7 @@ struct StoreBackend {
   int64_t capacity_bytes = 0;                        // 0 is unknown.
   std::string location;                              // Tells this store from others.
   std::shared_ptr<const StoredConstants> constants;  // Null unless the blocks depend on some.
+  int64_t block_header_bytes = 0;  // What a block takes of a quota, besides its payload.
 };
 
 struct TierBackends {

@@ -11,6 +11,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -72,7 +74,7 @@ class BlockStore : public SecretStore {
                       const std::function<void(size_t, const StoredBlock&)>& found) = 0;
 
   // Stores those of one owner's `blocks` that it lacks, evicting as needed. If `quota_bytes` is
-  // positive, a store that evicts for itself keeps no more than that of this owner's payloads.
+  // positive, the store keeps no more than that of this owner's blocks.
   virtual Status Write(std::span<const StoredBlock> blocks, int64_t quota_bytes,
                        Deadline deadline) = 0;
 
@@ -84,6 +86,28 @@ class BlockStore : public SecretStore {
 
   // Deletes all of an owner's blocks. After a failure, a second call carries on.
   virtual Status EraseOwner(const OwnerTag& owner, Deadline deadline) = 0;
+
+  // The same, for a store that is quicker with many at once.
+  virtual Status EraseOwners(const std::set<OwnerTag>& owners, Deadline deadline) {
+    for (const OwnerTag& owner : owners) {
+      if (Status erased = EraseOwner(owner, deadline); !erased) return erased;
+    }
+    return {};
+  }
+
+  // The next two return false if they need a further call, which carries on. Their calls come from
+  // one thread.
+
+  // Makes the swaps and erasures that came before its first call as durable as any copy of the
+  // blocks, for a store in which they are not so at once.
+  virtual Result<bool> PersistErasures(Deadline /*deadline*/) { return true; }
+
+  // Applies the TTL, and each owner's quota unless that is 0, to those of their blocks that were
+  // written under other limits.
+  virtual Result<bool> EnforceLimits(const std::map<OwnerTag, int64_t>& /*quota_bytes*/,
+                                     Deadline /*deadline*/) {
+    return true;
+  }
 
   // Deletes blocks that are past the TTL; they are already invisible. Cheap when there are none.
   virtual Status Expire() = 0;

@@ -15,10 +15,23 @@ int64_t UnixMilliseconds() { return WallNow().time_since_epoch().count(); }
 }  // namespace
 
 Keyring::Keyring(const Digest& cache_key,
-                 const std::map<std::string, int64_t>& quota_bytes_by_tenant,
-                 RetireListener on_retire)
-    : cache_key_(cache_key), on_retire_(std::move(on_retire)) {
+                 const std::map<std::string, int64_t>& quota_bytes_by_tenant, Reach reach,
+                 std::function<Instant()> now, RetireListener on_retire)
+    : cache_key_(cache_key), reach_(reach), now_(std::move(now)), on_retire_(std::move(on_retire)) {
   for (const auto& [tenant, bytes] : quota_bytes_by_tenant) quota_bytes_[NameOf(tenant)] = bytes;
+}
+
+Digest Keyring::KeyId() const {
+  return Hasher().Add("cache_key", cache_key_).Add("purpose", "id").Finish();
+}
+
+int64_t Keyring::QuotaOf(const Digest& name) const {
+  const auto quota = quota_bytes_.find(name);
+  return quota == quota_bytes_.end() ? 0 : quota->second;
+}
+
+bool Keyring::has_quotas() const {
+  return std::ranges::any_of(quota_bytes_, [](const auto& quota) { return quota.second > 0; });
 }
 
 std::map<Digest, int64_t> Keyring::Generations() const {
@@ -36,10 +49,17 @@ std::set<Digest> Keyring::KnownNames() const {
   return names;
 }
 
+std::optional<int64_t> Keyring::UnconfirmedPeriod(const Digest& name, Instant time) const {
+  const std::scoped_lock lock(mutex_);
+  const auto entry = entries_.find(name);
+  return entry == entries_.end() ? std::nullopt : PeriodOf(entry->second, time);
+}
+
 uint64_t Keyring::EpochOf(const Digest& name) const {
   const std::scoped_lock lock(mutex_);
   const auto entry = entries_.find(name);
-  return entry == entries_.end() ? 0 : entry->second.epoch;
+  if (entry == entries_.end()) return 0;
+  return entry->second.epoch + PeriodOf(entry->second, now_()).value_or(0);
 }
 
 std::string Keyring::RecordOf(const Digest& name) {
@@ -54,37 +74,39 @@ std::shared_ptr<const Owner> Keyring::Current(const Digest& name) {
 
 std::shared_ptr<const Owner> Keyring::Replace(const Digest& name) {
   const std::scoped_lock lock(mutex_);
-  Entry& entry = EntryOf(name);
-  entry.erasure_unshared = true;
-  // The time orders erasures by servers that have not heard of each other's.
-  return Install(name, {std::max(entry.secret.generation + 1, UnixMilliseconds()), RandomSecret()});
+  return Erase(name, EntryOf(name).secret.generation);
+}
+
+void Keyring::set_erasing_all(bool on) {
+  const std::scoped_lock lock(mutex_);
+  erasing_all_ = on;
 }
 
 bool Keyring::Learn(const Digest& name, std::string_view record) {
-  const std::optional<TenantSecret> stored = OpenSecret(cache_key_, name, record);
+  const std::optional<TenantSecret> stored = Open(name, record);
   if (stored) Merge(name, stored, Reach::kLocal);
   return stored.has_value();
 }
 
-Result<std::optional<OwnerTag>> Keyring::Sync(const Digest& name, std::string record,
-                                              SecretStore& store, Reach reach, Deadline deadline) {
+Status Keyring::Sync(const Digest& name, std::string record, SecretStore& store, Reach reach,
+                     Deadline deadline, const std::function<void(const OwnerTag&)>& on_garbage) {
   for (int attempt = 0; attempt < kSwapAttempts; ++attempt) {
     if (attempt > 0) {
       Result<std::string> changed = store.GetSecret(name, deadline);
       if (!changed) return Fail(changed.error());
       record = std::move(*changed);
     }
-    const std::optional<TenantSecret> stored = OpenSecret(cache_key_, name, record);
+    const std::optional<TenantSecret> stored = Open(name, record);
     const TenantSecret winner = Merge(name, stored, reach);
-    if (stored == winner) return std::nullopt;
+    if (stored == winner) return {};
+    if (stored && stored->value != winner.value) on_garbage(Owner::TagOf(stored->value));
 
     const Result<bool> swapped =
         store.SwapSecret(name, record, SealSecret(cache_key_, name, winner), deadline);
     if (!swapped) return Fail(swapped.error());
     if (!*swapped) continue;
     Merge(name, winner, reach);
-    if (!stored || stored->value == winner.value) return std::nullopt;
-    return Owner::TagOf(stored->value);
+    return {};
   }
   return Fail(ErrorCode::kUnavailable, "a tenant's secret keeps changing");
 }
@@ -92,38 +114,62 @@ Result<std::optional<OwnerTag>> Keyring::Sync(const Digest& name, std::string re
 TenantSecret Keyring::Merge(const Digest& name, const std::optional<TenantSecret>& stored,
                             Reach reach) {
   const std::scoped_lock lock(mutex_);
-  if (stored && !entries_.contains(name)) Install(name, *stored);
+  const bool shared = reach == Reach::kShared;
+  if (stored && !entries_.contains(name) && !erasing_all_) Install(name, *stored);
   Entry& entry = EntryOf(name);
-  if (!stored || stored->generation < entry.secret.generation) return entry.secret;
-
-  if (stored->value == entry.secret.value) {
-    entry.secret = *stored;
-    if (reach == Reach::kShared) entry.erasure_unshared = false;
-  } else if (entry.erasure_unshared) {
-    // Two erasures crossed, and clocks cannot be trusted to say which was the later: honour both.
-    on_retire_(Install(name, {stored->generation + 1, RandomSecret()}));
-  } else if (reach == Reach::kShared || stored->generation > entry.secret.generation) {
-    on_retire_(Install(name, *stored));
+  if (stored && stored->generation >= entry.secret.generation) {
+    if (stored->value == entry.secret.value) {
+      entry.secret = *stored;
+      if (shared) entry.erasure_unshared = false;
+    } else if (shared && entry.erasure_unshared) {
+      // Two erasures crossed, and clocks cannot be trusted to say which was the later: honour both.
+      on_retire_(Erase(name, stored->generation));
+    } else if (shared || stored->generation > entry.secret.generation) {
+      on_retire_(Install(name, *stored));
+    }
   }
+  if (shared) entry.leased_at = now_();
   return entry.secret;
 }
 
-// Returns the owner that this retires.
+// Returns the owner that this retires. The secret may be of any age, so it has no lease yet.
 std::shared_ptr<Owner> Keyring::Install(const Digest& name, const TenantSecret& secret) {
-  const auto quota = quota_bytes_.find(name);
-  const CacheOwner cache_owner{next_owner_id_++, quota == quota_bytes_.end() ? 0 : quota->second};
+  const CacheOwner cache_owner{next_owner_id_++, QuotaOf(name)};
   Entry& entry = entries_[name];
   if (entry.owner) {
     entry.owner->Retire();
     ++entry.epoch;
   }
   entry.secret = secret;
+  entry.leased_at = now_() - kSecretLease;
   return std::exchange(entry.owner, std::make_shared<Owner>(name, secret.value, cache_owner));
 }
 
+std::shared_ptr<Owner> Keyring::Erase(const Digest& name, int64_t past_generation) {
+  // The time orders erasures by servers that have not heard of each other's.
+  std::shared_ptr<Owner> retired =
+      Install(name, {std::max(past_generation + 1, UnixMilliseconds()), RandomSecret()});
+  Entry& entry = entries_.at(name);
+  entry.erasure_unshared = true;
+  entry.leased_at = now_();
+  return retired;
+}
+
+// A secret that is made here starts with a lease, since nothing under it is any older.
 Keyring::Entry& Keyring::EntryOf(const Digest& name) {
-  if (!entries_.contains(name)) Install(name, {-UnixMilliseconds(), RandomSecret()});
+  if (!entries_.contains(name)) {
+    Install(name, {-UnixMilliseconds(), RandomSecret()});
+    entries_.at(name).leased_at = now_();
+    if (erasing_all_) Erase(name, 0);
+  }
   return entries_.at(name);
+}
+
+// A period is named by the time at which it starts.
+std::optional<int64_t> Keyring::PeriodOf(const Entry& entry, Instant time) const {
+  const int64_t leases = (time - entry.leased_at) / kSecretLease;
+  if (reach_ == Reach::kLocal || leases < 1) return std::nullopt;
+  return (entry.leased_at + leases * kSecretLease).time_since_epoch().count();
 }
 
 }  // namespace kvkeep

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstddef>
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,6 +36,12 @@ class SecretStore {
 
   // Every record, if the store can list them without I/O, and otherwise none.
   virtual std::map<Digest, std::string> SecretsInMemory() const = 0;
+
+  // Every record, or nothing if that takes a further call. Each call carries on from the last, and
+  // they come from one thread.
+  virtual Result<std::optional<std::map<Digest, std::string>>> ListSecrets(Deadline /*deadline*/) {
+    return SecretsInMemory();
+  }
 
   // Atomically stores `desired` if the record is now `expected` (empty for none), and returns
   // whether it did. The old record is overwritten, not merely superseded.

@@ -7,7 +7,6 @@
 #include <functional>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,6 +17,7 @@
 #include "tiers/erasure_ledger.h"
 #include "tiers/keyring.h"
 #include "tiers/staging.h"
+#include "tiers/store_eraser.h"
 
 namespace kvkeep {
 
@@ -31,6 +31,7 @@ struct TierContext {
   std::function<Instant()> now;
   std::function<void()> wake;  // Something that the engine may be waiting for has happened.
   std::function<void(std::string_view)> notify;
+  bool has_ttl = false;
 };
 
 // Keeps callers away from something that has just failed, so that few of them pay to find out.
@@ -53,6 +54,7 @@ class TierLink {
   BlockStore& store() const { return *store_; }
   const StoredConstants* constants() const { return constants_.get(); }  // May be null.
   Staging& staging() { return staging_; }
+  StoreEraser& eraser() { return eraser_; }
   const TierContext& context() const { return context_; }
 
   // Counts the error, and tells the operator about one now and then.
@@ -62,24 +64,17 @@ class TierLink {
   // Agrees on tenants' secrets with the store, and notes what that makes garbage.
   Status SyncSecrets(std::span<const Digest> tenant_names, Deadline deadline);
 
-  void AddGarbage(const OwnerTag& tag);
-  Status EraseGarbage();  // From one thread.
-
  private:
-  void SaveGarbage(const std::set<OwnerTag>& tags);
-
   const std::string name_;
-  const std::string location_;
   const Keyring::Reach reach_;
   const std::unique_ptr<BlockStore> store_;
   const std::shared_ptr<const StoredConstants> constants_;
   const TierContext& context_;
   Staging staging_;
+  StoreEraser eraser_;
   std::atomic<int64_t> errors_ = 0;
   std::mutex mutex_;
   Instant quiet_until_ = Instant::min();
-  std::set<OwnerTag> garbage_;
-  std::set<OwnerTag> saved_garbage_;  // For EraseGarbage.
 };
 
 }  // namespace kvkeep

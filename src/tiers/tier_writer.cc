@@ -11,6 +11,7 @@ namespace kvkeep {
 namespace {
 
 constexpr size_t kWriteBatchBytes = size_t{4} << 20;
+constexpr int kPauseForEachSecondLost = 4;
 
 }  // namespace
 
@@ -36,8 +37,13 @@ int64_t TierWriter::RequestUpkeep() {
 }
 
 TierWriter::Upkeep TierWriter::upkeep(int64_t ticket) const {
-  if (upkeep_attempted_ < ticket) return Upkeep::kWaiting;
-  return upkeep_done_ >= ticket ? Upkeep::kDone : Upkeep::kFailed;
+  if (upkeep_done_ >= ticket) return Upkeep::kDone;
+  return upkeep_failed_ >= ticket ? Upkeep::kFailed : Upkeep::kWaiting;
+}
+
+std::string TierWriter::WhyNotDone(int64_t ticket) const {
+  const std::scoped_lock lock(mutex_);
+  return upkeep_failed_ >= ticket ? failure_ : "it is still at work";
 }
 
 // At most one task waits, however long the store hangs.
@@ -47,9 +53,9 @@ void TierWriter::Schedule() {
 
 void TierWriter::Work() {
   scheduled_ = false;
-  if (const int64_t ticket = upkeep_requested_; ticket > upkeep_attempted_) {
-    if (Check(DoUpkeep())) upkeep_done_ = ticket;
-    upkeep_attempted_ = ticket;
+  if (const int64_t ticket = upkeep_requested_; ticket > upkeep_started_) {
+    upkeep_started_ = ticket;
+    DoUpkeep(ticket);
   }
   if (const Staging::Batch batch = link_.staging().Front(kWriteBatchBytes); !batch.empty()) {
     if (rest_.resting(link_.context().now()) || !Check(WriteBatch(batch))) {
@@ -90,31 +96,73 @@ Status TierWriter::WriteBatch(const Staging::Batch& batch) {
   });
 }
 
-Status TierWriter::DoUpkeep() {
-  const TierContext& context = link_.context();
-  if (context.ledger != nullptr) {
-    // The tier can still be erased, so this is no reason to stop.
-    if (const Status saved = context.ledger->Save(); !saved)
-      link_.ReportError(saved.error().message);
+void TierWriter::DoUpkeep(int64_t ticket) {
+  Status status = Erase();
+  const bool reachable = Check(status);
+  if (reachable) status = Persist(ticket);
+  if (!status) {
+    const std::scoped_lock lock(mutex_);
+    failure_ = status.error().message;
+    upkeep_failed_ = ticket;
   }
+  link_.context().wake();
+  if (!reachable && link_.reach() == Keyring::Reach::kShared) return;
+  Check(link_.store().Expire().and_then([&] { return ReportOtherNumerics(); }));
+  limit_sweep_.Continue();
+}
+
+Status TierWriter::Erase() {
+  const TierContext& context = link_.context();
+  const Status listed = link_.eraser().BeginPass(context.now() + kBackgroundTimeout);
+  Record();
   std::vector<Digest> names;
   for (const auto& [name, generation] : context.keyring.Generations()) names.push_back(name);
-  // Whatever can be deleted is, even if some secret cannot be replaced.
-  Status synced = link_.SyncSecrets(names, context.now() + kBackgroundTimeout);
-  if (Status erased = link_.EraseGarbage(); !synced || !erased) return synced ? erased : synced;
+  const Deadline deadline = context.now() + kBackgroundTimeout;
+  Status synced = link_.SyncSecrets(names, deadline).and_then([&] { return listed; });
+  Record();
+  // Whatever can be deleted is, even if some secret cannot be replaced, unless the store is silent.
+  if (!synced && context.now() >= deadline) return synced;
+  Status deleted = link_.eraser().Delete(context.now() + kBackgroundTimeout);
+  return synced ? deleted : synced;
+}
 
-  if (!numerics_reported_) {
-    const auto others = link_.store().OtherNumericsIds(context.now() + kBackgroundTimeout);
-    if (!others) return Fail(others.error());
-    numerics_reported_ = true;
-    if (!others->empty()) {
-      context.notify(fmt::format(
-          "The {} cache has blocks with another numerics fingerprint ({}). They stay whole and are "
-          "misses. --numerics-id adopts a fingerprint, and gives up bit-identical answers.",
-          link_.name(), fmt::join(*others, ", ")));
-    }
+// A failure here is no sign that blocks cannot be written, and must leave time for them.
+Status TierWriter::Persist(int64_t ticket) {
+  const TierContext& context = link_.context();
+  const Instant start = context.now();
+  if (start < persist_again_at_) return Fail(persist_error_);
+  const int64_t pending = link_.eraser().pending();
+  const Result<int64_t> complete = link_.eraser().Persist(ticket, start + kBackgroundTimeout);
+  if (link_.eraser().pending() != pending) Record();
+  if (complete) {
+    upkeep_done_ = *complete;
+    return {};
   }
-  return link_.store().Expire();
+  persist_error_ = complete.error();
+  persist_again_at_ = context.now() + kPauseForEachSecondLost * (context.now() - start);
+  link_.ReportError(persist_error_.message);
+  return Fail(persist_error_);
+}
+
+// The tier can still be erased if this fails, so that is no reason to stop.
+void TierWriter::Record() {
+  if (const Status saved = link_.eraser().Record(); !saved)
+    link_.ReportError(saved.error().message);
+}
+
+Status TierWriter::ReportOtherNumerics() {
+  if (numerics_reported_) return {};
+  const TierContext& context = link_.context();
+  const auto others = link_.store().OtherNumericsIds(context.now() + kBackgroundTimeout);
+  if (!others) return Fail(others.error());
+  numerics_reported_ = true;
+  if (!others->empty()) {
+    context.notify(fmt::format(
+        "The {} cache has blocks with another numerics fingerprint ({}). They stay whole and are "
+        "misses. --numerics-id adopts a fingerprint, and gives up bit-identical answers.",
+        link_.name(), fmt::join(*others, ", ")));
+  }
+  return {};
 }
 
 bool TierWriter::Check(const Status& status) {

@@ -7,9 +7,12 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <span>
+#include <string>
 
 #include "kernels/buffer.h"
+#include "tiers/limit_sweep.h"
 #include "tiers/task_queue.h"
 #include "tiers/tier_link.h"
 
@@ -29,9 +32,11 @@ class TierWriter {
              std::span<const std::byte> page);
 
   // Asks for a pass that agrees on every tenant's secret, and deletes what is erased or expired.
-  // Returns a ticket for the outcome, and wakes the engine when there is one.
+  // Returns a ticket for the outcome of its erasures, and wakes the engine when it has run. While
+  // the store is still making them durable the outcome is kWaiting, and takes further passes.
   int64_t RequestUpkeep();
   Upkeep upkeep(int64_t ticket) const;
+  std::string WhyNotDone(int64_t ticket) const;
 
   // Waits for all that was asked for.
   void Drain() { queue_->Drain(); }
@@ -42,18 +47,28 @@ class TierWriter {
   void Schedule();
   void Work();
   Status WriteBatch(const Staging::Batch& batch);
-  Status DoUpkeep();
+  void DoUpkeep(int64_t ticket);
+  Status Erase();
+  Status Persist(int64_t ticket);
+  void Record();
+  Status ReportOtherNumerics();
   bool Check(const Status& status);
 
   TierLink& link_;
   Rest rest_;
   kernels::Buffer sealed_;
+  LimitSweep limit_sweep_{link_};
   bool numerics_reported_ = false;
+  Error persist_error_;
+  Instant persist_again_at_ = Instant::min();
+  int64_t upkeep_started_ = 0;
   std::atomic<bool> scheduled_ = false;
   std::atomic<int64_t> upkeep_requested_ = 0;
-  std::atomic<int64_t> upkeep_attempted_ = 0;
+  std::atomic<int64_t> upkeep_failed_ = 0;
   std::atomic<int64_t> upkeep_done_ = 0;
   std::atomic<int64_t> lost_blocks_ = 0;
+  mutable std::mutex mutex_;  // For failure_.
+  std::string failure_;
   const std::unique_ptr<TaskQueue> queue_;  // Last, so that its tasks end first.
 };
 

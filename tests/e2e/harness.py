@@ -163,6 +163,12 @@ class Server:
         self.process.send_signal(how)
         assert self.process.wait(PATIENCE_S) == 0
 
+    def kill(self):
+        """Ends it as a crash would, which is then no failure of the test."""
+        self.process.kill()
+        self.process.wait()
+        self.process.returncode = 0
+
     def as_caller(self, api_key, **headers):
         """The same server, as seen by a client that sends this key."""
         caller = copy.copy(self)

@@ -1,10 +1,11 @@
 """Replicas that share a real Valkey, and a Valkey that misbehaves."""
 
 import itertools
+import json
 import threading
 
 import pytest
-from harness import cached, pool, tier, tokens, wait_for
+from harness import PATIENCE_S, cached, pool, tier, tokens, wait_for
 from valkey import Cluster, Mode, Proxy, Valkey
 
 PROMPT = tokens(1, 1001)
@@ -131,7 +132,7 @@ def test_an_erasure_is_pending_while_the_store_is_away_and_outlives_a_restart(
         server.wait_until_written()
         proxy.mode = Mode.REFUSE
         assert server.erase() == (202, ["pool"], ["remote"])
-        server.stop()
+        server.kill()
     assert valkey.block_keys()
     server = replica(valkey, *PATIENT, home=tmp_path / "home")
     wait_for(lambda: valkey.block_keys() == [])
@@ -143,3 +144,121 @@ def test_remote_blocks_expire_with_the_ttl(replica, valkey):
     server.complete(PROMPT, 1)
     server.wait_until_written()
     assert 3000 < int(valkey.call("TTL", valkey.block_keys()[0])) <= 3600
+
+
+def fill(server, prompt=PROMPT):
+    server.complete(prompt, 1)
+    server.wait_until_written()
+    return server
+
+
+def test_a_stop_with_an_erasure_pending_fails_and_says_why(replica, valkey):
+    with Proxy(valkey) as proxy:
+        server = fill(replica(proxy, *PATIENT))
+        proxy.mode = Mode.STALL
+        assert server.erase()[0] == 202
+        assert server.metrics()[tier("pending_erasures", "remote")] > 0
+        server.process.terminate()
+        assert server.process.wait(PATIENCE_S) == 1
+    assert "an erasure is not finished in the remote cache" in server.log()
+
+
+def test_a_stop_finishes_a_pending_erasure_if_the_store_comes_back(replica, valkey):
+    with Proxy(valkey) as proxy:
+        server = fill(replica(proxy, *PATIENT))
+        proxy.mode = Mode.REFUSE
+        assert server.erase()[0] == 202
+        server.process.terminate()
+        proxy.mode = Mode.PASS
+        assert server.process.wait(PATIENCE_S) == 0
+    assert valkey.block_keys() == []
+    assert cached(replica(valkey, *PATIENT).complete(PROMPT, 1)) == 0
+
+
+def test_an_erasure_that_answers_200_outlives_a_snapshot(replica, valkey, two_tenants):
+    server = replica(valkey, *PATIENT, *two_tenants)
+    for name in "ab":
+        fill(server.as_caller(name))
+    valkey.call("SAVE")
+    assert server.as_caller("a").erase()[0] == 200
+    server.kill()
+    valkey.restart()
+    assert len(valkey.block_keys()) == 62
+    server = replica(valkey, *PATIENT, *two_tenants)
+    assert [cached(server.as_caller(name).complete(PROMPT, 1)) for name in "ab"] == [0, 992]
+
+
+def test_an_erasure_that_cannot_be_made_durable_is_pending_and_says_why(replica, valkey):
+    server = fill(replica(valkey, *PATIENT))
+    valkey.call("SAVE")
+    valkey.call("ACL", "SETUSER", "default", "-bgsave")
+    assert server.erase() == (202, ["pool"], ["remote"])
+    assert "no permissions to run the 'bgsave' command" in server.log()
+    fill(server)
+    assert hit_from_remote(server)
+
+
+def test_a_reset_on_a_new_server_reaches_tenants_that_have_left(
+    replica, valkey, two_tenants, key_file
+):
+    key = key_file.read_text()
+    key_file.write_text("another deployment's key, which is long enough")
+    stranger = fill(replica(valkey, *PATIENT))
+    theirs = set(valkey.block_keys())
+    key_file.write_text(key)
+    first = replica(valkey, *PATIENT, *two_tenants)
+    for name in "ab":
+        fill(first.as_caller(name))
+    first.stop()
+    assert replica(valkey, *PATIENT).post("/reset_prefix_cache?reset_external=true")["success"]
+    assert set(valkey.block_keys()) == theirs
+    assert hit_from_remote(stranger)
+
+
+def test_an_erasure_reaches_another_replicas_response_cache(replica, valkey, two_tenants):
+    flags = *PATIENT, *two_tenants, "--response-cache", "1MiB"
+    first, second = replica(valkey, *flags), replica(valkey, *flags)
+    for name in "ab":
+        replies = [second.as_caller(name).complete(PROMPT, 1) for _ in range(2)]
+        assert list(map(cached, replies)) == [0, len(PROMPT)]
+    assert first.as_caller("a").erase()[0] == 200
+    assert cached(second.as_caller("a").complete(PROMPT, 1)) == 0
+    assert cached(second.as_caller("b").complete(PROMPT, 1)) == len(PROMPT)
+    for name in "ab":
+        first.as_caller(name).erase()
+    second.wait_for_metrics(lambda found: found["kvkeep_response_cache_bytes"] == 0)
+
+
+def test_a_ttl_that_is_set_later_reaches_the_blocks_of_every_tenant(
+    replica, valkey, two_tenants, tmp_path
+):
+    disk = "--disk-cache", tmp_path / "disk", "--disk-cache-size", "8MiB"
+    first = fill(replica(valkey, *PATIENT, *disk, *two_tenants).as_caller("a"), tokens(1, 33))
+    first.stop()
+    keys = valkey.block_keys()
+    second = replica(valkey, *disk, "--cache-ttl", "1h")
+    wait_for(lambda: all(0 < int(valkey.call("TTL", key)) <= 3600 for key in keys))
+    assert second.metrics()[tier("bytes", "disk")] > 0
+    second.stop()
+    third = replica(valkey, *disk, "--cache-ttl", "1ms")
+    wait_for(lambda: valkey.block_keys() == [])
+    third.wait_for_metrics(lambda found: found[tier("bytes", "disk")] == 0)
+
+
+def test_a_quota_holds_across_replicas_and_keeps_the_start_of_a_prompt(replica, valkey, tmp_path):
+    tenants = tmp_path / "tenants.json"
+    small = {"name": "small", "api_key": "small"}
+    tenants.write_text(json.dumps({"tenants": [small]}))
+    fill(replica(valkey, *PATIENT, "--tenants", tenants).as_caller("small"), tokens(9, 1001))
+    assert len(valkey.block_keys()) == 62
+
+    # Nine blocks with their headers.
+    tenants.write_text(json.dumps({"tenants": [small | {"cache_quota": "80KiB"}]}))
+    for seed in range(2):
+        server = replica(valkey, *PATIENT, "--tenants", tenants).as_caller("small")
+        wait_for(lambda: len(valkey.block_keys()) == 9)
+        fill(server, tokens(seed, 1001))
+        assert len(valkey.block_keys()) == 9
+    assert "cache_quota" not in server.log()
+    server = replica(valkey, *PATIENT, "--tenants", tenants).as_caller("small")
+    assert cached(server.complete(tokens(1, 1001), 1)) == 9 * 16

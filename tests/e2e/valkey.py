@@ -47,7 +47,7 @@ def _wait_until(condition):
 
 
 class Valkey(contextlib.AbstractContextManager):
-    """One valkey-server, started with `flags`. It keeps nothing over a restart."""
+    """One valkey-server, started with `flags`. Over a restart it keeps only what it saved."""
 
     def __init__(self, *flags, password=None):
         self.password = password

@@ -111,6 +111,28 @@ TEST_F(DiskTier, StoresNoKvInTheClear) {
   EXPECT_GE(total_bytes, 62 * 4096);
 }
 
+TEST_F(DiskTier, ALoweredQuotaHoldsForATenantThatWritesNothingMore) {
+  Run(Prompt(1, 1000), "a");
+  Run(Prompt(1, 100), "b");
+  options.cache_quota_bytes["a"] = 160 << 10;
+  EXPECT_EQ(Run(Prompt(1, 100), "b"), 96);
+  options.cache_quota_bytes.clear();
+  const auto engine = Engine::Create(executor, options).value();
+  EXPECT_EQ(engine->stats().tiers.at(0).stored_bytes,
+            (160 << 10) + 6 * executor.info().layout.RowBytes());
+}
+
+// The record is of an erasure of the tenant whose blocks the samples below hold.
+TEST_F(DiskTier, HonoursAStoredRecordOfAnErasure) {
+  const fs::path samples = KVKEEP_DISK_SAMPLES;
+  options.tiers.key_file = samples / "sample.key";
+  fs::copy(samples / "v1", options.tiers.disk_directory, fs::copy_options::recursive);
+  EXPECT_EQ(Run(Prompt(1, 33), "sample"), 32);
+  fs::create_directories(options.tiers.state_directory / "erasures");
+  fs::copy(samples / "v1-erasure/record", options.tiers.state_directory / "erasures");
+  EXPECT_EQ(Run(Prompt(1, 33), "sample"), 0);
+}
+
 // Every release must open every sample. To add one for a new format, name its folder in
 // KVKEEP_WRITE_DISK_SAMPLE.
 TEST_F(DiskTier, OpensTheStoredSampleOfEachFormat) {
@@ -122,7 +144,7 @@ TEST_F(DiskTier, OpensTheStoredSampleOfEachFormat) {
   }
   int32_t opened = 0;
   for (const auto& sample : fs::directory_iterator(samples)) {
-    if (!sample.is_directory()) continue;
+    if (!sample.is_directory() || sample.path().native().ends_with("-erasure")) continue;
     fs::remove_all(options.tiers.disk_directory);
     fs::copy(sample, options.tiers.disk_directory, fs::copy_options::recursive);
     EXPECT_EQ(Run(Prompt(1, 33), "sample"), 32) << sample;

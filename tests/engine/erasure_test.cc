@@ -2,6 +2,9 @@
 #include <gmock/gmock.h>
 
 #include <chrono>
+#include <filesystem>
+#include <optional>
+#include <set>
 #include <thread>
 
 #include "support/every_tier.h"
@@ -13,6 +16,7 @@ namespace {
 
 using std::chrono_literals::operator""s;
 using testing::ElementsAre;
+using testing::HasSubstr;
 using testing::IsEmpty;
 
 const EngineOptions kOptions{.kv_cache_bytes = BytesFor(512)};
@@ -20,6 +24,19 @@ const EngineOptions kOptions{.kv_cache_bytes = BytesFor(512)};
 int32_t Cached(FakeEngine& fake, const char* tenant, uint32_t document = 1) {
   return fake.Ask({.prompt = Prompt(document, 500), .max_tokens = 1, .tenant = tenant})
       .cached_tokens;
+}
+
+ErasureReport EraseAll(FakeEngine& fake) {
+  std::optional<ErasureReport> report;
+  fake.engine().EraseAll([&](const ErasureReport& done) { report = done; });
+  while (!report) fake.Step();
+  return *report;
+}
+
+// Lets time pass in a few long steps.
+void Skip(FakeEngine& fake, Instant::duration time) {
+  fake.io().now += time;
+  for (int step = 0; step < 4; ++step) fake.Step();
 }
 
 using Erasure = TierTest;
@@ -97,6 +114,114 @@ TEST_P(StoreErasure, IsPendingWhileTheStoreIsAwayOrStuck) {
     fake->io().write_delay = {};
     fake->RunFor(3s);
     EXPECT_TRUE(storage->blocks.empty());
+  }
+}
+
+TEST_P(StoreErasure, IsPendingUntilTheStoreHasMadeItDurable) {
+  Cached(Start(kOptions), "a");
+  storage->still_persisting = true;
+  EXPECT_THAT(fake->Erase("a").pending_tiers, ElementsAre(GetParam()));
+  EXPECT_TRUE(storage->blocks.empty());
+  EXPECT_GT(tier().pending_erasures, 0);
+  storage->still_persisting = false;
+  Skip(*fake, 3s);
+  EXPECT_EQ(tier().pending_erasures, 0);
+  EXPECT_THAT(fake->notices(), HasSubstr("has finished its pending erasures"));
+}
+
+TEST_P(StoreErasure, DeletesTheBlocksThoughTheSwapOfItsSecretGoesUnanswered) {
+  Cached(Start(kOptions), "a");
+  Start(kOptions);
+  storage->swaps_go_unanswered = true;
+  EXPECT_THAT(fake->Erase("a").pending_tiers, ElementsAre(GetParam()));
+  Skip(*fake, 3s);
+  EXPECT_TRUE(storage->blocks.empty());
+}
+
+TEST_P(StoreErasure, GetsALastTryAtTheEnd) {
+  Cached(Start(kOptions), "a");
+  storage->down = true;
+  fake->Erase("a");
+  storage->down = false;
+  EXPECT_EQ(Cached(Start(kOptions), "a"), 0);
+  EXPECT_EQ(Cached(Start(kOptions), "a"), 496);
+}
+
+TEST_P(StoreErasure, OfAllReachesTenantsThatOnlyTheStoreKnows) {
+  Cached(Start(kOptions), "left");
+  EXPECT_EQ(Cached(Start(kOptions), "left"), 496);
+  storage->secrets[Digest{1}] = "under another cache key";
+  EXPECT_THAT(EraseAll(Start(kOptions)).pending_tiers, IsEmpty());
+  EXPECT_TRUE(storage->blocks.empty());
+  EXPECT_EQ(storage->secrets[Digest{1}], "under another cache key");
+  EXPECT_EQ(Cached(Start(kOptions), "left"), 0);
+}
+
+TEST_P(Erasure, OfAllCoversAnEarlierRequestOfATenantThatIsNotKnownYet) {
+  const Instant sent_at = Start(kOptions).io().now;
+  EraseAll(*fake);
+  fake->Ask({.prompt = Prompt(1, 500), .max_tokens = 1, .received_at = sent_at, .tenant = "a"});
+  EXPECT_EQ(Cached(*fake, "a"), 0);
+  EXPECT_EQ(Cached(*fake, "a"), 496);
+}
+
+TEST(Ledger, KeepsAnErasureOfAllThatCouldNotListTheTenants) {
+  const TempDir ledger;
+  const FakeTiers tiers{.remote = std::make_shared<FakeStorage>(),
+                        .ledger_directory = ledger.path()};
+  std::optional<FakeEngine> fake;
+  Cached(fake.emplace(kOptions, tiers), "a");
+  Cached(*fake, "b");
+  tiers.remote->down = true;
+  EXPECT_THAT(EraseAll(fake.emplace(kOptions, tiers)).pending_tiers, ElementsAre("remote"));
+  fake.emplace(kOptions, tiers).io().write_delay = 1000s;
+  tiers.remote->down = false;
+  EXPECT_EQ(Cached(*fake, "a"), 0);  // Before the list is made.
+  fake->io().write_delay = {};
+  Skip(*fake, 3s);
+  EXPECT_EQ(tiers.remote->blocks.size(), 31);
+
+  // It is over, and so spares a tenant that comes later.
+  Cached(*fake, "c");
+  EXPECT_EQ(Cached(fake.emplace(kOptions, tiers), "b"), 0);
+  EXPECT_EQ(Cached(*fake, "c"), 496);
+}
+
+TEST(Ledger, TellsAServerThatIsRunningOfAnothersErasure) {
+  const TempDir ledger;
+  const FakeTiers tiers{.disk = std::make_shared<FakeStorage>(), .ledger_directory = ledger.path()};
+  FakeEngine running(kOptions, tiers);
+  Cached(running, "a");
+  Cached(running, "b");
+  FakeEngine(kOptions, {.ledger_directory = ledger.path()}).Erase("a");
+  Skip(running, 3s);
+  EXPECT_EQ(tiers.disk->blocks.size(), 31);
+  EXPECT_EQ(Cached(running, "a"), 0);
+  EXPECT_EQ(Cached(running, "b"), 496);
+}
+
+TEST(Ledger, TakesTheLaterOfTwoRecordsOfATenantAndKeepsOnlyThat) {
+  namespace fs = std::filesystem;
+  const TempDir earlier;
+  const TempDir later;
+  const auto disk = std::make_shared<FakeStorage>();
+  std::optional<FakeEngine> fake;
+  fake.emplace(kOptions, FakeTiers{.disk = disk, .ledger_directory = earlier.path()}).Erase("a");
+  Cached(*fake, "a");
+  fs::remove_all(earlier.path() / "garbage-v1");
+  const fs::path name = fs::directory_iterator(earlier.path())->path().filename();
+  fs::copy(earlier.path(), later.path());
+  fake.emplace(kOptions, FakeTiers{.ledger_directory = later.path()}).Erase("a");
+  const fs::path beside = earlier.path() / (name.string() + "-0123456789abcdef");
+  fs::copy(later.path() / name, beside);
+
+  const FakeStorage backup = *disk;
+  for (int run = 0; run < 2; ++run) {
+    fake.reset();
+    *disk = backup;
+    fake.emplace(kOptions, FakeTiers{.disk = disk, .ledger_directory = earlier.path()});
+    EXPECT_EQ(Cached(*fake, "a"), 0);
+    EXPECT_FALSE(fs::exists(beside));
   }
 }
 
@@ -183,6 +308,59 @@ TEST_F(TwoReplicas, AnIdleOneDeletesItsOwnCopies) {
   second.RunFor(3s);
   EXPECT_TRUE(disk->blocks.empty());
   EXPECT_EQ(second.stats().cached_bytes, 0);
+}
+
+TEST_F(TwoReplicas, ARecheckOfTheEpochHearsOfAnErasureAtOnce) {
+  Cached(second, "a");
+  const uint64_t epoch = second.engine().ErasureEpoch("a");
+  EXPECT_EQ(second.engine().RecheckErasureEpoch("a"), epoch);
+  first.Erase("a");
+  EXPECT_NE(second.engine().RecheckErasureEpoch("a"), epoch);
+}
+
+TEST_F(TwoReplicas, OneThatIsCutOffReusesNothingForLongerThanALease) {
+  Cached(second, "a", 1);
+  Cached(second, "a", 2);  // The first is now on disk, and this in the pool.
+  const uint64_t epoch = second.engine().ErasureEpoch("a");
+  first.Erase("a");
+  remote->down = true;
+  Skip(second, 25s);
+  EXPECT_EQ(Cached(second, "a", 2), 496);
+  EXPECT_EQ(second.engine().ErasureEpoch("a"), epoch);
+
+  std::set<uint64_t> epochs = {epoch};
+  for (const auto time : {6s, 30s}) {
+    Skip(second, time);
+    EXPECT_TRUE(epochs.insert(second.engine().ErasureEpoch("a")).second);
+    EXPECT_EQ(Cached(second, "a", 2), 0);
+    EXPECT_EQ(Cached(second, "a", 1), 0);
+    EXPECT_EQ(Cached(second, "a", 1), 496);
+  }
+  EXPECT_EQ(disk->blocks.size(), 2 * 31);
+  EXPECT_THAT(second.notices(), HasSubstr("longer than 30 seconds"));
+}
+
+TEST_F(TwoReplicas, OneThatWasCutOffHasItsBlocksBackIfNothingWasErased) {
+  Cached(second, "a");
+  remote->down = true;
+  Skip(second, 31s);
+  EXPECT_EQ(Cached(second, "a"), 0);
+  remote->down = false;
+  Skip(second, 3s);
+  EXPECT_EQ(Cached(second, "a"), 496);
+  Skip(second, 100s);
+  EXPECT_EQ(Cached(second, "a"), 496);
+}
+
+TEST(StoppedReplica, DoesNotTrustItsDiskUntilTheRemoteTierAnswers) {
+  const FakeTiers tiers{std::make_shared<FakeStorage>(), std::make_shared<FakeStorage>()};
+  std::optional<FakeEngine> fake;
+  Cached(fake.emplace(kOptions, tiers), "a");
+  tiers.remote->down = true;
+  EXPECT_EQ(Cached(fake.emplace(kOptions, tiers), "a"), 0);
+  tiers.remote->down = false;
+  Skip(*fake, 3s);
+  EXPECT_EQ(Cached(*fake, "a"), 496);
 }
 
 TEST_F(TwoReplicas, AWipedStoreDoesNotBringAnOldSecretBack) {

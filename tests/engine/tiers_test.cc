@@ -176,7 +176,7 @@ TEST(Replicas, SharePrefixesAndKeepTheirOwnCopies) {
   FakeEngine first(options, {.remote = remote});
   first.Ask(Prompt(1, 1000));
   EXPECT_EQ(FakeEngine(options, {disk, remote}).Ask(Prompt(1, 1000)).cached_tokens, 992);
-  remote->down = true;
+  remote->blocks.clear();
   EXPECT_EQ(FakeEngine(options, {disk, remote}).Ask(Prompt(1, 1000)).cached_tokens, 992);
 }
 

@@ -25,11 +25,20 @@ class FakeStore final : public BlockStore {
 
   Result<bool> SwapSecret(const Digest& name, std::string_view expected, std::string_view desired,
                           Deadline /*deadline*/) override {
-    return Up().map([&] {
+    return Up().and_then([&]() -> Result<bool> {
       if (storage_->secrets[name] != expected) return false;
       storage_->secrets[name] = desired;
+      if (storage_->swaps_go_unanswered) return Fail(ErrorCode::kUnavailable, "no answer");
       return true;
     });
+  }
+
+  Result<std::optional<std::map<Digest, std::string>>> ListSecrets(Deadline /*deadline*/) override {
+    return Up().map([&] { return std::optional(storage_->secrets); });
+  }
+
+  Result<bool> PersistErasures(Deadline /*deadline*/) override {
+    return Up().map([&] { return !storage_->still_persisting; });
   }
 
   Result<std::vector<bool>> Contains(std::span<const BlockName> names, Deadline deadline) override {

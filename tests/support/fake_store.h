@@ -30,7 +30,9 @@ struct FakeStorage {
   bool full = false;                // Writes of blocks fail.
   bool reads_find_nothing = false;  // Though Contains says that the blocks are there.
   bool erasure_fails = false;
-  int64_t blocks_offered = 0;  // To Write, whether or not the store had them.
+  bool swaps_go_unanswered = false;  // They are made, and then fail.
+  bool still_persisting = false;     // Erasures do not become durable.
+  int64_t blocks_offered = 0;        // To Write, whether or not the store had them.
   int64_t blocks_read = 0;
   int64_t blocks_touched = 0;  // Asked about in a way that counts as a use.
 };

@@ -1,9 +1,12 @@
 // Erasures whose callers are waiting to hear how far they got. For the engine's thread.
 #pragma once
 
+#include <algorithm>
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <map>
 #include <vector>
 
 #include "base/instant.h"
@@ -11,6 +14,10 @@
 #include "kvkeep/tiers.h"
 
 namespace kvkeep {
+
+// How long a caller waits for an erasure, and how often a tier is asked about it meanwhile.
+inline constexpr std::chrono::seconds kErasureWait{5};
+inline constexpr std::chrono::milliseconds kErasurePollInterval{50};
 
 class Erasures {
  public:
@@ -21,11 +28,11 @@ class Erasures {
   // Memory is erased already, and the slow tiers know what to delete.
   void Watch(Callback done, Instant now);
 
-  // Reports those that every tier has tried, or that have waited long enough.
+  // Reports those that every tier has finished or failed, or that have waited long enough.
   void ReportDue(Instant now);
 
   Instant NextDeadline() const {
-    return watches_.empty() ? Instant::max() : watches_.front().until;
+    return watches_.empty() ? Instant::max() : std::min(watches_.front().until, poll_at_);
   }
 
  private:
@@ -35,9 +42,13 @@ class Erasures {
     std::vector<int64_t> tickets;  // [tier]
   };
 
+  void Report(const Watched& watched);
+
   const bool has_ram_;
   const std::vector<SlowTier*> tiers_;
   std::list<Watched> watches_;
+  Instant poll_at_;
+  std::map<size_t, int64_t> overdue_;  // By tier, the last ticket that was reported as pending.
 };
 
 }  // namespace kvkeep

@@ -33,6 +33,9 @@ struct Lookup {
   std::shared_ptr<RemoteProbe> probe;  // Until the look-up is finished; the rest, from then on.
 
   std::shared_ptr<const Owner> owner;
+  // Set if the owner's lease had run out. The request then shares blocks only within this period,
+  // and in memory.
+  std::optional<int64_t> unconfirmed_period;
   KeySet remote_keys;  // Believed to be in the remote tier.
   // How much longer slow tiers may keep the request waiting, beyond the compute that they save it.
   Seconds patience{0};

@@ -1,5 +1,7 @@
 #include "engine/tiering/lookups.h"
 
+#include <fmt/format.h>
+
 #include <utility>
 
 #include "cache/block_keys.h"
@@ -36,9 +38,14 @@ Lookup Lookups::Start(const Request& request, Recency recency) {
   return lookup;
 }
 
-void Lookups::NoteErasure(const Digest& tenant_name) {
+void Lookups::NoteErasure(const std::optional<Digest>& tenant_name) {
   const std::scoped_lock lock(mutex_);
-  erased_at_[tenant_name] = context_.now();
+  (tenant_name ? erased_at_[*tenant_name] : all_erased_at_) = context_.now();
+}
+
+void Lookups::RecheckSecret(std::string_view tenant) {
+  if (remote_ == nullptr) return;
+  remote_->reader.RecheckSecret(context_.keyring.NameOf(tenant), context_.now() + timeout_);
 }
 
 Instant Lookups::DueAt(const Lookup& lookup) const {
@@ -46,7 +53,17 @@ Instant Lookups::DueAt(const Lookup& lookup) const {
 }
 
 void Lookups::Finish(Lookup& lookup, Instant now) {
+  // In this order, or a lease that has just been renewed could vouch for the secret before it.
+  lookup.unconfirmed_period =
+      context_.keyring.UnconfirmedPeriod(lookup.tenant_name, lookup.received_at);
   lookup.owner = context_.keyring.Current(lookup.tenant_name);
+  if (lookup.unconfirmed_period && now >= quiet_until_) {
+    quiet_until_ = now + kSecretLease;
+    context_.notify(fmt::format(
+        "The remote cache cannot say whether a tenant has been erased. Until it can, nothing of "
+        "that tenant's is reused for longer than {} seconds.",
+        kSecretLease.count()));
+  }
   lookup.patience = timeout_;
   const std::shared_ptr<RemoteProbe> probe = std::exchange(lookup.probe, nullptr);
   if (!probe) return;
@@ -59,16 +76,27 @@ void Lookups::Finish(Lookup& lookup, Instant now) {
   if (now >= probe->started_at + timeout_) remote_->link.ReportError("a look-up took too long");
 }
 
+void Lookups::Renew(const Lookup& lookup, std::span<const Digest> chain_keys) {
+  if (remote_ == nullptr || !remote_->reader.usable()) return;
+  queue_->Post([this, owner = lookup.owner, keys = GroupKeys(chain_keys, layout_),
+                deadline = context_.now() + timeout_] {
+    if (context_.now() < deadline) remote_->reader.Contains(*owner, keys, deadline);
+  });
+}
+
 std::optional<CacheScope> Lookups::ScopeOf(const Lookup& lookup,
                                            std::string_view cache_salt) const {
   const std::scoped_lock lock(mutex_);
   const auto erased = erased_at_.find(lookup.tenant_name);
-  if (!enable_prefix_caching_ ||
+  if (!enable_prefix_caching_ || lookup.received_at <= all_erased_at_ ||
       (erased != erased_at_.end() && lookup.received_at <= erased->second)) {
     return std::nullopt;
   }
-  return CacheScope{RootKey(model_key_, lookup.owner->tenant_key(), cache_salt),
-                    lookup.owner->cache_owner()};
+  Digest tenant_key = lookup.owner->tenant_key();
+  if (lookup.unconfirmed_period) {
+    tenant_key = Hasher().Add("key", tenant_key).Add("period", *lookup.unconfirmed_period).Finish();
+  }
+  return CacheScope{RootKey(model_key_, tenant_key, cache_salt), lookup.owner->cache_owner()};
 }
 
 void Lookups::Ask(RemoteProbe& probe, const Digest& tenant_name, std::span<const Token> prompt,

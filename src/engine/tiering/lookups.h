@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -29,12 +30,18 @@ class Lookups {
   Lookup Start(const Request& request, Recency recency = Recency::kRenew);
 
   // From any thread. Requests that were received before now must leave nothing behind, even if they
-  // are not here yet.
-  void NoteErasure(const Digest& tenant_name);
+  // are not here yet. With no name, that goes for every tenant.
+  void NoteErasure(const std::optional<Digest>& tenant_name);
+
+  // From any thread. Learns of an erasure by another server, and waits no longer than the timeout.
+  void RecheckSecret(std::string_view tenant);
 
   // The rest is for the engine's thread. Call Finish once, when DueAt has come or at a cancel.
   Instant DueAt(const Lookup& lookup) const;
   void Finish(Lookup& lookup, Instant now);
+
+  // Has the remote tier count a prompt's blocks as used, the first as the latest. It does not wait.
+  void Renew(const Lookup& lookup, std::span<const Digest> chain_keys);
 
   // Nothing if the request must share no blocks.
   std::optional<CacheScope> ScopeOf(const Lookup& lookup, std::string_view cache_salt) const;
@@ -51,9 +58,11 @@ class Lookups {
   const std::chrono::milliseconds timeout_;
   const TierContext& context_;
   SlowTier* remote_ = nullptr;
-  mutable std::mutex mutex_;  // For erased_at_.
+  mutable std::mutex mutex_;  // For the next two.
   std::map<Digest, Instant> erased_at_;
-  std::unique_ptr<TaskQueue> queue_;  // Last, so that its tasks end first.
+  Instant all_erased_at_ = Instant::min();
+  Instant quiet_until_ = Instant::min();  // About leases that have run out.
+  std::unique_ptr<TaskQueue> queue_;      // Last, so that its tasks end first.
 };
 
 }  // namespace kvkeep

@@ -19,7 +19,8 @@ struct SlowTier {
         reader(link, backends.make_queue(Lane::kReads), backends.read_batch_bytes),
         writer(link, backends.make_queue(Lane::kWrites)),
         write_behind(writer, pool, pages, backend.write_bytes_per_second),
-        stats{.name = backend.name, .capacity_bytes = backend.capacity_bytes} {}
+        stats{.name = backend.name, .capacity_bytes = backend.capacity_bytes},
+        block_header_bytes(backend.block_header_bytes) {}
 
   // A local tier says at once what it has. Another is asked once, before a request is queued.
   bool is_local() const { return link.reach() == Keyring::Reach::kLocal; }
@@ -35,6 +36,7 @@ struct SlowTier {
   // The rest is for the engine's thread.
   WriteBehind write_behind;
   TierStats stats;  // Only what is fixed, and the figures of loads.
+  const int64_t block_header_bytes;
   // The pace of the last load that was slow enough to matter, and until when it is believed.
   double seconds_per_byte = 0;
   Instant pace_known_until;

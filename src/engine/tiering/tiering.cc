@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <thread>
 #include <utility>
 
 #include "cache/block_keys.h"
@@ -27,6 +28,12 @@ std::vector<std::unique_ptr<SlowTier>> MakeTiers(TierBackends& backends, const T
   return tiers;
 }
 
+Keyring::Reach WidestReach(const TierBackends& backends) {
+  const bool shared =
+      std::ranges::count(backends.stores, Keyring::Reach::kShared, &StoreBackend::reach) > 0;
+  return shared ? Keyring::Reach::kShared : Keyring::Reach::kLocal;
+}
+
 std::vector<SlowTier*> Borrow(const std::vector<std::unique_ptr<SlowTier>>& tiers) {
   std::vector<SlowTier*> borrowed(tiers.size());
   std::ranges::transform(tiers, borrowed.begin(), [](const auto& tier) { return tier.get(); });
@@ -41,12 +48,17 @@ Tiering::Tiering(const ModelInfo& info, const EngineOptions& options, TierBacken
       ttl_(options.cache_ttl),
       cache_(cache),
       pages_(pages),
-      keyring_(backends.cache_key, options.cache_quota_bytes, std::move(hooks.on_retire)),
+      keyring_(backends.cache_key, options.cache_quota_bytes, WidestReach(backends), backends.now,
+               std::move(hooks.on_retire)),
       ledger_(backends.ledger_directory.empty()
                   ? nullptr
                   : std::make_unique<ErasureLedger>(backends.ledger_directory, keyring_)),
-      context_{keyring_, ledger_.get(), backends.now, std::move(hooks.wake),
-               options.on_notice ? options.on_notice : [](std::string_view) {}},
+      context_{keyring_,
+               ledger_.get(),
+               backends.now,
+               std::move(hooks.wake),
+               options.on_notice ? options.on_notice : [](std::string_view) {},
+               ttl_.count() > 0},
       ram_(std::move(backends.ram)),
       tiers_(MakeTiers(backends, context_, cache.pool(), pages)),
       lookups_(info, options, context_, Borrow(tiers_), backends),
@@ -59,11 +71,14 @@ Tiering::Tiering(const ModelInfo& info, const EngineOptions& options, TierBacken
     pool->set_retention_limit(std::llround(options.max_retained_share * pool->capacity_bytes()));
   }
   if (!ledger_ && !tiers_.empty()) {
-    context_.notify("With no home folder, an erasure that a tier misses is lost at a restart.");
+    context_.notify("With no state folder, an erasure that a tier misses is lost at a restart.");
   }
 }
 
 Tiering::~Tiering() {
+  if (const Status finished = gave_up_erasing_ ? Status() : FinishErasures({}); !finished) {
+    context_.notify(finished.error().message);
+  }
   const Instant give_up_at = context_.now() + kMaxFlushTime;
   for (const auto& tier : tiers_) {
     tier->write_behind.LiftRateLimit();
@@ -101,7 +116,7 @@ void Tiering::OnComputed(const Job& job, int32_t first_position) {
   const int32_t first = first_position / block_tokens;
   const int32_t end = sequence.num_computed_tokens() / block_tokens;
   Client& client = clients_.at(job.id());
-  OfferBlocks(client.lookup, sequence.chain_keys().subspan(first, end - first));
+  OfferBlocks(client.lookup, sequence.chain_keys().subspan(first, end - first), first);
   if (end - first > 1) Touch(client);
 }
 
@@ -114,12 +129,17 @@ void Tiering::OnPreempted(Job& job) {
   lookup.swapped_out = true;
   OfferBlocks(lookup, job.sequence().chain_keys());
   if (const std::optional<Digest>& tail = job.sequence().tail_key())
-    OfferBlocks(lookup, {&*tail, 1});
+    OfferBlocks(lookup, {&*tail, 1}, std::ssize(job.sequence().chain_keys()));
 }
 
 void Tiering::Remove(Job& job) {
   restorer_.Abandon(job);
-  Touch(clients_.extract(job.id()).mapped());
+  const Client client = std::move(clients_.extract(job.id()).mapped());
+  Touch(client);
+  // A prompt is written from its head, which would otherwise be the first to make room in a quota.
+  if (client.lookup.owner->cache_owner().quota_bytes > 0) {
+    lookups_.Renew(client.lookup, job.sequence().chain_keys());
+  }
 }
 
 void Tiering::BeginStep(Instant now) {
@@ -162,23 +182,65 @@ void Tiering::Retire(const Owner& owner) {
   cache_.drop_memo().ForgetOwner(owner.cache_owner().id);
   if (ram_) ram_->pool().DropOwner(owner.cache_owner().id);
   for (const auto& tier : tiers_) {
-    tier->link.AddGarbage(owner.tag());
+    tier->link.eraser().AddRetired(owner.tag());
     tier->writer.RequestUpkeep();
   }
 }
 
 std::vector<std::shared_ptr<const Owner>> Tiering::ReplaceSecrets(
     const std::optional<std::string>& tenant) {
-  std::vector<std::shared_ptr<const Owner>> retired;
-  for (const Digest& name : tenant ? std::set{keyring_.NameOf(*tenant)} : keyring_.KnownNames()) {
-    lookups_.NoteErasure(name);  // First, or an earlier request could get the new secret.
-    retired.push_back(keyring_.Replace(name));
+  const std::optional<Digest> named =
+      tenant ? std::optional(keyring_.NameOf(*tenant)) : std::nullopt;
+  lookups_.NoteErasure(named);  // First, or an earlier request could get the new secret.
+  // The new secrets must outrank any that another process has recorded. A failure comes up again.
+  if (ledger_) std::ignore = ledger_->Sync();
+  Status saved;
+  for (const auto& tier : tiers_) {
+    if (!named && !tier->is_local()) saved = tier->link.eraser().AddUnknownTenants();
   }
-  if (const Status saved = ledger_ ? ledger_->Save() : Status(); !saved) {
+  std::vector<std::shared_ptr<const Owner>> retired;
+  for (const Digest& name : named ? std::set{*named} : keyring_.KnownNames()) {
+    retired.push_back(keyring_.Replace(name));
+    // Now, and not only in Retire, so that it is pending even if no step follows.
+    for (const auto& tier : tiers_) tier->link.eraser().AddRetired(retired.back()->tag());
+  }
+  if (ledger_) saved = ledger_->Sync().and_then([&] { return saved; });
+  if (!saved) {
     context_.notify("An erasure that a tier misses may be lost at a restart: " +
                     saved.error().message);
   }
   return retired;
+}
+
+Status Tiering::FinishErasures(std::chrono::milliseconds patience) {
+  const Instant start = std::chrono::steady_clock::now();
+  Status status;
+  for (const auto& tier : tiers_) {
+    if (Status finished = FinishErasuresIn(*tier, start, patience); !finished) status = finished;
+  }
+  gave_up_erasing_ = !status;
+  return status;
+}
+
+// By the real clock, since nothing moves a simulated one meanwhile.
+Status Tiering::FinishErasuresIn(SlowTier& tier, Instant start,
+                                 std::chrono::milliseconds patience) {
+  while (tier.link.eraser().pending() > 0) {
+    const int64_t ticket = tier.writer.RequestUpkeep();
+    tier.writer.Drain();
+    if (tier.link.eraser().pending() == 0) break;
+    const bool failed = tier.writer.upkeep(ticket) == TierWriter::Upkeep::kFailed;
+    if (std::chrono::steady_clock::now() - start >= (failed ? patience : kErasureWait)) {
+      return Fail(ErrorCode::kUnavailable,
+                  fmt::format("an erasure is not finished in the {} cache ({}). Erase again{}",
+                              tier.link.name(), tier.writer.WhyNotDone(ticket),
+                              ledger_ ? fmt::format(", or restart with {}, which records it",
+                                                    ledger_->directory().string())
+                                      : ""));
+    }
+    std::this_thread::sleep_for(kErasurePollInterval);
+  }
+  return {};
 }
 
 void Tiering::ResetMemory() {
@@ -236,6 +298,7 @@ std::vector<TierStats> Tiering::stats() const {
     stats.unwritten_blocks = tier->write_behind.lost_blocks() + tier->writer.lost_blocks();
     stats.evicted_blocks = store.evicted_blocks;
     stats.errors = tier->link.errors() + store.damaged_entries;
+    stats.pending_erasures = tier->link.eraser().pending();
   }
   return all;
 }
@@ -256,7 +319,7 @@ void Tiering::OnRestored(Lookup& lookup, const NeededBlock& block) {
   for (int32_t index = block.index - block.skipped_blocks; index <= block.index; ++index) {
     lookup.restored_from.emplace(index, block.tier ? block.tier->link.name() : ram_stats_.name);
   }
-  Offer(lookup, block.key);
+  Offer(lookup, block.key, block.index);
 }
 
 void Tiering::OnUnpublish(BlockId id, Departure why) {
@@ -270,19 +333,32 @@ void Tiering::OnUnpublish(BlockId id, Departure why) {
 }
 
 // Queues a block of the pool for each tier that lacks it.
-void Tiering::Offer(Lookup& lookup, const BlockKey& key) {
+void Tiering::Offer(Lookup& lookup, const BlockKey& key, int32_t index) {
   const std::optional<BlockId> id = cache_.pool().Find(key);
-  if (!id) return;
+  if (!id || lookup.unconfirmed_period) return;
+  const Layout& layout = cache_.layout();
+  const int64_t quota_bytes = lookup.owner->cache_owner().quota_bytes;
   for (const auto& tier : tiers_) {
+    // A block past the quota would evict one before it, without which it is of no use.
+    if (quota_bytes > 0 &&
+        (index + 1) * (layout.RowBytes() + std::ssize(layout.groups()) * tier->block_header_bytes) >
+            quota_bytes) {
+      continue;
+    }
     const bool lacks = tier->is_local() ? !tier->HasLocally(*lookup.owner, key)
                                         : lookup.remote_keys.insert(key).second;
     if (lacks) tier->write_behind.Add(*id, lookup.owner);
   }
 }
 
-void Tiering::OfferBlocks(Lookup& lookup, std::span<const Digest> chain_keys) {
+void Tiering::OfferBlocks(Lookup& lookup, std::span<const Digest> chain_keys, int32_t index) {
   if (tiers_.empty()) return;
-  for (const BlockKey& key : GroupKeys(chain_keys, cache_.layout())) Offer(lookup, key);
+  for (const Digest& chain_key : chain_keys) {
+    for (int32_t group = 0; group < std::ssize(cache_.layout().groups()); ++group) {
+      Offer(lookup, GroupKey(chain_key, group), index);
+    }
+    ++index;
+  }
 }
 
 }  // namespace kvkeep

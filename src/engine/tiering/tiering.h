@@ -1,8 +1,9 @@
 // Everything below the pool, as the engine's loop sees it: tenants' secrets, the RAM tier, and the
-// moves to and from slow tiers. For the engine's thread, apart from ErasureEpoch and
-// ReplaceSecrets.
+// moves to and from slow tiers. For the engine's thread, apart from ErasureEpoch,
+// ReplaceSecrets, and what Lookups offers to any thread.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -35,7 +36,7 @@ class Tiering {
   Tiering(const ModelInfo& info, const EngineOptions& options, TierBackends backends,
           KvCache& cache, const Pages& pages, Hooks hooks);
 
-  // Writes out what the tiers still lack, as far as their health allows.
+  // Finishes erasures and writes out what the tiers still lack, as far as their health allows.
   ~Tiering();
 
   Lookups& lookups() { return lookups_; }
@@ -58,10 +59,13 @@ class Tiering {
 
   // Drops an owner's blocks here, and has the slow tiers delete theirs.
   void Retire(const Owner& owner);
-  // The start of an erasure: of every known tenant, if none is named. Returns the owners to retire.
+  // The start of an erasure: of every tenant, if none is named. Returns the owners to retire.
   std::vector<std::shared_ptr<const Owner>> ReplaceSecrets(
       const std::optional<std::string>& tenant);
   Erasures& erasures() { return erasures_; }
+  // Waits for the erasures that a tier has not finished: for kErasureWait while it is at work on
+  // them, and for `patience` while it fails.
+  Status FinishErasures(std::chrono::milliseconds patience);
 
   // Empties the pool's cache and RAM.
   void ResetMemory();
@@ -84,8 +88,10 @@ class Tiering {
   void Touch(const Client& client);
   void OnRestored(Lookup& lookup, const NeededBlock& block);
   void OnUnpublish(BlockId id, Departure why);
-  void Offer(Lookup& lookup, const BlockKey& key);
-  void OfferBlocks(Lookup& lookup, std::span<const Digest> chain_keys);
+  Status FinishErasuresIn(SlowTier& tier, Instant start, std::chrono::milliseconds patience);
+  // `index` is the block's place in its sequence, or the first one's.
+  void Offer(Lookup& lookup, const BlockKey& key, int32_t index);
+  void OfferBlocks(Lookup& lookup, std::span<const Digest> chain_keys, int32_t index = 0);
 
   const std::chrono::milliseconds timeout_;
   const std::chrono::milliseconds ttl_;
@@ -103,6 +109,7 @@ class Tiering {
   std::map<RequestId, Client> clients_;
   Instant next_upkeep_;
   int64_t swaps_ = 0;
+  bool gave_up_erasing_ = false;
 };
 
 }  // namespace kvkeep

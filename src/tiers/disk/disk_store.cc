@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -104,6 +105,10 @@ class DiskStore final : public BlockStore {
 
   Status EraseOwner(const OwnerTag& owner, Deadline) override {
     return Locked(&Volume::EraseOwner, owner);
+  }
+
+  Result<bool> EnforceLimits(const std::map<OwnerTag, int64_t>& quota_bytes, Deadline) override {
+    return Locked(&Volume::EnforceQuotas, quota_bytes).map([] { return true; });
   }
 
   Status Expire() override { return Locked(&Volume::Expire); }

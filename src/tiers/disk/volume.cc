@@ -183,6 +183,16 @@ Status Volume::EraseOwner(const OwnerTag& owner) {
       .and_then([&] { return folder_.Sync(); });
 }
 
+Status Volume::EnforceQuotas(const std::map<OwnerTag, int64_t>& quota_bytes) {
+  if (Status loaded = EnsureLoaded(); !loaded) return loaded;
+  for (const auto& [owner, bytes] : quota_bytes) {
+    while (bytes > 0 && catalog_.PagesOf(owner) * kPageBytes > bytes) {
+      Evict(catalog_.LeastRecentOf(owner));
+    }
+  }
+  return index_.Commit();
+}
+
 Status Volume::Expire() {
   if (Status loaded = EnsureLoaded(); !loaded) return loaded;
   if (std::chrono::steady_clock::now() - recency_saved_at_ >= kRecencyInterval) SaveRecency();

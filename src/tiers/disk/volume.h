@@ -9,6 +9,7 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -37,6 +38,9 @@ class Volume {
   Status EraseOwner(const OwnerTag& owner);
   Status Expire();
   Result<bool> SwapSecret(const Digest& name, std::string_view expected, std::string_view desired);
+
+  // Evicts what each owner has beyond its quota, unless that is 0.
+  Status EnforceQuotas(const std::map<OwnerTag, int64_t>& quota_bytes);
 
   // Removes a block that could not be read, and counts it.
   Status RemoveUnreadable(const BlockName& name);

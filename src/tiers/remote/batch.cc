@@ -319,6 +319,11 @@ Status RunBatch(Servers& servers, std::span<const Command> commands, Deadline de
   return Batch(servers, commands, deadline, handler).Run();
 }
 
+Status RunOne(Servers& servers, const Command& command, Deadline deadline,
+              const BatchHandler& handler) {
+  return RunBatch(servers, {&command, 1}, deadline, handler);
+}
+
 Result<std::set<Endpoint>> FindPrimaries(Servers& servers, Deadline deadline) {
   return Batch(servers, {}, deadline, {}).Run().map([&] { return servers.slots.Primaries(); });
 }

@@ -34,6 +34,14 @@ using BatchHandler = std::function<bool(size_t, const Reply&)>;
 Status RunBatch(Servers& servers, std::span<const Command> commands, Deadline deadline,
                 const BatchHandler& handler);
 
+Status RunOne(Servers& servers, const Command& command, Deadline deadline,
+              const BatchHandler& handler);
+
+// The handler for commands that answer with a count.
+inline bool IsInteger(size_t /*index*/, const Reply& reply) {
+  return reply.kind == Reply::Kind::kInteger;
+}
+
 // Asks which nodes hold keys now.
 Result<std::set<Endpoint>> FindPrimaries(Servers& servers, Deadline deadline);
 

@@ -1,15 +1,14 @@
-// Deletes all of an owner's blocks, by scanning every primary. A scan that runs out of time is
-// remembered, so that repeated calls get through a key space of any size. Thread-safe.
+// Deletes all the blocks of some owners, in one scan. A call that runs out of time is carried on by
+// the next for the same owners. Thread-safe.
 #pragma once
 
 #include <map>
 #include <mutex>
 #include <set>
-#include <string>
 
 #include "kvkeep/result.h"
 #include "tiers/block_store.h"
-#include "tiers/remote/batch.h"
+#include "tiers/remote/key_scan.h"
 
 namespace kvkeep::remote {
 
@@ -17,22 +16,19 @@ class OwnerEraser {
  public:
   explicit OwnerEraser(Servers& servers) : servers_(servers) {}
 
-  Status Erase(const OwnerTag& owner, Deadline deadline);
+  Status Erase(const std::set<OwnerTag>& owners, Deadline deadline);
 
  private:
-  // One scan of all primaries.
   struct Pass {
-    std::map<Endpoint, std::string> cursors;  // Of the nodes that are not done.
+    KeyScan scan;
     bool found_any = false;
   };
 
-  Status FinishPass(const std::string& prefix, Pass& pass, Deadline deadline);
-  // Scans a little of each of `nodes`, and takes those that are done or have failed out of it.
-  Status Step(const std::string& prefix, Pass& pass, std::set<Endpoint>& nodes, Deadline deadline);
+  Pass TakePass(const std::set<OwnerTag>& owners);
 
   Servers& servers_;
   std::mutex mutex_;
-  std::map<OwnerTag, Pass> interrupted_;
+  std::map<std::set<OwnerTag>, Pass> interrupted_;
 };
 
 }  // namespace kvkeep::remote

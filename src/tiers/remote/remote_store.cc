@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <map>
+#include <optional>
 #include <set>
 #include <utility>
 #include <vector>
@@ -12,7 +14,12 @@
 #include "base/check.h"
 #include "tiers/remote/batch.h"
 #include "tiers/remote/format.h"
+#include "tiers/remote/key_scan.h"
+#include "tiers/remote/limit_enforcer.h"
+#include "tiers/remote/node_info.h"
 #include "tiers/remote/owner_eraser.h"
+#include "tiers/remote/persistence.h"
+#include "tiers/remote/quota_index.h"
 
 namespace kvkeep {
 namespace remote {
@@ -21,9 +28,7 @@ namespace {
 using std::chrono::milliseconds;
 using Kind = Reply::Kind;
 
-// Blocks always have an expiry and secrets never do, so that the server's volatile-* policies evict
-// the one and not the other.
-constexpr milliseconds kLongestExpiry = std::chrono::years(100);
+constexpr std::chrono::seconds kInfoTimeout{1};
 
 // KEYS[1] is the record; ARGV holds the expected and the desired value, and the size limit. A
 // malformed record counts as none. Finding the desired value is a success, because the command may
@@ -36,8 +41,6 @@ redis.call('DEL', KEYS[1])
 if ARGV[2] ~= '' then redis.call('SET', KEYS[1], ARGV[2]) end
 return 1)";
 
-bool IsInteger(size_t /*index*/, const Reply& reply) { return reply.kind == Kind::kInteger; }
-
 bool IsNotOurKind(const Reply& reply) {
   return reply.IsError("WRONGTYPE") || reply.kind == Kind::kTooLarge;
 }
@@ -48,6 +51,9 @@ class RemoteStore final : public BlockStore {
 
   Result<std::vector<std::string>> GetSecrets(std::span<const Digest> names,
                                               Deadline deadline) override {
+    if (is_stale_replica_ && IsStaleReplica(deadline)) {
+      return Fail(ErrorCode::kUnavailable, "the server is a replica that has lost its primary");
+    }
     std::vector<Command> gets;
     gets.reserve(names.size());
     for (const Digest& name : names) gets.push_back(KeyCommand("GET", SecretKey(name)));
@@ -66,6 +72,22 @@ class RemoteStore final : public BlockStore {
 
   std::map<Digest, std::string> SecretsInMemory() const override { return {}; }
 
+  Result<std::optional<std::map<Digest, std::string>>> ListSecrets(Deadline deadline) override {
+    const Result<bool> done =
+        secret_scan_.Continue(servers_, deadline, [&](std::span<const std::string> keys) {
+          std::vector<Digest> names;
+          for (const std::string& key : keys) {
+            if (const std::optional<Digest> name = ParseSecretKey(key)) names.push_back(*name);
+          }
+          return GetSecrets(names, deadline).map([&](std::vector<std::string> records) {
+            for (size_t i = 0; i < names.size(); ++i) listed_[names[i]] = std::move(records[i]);
+          });
+        });
+    return done.map([&](bool whole) {
+      return whole ? std::optional(std::exchange(listed_, {})) : std::nullopt;
+    });
+  }
+
   Result<bool> SwapSecret(const Digest& name, std::string_view expected, std::string_view desired,
                           Deadline deadline) override {
     KVKEEP_CHECK(desired.size() <= kMaxSecretRecordBytes);
@@ -79,7 +101,7 @@ class RemoteStore final : public BlockStore {
                        .head = Encode({"EVAL", kSwapScript, "1", key, expected, desired,
                                        std::to_string(kMaxSecretRecordBytes)})};
     bool swapped = false;
-    const Status status = RunOne(swap, deadline, [&](size_t, const Reply& reply) {
+    const Status status = RunOne(servers_, swap, deadline, [&](size_t, const Reply& reply) {
       swapped = reply.integer == 1;
       return reply.kind == Kind::kInteger;
     });
@@ -87,11 +109,11 @@ class RemoteStore final : public BlockStore {
   }
 
   Result<std::vector<bool>> Contains(std::span<const BlockName> names, Deadline deadline) override {
-    return AskOfEach("TOUCH", names, deadline);
+    return AskOfEach("TOUCH", names, quota_index_.Touch(names), deadline);
   }
 
   Result<std::vector<bool>> Peek(std::span<const BlockName> names, Deadline deadline) override {
-    return AskOfEach("EXISTS", names, deadline);
+    return AskOfEach("EXISTS", names, std::nullopt, deadline);
   }
 
   Status Read(std::span<const BlockName> names, Deadline deadline,
@@ -106,7 +128,7 @@ class RemoteStore final : public BlockStore {
           reply.kind == Kind::kString ? DecodeBlock(names[i], reply.text) : std::nullopt;
       if (!block) ++damaged_entries_;
       // A replica with a longer TTL may have written it.
-      if (block && TimeLeft(*block) > milliseconds(0)) {
+      if (block && TimeLeft(block->used_at, options_.ttl) > milliseconds(0)) {
         found(i, *block);
       } else {
         unlinks.push_back(KeyCommand("UNLINK", gets[i].key));
@@ -118,14 +140,23 @@ class RemoteStore final : public BlockStore {
     return status;
   }
 
-  Status Write(std::span<const StoredBlock> blocks, int64_t /*quota_bytes*/,
+  Status Write(std::span<const StoredBlock> blocks, int64_t quota_bytes,
                Deadline deadline) override {
     std::vector<Command> checks;
+    std::vector<QuotaIndex::Entry> entries;
+    int64_t bytes = 0;
     for (const StoredBlock& block : blocks) {
       if (block.payload.size() > kMaxPayloadBytes) {
         return Fail(ErrorCode::kUnsupported,
                     fmt::format("a block of {} bytes is past the remote cache's limit of {}",
                                 block.payload.size(), kMaxPayloadBytes));
+      }
+      // As far as they fit beside those before them: a prompt's start is worth most.
+      entries.push_back({block.name.id, kHeaderBytes + std::ssize(block.payload)});
+      bytes += entries.back().bytes;
+      if (quota_bytes > 0 && bytes > quota_bytes) {
+        entries.pop_back();
+        break;
       }
       checks.push_back(KeyCommand("EXISTS", BlockKey(block.name)));
     }
@@ -137,27 +168,53 @@ class RemoteStore final : public BlockStore {
       if (reply.kind == Kind::kInteger && reply.integer == 0) absent.push_back(&blocks[i]);
       return reply.kind == Kind::kInteger;
     });
-    const Status stored = Store(absent, deadline);
+    const auto admit = [&] {
+      if (quota_bytes <= 0 || absent.empty()) return Status();
+      return quota_index_.Admit(blocks.front().name.owner, quota_bytes, entries,
+                                QuotaIndex::Recency::kLatest, deadline);
+    };
+    // Again afterwards, since another server may have evicted them before they were there.
+    const Status stored = admit().and_then([&] { return Store(absent, deadline); }).and_then(admit);
     return checked ? stored : checked;
   }
 
-  Status Flush() override { return {}; }  // Durability is a setting of the server.
+  Status Flush() override { return {}; }  // How long blocks last is a setting of the server.
 
   Status Remove(const BlockName& name, Deadline deadline) override {
-    return RunOne(KeyCommand("UNLINK", BlockKey(name)), deadline, IsInteger);
+    return RunOne(servers_, KeyCommand("UNLINK", BlockKey(name)), deadline, IsInteger);
   }
 
   Status EraseOwner(const OwnerTag& owner, Deadline deadline) override {
-    return eraser_.Erase(owner, deadline);
+    return EraseOwners({owner}, deadline);
   }
 
-  Status Expire() override { return {}; }  // The server does it.
+  Status EraseOwners(const std::set<OwnerTag>& owners, Deadline deadline) override {
+    quota_index_.Forget(owners);
+    return eraser_.Erase(owners, deadline);
+  }
+
+  Result<bool> PersistErasures(Deadline deadline) override {
+    return persistence_.Continue(deadline);
+  }
+
+  Result<bool> EnforceLimits(const std::map<OwnerTag, int64_t>& quota_bytes,
+                             Deadline deadline) override {
+    return limit_enforcer_.Continue(quota_bytes, deadline);
+  }
+
+  // The server expires blocks. But a replica that has lost its primary goes on answering, with
+  // secrets that may have been replaced, and this is the regular call that can look for that.
+  Status Expire() override {
+    if (!servers_.slots.is_cluster())
+      IsStaleReplica(std::chrono::steady_clock::now() + kInfoTimeout);
+    return {};
+  }
 
   Result<std::vector<std::string>> OtherNumericsIds(Deadline deadline) override {
     const Command list{.key = NumericsKey(), .head = Encode({"SRANDMEMBER", NumericsKey(), "64"})};
     std::set<std::string> ids;
     bool damaged = false;
-    Status status = RunOne(list, deadline, [&](size_t, const Reply& reply) {
+    Status status = RunOne(servers_, list, deadline, [&](size_t, const Reply& reply) {
       for (const Reply& id : reply.elements) {
         if (id.text != options_.numerics_id) ids.insert(Printable(id.text));
       }
@@ -166,26 +223,31 @@ class RemoteStore final : public BlockStore {
     });
     if (damaged) {
       ++damaged_entries_;
-      status = RunOne(KeyCommand("UNLINK", list.key), deadline, IsInteger);
+      status = RunOne(servers_, KeyCommand("UNLINK", list.key), deadline, IsInteger);
     }
     return status.map([&] { return std::vector(ids.begin(), ids.end()); });
   }
 
   StoreStats stats() const override {
-    return {.written_bytes = written_bytes_, .damaged_entries = damaged_entries_};
+    return {.evicted_blocks = quota_index_.evicted_blocks(),
+            .written_bytes = written_bytes_,
+            .damaged_entries = damaged_entries_};
   }
 
  private:
-  // Sends a command that answers 1 for a key that is there, for the last name first.
+  // Sends a command that answers 1 for a key that is there, for the last name first. `also` goes
+  // with them, and its answer does not count.
   Result<std::vector<bool>> AskOfEach(const char* verb, std::span<const BlockName> names,
-                                      Deadline deadline) {
+                                      std::optional<Command> also, Deadline deadline) {
     std::vector<Command> commands;
     commands.reserve(names.size());
     for (size_t i = names.size(); i-- > 0;)
       commands.push_back(KeyCommand(verb, BlockKey(names[i])));
+    if (also) commands.push_back(std::move(*also));
     std::vector<bool> present(names.size());
     size_t num_answered = 0;
     const Status status = RunBatch(servers_, commands, deadline, [&](size_t i, const Reply& reply) {
+      if (i == names.size()) return true;
       if (reply.kind != Kind::kInteger) return false;
       present[names.size() - 1 - i] = reply.integer == 1;
       ++num_answered;
@@ -195,23 +257,22 @@ class RemoteStore final : public BlockStore {
     return present;
   }
 
-  Status RunOne(const Command& command, Deadline deadline, const BatchHandler& handler) {
-    return RunBatch(servers_, {&command, 1}, deadline, handler);
-  }
-
-  // By our clock, so that the server's need not agree with it.
-  milliseconds TimeLeft(const StoredBlock& block) const {
-    if (options_.ttl <= milliseconds(0)) return kLongestExpiry;
-    const milliseconds ttl = std::min(options_.ttl, kLongestExpiry);
-    const WallTime now = WallNow();
-    return std::clamp(block.used_at, now - ttl, now) + ttl - now;
+  // With no answer, it is as it was.
+  bool IsStaleReplica(Deadline deadline) {
+    const Result<NodeInfo> info =
+        NodeInfo::Ask(servers_, servers_.pool.url().endpoint, "replication", deadline);
+    if (info) {
+      is_stale_replica_ =
+          info->Text("master_link_status") == "down" && !servers_.slots.is_cluster();
+    }
+    return is_stale_replica_;
   }
 
   Status Store(std::span<const StoredBlock* const> blocks, Deadline deadline) {
     std::vector<Command> commands;
     std::set<Digest> seen;
     for (const StoredBlock* block : blocks) {
-      const milliseconds left = TimeLeft(*block);
+      const milliseconds left = TimeLeft(block->used_at, options_.ttl);
       if (left <= milliseconds(0) || !seen.insert(block->name.id).second) continue;
       commands.push_back(
           SetIfAbsent(BlockKey(block->name), EncodeHeader(*block), block->payload, left.count()));
@@ -238,6 +299,12 @@ class RemoteStore final : public BlockStore {
   const StoreOptions options_;
   Servers servers_;
   OwnerEraser eraser_{servers_};
+  Persistence persistence_{servers_};
+  QuotaIndex quota_index_{servers_, TimeLeft(WallTime::max(), options_.ttl)};
+  LimitEnforcer limit_enforcer_{servers_, quota_index_, options_.ttl};
+  KeyScan secret_scan_{SecretPrefix(), KeyScan::Pace::kInSlices};
+  std::map<Digest, std::string> listed_;  // By that scan, so far.
+  std::atomic<bool> is_stale_replica_ = false;
   std::atomic<int64_t> written_bytes_ = 0;
   std::atomic<int64_t> damaged_entries_ = 0;
 };

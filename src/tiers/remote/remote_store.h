@@ -1,9 +1,9 @@
 // A BlockStore on Valkey or Redis, one node or a cluster: see docs/remote-format.md. Thread-safe,
 // and Read's callback may call the store.
 //
-// Write ignores the quota: the server's maxmemory is the only limit. When part of a cluster is out
-// of reach, Contains reports its blocks as absent and fails only if no node answered; the other
-// calls do all that they can on the remaining nodes, and then fail.
+// A quota counts each block with its header. When part of a cluster is out of reach, Contains
+// reports its blocks as absent and fails only if no node answered; the other calls do all that they
+// can on the remaining nodes, and then fail.
 #pragma once
 
 #include <memory>

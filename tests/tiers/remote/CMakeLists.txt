@@ -7,5 +7,8 @@ target_compile_definitions(kvkeep_valkey_server PRIVATE KVKEEP_VALKEY_SERVER="${
 target_include_directories(kvkeep_valkey_server PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 
 kvkeep_test(remote_store
-  SOURCES cluster_test.cc fault_test.cc protocol_test.cc remote_store_test.cc
+  SOURCES cluster_test.cc fault_test.cc limits_test.cc persistence_test.cc protocol_test.cc
+          remote_store_test.cc
   LIBRARIES kvkeep_valkey_server)
+target_compile_definitions(remote_store_test
+  PRIVATE KVKEEP_REMOTE_FORMAT_PAGE="${PROJECT_SOURCE_DIR}/docs/remote-format.md")

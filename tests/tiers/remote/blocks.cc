@@ -26,6 +26,11 @@ bool Eventually(const std::function<bool()>& condition) {
   return false;
 }
 
+std::string RunToEnd(const std::function<Result<bool>()>& call) {
+  Result<bool> done = false;
+  return Eventually([&] { return (done = call()).value_or(true); }) ? ErrorOf(done) : "never done";
+}
+
 Blocks::Blocks(size_t count, size_t payload_bytes, int series, uint8_t owner) {
   static const auto now = WallNow();
   for (int64_t i = 0; i < count; ++i) {

@@ -20,6 +20,9 @@ std::unique_ptr<BlockStore> Open(const std::string& url, StoreOptions options = 
 // Polls for up to a minute.
 bool Eventually(const std::function<bool()>& condition);
 
+// Calls a method that may need further calls until it is done or fails. Returns the failure, or "".
+std::string RunToEnd(const std::function<Result<bool>()>& call);
+
 template <typename T>
 std::string ErrorOf(const Result<T>& result) {
   return result ? "" : result.error().message;

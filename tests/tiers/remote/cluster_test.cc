@@ -105,6 +105,25 @@ TEST_F(ClusterTest, KeysSpreadAndGoStraightToTheirNodesAndAreErasedOnAll) {
   EXPECT_EQ(NumKeys(nodes[0]) + NumKeys(nodes[1]) + NumKeys(nodes[2]), 9);
 }
 
+TEST_F(ClusterTest, SecretsAreListedLimitsAppliedAndErasuresSavedOnEveryNode) {
+  for (uint8_t i = 0; i < 9; ++i) ASSERT_EQ(store->SwapSecret({i}, "", "x", Patiently()), true);
+  store = Open(nodes[1].url(), {.ttl = 1h});
+  EXPECT_EQ(store->ListSecrets(Patiently()).value().value().size(), 9);
+
+  const int64_t quota_bytes = 30 * (8192 + kHeaderBytes);
+  const Blocks late(10, 8192, 1);
+  ASSERT_EQ(store->EnforceLimits({{{1}, quota_bytes}}, Patiently()), true);
+  ASSERT_EQ(ErrorOf(store->Write(late.blocks, quota_bytes, Patiently())), "");
+  EXPECT_EQ(blocks.CountIn(*store), 20);
+  EXPECT_EQ(late.ReadFrom(*store), 10);
+
+  for (const ValkeyServer& node : nodes) node.Call({"SAVE"});
+  ASSERT_EQ(ErrorOf(store->EraseOwner({1}, Patiently())), "");
+  ASSERT_EQ(RunToEnd([&] { return store->PersistErasures(Patiently()); }), "");
+  for (ValkeyServer& node : nodes) node.Restart();
+  EXPECT_EQ(NumKeys(nodes[0]) + NumKeys(nodes[1]) + NumKeys(nodes[2]), 9);
+}
+
 TEST_F(ClusterTest, ReshardingToANewNodeLosesNoReadOrWrite) {
   const ValkeyServer& joined = StartNode();
   ASSERT_NO_FATAL_FAILURE(Meet());

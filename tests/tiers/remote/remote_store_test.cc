@@ -2,6 +2,9 @@
 #include <gtest/gtest.h>
 
 #include <chrono>
+#include <cstring>
+#include <fstream>
+#include <sstream>
 #include <string>
 #include <thread>
 #include <vector>
@@ -192,17 +195,30 @@ TEST_F(RemoteStoreTest, LogsInWithOrWithoutAUser) {
 }
 
 TEST_F(RemoteStoreTest, TheDocumentedPermissionsSuffice) {
-  server.Call({"ACL", "SETUSER", "kvkeep", "on", ">pw", "~kvkeep:*", "+get", "+set", "+exists",
-               "+touch", "+del", "+unlink", "+scan", "+eval", "+sadd", "+srandmember", "+select",
-               "+asking", "+cluster|slots"});
-  store = Open(server.url("kvkeep:pw@") + "/1", {.numerics_id = "ours"});
+  std::ifstream page(KVKEEP_REMOTE_FORMAT_PAGE);
+  std::string line;
+  while (std::getline(page, line) && !line.starts_with("user kvkeep")) {
+  }
+  std::istringstream rules(line.substr(std::strlen("user ")));
+  std::vector<std::string> command = {"ACL", "SETUSER"};
+  for (std::string word; rules >> word;) command.push_back(word);
+  ASSERT_EQ(server.Call(command), "OK");
+  server.Call({"SAVE"});
+  server.Call({"CONFIG", "SET", "appendonly", "yes", "hz", "100"});
+
+  const std::string url = server.url("kvkeep:PASSWORD@") + "/1";
+  store = Open(url, {.numerics_id = "ours"});
   const Blocks blocks(2);
-  EXPECT_TRUE(blocks.WriteTo(*store));
+  EXPECT_TRUE(store->Write(Blocks(2, 8192, 1).blocks, 20000, Patiently()));
+  EXPECT_TRUE(store->Write(blocks.blocks, 20000, Patiently()));
   EXPECT_EQ(blocks.CountIn(*store), 2);
   EXPECT_EQ(blocks.ReadFrom(*store), 2);
   EXPECT_EQ(store->SwapSecret({1}, "", "x", Patiently()), true);
   EXPECT_TRUE(store->OtherNumericsIds(Patiently()));
+  EXPECT_TRUE(store->ListSecrets(Patiently()));
+  EXPECT_EQ(Open(url, {.ttl = 1h})->EnforceLimits({{{1}, 10000}}, Patiently()), true);
   EXPECT_TRUE(store->EraseOwner({1}, Patiently()));
+  EXPECT_EQ(RunToEnd([&] { return store->PersistErasures(Patiently()); }), "");
   EXPECT_EQ(server.Call({"ACL", "LOG"}), "");
 }
 

@@ -67,7 +67,8 @@ bool ValkeyServer::Start() {
   }
   KVKEEP_CHECK(Eventually([&] {
     if (waitpid(pid_, nullptr, WNOHANG) == pid_) pid_ = 0;
-    return pid_ == 0 || !Call({"PING"}).empty();
+    const std::string answer = pid_ == 0 ? "" : Call({"PING"});
+    return pid_ == 0 || (!answer.empty() && !answer.starts_with("LOADING"));
   }));
   return pid_ != 0;
 }

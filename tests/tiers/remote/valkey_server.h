@@ -18,7 +18,7 @@ class ValkeyServer {
   ValkeyServer(const ValkeyServer&) = delete;
 
   void Kill();
-  void Restart();  // On the same port, with no keys.
+  void Restart();  // On the same port, with only the keys that it has saved.
   void Signal(int signal) const;
 
   // Runs a command over a connection of its own. Gives an array's elements one to a line.
