@@ -121,7 +121,8 @@ class PagedCache {
   // kernels run on `stream`, a cudaStream_t.
   Result<PagedStep> BeginStep(std::span<const StepPart> parts, void* stream = nullptr);
 
-  // Waits until the slow tiers have every committed block. Fails with kUnavailable at the timeout.
+  // Waits until the slow tiers have every committed block, and have finished every erasure. Fails
+  // with kUnavailable at the timeout.
   Status Flush(std::chrono::milliseconds timeout = std::chrono::seconds(30));
 
   // Erases a tenant's blocks in every tier, for good, within five seconds. Its sequences go on, but

@@ -112,7 +112,7 @@ class PagedCache:
         return Step(self._native.begin_step(ids, stream), shares)
 
     def flush(self, timeout_seconds: float = 30) -> None:
-        """Waits until the slow tiers have every committed block, or raises UnavailableError."""
+        """Waits until the slow tiers have every block and erasure, or raises UnavailableError."""
         try:
             self._native.flush(timeout_seconds)
         finally:

@@ -25,8 +25,8 @@ struct GateFlags {
 
 Result<Digest> ReadSaltKey(const std::string& key_file) {
   if (!key_file.empty()) return ReadCacheKey(key_file);
-  return HomeDirectory().and_then(
-      [](const std::filesystem::path& home) { return ReadOrMakeCacheKey(home / "cache.key"); });
+  return OpenStateDirectory().and_then(
+      [](const std::filesystem::path& state) { return ReadOrMakeCacheKey(state / kCacheKeyFile); });
 }
 
 Status RunGate(const GateFlags& flags) {
@@ -73,7 +73,7 @@ std::vector<Argument> UpstreamArguments(GateFlags& flags) {
       {"--max-num-seqs", IntegerValue{&flags.gate.max_num_seqs, 1, 65536},
        "The most sequences in the engine at once; background ones get three quarters"},
       {"--cache-key-file", &flags.key_file,
-       "The key that tenants' salts come from (default: one made in kvkeep's home folder)"},
+       "The key that tenants' salts come from (default: one made in kvkeep's state folder)"},
   };
 }
 

@@ -167,9 +167,14 @@ Status PagedCore::Flush(std::chrono::milliseconds timeout) {
   const Instant until = now_ + std::min<std::chrono::milliseconds>(timeout, std::chrono::years(1));
   while (true) {
     const std::vector<TierStats> tiers = tiering_.stats();
-    const auto behind =
-        std::ranges::find_if(tiers, [](const TierStats& tier) { return tier.pending_blocks > 0; });
+    const auto behind = std::ranges::find_if(tiers, [](const TierStats& tier) {
+      return tier.pending_blocks > 0 || tier.pending_erasures > 0;
+    });
     if (behind == tiers.end()) return {};
+    if (now_ >= until && behind->pending_erasures > 0) {
+      return Fail(ErrorCode::kUnavailable,
+                  fmt::format("the {} tier has not finished an erasure", behind->name));
+    }
     if (now_ >= until) {
       return Fail(ErrorCode::kUnavailable, fmt::format("the {} tier still lacks {} blocks",
                                                        behind->name, behind->pending_blocks));

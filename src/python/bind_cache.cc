@@ -123,6 +123,7 @@ nb::dict TierStatsOf(const TierStats& tier) {
   record["unwritten_blocks"] = tier.unwritten_blocks;
   record["evicted_blocks"] = tier.evicted_blocks;
   record["errors"] = tier.errors;
+  record["pending_erasures"] = tier.pending_erasures;
   return record;
 }
 

@@ -20,13 +20,14 @@ bool IsDeterministic(const GenerationRequest& request) {
 }
 
 // The priority is in the key too, so that nobody joins a generation that will make it wait longer.
-Digest ResponseKey(const ServedModel& model, const GenerationRequest& request, const Call& call) {
+Digest ResponseKey(const ServedModel& model, const GenerationRequest& request, const Call& call,
+                   uint64_t epoch) {
   const SamplingOptions& sampling = request.reply.sampling;
   const BeamOptions beams = request.beams.value_or(BeamOptions{.width = 0});
   const ContextBound bound = request.context_bound.value_or(model.engine.options().context_bound);
   Hasher hasher;
   hasher.Add("tenant", call.tenant.name).Add("salt", request.cache_salt);
-  hasher.Add("epoch", static_cast<int64_t>(model.engine.ErasureEpoch(call.tenant.name)));
+  hasher.Add("epoch", static_cast<int64_t>(epoch));
   for (const auto& prompt : request.prompts) hasher.Add("prompt", std::as_bytes(std::span(prompt)));
   for (const auto& stop : request.reply.stop_strings.patterns()) hasher.Add("stop", stop.text);
   const ReplySyntax& syntax = *request.reply.syntax;
@@ -75,16 +76,21 @@ void Answer(const ServedModel& model, GenerationRequest request, const MakeReply
     return generation->Start(std::move(request), call);
   }
 
-  const Digest key = ResponseKey(model, request, call);
+  const uint64_t epoch = model.engine.ErasureEpoch(call.tenant.name);
+  const Digest key = ResponseKey(model, request, call, epoch);
   const auto fresh = std::make_shared<Generation>(
       model, request,
       Generation::Keeper{std::bind_front(&ResponseCache::Reserve, cache, key),
                          std::bind_front(&ResponseCache::Forget, cache, key)});
   const auto claim = [&](bool replace) {
-    return cache->Claim(key, call.tenant.name, call.request.received_at, fresh, replace);
+    return cache->Claim(key, call.tenant.name, epoch, call.request.received_at, fresh, replace);
   };
   const bool refresh = control.find("no-cache") != std::string::npos;
   if (const auto found = claim(refresh); found != fresh) {
+    // A hit never reaches the engine's look-up, which would hear of another server's erasure.
+    if (model.engine.RecheckErasureEpoch(call.tenant.name) != epoch) {
+      return Answer(model, std::move(request), make_format, call);
+    }
     if (join(*found, CacheUse::kHit)) return;
     claim(/*replace=*/true);
   }

@@ -114,6 +114,8 @@ std::vector<MetricFamily> CollectTiers(const EngineStats& stats) {
       ByTier(stats, "bytes", "Blocks stored now.", &TierStats::stored_bytes),
       ByTier(stats, "pending_blocks", "Blocks that wait to be written.",
              &TierStats::pending_blocks),
+      ByTier(stats, "pending_erasures", "Above 0 while an erasure is not finished.",
+             &TierStats::pending_erasures),
       ByTier(stats, "hits_total", "Blocks brought back into the pool.", &TierStats::hit_blocks),
       ByTier(stats, "hit_bytes_total", "The size of those blocks.", &TierStats::hit_bytes),
       ByTier(stats, "misses_total", "Blocks asked for that were absent, damaged or late.",

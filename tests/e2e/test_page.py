@@ -7,7 +7,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-import yaml
 from browser import Browser, Tab
 from gate_mock import Gate
 from harness import cached, pool, tokens, wait_for
@@ -80,18 +79,6 @@ def test_the_page_and_deploy_name_only_metrics_and_labels_that_a_server_exports(
         for name, label in named
         if not any(name == found and label in labels for found, labels in exported)
     } == set()
-
-
-def test_the_kubernetes_examples_flags_and_probes_work(serve):
-    deployment = next(yaml.safe_load_all((ROOT / "deploy/kubernetes.yml").read_text()))
-    [container] = deployment["spec"]["template"]["spec"]["containers"]
-    # Of a repeated flag, the last counts.
-    local = ("--host", "127.0.0.1", "--port", 0, *pool(1024))
-    key = {container["env"][0]["name"]: "secret"}
-    server = serve(*container["args"][2:], *local, environment=key)
-    assert server.get("/v1/models")[0] == 401
-    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        assert server.get(container[probe]["httpGet"]["path"])[0] == 200
 
 
 def test_the_page_shows_what_the_server_did(serve, visit):

@@ -169,7 +169,7 @@ def test_a_quota_bounds_what_a_tenant_keeps(serve, tenants, disk):
     server = serve(*tenants, *disk)
     hit(server, "small")
     assert server.wait_until_written()[tier("bytes", "disk")] <= 80 << 10
-    assert server.metrics()["kvkeep_kv_cache_bytes/cached"] == 80 << 10
+    server.wait_for_metrics(lambda found: found["kvkeep_kv_cache_bytes/cached"] == 80 << 10)
     assert 160 <= hit(server, "small") <= 320
     assert [hit(server, "a"), hit(server, "a")] == [0, 992]
 
