@@ -24,7 +24,6 @@ struct ExecutorOptions {
   int32_t max_model_len = 0;
   int64_t kv_cache_bytes = 0;
   std::vector<KvFormat> kv_formats;  // One for all layers, or one for each. None is 16 bits.
-  bool bounded_by_default = false;   // Unused.
   // Another build's fingerprint, to report in place of this one's. Quantised KV then needs the
   // constants that are remembered for it, since this build cannot make them.
   std::string numerics_id;

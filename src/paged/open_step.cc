@@ -56,10 +56,8 @@ Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputT
 Result<std::vector<Status>> OpenStep::Finish() {
   const auto missing = std::find(appended_.begin(), appended_.end(), false);
   if (missing != appended_.end()) return NotAppended(missing - appended_.begin());
-  return kernels_->Finish().map([&] {
-    if (kernels_->overflowed().empty()) return std::vector<Status>(chunks_.size());
-    return OverflowsBySequence(sequences_, kernels_->overflowed());
-  });
+  return kernels_->Finish().map(
+      [&] { return OverflowsBySequence(sequences_, kernels_->overflowed()); });
 }
 
 }  // namespace kvkeep

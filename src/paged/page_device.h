@@ -27,7 +27,7 @@ class DeviceStep {
   virtual Status Finish() = 0;
 
   // After Finish: [row] 1 if any of its keys or values overflowed, as for kernels::AppendKeys.
-  virtual std::span<const uint8_t> overflowed() const { return {}; }
+  virtual std::span<const uint8_t> overflowed() const = 0;
 };
 
 class PageDevice {
