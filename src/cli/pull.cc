@@ -42,15 +42,18 @@ Json AnswerQuantize(const Json& job) {
 }
 
 // The other half of the exchange is python/kvkeep/pull/job.py.
-Result<fs::path> PullWithPython(const std::string& name) {
+Result<fs::path> PullWithPython(const std::string& name, bool update) {
   const Result<fs::path> home = HomeDirectory();
   if (!home) return Fail(home.error());
+  const Result<fs::path> state = OpenStateDirectory();
+  if (!state) return Fail(state.error());
   const auto job = PythonProcess::Start("pull.job");
   if (!job) {
     return Fail(job.error().code, fmt::format("{} is not a GGUF file, and so needs Python: {}",
                                               name, job.error().message));
   }
-  Result<Json> reply = (*job)->Call({{"name", name}, {"home", home->string()}});
+  Result<Json> reply = (*job)->Call(
+      {{"name", name}, {"home", home->string()}, {"state", state->string()}, {"update", update}});
   if (reply && reply->contains("quantize")) {
     reply = (*job)->Call(AnswerQuantize(reply->at("quantize")));
   }
@@ -58,15 +61,24 @@ Result<fs::path> PullWithPython(const std::string& name) {
   return CheckedGguf(reply->value("path", ""));
 }
 
-}  // namespace
-
-Result<fs::path> PullModel(const std::string& name) {
+Result<fs::path> FindModelFile(const std::string& name, bool update) {
   std::error_code ignored;
   const fs::file_status status = fs::status(name, ignored);
   // `owner/name:file.gguf` is not a path.
   const bool is_mistyped_file =
       !fs::exists(status) && name.ends_with(".gguf") && name.find(':') == std::string::npos;
-  return fs::is_regular_file(status) || is_mistyped_file ? CheckedGguf(name) : PullWithPython(name);
+  return fs::is_regular_file(status) || is_mistyped_file ? CheckedGguf(name)
+                                                         : PullWithPython(name, update);
+}
+
+}  // namespace
+
+Result<fs::path> PullModel(const std::string& name) {
+  return FindModelFile(name, /*update=*/false);
+}
+
+Result<fs::path> UpdateModel(const std::string& name) {
+  return FindModelFile(name, /*update=*/true);
 }
 
 }  // namespace kvkeep

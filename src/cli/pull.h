@@ -10,9 +10,13 @@ namespace kvkeep {
 
 // `name` is a GGUF file, or else a folder or a hub repository (`owner/name`) that holds GGUF files
 // or a safetensors checkpoint, with an optional `:TYPE`. All but the first need Python, and show
-// progress on standard error. Conversions are kept under HomeDirectory(). Blocks.
+// progress on standard error. Conversions are kept under HomeDirectory(). A repository's
+// model stays at the revision that it had the last time. Blocks.
 //
 // The path is absolute. Do not resolve its links: the parts of a split model are found by name.
 Result<std::filesystem::path> PullModel(const std::string& name);
+
+// The same, but it first moves a repository's model to the newest revision.
+Result<std::filesystem::path> UpdateModel(const std::string& name);
 
 }  // namespace kvkeep

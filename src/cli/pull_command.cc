@@ -10,10 +10,10 @@ namespace kvkeep {
 Command PullCommand() {
   const auto model = std::make_shared<std::string>();
   return {.name = "pull",
-          .help = "Download and convert a model, and print the path of its GGUF file",
+          .help = "Download or update a model, convert it, and print the path of its GGUF file",
           .arguments = {{"MODEL", model.get(), kModelHelp}},
           .run = [model] {
-            return PullModel(*model).and_then(
+            return UpdateModel(*model).and_then(
                 [](const std::filesystem::path& gguf) { return Print(gguf.string() + '\n'); });
           }};
 }

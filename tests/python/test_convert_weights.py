@@ -1,3 +1,4 @@
+import hashlib
 import math
 import tracemalloc
 
@@ -9,6 +10,7 @@ from kvkeep.convert import safetensors
 from kvkeep.convert.checkpoint import Checkpoint
 from kvkeep.errors import ModelError
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 QUERY = "model.layers.1.self_attn.q_proj"
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -65,11 +67,80 @@ def test_qwen3_has_its_own_head_size_and_head_norms(convert):
     assert result.tensors["blk.0.attn_k_norm.weight"].shape == (32,)
 
 
-def test_tied_embeddings_are_stored_once_even_if_the_checkpoint_repeats_them(convert):
+@pytest.mark.parametrize("stored", [[EMBEDDING], [HEAD], [EMBEDDING, HEAD]])
+def test_tied_embeddings_are_stored_once_under_whichever_names_they_come(convert, stored):
+    model = TinyCheckpoint(tie_word_embeddings=True)
+    values = model.tensors.pop(EMBEDDING)
+    model.tensors |= dict.fromkeys(stored, values)
+    tensors = convert(model).tensors
+    assert "output.weight" not in tensors
+    assert (tensors["token_embd.weight"] == values).all()
+
+
+def test_a_tied_head_that_differs_is_kept(convert, monkeypatch):
+    monkeypatch.setattr(safetensors, "_CHUNK_ELEMENTS", 100)
+    model = TinyCheckpoint(tie_word_embeddings=True)
+    model.tensors[HEAD] = model.tensors[EMBEDDING].copy()
+    model.tensors[HEAD][-1, -1] += 0.25
+    assert (convert(model).tensors["output.weight"] == model.tensors[HEAD]).all()
+
+
+def test_the_weights_are_those_that_transformers_would_choose(convert, tmp_path):
+    def norm():
+        return convert(tmp_path).tensors["output_norm.weight"][0]
+
     model = TinyCheckpoint()
-    assert "output.weight" in convert(model).tensors
-    model.config["tie_word_embeddings"] = True
-    assert "output.weight" not in convert(model).tensors
+    for value, shards in [(2, 2), (3, 1)]:  # A single file wins over an index that was left behind.
+        model.tensors["model.norm.weight"][0] = value
+        model.save(tmp_path, shards=shards)
+        assert norm() == value
+    model.config["transformers_weights"] = "model.safetensors.index.json"
+    model.save(tmp_path)
+    assert norm() == 2
+    model.config["transformers_weights"] = "model.safetensors.old.safetensors"
+    model.save(tmp_path).joinpath("model.safetensors").rename(
+        tmp_path / model.config["transformers_weights"]
+    )
+    assert norm() == 3
+
+
+def test_a_field_that_is_left_out_has_transformers_default(convert):
+    model = TinyCheckpoint("qwen3", head_dim=128, rms_norm_eps=1e-6, max_position_embeddings=32768)
+    expected = convert(model).bytes
+    for name in ("head_dim", "rms_norm_eps", "max_position_embeddings"):
+        del model.config[name]
+    assert convert(model).bytes == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "same"),
+    [
+        ({"rope_scaling": {}, "rope_parameters": LLAMA3_ROPE}, {"rope_parameters": LLAMA3_ROPE}),
+        (
+            {"rope_scaling": LLAMA3_ROPE, "rope_parameters": {"rope_theta": 5}},
+            {"rope_scaling": LLAMA3_ROPE},
+        ),
+        (
+            {"rope_scaling": LLAMA3_ROPE, "original_max_position_embeddings": 64},
+            {"rope_scaling": LLAMA3_ROPE | {"original_max_position_embeddings": 64}},
+        ),
+    ],
+)
+def test_rope_settings_that_overlap_are_read_as_transformers_reads_them(convert, config, same):
+    assert convert(TinyCheckpoint(**config)).bytes == convert(TinyCheckpoint(**same)).bytes
+
+
+@pytest.mark.parametrize(
+    ("family", "weight_type", "digest"),
+    [("llama", "Q8_0", "8e7e022ba5f48eae"), ("qwen2", "F16", "5a24db4dd92cb1a9")],
+)
+def test_a_conversion_with_nothing_new_to_say_has_the_bytes_of_version_1(
+    convert, family, weight_type, digest
+):
+    """Every stored block's key covers those bytes."""
+    model = TinyCheckpoint(family, tie_word_embeddings=True)
+    model.files["generation_config.json"] = {"eos_token_id": 260}
+    assert hashlib.sha256(convert(model, weight_type).bytes).hexdigest()[:16] == digest
 
 
 def test_llama3_scaling_is_the_same_in_both_spellings(convert):
@@ -112,6 +183,12 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ({"is_causal": False}, "is_causal"),
+        ({"per_layer_config": {"0": {"rms_norm_eps": 1}}}, "per_layer_config"),
+        ({"configuration_files": ["config.5.0.0.json"]}, "configuration_files"),
+        ({"transformers_weights": "../model.safetensors"}, "not a file beside it"),
+        ({"transformers_weights": "other.safetensors"}, "has no other.safetensors"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
         ({"rope_scaling": {"factor": 2}}, "no `type`"),
@@ -157,8 +234,8 @@ def test_damaged_weights_are_refused(convert, tmp_path, damage, named):
         convert(tmp_path)
 
 
-def test_an_index_cannot_name_files_outside_the_checkpoint(convert):
-    model = TinyCheckpoint()
-    model.files["model.safetensors.index.json"] = {"weight_map": {"a": "../model.safetensors"}}
+def test_an_index_cannot_name_files_outside_the_checkpoint(convert, tmp_path):
+    index = TinyCheckpoint().save(tmp_path, shards=2) / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"a": "../model.safetensors"}}')
     with pytest.raises(ModelError, match="not a file beside it"):
-        convert(model)
+        convert(tmp_path)

@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import re
 import resource
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -13,34 +15,48 @@ from filelock import FileLock
 from mock_http import serving
 from tiny_checkpoint import TinyCheckpoint
 
-PROGRAM = Path(__file__).parents[2] / "build" / "kvkeep"
+from kvkeep.pull import store
+
+PROGRAM = os.environ.get("KVKEEP_TEST_PROGRAM", Path(__file__).parents[2] / "build" / "kvkeep")
 NAME = "owner/tiny"
 
 
 class Hub:
-    """Has one repository, whose revision follows from its files."""
+    """Has one repository, whose newest revision follows from its files."""
 
     def __init__(self):
         self.files = {}
+        self.revisions = {}
         self.downloads = []
+        self.questions = 0
         self.is_gated = False
 
     def publish(self, folder):
-        self.files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        self.files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+    def newest(self):
+        revision = hashlib.sha1(repr(self.files).encode()).hexdigest()
+        self.revisions[revision] = self.files
+        return revision
 
     def respond(self, path):
-        revision = hashlib.sha1(repr(self.files).encode()).hexdigest()
         if path == f"/api/models/{NAME}":
+            self.questions += 1
             siblings = [{"rfilename": file} for file in self.files]
-            return 200, {}, json.dumps({"id": NAME, "sha": revision, "siblings": siblings}).encode()
-        file = path.removeprefix(f"/{NAME}/resolve/{revision}/")
-        if file not in self.files:
+            info = {"id": NAME, "sha": self.newest(), "siblings": siblings}
+            return 200, {}, json.dumps(info).encode()
+        if not path.startswith(f"/{NAME}/resolve/"):
             return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        revision, _, file = path.removeprefix(f"/{NAME}/resolve/").partition("/")
         if self.is_gated:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
+        if revision not in self.revisions:
+            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
         self.downloads.append(file)
-        etag = hashlib.sha256(self.files[file]).hexdigest()
-        return 200, {"X-Repo-Commit": revision, "ETag": f'"{etag}"'}, self.files[file]
+        content = self.revisions[revision][file]
+        etag = hashlib.sha256(content).hexdigest()
+        return 200, {"X-Repo-Commit": revision, "ETag": f'"{etag}"'}, content
 
 
 class User:
@@ -50,9 +66,9 @@ class User:
         self.folder = folder
         self.variables = {"HOME": folder, "HF_ENDPOINT": endpoint, "PATH": os.environ["PATH"]}
 
-    def start(self, name, **options):
+    def start(self, name, *flags, command="pull", **options):
         return subprocess.Popen(
-            [PROGRAM, "pull", name],
+            [PROGRAM, command, name, *flags],
             cwd=self.folder,
             env=self.variables,
             stdout=subprocess.PIPE,
@@ -63,6 +79,15 @@ class User:
 
     def pull(self, name):
         return self.finish(self.start(name))
+
+    def served(self, name):
+        """The file that a server loads."""
+        with self.start(name, "--port", "0", command="serve") as process:
+            found = (re.search(r"Model: (.*\.gguf), ", line) for line in process.stderr)
+            try:
+                return Path(next(filter(None, found))[1])
+            finally:
+                process.kill()
 
     def finish(self, process):
         output, self.progress = process.communicate(timeout=120)
@@ -113,7 +138,7 @@ def test_a_gguf_repository_gives_every_part_of_the_type_and_nothing_else(user, h
     assert "no Q4_K; it has Q4_K_M, Q8_0" in user.error(f"{NAME}:Q4_K")
 
 
-def test_a_plan_fetches_only_the_config(tmp_path, user, hub):
+def test_a_plan_fetches_only_the_config_and_of_the_revision_that_is_served(tmp_path, user, hub):
     hub.publish(TinyCheckpoint().save(tmp_path / "model"))
 
     def plan(name):
@@ -122,6 +147,10 @@ def test_a_plan_fetches_only_the_config(tmp_path, user, hub):
 
     assert plan(NAME) == plan(tmp_path / "model")
     assert set(hub.downloads) == {"config.json"}
+
+    user.pull(f"{NAME}:F16")
+    hub.publish(TinyCheckpoint(head_dim=32).save(tmp_path / "newer"))
+    assert plan(NAME) == plan(tmp_path / "model") != plan(tmp_path / "newer")
 
 
 def test_a_checkpoint_is_converted_once_a_revision_and_outlasts_the_hub(tmp_path, hub):
@@ -204,3 +233,78 @@ def test_pulls_take_turns_and_survive_one_that_was_killed(user):
         conversions += "Converting" in user.progress
     assert conversions == 1
     assert (user.kept(), path.read_bytes()) == ([path], whole)
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over(user):
+    model = TinyCheckpoint()
+    model.files["adapter_config.json"] = {"peft_type": "LORA"}
+    model.save(user.folder / "tiny")
+    assert "has an adapter (adapter_config.json)" in user.error("tiny")
+
+
+def test_only_the_files_that_transformers_reads_are_fetched(user, hub):
+    source = TinyCheckpoint().save(user.folder / "source", shards=2)
+    TinyCheckpoint().save(source)
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates" / "tool_use.jinja").write_text("{{ tools }}")
+    hub.publish(source)
+    user.pull(NAME)
+    assert {"additional_chat_templates/tool_use.jinja", "model.safetensors"} < set(hub.downloads)
+    assert not any("-of-" in file for file in hub.downloads)
+
+
+def test_a_restart_serves_the_same_revision_until_a_pull(user, hub):
+    hub.publish(TinyCheckpoint().save(user.folder / "first"))
+    first = user.served(NAME)
+    content = first.read_bytes()
+    hub.publish(TinyCheckpoint(rope_theta=5).save(user.folder / "second"))
+    assert user.served(f"{NAME}:q8_0") == first
+    shutil.rmtree(user.folder / ".cache")
+    assert user.served(NAME).read_bytes() == content
+    assert hub.questions == 1
+    second = user.pull(f"{NAME}:Q8_0")
+    assert second.read_bytes() != content
+    assert user.served(NAME) == second
+
+
+def test_each_model_of_a_gguf_repository_keeps_its_own_revision(user, hub):
+    def publish(number, *types):
+        hub.files = {f"m-{kind}.gguf": f"GGUF {kind} {number}".encode() for kind in types}
+
+    def used(name):
+        """The file is no model, and the error names it."""
+        return Path(re.search(r"/\S+\.gguf", user.error(name, command="quality"))[0]).read_text()
+
+    publish(1, "Q4_K_M")
+    assert used(NAME) == "GGUF Q4_K_M 1"
+    publish(2, "Q4_K_M", "Q8_0")
+    assert used(f"{NAME}:Q8_0") == "GGUF Q8_0 2"
+    assert used(NAME) == "GGUF Q4_K_M 1"
+    publish(3, "Q4_K_M", "Q8_0")
+    user.pull(f"{NAME}:m-Q4_K_M.gguf")
+    assert [used(f"{NAME}:Q8_0"), used(f"{NAME}:Q4_K_M")] == ["GGUF Q8_0 2", "GGUF Q4_K_M 3"]
+
+    hub.revisions.clear()
+    shutil.rmtree(user.folder / ".cache")
+    assert "`kvkeep pull` moves to the newest" in user.error(NAME, command="quality")
+    (record,) = user.folder.glob(".local/state/kvkeep/revisions-v1/" + "?" * 24)
+    record.write_text("{")
+    assert f"{record}, which says what revision" in user.error(NAME)
+
+
+def test_an_upgrade_keeps_the_revision_and_converts_it_again(user, hub):
+    model = TinyCheckpoint()
+    model.files["generation_config.json"] = {"top_k": 1}
+    hub.publish(model.save(user.folder / "first"))
+    revision, models = hub.newest(), user.folder / ".cache" / "kvkeep" / "models"
+    record = models / "repositories-v1" / store.short_digest(user.variables["HF_ENDPOINT"], NAME)
+    older = models / f"tiny-{store.short_digest(1, revision)}" / "tiny-Q8_0.gguf"
+    store.write_text(record, json.dumps({"revision": revision, "files": list(hub.files)}))
+    store.write_text(older, "GGUF")
+    hub.publish(TinyCheckpoint().save(user.folder / "second"))
+
+    user.variables["HF_HUB_OFFLINE"] = "1"  # And the checkpoint is no longer here.
+    assert user.pull(NAME) == older
+    assert "Using the conversion of an older kvkeep" in user.progress
+    del user.variables["HF_HUB_OFFLINE"]
+    assert gguf.GGUFReader(user.served(NAME)).fields["general.sampling.top_k"].contents() == 1

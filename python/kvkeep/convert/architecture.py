@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import gguf
 
@@ -10,6 +11,7 @@ from kvkeep.convert.settings import Settings
 from kvkeep.errors import ModelError
 
 EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 
 # The keys are both transformers' `model_type` and GGUF's `general.architecture`.
 _MODEL_CLASSES = {
@@ -17,6 +19,30 @@ _MODEL_CLASSES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
+# What transformers takes for a field that config.json leaves out.
+_COMMON_DEFAULTS = {
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "rms_norm_eps": 1e-6,
+}
+_QWEN_DEFAULTS = _COMMON_DEFAULTS | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+}
+_DEFAULTS = {
+    "llama": _COMMON_DEFAULTS
+    | {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+}
+
+
+def read_config(folder: Path) -> Settings:
+    config = Settings.read(folder / "config.json")
+    return Settings(config.origin, _DEFAULTS[_family(config)] | config.fields)
 
 
 @dataclass(frozen=True)
@@ -31,20 +57,16 @@ class TensorSpec:
 
 class Architecture:
     def __init__(self, config: Settings) -> None:
-        self.name = _family(config)
+        """`config` is from `read_config`."""
+        self.name = config.get("model_type", str)
         self.layers = config.positive("num_hidden_layers", int)
         self.hidden = config.positive("hidden_size", int)
         self.feed_forward = config.positive("intermediate_size", int)
         self.vocab_size = config.positive("vocab_size", int)
         self.norm_epsilon = config.positive("rms_norm_eps", float)
         self.heads = config.positive("num_attention_heads", int)
-        # Only where transformers derives an absent field from the others is it optional.
-        self.kv_heads = config.positive(
-            "num_key_value_heads", int, self.heads if self.name == "llama" else None
-        )
-        self.head_dim = config.positive(
-            "head_dim", int, None if self.name == "qwen3" else self.hidden // self.heads
-        )
+        self.kv_heads = config.positive("num_key_value_heads", int, self.heads)
+        self.head_dim = config.positive("head_dim", int, self.hidden // self.heads)
         self.tied = config.get("tie_word_embeddings", bool, False)
         self.attention_bias = self.name == "llama" and config.get("attention_bias", bool, False)
         self.mlp_bias = self.name == "llama" and config.get("mlp_bias", bool, False)
@@ -70,16 +92,12 @@ class Architecture:
         self.rope.write(writer)
 
     def tensors(self) -> Iterator[TensorSpec]:
+        """With the head, even if it is tied."""
         yield TensorSpec(EMBEDDING, "token_embd.weight", (self.vocab_size, self.hidden))
         for layer in range(self.layers):
             yield from self._layer_tensors(layer)
         yield TensorSpec("model.norm.weight", "output_norm.weight", (self.hidden,))
-        if not self.tied:
-            yield TensorSpec("lm_head.weight", "output.weight", (self.vocab_size, self.hidden))
-
-    def is_redundant(self, name: str) -> bool:
-        """Whether this is a tensor that some checkpoints store, though it follows from the rest."""
-        return name.endswith("rotary_emb.inv_freq") or (self.tied and name == "lm_head.weight")
+        yield TensorSpec(HEAD, "output.weight", (self.vocab_size, self.hidden))
 
     def _layer_tensors(self, layer: int) -> Iterator[TensorSpec]:
         hidden, inner = self.hidden, self.feed_forward
@@ -122,6 +140,11 @@ def _family(config: Settings) -> str:
     config.require("hidden_act", "silu")
     config.require("use_sliding_window", False)
     config.require("rope_interleaved", False)
+    config.require("is_causal", True)
+    config.require("per_layer_config", {})
+    config.require("configuration_files", [])  # Other configs, by transformers' version.
+    if any(kind != "full_attention" for kind in config.get("layer_types", list, [])):
+        raise config.unsupported("layer_types")
     if name == "qwen3":
         config.require("attention_bias", False)
     return name

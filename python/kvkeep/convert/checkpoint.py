@@ -1,7 +1,7 @@
 """Checks a whole checkpoint, then streams it into a GGUF file."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from gguf import GGMLQuantizationType, LlamaFileType
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from kvkeep.convert.architecture import EMBEDDING, Architecture, TensorSpec
-from kvkeep.convert.safetensors import read_tensors
-from kvkeep.convert.settings import Settings
+from kvkeep.convert.added_keys import mark_added_keys
+from kvkeep.convert.architecture import EMBEDDING, HEAD, Architecture, TensorSpec, read_config
+from kvkeep.convert.generation import GenerationDefaults
+from kvkeep.convert.safetensors import read_tensors, weight_files
 from kvkeep.convert.tokenizer import Tokenizer
 from kvkeep.errors import ModelError
 
@@ -23,20 +24,25 @@ def file_type(weight_type: str) -> LlamaFileType:
     return LlamaFileType["ALL_F32" if weight_type == "F32" else f"MOSTLY_{weight_type}"]
 
 
-def check_description(folder: Path) -> None:
-    """Refuses an unsupported model from its small files alone, before its weights are fetched."""
-    config = Settings.read(folder / "config.json")
+def check_description(folder: Path, files: Collection[str]) -> list[str]:
+    """Refuses an unsupported model from its small files alone, before its weights are fetched.
+    Returns those of `files` that hold the weights."""
+    config = read_config(folder)
     Architecture(config)
     Tokenizer(folder, config)
+    GenerationDefaults(folder, config)
+    return weight_files(folder, config, files)
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        config = Settings.read(folder / "config.json")
+        config = read_config(folder)
         self._architecture = Architecture(config)
-        self._stored = read_tensors(folder)
-        self._check_tensors()
+        self._stored = read_tensors(folder, config)
+        self._specs = self._checked_tensors()
         self._tokenizer = Tokenizer(folder, config)
+        self._generation = GenerationDefaults(folder, config)
+        self._has_template_files = any(folder.glob("additional_chat_templates/*.jinja"))
 
     @property
     def stored_type(self) -> str:
@@ -44,7 +50,7 @@ class Checkpoint:
 
     def write_gguf(self, path: Path, name: str, weight_type: str) -> None:
         """`weight_type` is F32, F16, BF16 or Q8_0."""
-        plan = [(spec, _tensor_type(spec, weight_type)) for spec in self._architecture.tensors()]
+        plan = [(spec, _tensor_type(spec, weight_type)) for spec in self._specs]
         divisors = self._architecture.rope.frequency_divisors
         with closing(gguf.GGUFWriter(path, self._architecture.name)) as writer:
             self._write_metadata(writer, name, weight_type)
@@ -66,16 +72,26 @@ class Checkpoint:
                     progress.update(file.write(chunk.tobytes()))
                 writer.write_padding(file, file.tell())
 
-    def _check_tensors(self) -> None:
-        unused = set(self._stored)
+    def _checked_tensors(self) -> list[TensorSpec]:
+        """As in transformers, either of a tied pair stands in for the other, and a pair that is
+        stored with different values is not tied."""
+        stored, tied = self._stored, self._architecture.tied
+        if tied and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
+            stored.setdefault(EMBEDDING, either)
+            stored.setdefault(HEAD, either)
+        specs = {}
         for spec in self._architecture.tensors():
-            if spec.checkpoint_name not in self._stored:
-                raise ModelError(f"the checkpoint has no tensor {spec.checkpoint_name}")
-            self._stored[spec.checkpoint_name].check(spec.checkpoint_name, spec.shape)
-            unused.remove(spec.checkpoint_name)
-        for name in sorted(unused):
-            if not self._architecture.is_redundant(name):
+            name = spec.checkpoint_name
+            if name not in stored:
+                raise ModelError(f"the checkpoint has no tensor {name}")
+            stored[name].check(name, spec.shape)
+            specs[name] = spec
+        for name in sorted(stored.keys() - specs.keys()):
+            if not name.endswith("rotary_emb.inv_freq"):  # It follows from the config.
                 raise ModelError(f"tensor {name} has no place in the model that config.json gives")
+        if tied and stored[HEAD].equals(stored[EMBEDDING]):
+            del specs[HEAD]
+        return list(specs.values())
 
     def _write_metadata(self, writer: gguf.GGUFWriter, name: str, weight_type: str) -> None:
         writer.add_type(gguf.GGUFType.MODEL)
@@ -84,6 +100,11 @@ class Checkpoint:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         self._architecture.write(writer)
         self._tokenizer.write(writer)
+        # gguf lists them in the order of a set, which differs from one process to the next.
+        if names := writer.kv_data[0].get(gguf.Keys.Tokenizer.CHAT_TEMPLATES):
+            names.value.sort()
+        self._generation.write(writer)
+        mark_added_keys(writer, has_template_files=self._has_template_files)
 
     def _encode(self, spec: TensorSpec, kind: GGMLQuantizationType) -> Iterator[NDArray[Any]]:
         head_dim = self._architecture.head_dim

@@ -34,11 +34,11 @@ class Rope:
 
     @classmethod
     def read(cls, config: Settings, head_dim: int) -> Self:
-        # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it.
-        rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-        theta = config.positive("rope_theta", float, 10000.0)
-        theta = config.section("rope_parameters").positive("rope_theta", float, theta)
-        theta = rope.positive("rope_theta", float, theta)
+        # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it. It reads only one
+        # of the two.
+        rope = config.section("rope_scaling")
+        rope = rope if rope.fields else config.section("rope_parameters")
+        theta = rope.positive("rope_theta", float, config.positive("rope_theta", float, 10000.0))
         length = config.positive("max_position_embeddings", int)
         for settings in (config, rope):
             settings.require("partial_rotary_factor", 1)
@@ -54,11 +54,11 @@ class Rope:
                 for name, value in _FIXED_YARN_SETTINGS.items():
                     rope.require(name, value)
                 factor = rope.positive("factor", float)
-                original = rope.positive("original_max_position_embeddings", int, length)
+                original = _original_length(config, rope)
                 length = max(length, int(original * factor))
                 return cls(head_dim, theta, length, gguf.RopeScalingType.YARN, factor, original)
             case "llama3" if config.get("model_type", str) == "llama":
-                divisors = _llama3_divisors(rope, head_dim, theta)
+                divisors = _llama3_divisors(rope, head_dim, theta, _original_length(config, rope))
                 return cls(head_dim, theta, length, frequency_divisors=divisors)
             case _:
                 raise rope.unsupported(type_field)
@@ -74,7 +74,16 @@ class Rope:
             writer.add_rope_scaling_orig_ctx_len(self.original_context_length)
 
 
-def _llama3_divisors(rope: Settings, head_dim: int, theta: float) -> NDArray[np.float32]:
+def _original_length(config: Settings, rope: Settings) -> int:
+    """One at the top of the config wins, as in transformers."""
+    name = "original_max_position_embeddings"
+    length = config.positive("max_position_embeddings", int)
+    return (config if name in config else rope).positive(name, int, length)
+
+
+def _llama3_divisors(
+    rope: Settings, head_dim: int, theta: float, original_length: int
+) -> NDArray[np.float32]:
     """Pairs that turn often within the original context keep their speed, those that turn rarely
     are slowed by `factor`, and those between get a blend."""
     factor = rope.positive("factor", float)
@@ -83,6 +92,6 @@ def _llama3_divisors(rope: Settings, head_dim: int, theta: float) -> NDArray[np.
     if many_turns < few_turns:
         raise ModelError(f"`high_freq_factor` in {rope.origin} is below `low_freq_factor`")
     frequencies = theta ** (-np.arange(0, head_dim, 2) / head_dim)
-    turns = frequencies * rope.positive("original_max_position_embeddings", int) / math.tau
+    turns = frequencies * original_length / math.tau
     speeds = np.interp(turns, [few_turns, many_turns], [1 / factor, 1])
     return np.asarray(1 / speeds, np.float32)

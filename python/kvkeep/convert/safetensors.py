@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -50,23 +50,32 @@ class StoredTensor:
                     values = (values.astype(np.uint32) << 16).view(np.float32)
                 yield values.astype(np.float32, copy=False).reshape(rows, *self.shape[1:])
 
-
-def weight_files(folder: Path) -> list[str]:
-    """The names of the files that hold the weights. Of them, only the index need exist yet."""
-    if not (folder / INDEX_FILE).exists():
-        return [SINGLE_FILE]
-    shards = Settings.read(folder / INDEX_FILE).get("weight_map", dict).values()
-    for shard in shards:
-        if not isinstance(shard, str) or Path(shard).name != shard:
-            raise ModelError(f"{INDEX_FILE} names {shard!r}, which is not a file beside it")
-    return sorted(set(shards))
+    def equals(self, other: "StoredTensor") -> bool:
+        """Both have been checked, against one shape."""
+        return self is other or all(map(np.array_equal, self.chunks(1), other.chunks(1)))
 
 
-def read_tensors(folder: Path) -> dict[str, StoredTensor]:
+def weight_files(folder: Path, config: Settings, files: Collection[str]) -> list[str]:
+    """Those of a checkpoint's `files` that transformers takes the weights from. Only an index need
+    be in `folder` yet."""
+    usual = INDEX_FILE if INDEX_FILE in files and SINGLE_FILE not in files else SINGLE_FILE
+    origin, names = config.origin, [config.get("transformers_weights", str, usual)]
+    if names[0].endswith(".safetensors.index.json") and Path(names[0]).name == names[0]:
+        origin = names[0]
+        names = list(Settings.read(folder / origin).get("weight_map", dict).values())
+    for name in names:
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ModelError(f"{origin} names {name!r}, which is not a file beside it")
+        if not name.endswith(".safetensors"):
+            raise ModelError(f"{origin} names {name!r}, which is not a safetensors file")
+    if missing := set(names).difference(files):
+        raise ModelError(f"the checkpoint has no {min(missing)}")
+    return sorted(set(names))
+
+
+def read_tensors(folder: Path, config: Settings) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
-    for name in weight_files(folder):
-        if not (folder / name).exists():
-            raise ModelError(f"the checkpoint has no {name}")
+    for name in weight_files(folder, config, {p.name for p in folder.iterdir() if p.is_file()}):
         tensors |= _read_header(folder / name)
     return tensors
 

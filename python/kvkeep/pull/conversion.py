@@ -4,6 +4,7 @@ import errno
 import fnmatch
 import os
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from kvkeep import convert
 from kvkeep.convert import checkpoint, safetensors
 from kvkeep.errors import ModelError
 from kvkeep.pull import store
-from kvkeep.pull.sources import Source
+from kvkeep.pull.sources import DownloadError, Source
 
 # (source, destination, llama.cpp's file type). Raises ModelError.
 type Quantizer = Callable[[Path, Path, int], None]
@@ -34,30 +35,54 @@ _DESCRIPTION_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
-    safetensors.INDEX_FILE,
+    "*.safetensors.index.json",
 )
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
-def has_checkpoint(source: Source) -> bool:
-    weights = {safetensors.SINGLE_FILE, safetensors.INDEX_FILE}
-    return "config.json" in source.files and not weights.isdisjoint(source.files)
+def has_checkpoint(files: list[str], *, usual_names: bool) -> bool:
+    """config.json may give the weights another name."""
+    usual = (safetensors.SINGLE_FILE, safetensors.INDEX_FILE)
+    weights = [f for f in files if (f in usual if usual_names else f.endswith(".safetensors"))]
+    return bool(weights) and ("config.json" in files or _ADAPTER_CONFIG in files)
 
 
-def converted(source: Source, suffix: str | None, home: Path, quantize: Quantizer) -> Path:
+def checked_type(suffix: str | None) -> str:
     weight_type = (suffix or DEFAULT_TYPE).upper()
     if weight_type not in (known := _DIRECT_TYPES + _QUANTIZED_TYPES):
         raise ModelError(f"a checkpoint cannot become {suffix}; choose from {', '.join(known)}")
+    return weight_type
+
+
+def converted(source: Source, weight_type: str, home: Path, quantize: Quantizer) -> Path:
+    if _ADAPTER_CONFIG in source.files:
+        raise ModelError(
+            f"{source.name} has an adapter ({_ADAPTER_CONFIG}), which transformers would apply and "
+            "kvkeep cannot; merge it with PEFT's merge_and_unload, and save that to a new folder"
+        )
     description = [
         file for kind in _DESCRIPTION_FILES for file in fnmatch.filter(source.files, kind)
     ]
     weights = [file for file in source.files if file.endswith(".safetensors")]
-    name = Path(source.name).name
-    key = store.short_digest(convert.VERSION, source.key(description + weights))
-    path = home / "models" / f"{name}-{key}" / f"{name}-{weight_type}.gguf"
+    name, content = Path(source.name).name, source.key(description + weights)
+    path, *older = (
+        home
+        / "models"
+        / f"{name}-{store.short_digest(version, content)}"
+        / f"{name}-{weight_type}.gguf"
+        for version in range(convert.VERSION, 0, -1)
+    )
     if path.exists():
         return path
 
-    model = _fetch_checkpoint(source, description)
+    try:
+        model = _fetch_checkpoint(source, description)
+    except DownloadError as error:
+        # An upgrade must not stop a server that has no network, and has let its checkpoint go.
+        if not (kept := next(filter(Path.exists, older), None)):
+            raise
+        print(f"Using the conversion of an older kvkeep, for now: {error}", file=sys.stderr)
+        return kept
     with store.locked(path):
         if not path.exists():  # Whoever held the lock may have made it.
             with store.publishing(path) as partial:
@@ -70,8 +95,7 @@ def converted(source: Source, suffix: str | None, home: Path, quantize: Quantize
 
 def _fetch_checkpoint(source: Source, description: list[str]) -> checkpoint.Checkpoint:
     folder = source.fetch(description)
-    checkpoint.check_description(folder)
-    source.fetch(safetensors.weight_files(folder))
+    source.fetch(checkpoint.check_description(folder, source.files))
     return checkpoint.Checkpoint(folder)
 
 

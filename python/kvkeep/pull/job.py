@@ -1,7 +1,7 @@
 """Pulls one model for the program (src/cli/pull.h).
 
-It receives {"name", "home"} and ends with {"path"} or {"error"}. Before that it may send
-{"quantize"}, to borrow the parent's llama.cpp, which answers {} or {"error"}.
+It receives {"name", "home", "state", "update"} and ends with {"path"} or {"error"}. Before that it
+may send {"quantize"}, to borrow the parent's llama.cpp, which answers {} or {"error"}.
 """
 
 import errno
@@ -20,8 +20,8 @@ from kvkeep.channel import Channel
 from kvkeep.errors import ModelError
 from kvkeep.pull.resolve import pull
 
-# (name, home, channel). Raises ModelError.
-type Fetch = Callable[[str, Path, Channel], Path]
+# (name, home, channel), and the request's other fields by keyword. Raises ModelError.
+type Fetch = Callable[..., Path]
 
 
 def _interrupt_when_parent_goes(main_thread: int) -> None:
@@ -42,21 +42,21 @@ def _describe(error: Exception, name: str, home: Path) -> str:
     return f"cannot pull {name}: {type(error).__name__}: {error}"
 
 
-def _pull_model(name: str, home: Path, channel: Channel) -> Path:
+def _pull_model(name: str, home: Path, channel: Channel, *, state: str, update: bool) -> Path:
     def quantize(source: Path, destination: Path, file_type: int) -> None:
         job = {"source": str(source), "destination": str(destination), "file_type": file_type}
         channel.send(quantize=job)
         if error := channel.receive().get("error"):
             raise ModelError(f"llama.cpp cannot quantise the model: {error}")
 
-    return pull(name, home, quantize)
+    return pull(name, home, quantize, state=Path(state), update=update)
 
 
 def _serve(channel: Channel, fetch: Fetch) -> None:
     request = channel.receive()
-    name, home = request["name"], Path(request["home"]).absolute()
+    name, home = request.pop("name"), Path(request.pop("home")).absolute()
     try:
-        channel.send(path=str(fetch(name, home, channel)))
+        channel.send(path=str(fetch(name, home, channel, **request)))
     except Exception as error:
         channel.send(error=" ".join(_describe(error, name, home).splitlines()))
 

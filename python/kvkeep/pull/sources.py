@@ -3,7 +3,7 @@
 import json
 import sys
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import httpx
 import huggingface_hub as hub
@@ -42,55 +42,90 @@ class Folder:
         return store.content_digest(self._home, [self._path / file for file in files])
 
 
-class Repository:
-    """The newest revision or, if the hub does not give one, the last that was pulled. Downloads go
-    to huggingface_hub's cache, which other tools share."""
+class Revision(NamedTuple):
+    commit: str
+    files: list[str]
 
-    def __init__(self, name: str, home: Path) -> None:
-        self.name = name
-        record_name = store.short_digest(constants.ENDPOINT, name)
-        self._record = home / "models" / "repositories-v1" / record_name
-        self._kept = json.loads(self._record.read_text()) if self._record.exists() else None
-        try:
-            timeout_s = _RECHECK_TIMEOUT_S if self._kept else _FIRST_TIMEOUT_S
-            info = hub.model_info(name, timeout=timeout_s)
-            self._revision = str(info.sha)
-            self.files = [sibling.rfilename for sibling in info.siblings or []]
-        except (httpx.HTTPError, errors.OfflineModeIsEnabled, ValueError) as error:
-            if not self._kept:
-                raise self._explain(error) from error
-            if not isinstance(error, errors.OfflineModeIsEnabled):
-                print(f"Using the kept copy: {self._explain(error)}", file=sys.stderr)
-            self._revision, self.files = self._kept["revision"], self._kept["files"]
+
+class DownloadError(ModelError):
+    """The hub did not give a file."""
+
+
+def record_name(name: str) -> str:
+    return store.short_digest(constants.ENDPOINT, name)
+
+
+def last_revision(name: str, home: Path) -> Revision | None:
+    """The one that `Repository.remember` kept."""
+    path = _last_revision_path(name, home)
+    if not path.exists():
+        return None
+    record = json.loads(path.read_bytes())
+    return Revision(record["revision"], record["files"])
+
+
+def _last_revision_path(name: str, home: Path) -> Path:
+    return home / "models" / "repositories-v1" / record_name(name)
+
+
+class Repository:
+    """One revision of it. Downloads go to huggingface_hub's cache, which other tools share."""
+
+    def __init__(
+        self, name: str, home: Path, kept: Revision | None = None, *, update: bool = True
+    ) -> None:
+        """With `update`, or with none `kept`, it is the newest. If the hub does not give that, it
+        is the kept one, or else the last that was remembered."""
+        self.name, self._home = name, home
+        if update or kept is None:
+            kept = self._newest(kept or last_revision(name, home))
+        self.revision, self.files = kept, kept.files
 
     def fetch(self, files: list[str]) -> Path:
         for file in files:
             try:
-                path = Path(hub.hf_hub_download(self.name, file, revision=self._revision))
+                path = Path(hub.hf_hub_download(self.name, file, revision=self.revision.commit))
             except (httpx.HTTPError, errors.LocalEntryNotFoundError) as error:
-                raise self._explain(error) from error
+                raise DownloadError(self._explain(error)) from error
         return path.parents[file.count("/")].absolute()
 
     def key(self, files: list[str]) -> str:
-        return self._revision
+        return self.revision.commit
 
     def remember(self) -> None:
         """Makes this the revision to use when the hub is out of reach."""
-        record = {"name": self.name, "revision": self._revision, "files": self.files}
-        if record != self._kept:
-            store.write_text(self._record, json.dumps(record))
+        if self.revision != last_revision(self.name, self._home):
+            record = {"name": self.name, "revision": self.revision.commit, "files": self.files}
+            store.write_text(_last_revision_path(self.name, self._home), json.dumps(record))
 
-    def _explain(self, error: Exception) -> ModelError:
+    def _newest(self, kept: Revision | None) -> Revision:
+        try:
+            timeout_s = _RECHECK_TIMEOUT_S if kept else _FIRST_TIMEOUT_S
+            info = hub.model_info(self.name, timeout=timeout_s)
+        except (httpx.HTTPError, errors.OfflineModeIsEnabled, ValueError) as error:
+            if not kept:
+                raise ModelError(self._explain(error)) from error
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                print(f"Using the kept copy: {self._explain(error)}", file=sys.stderr)
+            return kept
+        return Revision(str(info.sha), [sibling.rfilename for sibling in info.siblings or []])
+
+    def _explain(self, error: Exception) -> str:
         endpoint = constants.ENDPOINT
         if isinstance(error, errors.GatedRepoError):
-            return ModelError(
+            return (
                 f"{self.name} is gated: ask for access at {endpoint}/{self.name}, then set HF_TOKEN"
             )
         if isinstance(error, errors.RepositoryNotFoundError):
-            return ModelError(
+            return (
                 f"{self.name} is neither a path here nor a repository at {endpoint} "
                 "(a private one needs HF_TOKEN)"
             )
+        if isinstance(error, errors.RevisionNotFoundError):
+            return (
+                f"{endpoint} no longer has the revision of {self.name} that was served here; "
+                "`kvkeep pull` moves to the newest"
+            )
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
         reason = str(cause or error).strip().partition("\n")[0]
-        return ModelError(f"cannot get {self.name} from {endpoint}: {reason}")
+        return f"cannot get {self.name} from {endpoint}: {reason}"
