@@ -99,7 +99,12 @@ class Snapshot:
             names = {name for name in names if not name.startswith("_")}
         attributes = {name: fields[name] for name in sorted(names) if not callable(fields[name])}
         children = [
-            (name, self._module(child, idle_below if hasattr(type(child), "keys") else ()))
+            (
+                name,
+                self._module(
+                    child, idle_below if idle_below and hasattr(type(child), "keys") else ()
+                ),
+            )
             for name, child in module._modules.items()
             if name not in idle
         ]
@@ -107,7 +112,9 @@ class Snapshot:
         return kind.__module__, kind.__qualname__, hooks, adapters, own, children
 
     def _own_hooks(self, module: torch.nn.Module) -> list[object]:
-        hooks = self._hooks(module._forward_pre_hooks) + self._hooks(module._forward_hooks)
+        hooks = []
+        if module._forward_pre_hooks or module._forward_hooks:
+            hooks = self._hooks(module._forward_pre_hooks | module._forward_hooks)
         if (forward := vars(module).get("forward")) is not None:
             _forwards[id(forward)] = forward
             hooks += self._hooks({id(forward): None})
