@@ -42,7 +42,7 @@ def convert(target: Path) -> None:
         writer.add_head_count(config.get("n_head", int))
         writer.add_layer_norm_eps(config.get("layer_norm_epsilon", float))
         Tokenizer(folder, config).write(writer)
-        for name, stored in read_tensors(folder).items():
+        for name, stored in read_tensors(folder, config).items():
             _, layer, module, part = re.split(r"^(?:h\.(\d+)\.)?(.+)\.(\w+)$", name)[:4]
             if module == "attn":  # The causal mask.
                 continue

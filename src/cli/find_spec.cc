@@ -71,14 +71,16 @@ bool HasGgufs(const fs::path& folder) {
 Result<plan::ModelSpec> SpecFromHub(const std::string& name) {
   const Result<fs::path> home = HomeDirectory();
   if (!home) return Fail(home.error());
+  const Result<fs::path> state = OpenStateDirectory();
+  if (!state) return Fail(state.error());
   const auto job = PythonProcess::Start("pull.config_job");
   if (!job) {
     return Fail(job.error().code, fmt::format("{} is not a path here, and the hub needs Python: {}",
                                               name, job.error().message));
   }
-  return (*job)->Call({{"name", name}, {"home", home->string()}}).and_then([](const Json& reply) {
-    return plan::ReadConfig(reply.value("path", ""));
-  });
+  return (*job)
+      ->Call({{"name", name}, {"home", home->string()}, {"state", state->string()}})
+      .and_then([](const Json& reply) { return plan::ReadConfig(reply.value("path", "")); });
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 // kvkeep serve
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
@@ -72,6 +73,13 @@ void LogCapacity(const ServeFlags& flags, const LoadedModel& loaded) {
         "This model has latent attention (MLA), but llama.cpp expands it for this file, so whole "
         "keys and values are stored. A DeepSeek GGUF with attn_k_b and attn_v_b tensors, as "
         "llama.cpp now converts them, stores only the latent");
+  }
+  const GenerationDefaults defaults = loaded.model->generation_defaults();
+  if (!defaults.applied.empty()) {
+    spdlog::info("The model's defaults: {}", fmt::join(defaults.applied, ", "));
+  }
+  if (!defaults.ignored.empty()) {
+    spdlog::warn("Defaults that kvkeep cannot apply: {}", fmt::join(defaults.ignored, ", "));
   }
   spdlog::info("Working memory: up to {}, besides weights and KV cache",
                FormatByteSize(loaded.model->working_bytes()));
@@ -154,7 +162,8 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
       .response_cache = response_cache.get(),
       .log = log,
       .max_step_time = flags.max_step_time,
-      .word_memos = flags.engine.enable_prefix_caching ? &word_memos : nullptr};
+      .word_memos = flags.engine.enable_prefix_caching ? &word_memos : nullptr,
+      .defaults = loaded.model->generation_defaults()};
   // The engine's last calls reach all of the above, so it must go before them.
   const std::unique_ptr<Engine> engine = std::move(loaded.engine);
 

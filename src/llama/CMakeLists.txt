@@ -14,6 +14,7 @@ kvkeep_library(llama
           step_context.cc survey.cc tensors.cc vocabulary.cc vocabulary_file.cc weight_store.cc
           gguf_header.cc word_tokenizer.cc
           grammar_sampler.cc
+          added_keys.cc generation_defaults.cc
   PUBLIC kvkeep_base kvkeep_layout
   PRIVATE kvkeep_json kvkeep_kernels kvkeep::xxhash llama Threads::Threads ${CMAKE_DL_LIBS})
 

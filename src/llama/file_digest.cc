@@ -48,12 +48,18 @@ Result<Stamp> StampOf(const fs::path& file) {
 }
 
 // `hasher`, unless it is null, gets the very same bytes.
-Result<uint64_t> ChecksumOf(const fs::path& file, Hasher* hasher = nullptr) {
+Result<uint64_t> ChecksumOf(const fs::path& file, const FileHead& head, Hasher* hasher = nullptr) {
   std::ifstream stream(file, std::ios::binary);
+  if (head.replaced_bytes > 0) stream.seekg(head.replaced_bytes);
+  std::string_view unread_head = head.content;
   std::vector<char> chunk(kChunkBytes);
   uint64_t checksum = 0;
-  while (stream.read(chunk.data(), std::ssize(chunk)).gcount() > 0) {
-    const std::string_view bytes(chunk.data(), stream.gcount());
+  while (true) {
+    const size_t filled = unread_head.copy(chunk.data(), chunk.size());
+    unread_head.remove_prefix(filled);
+    stream.read(chunk.data() + filled, chunk.size() - filled);
+    const std::string_view bytes(chunk.data(), filled + stream.gcount());
+    if (bytes.empty()) break;
     checksum = XXH3_64bits_withSeed(bytes.data(), bytes.size(), checksum);
     if (hasher != nullptr) hasher->Add("chunk", bytes);
   }
@@ -90,16 +96,16 @@ void Remember(const fs::path& path, const Stamp& stamp, const Record& record) {
 
 }  // namespace
 
-Result<std::string> FileDigest(const fs::path& file) {
+Result<std::string> FileDigest(const fs::path& file, const FileHead& head) {
   const Result<Stamp> stamp = StampOf(file);
   if (!stamp) return Fail(stamp.error());
   const Result<fs::path> path =
       HomeDirectory().map([&](const fs::path& home) { return home / "digests" / stamp->inode; });
   const std::optional<Record> known = path ? Recall(*path, *stamp) : std::nullopt;
-  if (known && ChecksumOf(file) == known->checksum) return known->digest;
+  if (known && ChecksumOf(file, head) == known->checksum) return known->digest;
 
   Hasher hasher;
-  return ChecksumOf(file, &hasher).map([&](uint64_t checksum) {
+  return ChecksumOf(file, head, &hasher).map([&](uint64_t checksum) {
     const Record record{ToHex(hasher.Finish()), checksum};
     if (path) Remember(*path, *stamp, record);
     return record.digest;

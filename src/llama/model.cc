@@ -6,6 +6,7 @@
 #include <new>
 
 #include "base/units.h"
+#include "llama/added_keys.h"
 #include "llama/file_digest.h"
 #include "llama/llama_executor.h"
 #include "llama/model_file.h"
@@ -22,7 +23,8 @@ Result<PreparedModel> Prepare(const ModelFiles& files) {
   const std::span<const std::filesystem::path> parts = files.PartsOf(model->get());
   std::vector<std::string> digests;
   for (const std::filesystem::path& part : parts) {
-    Result<std::string> digest = FileDigest(part);
+    Result<std::string> digest = HeadWithoutAddedKeys(part).and_then(
+        [&](const FileHead& head) { return FileDigest(part, head); });
     if (!digest) return Fail(digest.error());
     digests.push_back(std::move(*digest));
   }
@@ -70,6 +72,10 @@ Model::Model(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 Model::~Model() = default;
 
 const Vocabulary& Model::vocabulary() const { return parts_->vocabulary; }
+
+GenerationDefaults Model::generation_defaults() const {
+  return ReadGenerationDefaults(parts_->prepared.model.get());
+}
 
 int32_t Model::trained_context() const {
   return llama_model_n_ctx_train(parts_->prepared.model.get());

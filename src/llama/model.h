@@ -10,6 +10,7 @@
 #include "kvkeep/executor.h"
 #include "kvkeep/layout.h"
 #include "kvkeep/result.h"
+#include "llama/generation_defaults.h"
 #include "llama/vocabulary.h"
 
 namespace kvkeep {
@@ -40,6 +41,7 @@ class Model {
   ~Model();
 
   const Vocabulary& vocabulary() const;
+  GenerationDefaults generation_defaults() const;
   int32_t trained_context() const;  // In tokens.
   int64_t weight_bytes() const;
   // Whether it has latent attention, but a graph that stores each head's keys and values.

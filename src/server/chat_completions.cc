@@ -75,8 +75,8 @@ std::optional<int32_t> ReadTopLogprobs(const Field& body) {
 
 Status ServeChatCompletion(const ServedModel& model, const Call& call, const Field& body) {
   RejectAnthropicParameters(body);
-  GenerationRequest request = ReadGenerationRequest(body, /*default_max_tokens=*/INT32_MAX,
-                                                    model.engine.options().max_num_seqs);
+  GenerationRequest request = ReadGenerationRequest(
+      body, /*default_max_tokens=*/INT32_MAX, model.engine.options().max_num_seqs, model.defaults);
   request.reply.sampling.top_logprobs = ReadTopLogprobs(body);
   ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);
   const PromptBuilder prompts = PromptsFor(model, call, body);

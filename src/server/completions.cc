@@ -64,8 +64,8 @@ constexpr ReplyShape kShape{"cmpl-", "text_completion", "text_completion", AddTe
 
 Status ServeCompletion(const ServedModel& model, const Call& call, const Field& body) {
   RejectAnthropicParameters(body);
-  GenerationRequest request =
-      ReadGenerationRequest(body, kDefaultMaxTokens, model.engine.options().max_num_seqs);
+  GenerationRequest request = ReadGenerationRequest(
+      body, kDefaultMaxTokens, model.engine.options().max_num_seqs, model.defaults);
   ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);
   if (!body["logprobs"].Equals("false")) {
     request.reply.sampling.top_logprobs = body["logprobs"].Integer(0, kMaxTopLogprobs);

@@ -24,17 +24,18 @@ constexpr int64_t kMaxRepliesPerPrompt = 128;
 constexpr size_t kMaxDurationBytes = 32;
 constexpr std::chrono::hours kMaxRequestedRetention{24};
 
-SamplingOptions ReadSampling(const Field& body) {
-  SamplingOptions options;
+SamplingOptions ReadSampling(const Field& body, SamplingOptions options) {
   // Dividing logits by less than this could overflow, and would pick the likeliest token anyway.
-  const double temperature = body["temperature"].Number(0, 2).value_or(1);
+  const double temperature = body["temperature"].Number(0, 2).value_or(options.temperature);
   options.temperature = temperature < 1e-5 ? 0 : temperature;
-  options.top_p = std::max<double>(body["top_p"].Number(0, 1).value_or(1), FLT_MIN);
-  options.top_k = std::max<int64_t>(body["top_k"].Integer(-1, INT32_MAX).value_or(0), 0);
-  options.min_p = body["min_p"].Number(0, 1).value_or(0);
+  options.top_p = std::max<double>(body["top_p"].Number(0, 1).value_or(options.top_p), FLT_MIN);
+  options.top_k =
+      std::max<int64_t>(body["top_k"].Integer(-1, INT32_MAX).value_or(options.top_k), 0);
+  options.min_p = body["min_p"].Number(0, 1).value_or(options.min_p);
   options.presence_penalty = body["presence_penalty"].Number(-2, 2).value_or(0);
   options.frequency_penalty = body["frequency_penalty"].Number(-2, 2).value_or(0);
-  options.repetition_penalty = body["repetition_penalty"].Number(0.01, 100).value_or(1);
+  options.repetition_penalty =
+      body["repetition_penalty"].Number(0.01, 100).value_or(options.repetition_penalty);
   options.seed = body["seed"].Integer(INT64_MIN, INT64_MAX);
   if (options.seed == -1) options.seed.reset();  // As in vLLM and llama.cpp.
   return options;
@@ -79,7 +80,8 @@ std::optional<BeamOptions> ReadBeams(const Field& body, const GenerationRequest&
                                   {"presence_penalty", sampling.presence_penalty != 0},
                                   {"frequency_penalty", sampling.frequency_penalty != 0},
                                   {"repetition_penalty", sampling.repetition_penalty != 1}}) {
-    if (set) body[name].Reject("is not supported with 'use_beam_search'", ErrorCode::kUnsupported);
+    if (!set || !body[name].present()) continue;  // A search has no use for the model's default.
+    body[name].Reject("is not supported with 'use_beam_search'", ErrorCode::kUnsupported);
   }
   return beams;
 }
@@ -103,16 +105,16 @@ CacheRetention ReadRetention(const Field& body) {
 }  // namespace
 
 GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_tokens,
-                                        int32_t max_beams) {
+                                        int32_t max_beams, const GenerationDefaults& defaults) {
   RejectUnsupportedParameters(body);
   GenerationRequest request{
       .replies_per_prompt =
           static_cast<int32_t>(body["n"].Integer(1, kMaxRepliesPerPrompt).value_or(1)),
-      .reply = {.sampling = ReadSampling(body),
+      .reply = {.sampling = ReadSampling(body, defaults.sampling),
                 .stop_strings = ReadStopStrings(body["stop"]),
                 .ignore_eos = body["ignore_eos"].Bool().value_or(false),
                 .skip_special_tokens = body["skip_special_tokens"].Bool().value_or(true)},
-      .max_tokens = ReadMaxTokens(body, default_max_tokens),
+      .max_tokens = ReadMaxTokens(body, std::min(default_max_tokens, defaults.max_tokens)),
       .reasoning_budget = ReadReasoningBudget(body),
       .cache_salt = ReadCacheSalt(body),
       .context_bound = ReadContextBound(body),

@@ -9,6 +9,7 @@
 
 #include "chat/prompt_builder.h"
 #include "json/field.h"
+#include "llama/generation_defaults.h"
 #include "server/generation_request.h"
 
 namespace kvkeep {
@@ -16,9 +17,9 @@ namespace kvkeep {
 inline constexpr int64_t kMaxTopLogprobs = 20;
 
 // Everything but the prompts and log-probabilities, which each API words in its own way.
-// `max_tokens` may be 0 only if its default is.
+// `max_tokens` may be 0 only if its default is. `defaults` are the model's.
 GenerationRequest ReadGenerationRequest(const Field& body, int32_t default_max_tokens,
-                                        int32_t max_beams);
+                                        int32_t max_beams, const GenerationDefaults& defaults = {});
 
 StopStrings ReadStopStrings(const Field& stop);
 void ReadLogitBias(const Field& field, int32_t vocabulary_size, GenerationRequest& request);

@@ -52,7 +52,8 @@ Status ServeMessages(const ServedModel& model, const Call& call, const Field& bo
   for (const char* key : {"n", "use_beam_search", "stop", "response_format"}) {
     if (body[key].present()) body[key].Reject("is not part of this API", ErrorCode::kUnsupported);
   }
-  GenerationRequest request = ReadGenerationRequest(body, warms ? 0 : INT32_MAX, /*max_beams=*/1);
+  GenerationRequest request =
+      ReadGenerationRequest(body, warms ? 0 : INT32_MAX, /*max_beams=*/1, model.defaults);
   if (warms && request.stream) body["stream"].Reject("needs 'max_tokens' above 0");
   request.reply.stop_strings = ReadStopStrings(body["stop_sequences"]);
   ReadLogitBias(body["logit_bias"], model.vocabulary.size(), request);

@@ -8,6 +8,7 @@
 #include "chat/idle_thread.h"
 #include "chat/prompt_builder.h"
 #include "kvkeep/engine.h"
+#include "llama/generation_defaults.h"
 #include "llama/vocabulary.h"
 #include "server/tenants.h"
 
@@ -29,6 +30,7 @@ struct ServedModel {
   const RequestLog* log = nullptr;
   std::chrono::milliseconds max_step_time{0};  // Beyond it the engine counts as stuck.
   WordMemos* word_memos = nullptr;
+  GenerationDefaults defaults = {};
   // Its own, for slow grammars.
   std::shared_ptr<IdleThread> idle_thread = std::make_shared<IdleThread>();
 };

@@ -1,6 +1,6 @@
 """Fetches what describes a repository's model, for `kvkeep plan` (src/cli/find_spec.h).
 
-It receives {"name", "home"} and answers {"path"} or {"error"}.
+It receives {"name", "home", "state"} and answers {"path"} or {"error"}.
 """
 
 from contextlib import suppress
@@ -17,11 +17,12 @@ _QUANTISATION = ("hf_quant_config.json", "quantize_config.json", "quant_config.j
 _INDEX = "model.safetensors.index.json"
 
 
-def _fetch_config(name: str, home: Path, _channel: Channel) -> Path:
+def _fetch_config(name: str, home: Path, _channel: Channel, *, state: str) -> Path:
     if not resolve.is_hub_name(name):
         raise ModelError(f"{name} is not a file, a folder, or a hub name of the form owner/name")
-    # The record of `pull` must go on naming a revision whose weights are here.
-    repository = Repository(name, home / "configs")
+    # A plan is of the revision that is served, if one is, and pins none.
+    served = resolve.kept_revision(name, None, home, Path(state))
+    repository = Repository(name, home / "configs", served, update=False)
     if _CONFIG not in repository.files:
         raise ModelError(
             f"{name} has no {_CONFIG}; name the model that it was made from, or a GGUF file here"
