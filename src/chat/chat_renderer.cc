@@ -109,7 +109,8 @@ Result<RenderedChat> ChatRenderer::Render(const Json& variables,
   if (!parted) return chat;
   Result<RenderedChat> other = chosen->Render(*parted, stop);
   // If the template refuses that form, the cause is still what it dropped of the first.
-  return other || other.error().code != ErrorCode::kInvalidArgument ? other : chat;
+  if (!other && other.error().code == ErrorCode::kInvalidArgument) return chat;
+  return other;
 }
 
 }  // namespace kvkeep
