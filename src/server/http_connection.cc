@@ -454,12 +454,12 @@ void HttpConnection::OnDeadline() {
 
 void HttpConnection::Close() {
   if (std::exchange(state_, State::kClosed) == State::kClosed) return;
+  if (job_) context_.workers->Cancel(job_->first, job_->second);
   error_code error;
   std::ignore = socket_.close(error);  // The descriptor is released even on failure.
   timer_.cancel();
   ReleaseBody();
   Leave();
-  if (job_) context_.workers->Cancel(job_->first, job_->second);
   if (exchange_) {
     exchange_->connection.reset();
     exchange_->abandoned = true;
