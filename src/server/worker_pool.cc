@@ -25,12 +25,10 @@ constexpr int kJobsPerLane = 2;
 constexpr int kMaxRunningJobs = 64;
 constexpr int kMaxIdleWorkers = 4;
 
-constexpr std::chrono::milliseconds kSlowJobTime{10};
+constexpr std::chrono::milliseconds kSlowJobTime{20};
 constexpr std::chrono::milliseconds kWatchInterval{4};
-// Beside a busy thread, a tenant's first lowered job gets a tenth of the core and each further one
-// half as much as the last, so that all of them together get about a fifth.
-constexpr int kFirstNiceStep = 10;
-constexpr int kNextNiceStep = 3;
+// The lowest. Compute threads yield at their barriers, so at nice 10 a job still takes half a core.
+constexpr int kLoweredNice = 19;
 
 }  // namespace
 
@@ -90,7 +88,6 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
   struct Account {
     std::array<Queue, kReplyLane + 1> queues;
     int running = 0;
-    int lowered = 0;
     CpuBudget budget;  // For its time at the usual priority.
   };
 
@@ -169,23 +166,19 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     auto taken = job->queue->waiting.extract(job->queue->waiting.begin());
     const bool spent =
         lowers_slow_jobs_ && account.budget.ready_at() > std::chrono::steady_clock::now();
-    const int nice = spent ? MarkLowered(*job) : 0;
+    job->lowered = spent;
     const bool has_more = Next().queue != nullptr;
     lock.unlock();
 
     if (has_more) has_job_.notify_one();
     needs_supervisor_.notify_one();
-    if (spent) setpriority(PRIO_PROCESS, gettid(), nice);
+    if (spent) setpriority(PRIO_PROCESS, gettid(), kLoweredNice);
     taken.mapped()();
     taken = {};
 
     lock.lock();
     const bool lowered = job->lowered;
-    if (lowered) {
-      --account.lowered;
-    } else {
-      Charge(*job);
-    }
+    if (!lowered) Charge(*job);
     --account.running;
     --job->queue->running;
     running_.erase(job);
@@ -194,12 +187,6 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
 
   static void Charge(const Job& job) {
     job.account->budget.Charge(CpuTime(job.clock) - job.began_at, std::chrono::steady_clock::now());
-  }
-
-  // Returns the nice value for its thread. Linux caps it at 19.
-  int MarkLowered(Job& job) const {
-    job.lowered = true;
-    return usual_nice_ + kFirstNiceStep + kNextNiceStep * job.account->lowered++;
   }
 
   // Returns whether any is left to watch.
@@ -212,13 +199,13 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
         continue;
       }
       Charge(job);
-      setpriority(PRIO_PROCESS, job.thread, MarkLowered(job));
+      job.lowered = true;
+      setpriority(PRIO_PROCESS, job.thread, kLoweredNice);
     }
     return watching;
   }
 
   const bool lowers_slow_jobs_;
-  const int usual_nice_ = getpriority(PRIO_PROCESS, 0);
   std::mutex mutex_;  // For all below.
   std::condition_variable has_job_;
   std::condition_variable needs_supervisor_;
