@@ -6,7 +6,8 @@
 
 namespace kvkeep {
 
-GrammarSampler::GrammarSampler(llama_sampler* sampler) : sampler_(sampler, llama_sampler_free) {}
+GrammarSampler::GrammarSampler(const Vocabulary& vocabulary, llama_sampler* sampler)
+    : vocabulary_(&vocabulary), sampler_(sampler, llama_sampler_free) {}
 
 Result<GrammarSampler> GrammarSampler::Create(const Vocabulary& vocabulary,
                                               const std::string& gbnf) {
@@ -16,13 +17,18 @@ Result<GrammarSampler> GrammarSampler::Create(const Vocabulary& vocabulary,
                      sampler = llama_sampler_init_grammar(vocabulary.vocab(), gbnf.c_str(), "root");
                      return sampler != nullptr;
                    })
-      .map([&] { return GrammarSampler(sampler); });
+      .map([&] { return GrammarSampler(vocabulary, sampler); });
 }
 
 void GrammarSampler::Filter(std::vector<Token>& tokens) const {
   std::vector<llama_token_data> candidates;
   candidates.reserve(tokens.size());
-  for (const Token token : tokens) candidates.push_back({.id = token});
+  for (const Token token : tokens) {
+    // libllama takes some ordinary tokens for ends, and would let their text follow a whole reply.
+    if (llama_vocab_is_eog(vocabulary_->vocab(), token) == vocabulary_->EndsGeneration(token)) {
+      candidates.push_back({.id = token});
+    }
+  }
   tokens.clear();
   llama_token_data_array array{
       .data = candidates.data(), .size = candidates.size(), .selected = -1};

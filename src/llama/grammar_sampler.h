@@ -26,8 +26,9 @@ class GrammarSampler {
   Status Accept(Token token);
 
  private:
-  explicit GrammarSampler(llama_sampler* sampler);
+  GrammarSampler(const Vocabulary& vocabulary, llama_sampler* sampler);
 
+  const Vocabulary* vocabulary_;
   std::unique_ptr<llama_sampler, void (*)(llama_sampler*)> sampler_;
 };
 

@@ -127,6 +127,11 @@ def test_an_ordinary_token_that_looks_like_an_end_neither_ends_a_reply_nor_hides
     bias = {CASES["qwen"][0]["model"]["vocab"]["</s>"]: 100}
     reply = qwen_server.complete("a", 2, logit_bias=bias, ignore_eos=False)
     assert reply["choices"][0]["text"] == "</s></s>"
+    only_null = {"type": "json_object", "schema": {"const": None}}
+    reply = qwen_server.chat(
+        user("a"), 9, logit_bias=bias, ignore_eos=False, response_format=only_null
+    )
+    assert reply["choices"][0]["message"]["content"] == "null"
 
 
 def test_a_heap_of_accents_is_refused(qwen_server):

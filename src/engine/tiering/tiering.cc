@@ -251,7 +251,9 @@ void Tiering::ResetMemory() {
 }
 
 std::vector<std::string> Tiering::Names() const {
-  std::vector<std::string> names = {"pool"};
+  std::vector<std::string> names;
+  names.reserve(2 + tiers_.size());
+  names.emplace_back("pool");
   if (ram_) names.push_back(ram_stats_.name);
   for (const auto& tier : tiers_) names.push_back(tier->link.name());
   return names;
