@@ -23,7 +23,8 @@ class Team {
 
   Counter tasks_taken_;
   Counter arrivals_;  // How many threads wait, below a bit that flips at each barrier.
-  std::array<Counter, kMaxShares> tasks_left_;  // Of each thread's share.
+  std::array<Counter, kMaxShares> tasks_left_;           // Of each thread's share.
+  std::array<std::atomic<int32_t>, kMaxShares> cpus_{};  // Where each last came to a barrier.
 };
 
 // One thread's place in a team. A cheap value.
@@ -39,7 +40,8 @@ class Worker {
     return {items * index_ / count_, items * (index_ + 1) / count_};
   }
 
-  // Waits for all `count` threads. Spins, then yields, so threads may outnumber cores.
+  // Waits for all `count` threads. Spins, and yields to those on the same CPU, so
+  // threads may outnumber cores.
   void Barrier() const;
 
   // Runs `body(task)` once for each task in [0, tasks), on whichever thread is free, and ends with
@@ -74,6 +76,9 @@ class Worker {
 
  private:
   static constexpr int32_t kNeighbours = 3;
+
+  int32_t NoteCpu() const;
+  bool SharesCpu() const;
 
   Team* team_;
   int32_t index_;

@@ -27,7 +27,7 @@ constexpr int kMaxIdleWorkers = 4;
 
 constexpr std::chrono::milliseconds kSlowJobTime{20};
 constexpr std::chrono::milliseconds kWatchInterval{4};
-// The lowest. Compute threads yield at their barriers, so at nice 10 a job still takes half a core.
+// The lowest, since each time slice that a job gets delays a step by as much.
 constexpr int kLoweredNice = 19;
 
 }  // namespace
