@@ -10,8 +10,6 @@ namespace {
 
 // Some tens of microseconds: longer than threads that all have a core wait for each other.
 constexpr int32_t kSpinsBeforeYield = 1000;
-// Some milliseconds, for a thread that was moved to this CPU since its last barrier.
-constexpr int32_t kSpinsBeforeYieldingBlindly = 200'000;
 constexpr int64_t kOneBarrier = int64_t{1} << 32;
 
 }  // namespace
@@ -31,10 +29,10 @@ void Worker::Barrier() const {
   // it is kept for when one of the team may need it.
   int32_t spins = 0;
   while (team_->arrivals_.load(std::memory_order_acquire) / kOneBarrier == passed) {
-    if (spins == kSpinsBeforeYieldingBlindly || (spins == kSpinsBeforeYield && SharesCpu())) {
+    if (spins == kSpinsBeforeYield && SharesCpu()) {
       std::this_thread::yield();
     } else {
-      ++spins;
+      spins = spins % kSpinsBeforeYield + 1;
       hwy::Pause();
     }
   }
