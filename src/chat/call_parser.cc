@@ -51,6 +51,11 @@ bool CallParser::Add(char byte, std::vector<ReplySpan>& spans) {
   if (depth == 1 && !nesting_.in_string() && strings_ == 1 && FirstKeyRulesItOut()) return false;
   std::string json;
   if (!repair_.Add(byte, json)) return false;
+  // What follows empty arguments is likely to be the real ones.
+  if (is_whole() && !has_argument_ && json.starts_with(',')) {
+    in_arguments_ = true;
+    return false;
+  }
   written_ += byte;
   for (const char each : json) AddJson(each, spans);
   return true;
@@ -63,6 +68,7 @@ void CallParser::AddJson(char byte, std::vector<ReplySpan>& spans) {
   closed_ = depth == 1 && nesting_.depth() == 0;
   if (is_call_) {
     if (in_arguments_) AppendSpan(spans, ReplySpan::Kind::kArguments, {&byte, 1});
+    has_argument_ |= in_arguments_ && byte == '"';
     in_arguments_ = in_arguments_ && nesting_.depth() > 1;
     return;
   }

@@ -61,6 +61,7 @@ class CallParser {
   bool nested_is_arguments_ = false;
   bool is_call_ = false;
   bool in_arguments_ = false;
+  bool has_argument_ = false;
   bool closed_ = false;
 };
 

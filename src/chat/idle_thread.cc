@@ -10,7 +10,8 @@ namespace kvkeep {
 void IdleThread::Post(Task task) {
   {
     const std::scoped_lock lock(mutex_);
-    tasks_.push_back(std::move(task));
+    tasks_.emplace(std::chrono::nanoseconds(0), std::move(task));
+    if (!thread_.joinable()) thread_ = std::jthread(std::bind_front(&IdleThread::Run, this));
   }
   posted_.notify_one();
 }
@@ -22,10 +23,13 @@ void IdleThread::Run(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
     posted_.wait(lock, stop, [this] { return !tasks_.empty(); });
     if (stop.stop_requested()) return;
-    Task task = std::move(tasks_.front());
-    tasks_.pop_front();
+    auto [time_had, task] = std::move(*tasks_.begin());
+    tasks_.erase(tasks_.begin());
     lock.unlock();
-    if (!task()) Post(std::move(task));
+    const auto start = std::chrono::steady_clock::now();
+    if (task()) continue;
+    lock.lock();
+    tasks_.emplace(time_had + (std::chrono::steady_clock::now() - start), std::move(task));
   }
 }
 

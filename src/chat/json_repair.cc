@@ -42,7 +42,7 @@ bool JsonRepair::Add(char byte, std::string& json) {
     if (in_head) head_ += byte;
     if (!path_.empty() || (in_head && IsDriveAndBackslash(head_))) path_ += byte;
     AddToString(byte, json);
-    return true;
+    return is_path_ || !(has_escape_ && has_stray_backslash_);
   }
   if (IsInWord(byte)) {
     word_ += byte;
@@ -65,7 +65,7 @@ bool JsonRepair::AddMark(char byte, std::string& json) {
   if (IsOneOf(byte, "\"'") && BeginValue(/*may_be_key=*/true, json)) {
     quote_ = std::exchange(byte, '"');
     head_.clear();
-    is_path_ = false;
+    is_path_ = has_escape_ = has_stray_backslash_ = false;
   } else if (IsOneOf(byte, "{[") && BeginValue(/*may_be_key=*/false, json)) {
     open_ += byte;
     expected_ = byte == '{' ? Expected::kKey : Expected::kValue;
@@ -119,6 +119,7 @@ void JsonRepair::AddToEscape(char byte, std::string& json) {
   if (place == 1 && IsOneOf(byte, "\"'\\/bfnrt")) {
     // The model knows how to escape these, so the string is no bare path.
     if (IsOneOf(byte, "\"'\\")) EndPath(json);
+    has_escape_ |= !IsOneOf(byte, "\"'");
     const std::string escape = std::exchange(escape_, {});
     return Write(byte == '\'' ? "'" : escape, json);
   }
@@ -134,6 +135,7 @@ void JsonRepair::AddToEscape(char byte, std::string& json) {
 }
 
 void JsonRepair::TakeBackslashAsText(std::string& json) {
+  has_stray_backslash_ = true;
   is_path_ = !path_.empty();
   const std::string text = is_path_ ? std::exchange(path_, {}) : escape_;
   escape_.clear();

@@ -3,7 +3,7 @@
 //
 // It mends only what has one meaning: Python's quotes and constants, keys without quotes, trailing
 // commas, control characters in a string, and a backslash that escapes nothing. It guesses at no
-// missing comma, quote or bracket.
+// missing comma, quote or bracket, nor at whether `src\main\test` has a tab.
 #pragma once
 
 #include <optional>
@@ -44,6 +44,8 @@ class JsonRepair {
   // that is known, the string is held both as it was written and as JSON.
   std::string path_;
   std::string path_as_json_;
+  bool has_escape_ = false;  // One that may have been meant as a backslash and a letter.
+  bool has_stray_backslash_ = false;
   bool is_path_ = false;  // Each backslash is text.
 };
 

@@ -22,7 +22,9 @@ std::vector<ReplySpan> ReplyParser::Append(std::string_view text) {
 }
 
 std::vector<ReplySpan> ReplyParser::AppendHidden(std::string_view piece) {
-  if (!is_reasoning()) AddAnswer(stops_.AppendHidden(piece));
+  if (is_reasoning()) return {};
+  AddParts(reasoning_.Finish(""));
+  AddAnswer(stops_.AppendHidden(piece));
   return std::exchange(spans_, {});
 }
 

@@ -110,7 +110,7 @@ std::set<int64_t> ConfigFields::LayerIndices(std::string_view key) {
 }
 
 Field ConfigFields::OfLayer(std::string_view key, int64_t layer) {
-  const Field list = (*this)[key].Required();
+  Field list = (*this)[key].Required();
   if (std::cmp_less(layer, list.ArraySize())) return list[layer].Required();
   list.Reject("is shorter than num_hidden_layers");
   return list;

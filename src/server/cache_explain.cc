@@ -1,8 +1,8 @@
 // POST /v1/cache/explain
 //
 // The engine's reasons come from the tokens of earlier prompts, and would give those away one guess
-// at a time to callers who share a tenant. So they are shown only under a salt that is long enough
-// to be a secret. Otherwise the answer follows from `cached_tokens` and what the caller itself
+// at a time to callers who share a tenant. So they are shown only under a salt that says that
+// it is a secret. Otherwise the answer follows from `cached_tokens` and what the caller itself
 // sent.
 #include <fmt/format.h>
 
@@ -21,7 +21,8 @@
 namespace kvkeep {
 namespace {
 
-constexpr size_t kMinSecretSaltBytes = 16;
+constexpr std::string_view kSecretSaltPrefix = "secret:";
+constexpr size_t kMinSecretSaltBytes = 16;  // After that.
 
 // How a prompt compares with the one that its caller says it sent before.
 struct Comparison {
@@ -108,8 +109,8 @@ HttpResponse ExplanationResponse(const Explanation& explanation,
         {{"reason", "not_cached"}, {"first_token", explanation.cached_tokens}, {"tokens", tokens}});
     summary += fmt::format(
         " The next {} are not cached. To learn why, send the earlier request as 'previous', or "
-        "give your requests a secret 'cache_salt' of {} bytes or more.",
-        tokens, kMinSecretSaltBytes);
+        "give your requests a 'cache_salt' of \"{}\" and {} or more random characters.",
+        tokens, kSecretSaltPrefix, kMinSecretSaltBytes);
   }
   for (const Miss& miss : shown.value_or(std::vector<Miss>())) {
     Json entry = {{"reason", NameOf(miss.reason)},
@@ -137,7 +138,9 @@ Status ServeExplain(const ServedModel& model, const Call& call, const Field& bod
   Result<GenerationRequest> request = ReadOnePrompt(body, prompts);
   if (!request) return Fail(request.error());
   std::vector<Token>& prompt = request->prompts.front();
-  Evidence evidence{.has_secret_salt = request->cache_salt.size() >= kMinSecretSaltBytes};
+  Evidence evidence{.has_secret_salt = request->cache_salt.starts_with(kSecretSaltPrefix) &&
+                                       request->cache_salt.size() >=
+                                           kSecretSaltPrefix.size() + kMinSecretSaltBytes};
   if (const Field previous = body["previous"]; previous.present()) {
     const Result<Comparison> comparison = CompareWithPrevious(previous, prompts, prompt);
     if (!comparison) return Fail(comparison.error());

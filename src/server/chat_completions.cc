@@ -75,6 +75,10 @@ std::optional<int32_t> ReadTopLogprobs(const Field& body) {
 
 Status ServeChatCompletion(const ServedModel& model, const Call& call, const Field& body) {
   RejectAnthropicParameters(body);
+  if (const ChatDialect& dialect = model.prompts.chat().dialect();
+      dialect.reasons || dialect.takes_effort) {
+    RejectReasoningSwitches(body);
+  }
   GenerationRequest request = ReadGenerationRequest(
       body, /*default_max_tokens=*/INT32_MAX, model.engine.options().max_num_seqs, model.defaults);
   request.reply.sampling.top_logprobs = ReadTopLogprobs(body);

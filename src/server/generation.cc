@@ -101,8 +101,9 @@ Request Generation::MakeRequest(GenerationRequest& request, size_t prompt, const
   }
   ReplyOptions options = request.reply;
   for (int32_t choice = 0; choice < request.replies_per_prompt; ++choice) {
-    (choice == 0 ? made.decoder : made.forks.emplace_back()) = std::make_unique<ReplyDecoder>(
-        model_.vocabulary, options, made.prompt, choice, sink, *model_.idle_thread);
+    (choice == 0 ? made.decoder : made.forks.emplace_back()) =
+        std::make_unique<ReplyDecoder>(model_.vocabulary, options, made.prompt, choice, sink,
+                                       model_.idle_threads->Of(call.tenant.name));
     // As in vLLM, choice i is what the seed plus i gives alone.
     std::optional<int64_t>& seed = options.sampling.seed;
     if (seed) seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + 1);

@@ -27,7 +27,8 @@ constexpr std::chrono::hours kMaxRequestedRetention{24};
 SamplingOptions ReadSampling(const Field& body, SamplingOptions options) {
   // Dividing logits by less than this could overflow, and would pick the likeliest token anyway.
   const double temperature = body["temperature"].Number(0, 2).value_or(options.temperature);
-  options.temperature = temperature < 1e-5 ? 0 : temperature;
+  const bool samples = body["do_sample"].Bool().value_or(true) && temperature >= 1e-5;
+  options.temperature = samples ? temperature : 0;
   options.top_p = std::max<double>(body["top_p"].Number(0, 1).value_or(options.top_p), FLT_MIN);
   options.top_k =
       std::max<int64_t>(body["top_k"].Integer(-1, INT32_MAX).value_or(options.top_k), 0);

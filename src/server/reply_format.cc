@@ -13,7 +13,8 @@ HttpResponse FailureResponse(const Outcome& outcome) {
   const std::string_view code = NameOf(outcome.reason);
   switch (outcome.reason) {
     case FinishReason::kQueueFull:
-      return ErrorResponse(429, "The server is overloaded: its queue is full.", {}, code);
+      return ErrorResponse(429, "The server is overloaded: its queue has no room for this request.",
+                           {}, code);
     case FinishReason::kQueueTimeout:
       return ErrorResponse(429, "The server is overloaded: the request waited too long.", {}, code);
     case FinishReason::kFailed:

@@ -32,7 +32,7 @@ struct ServedModel {
   WordMemos* word_memos = nullptr;
   GenerationDefaults defaults = {};
   // Its own, for slow grammars.
-  std::shared_ptr<IdleThread> idle_thread = std::make_shared<IdleThread>();
+  std::shared_ptr<IdleThreads> idle_threads = std::make_shared<IdleThreads>();
 };
 
 }  // namespace kvkeep

@@ -70,6 +70,7 @@ const std::vector<Parameter> kUnsupported = {
     {"n_probs", {"0"}},
     {"post_sampling_probs", {"false"}},
     {"reasoning_budget", {"-1"}},
+    {"reasoning_format", {R"("auto")", R"("deepseek")"}},
     {"repeat_penalty", {"1"}},
     {"samplers", {}},
     {"t_max_predict_ms", {"0", "-1"}},
@@ -87,21 +88,29 @@ const std::vector<Parameter> kUnsupported = {
     {"separate_reasoning", {"true"}},
     {"stop_regex", {"[]"}},
     // The words of other APIs, and of transformers' `generate`, for what has a field here.
-    {"do_sample", {"true"}},
-    {"enable_thinking", {}},
+    {"format", {R"("")"}},
     {"instructions", {}},
     {"max_new_tokens", {}},
     {"max_output_tokens", {}},
     {"min_new_tokens", {"0"}},
     {"no_repeat_ngram_size", {"0"}},
     {"num_beams", {"1"}},
-    {"reasoning", {"{}"}},
+    {"text", {"{}"}},
     {"top_a", {"0"}},
 };
 
 const std::vector<Parameter> kOnlyForAnthropic = {
-    {"output_config", {"{}"}}, {"output_format", {}}, {"stop_sequences", {"[]"}},
-    {"system", {R"("")"}},     {"thinking", {}},
+    {"output_config", {"{}"}},
+    {"output_format", {}},
+    {"stop_sequences", {"[]"}},
+    {"system", {R"("")"}},
+};
+
+const std::vector<Parameter> kReasoningSwitches = {
+    {"enable_thinking", {}},
+    {"reasoning", {"{}"}},
+    {"think", {}},
+    {"thinking", {}},
 };
 
 const std::vector<Parameter> kOnlyForOpenAi = {
@@ -137,6 +146,8 @@ void RejectEach(const Field& body, const std::vector<Parameter>& parameters) {
 void RejectUnsupportedParameters(const Field& body) { RejectEach(body, kUnsupported); }
 
 void RejectAnthropicParameters(const Field& body) { RejectEach(body, kOnlyForAnthropic); }
+
+void RejectReasoningSwitches(const Field& body) { RejectEach(body, kReasoningSwitches); }
 
 void RejectOpenAiParameters(const Field& body) { RejectEach(body, kOnlyForOpenAi); }
 

@@ -16,4 +16,7 @@ void RejectChatParameters(const Field& body);
 void RejectAnthropicParameters(const Field& body);
 void RejectOpenAiParameters(const Field& body);
 
+// Other servers' words for `reasoning_effort`. They change nothing unless the model reasons.
+void RejectReasoningSwitches(const Field& body);
+
 }  // namespace kvkeep

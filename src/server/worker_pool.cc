@@ -25,10 +25,10 @@ constexpr int kJobsPerLane = 2;
 constexpr int kMaxRunningJobs = 64;
 constexpr int kMaxIdleWorkers = 4;
 
-constexpr std::chrono::milliseconds kSlowJobTime{20};
 constexpr std::chrono::milliseconds kWatchInterval{4};
-// The lowest, since each time slice that a job gets delays a step by as much.
-constexpr int kLoweredNice = 19;
+// A sixteenth of a core that the model wants too. Each time slice delays a step by as much, but at
+// the lowest priority a large prompt would take seventy times as long to build.
+constexpr int kLoweredNice = 12;
 
 }  // namespace
 
@@ -96,7 +96,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     Queue* queue = nullptr;
     pid_t thread = 0;
     clockid_t clock = 0;
-    std::chrono::nanoseconds began_at{0};  // On that clock.
+    std::chrono::nanoseconds charged_until{0};  // On that clock.
     bool lowered = false;
   };
 
@@ -159,7 +159,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     const auto job = running_.insert(running_.end(), next);
     job->thread = gettid();
     pthread_getcpuclockid(pthread_self(), &job->clock);
-    job->began_at = CpuTime();
+    job->charged_until = CpuTime();
     Account& account = *job->account;
     ++account.running;
     ++job->queue->running;
@@ -185,8 +185,9 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     return lowered;
   }
 
-  static void Charge(const Job& job) {
-    job.account->budget.Charge(CpuTime(job.clock) - job.began_at, std::chrono::steady_clock::now());
+  static void Charge(Job& job) {
+    const std::chrono::nanoseconds before = std::exchange(job.charged_until, CpuTime(job.clock));
+    job.account->budget.Charge(job.charged_until - before, std::chrono::steady_clock::now());
   }
 
   // Returns whether any is left to watch.
@@ -194,11 +195,11 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     bool watching = false;
     for (Job& job : running_) {
       if (job.lowered || !lowers_slow_jobs_) continue;
-      if (CpuTime(job.clock) - job.began_at < kSlowJobTime) {
+      Charge(job);
+      if (job.account->budget.ready_at() <= std::chrono::steady_clock::now()) {
         watching = true;
         continue;
       }
-      Charge(job);
       job.lowered = true;
       setpriority(PRIO_PROCESS, job.thread, kLoweredNice);
     }

@@ -5,7 +5,7 @@
 //
 // A step of the model waits for its slowest thread, so a job that shares a core with one delays
 // every stream. But at a low priority each request would start late. So a job begins at the usual
-// priority, and is lowered once it has proved slow, or its tenant has spent its CpuBudget. A thread
+// priority, and is lowered once its tenant has spent its CpuBudget. A thread
 // cannot raise its priority again without privileges, so it then ends with its job. Threads and
 // processes that a job starts inherit its priority.
 #pragma once

@@ -16,11 +16,10 @@ TEST(JsonRepairTest, MendsWhatHasOneMeaning) {
            {R"({'a': 'say "it\'s"'})", R"({"a": "say \"it's\""})"},
            {R"({city: "Paris"})", R"({"city": "Paris"})"},
            {"{\"a\": \"x\n\ty\x01\"}", R"({"a": "x\n\ty\u0001"})"},
-           {R"({"a": "\d+\n\users"})", R"({"a": "\\d+\n\\users"})"},
+           {R"({"a": "\d+\"\users", "b": "\n"})", R"({"a": "\\d+\"\\users", "b": "\n"})"},
            {R"({"a": "C:\dir"})", R"({"a": "C:\\dir"})"},
            {R"({"a": "C:\temp\new\dir\bin\", "b": "\n"})",
             R"({"a": "C:\\temp\\new\\dir\\bin\\", "b": "\n"})"},
-           {R"({"a": "C:\\a\dir"})", R"({"a": "C:\\a\\dir"})"},
            {R"({"a": "\ud83e\ud83e\udd99\udd99\ud83e"})",
             R"({"a": "\ufffd\ud83e\udd99\ufffd\ufffd"})"}}) {
     EXPECT_EQ(RepairJsonObject(written), meant);
@@ -30,7 +29,8 @@ TEST(JsonRepairTest, MendsWhatHasOneMeaning) {
 TEST(JsonRepairTest, GuessesAtNothing) {
   for (const char* written :
        {R"({"a": 1 "b": 2})", R"({"a": Paris})", R"({"a": "say "hi""})", R"({"a": [1})",
-        R"({"a": })", R"({"a": 1,, "b": 2})", R"({"a": 1)", R"({"a": 1e999})", "{},", "[1]"}) {
+        R"({"a": })", R"({"a": 1,, "b": 2})", R"({"a": 1)", R"({"a": 1e999})", "{},", "[1]",
+        R"({"a": "src\main\test"})", R"({"a": "\bfoo\d"})", R"({"a": "\\host\dir"})"}) {
     EXPECT_EQ(RepairJsonObject(written), std::nullopt) << written;
   }
 }

@@ -81,7 +81,8 @@ TEST(ReplyParserTest, ACallWhoseArgumentsCannotBeKnownStaysText) {
   const std::string good = R"(<tool_call>{"name": "g"}</tool_call>)";
   for (const char* call :
        {R"({"name": "f", "arguments": {"a": 1 + 2}})", R"({"name": "f", "arguments": {"a": [1)",
-        R"({"name": "f", "arguments": "a=1"})", R"({"name": "f", "a": 1})"}) {
+        R"({"name": "f", "arguments": "a=1"})", R"({"name": "f", "a": 1})",
+        R"({"name": "f", "arguments": {}, "a": 1})"}) {
     const std::string text = std::string("<tool_call>") + call + "</tool_call>";
     EXPECT_EQ(Spans(kHermesSyntax, text), "T[" + text + "]");
     EXPECT_EQ(Spans(kHermesSyntax, (good + text).append(good)),

@@ -6,7 +6,7 @@ from agents import MESSAGES
 from harness import BLOCK, CHAT, COMPLETIONS, COMPUTED, cached, pool, tokens, user
 
 EXPLAIN = "/v1/cache/explain"
-SECRET = {"cache_salt": "long enough to be a secret"}
+SECRET = {"cache_salt": "secret:long enough to be one"}
 
 
 def misses(explanation):
@@ -87,14 +87,16 @@ def parts(*texts):
     ],
 )
 def test_a_divergence_is_traced_to_its_field(tool_server, request, old, new, place):
-    salt = {"cache_salt": request.node.name}
+    salt = {"cache_salt": f"secret:{request.node.name}"}
     tool_server.post(COMPLETIONS if "prompt" in old else CHAT, **old | salt, max_tokens=1)
     for proof in (salt, {"previous": old}):
         found = tool_server.post(EXPLAIN, **new | proof)["misses"][-1]["diverged_at"]
         assert (found["message"], found["field"], found["character"]) == place
 
 
-@pytest.mark.parametrize("salt", [{}, {"cache_salt": "team"}])
+@pytest.mark.parametrize(
+    "salt", [{}, *({"cache_salt": s} for s in ("secret:a", "a-whole-team-s-application"))]
+)
 @pytest.mark.parametrize("known", [3, 32, 37, 39])
 def test_a_right_and_a_wrong_guess_at_anothers_next_token_look_alike(server, salt, known):
     secret = tokens(f"secret {known}", 40)

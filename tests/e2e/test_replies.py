@@ -181,6 +181,15 @@ def test_a_field_of_another_api_that_would_change_the_answer_is_refused(server, 
     assert status == 400 and f"'{field}' is not supported" in reply["error"]["message"]
 
 
+def test_another_apis_switch_of_reasoning_is_refused_only_for_a_model_that_reasons(
+    server, reasoner
+):
+    body = {"messages": user("Hi"), "max_tokens": 4, "thinking": {"type": "disabled"}}
+    assert reasoner.refusal(CHAT, body)["param"] == "thinking"
+    greedy = server.post(CHAT, **body, temperature=0)["choices"]
+    assert server.post(CHAT, **body, do_sample=False)["choices"] == greedy
+
+
 def any_of_patterns(count):
     return {"anyOf": [{"type": "string", "pattern": f"^.{{3}}#{i:03}$"} for i in range(count)]}
 

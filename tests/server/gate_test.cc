@@ -166,6 +166,24 @@ TEST_F(GateQueueTest, ABatchTakesAPlaceForEachSequenceAndIsPassedUntilItAges) {
   EXPECT_THAT(Started(), ElementsAre(second, late));
 }
 
+TEST_F(GateQueueTest, AnAgedBatchHoldsOtherTenantsBackOnlyIfItIsSmall) {
+  for (const int32_t sequences : {2, 8}) {
+    queue = GateQueue({}, 8);
+    AddBatch(0, 7, "c");
+    AddBatch(0, sequences);
+    EXPECT_THAT(Started(), SizeIs(1));
+    now += 30s;
+    Add(0, "b");
+    EXPECT_THAT(Started(), SizeIs(sequences == 8 ? 1 : 0));
+  }
+}
+
+TEST_F(GateQueueTest, UsageThatIsNotTheGatesOwnSaysNothingOfABatchsSize) {
+  const RequestId batch = AddBatch(1, 2);
+  AddBatch(1, 2);
+  EXPECT_THAT(StartedAt(0.35), ElementsAre(batch));
+}
+
 TEST_F(GateQueueTest, BackgroundBatchesLeavePlacesEvenWhenTheyHaveAged) {
   queue = GateQueue({}, 8);
   const RequestId first = AddBatch(1, 4);

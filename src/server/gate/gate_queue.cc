@@ -79,7 +79,8 @@ const Ticket* GateQueue::Aged(Instant now) const {
 }
 
 // A request that needs more places than are free is passed by others of its priority, so that no
-// place stands idle for it, until it has aged.
+// place stands idle for it, until it has aged. Even then other tenants pass one that would keep
+// more than a quarter of the places idle.
 const Ticket* GateQueue::NextInTurn(Instant now) const {
   const bool background_may_start =
       waiting_.background > 0 && running_.background < max_background_ && meter_.allows_start(1);
@@ -88,7 +89,9 @@ const Ticket* GateQueue::NextInTurn(Instant now) const {
     for (const Ticket* ticket : turn) {
       const bool has_room = !ticket->is_background() || meter_.allows_start(ticket->count);
       if (has_room && HasPlaces(*ticket, max_background_)) return ticket;
-      if (now >= ticket->arrived_at + options_.aging_time) return nullptr;
+      if (now < ticket->arrived_at + options_.aging_time) continue;
+      if (ticket->count <= std::max(max_running_ / 4, 2)) return nullptr;
+      break;
     }
   }
   return nullptr;

@@ -103,16 +103,17 @@ std::string ScopedPart(std::string_view text, std::string_view salt) {
 std::string ScopedMember(std::string_view member, std::string_view salt) {
   if (NameOf(member) != "messages") return std::string(member);
   std::string scoped;
-  const char* copied_until = member.data();
+  size_t copied = 0;
   for (const std::string_view message : ItemsOf(MemberValue(member))) {
     for (const std::string_view content : ValuesOf(message, "content")) {
       for (const std::string_view part : ItemsOf(content)) {
-        scoped.append(copied_until, part.data()).append(ScopedPart(part, salt));
-        copied_until = part.data() + part.size();
+        const size_t start = part.data() - member.data();
+        scoped.append(member.substr(copied, start - copied)).append(ScopedPart(part, salt));
+        copied = start + part.size();
       }
     }
   }
-  return scoped.append(copied_until, member.data() + member.size());
+  return scoped.append(member.substr(copied));
 }
 
 // A list of token ids is one prompt. The counts must be plain integers, since vLLM would also read

@@ -6,6 +6,7 @@ namespace kvkeep {
 
 void StartMeter::Observe(const std::optional<GaugeReading>& reading, int32_t num_running) {
   readable_ = reading.has_value();
+  idle_ = num_running == 0;
   if (reading) {
     watermark_.Observe(reading->usage);
     const double usage_of_one = reading->usage / std::max(num_running, 1);

@@ -21,9 +21,12 @@ class StartMeter {
   void Observe(const std::optional<GaugeReading>& reading, int32_t num_running);
 
   // Several sequences may exceed the allowance together, or they would never start, but only if
-  // they are likely to fit below the watermark.
+  // they are likely to fit below the watermark. With none running, usage says nothing of their
+  // size.
   bool allows_start(int32_t sequences) const {
-    return readable_ && started_ < allowed_ && (sequences == 1 || started_ + sequences <= room_);
+    const bool is_first = idle_ && started_ == 0;
+    return readable_ && started_ < allowed_ &&
+           (sequences == 1 || is_first || started_ + sequences <= room_);
   }
   void NoteStart(int32_t sequences) { started_ += sequences; }
 
@@ -35,6 +38,7 @@ class StartMeter {
 
   Watermark watermark_;
   bool readable_ = false;
+  bool idle_ = true;
   double last_usage_ = 0;
   double room_ = 0;      // Below the watermark, in sequences of the running ones' mean size.
   int32_t allowed_ = 0;  // These two are since the last reading.
