@@ -172,8 +172,7 @@ std::vector<std::string> NimLines(const GpuServer& server, const std::string& /*
       // What is there already may be what turns on a model's tool calls.
       fmt::format(R"(NIM_PASSTHROUGH_ARGS="${{NIM_PASSTHROUGH_ARGS:+$NIM_PASSTHROUGH_ARGS }}{}")",
                   VllmMemoryFlags(server)),
-      "# `docker run -e` replaces the image's own value: start from that, or pass these as "
-      "arguments.",
+      "# `docker run -e` replaces the image's own value, so start from that.",
       "# NIM 1.x has NIM_ENABLE_KV_CACHE_REUSE=1 and NIM_KVCACHE_PERCENT in place of those flags."};
 }
 
