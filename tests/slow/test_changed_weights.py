@@ -1,7 +1,10 @@
 """KV is reused only for the very weights that made it, however a model changes in memory."""
 
 import copy
+import dataclasses
+from functools import partial
 
+import numpy as np
 import peft
 import pytest
 import torch
@@ -199,6 +202,36 @@ def test_a_changed_setting_of_a_module_misses(monkeypatch, owner, name, value):
         patch.setattr(model.get_submodule(owner), name, value, raising=False)
         assert [hit(cache, model) for _ in range(2)] == [0, 64]
     assert hit(cache, model) == 64
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float
+
+
+def scaled(factor):
+    return lambda states: states * factor
+
+
+@pytest.mark.parametrize(
+    ("name", "first", "second"),
+    [
+        ("act_fn", torch.nn.functional.silu, torch.tanh),
+        ("act_fn", scaled(1), scaled(2)),
+        ("act_fn", partial(torch.mul, other=1), partial(torch.mul, other=2)),
+        ("table", np.zeros(4), np.ones(4)),
+        ("settings", Settings(1), Settings(2)),
+    ],
+)
+def test_so_does_another_function_array_or_dataclass(name, first, second):
+    model = make()
+    mlp = model.model.layers[0].mlp
+    vars(mlp)["act_fn"] = mlp._modules.pop("act_fn").forward
+    setattr(mlp, name, first)
+    cache = ModelCache(model)
+    for value, hits in [(first, 0), (second, 0), (copy.deepcopy(first), 64), (second, 64)]:
+        setattr(mlp, name, value)
+        assert hit(cache, model) == hits
 
 
 def test_so_do_a_hook_and_another_precision():

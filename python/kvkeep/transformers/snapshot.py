@@ -5,26 +5,31 @@ change of adapter. So a snapshot describes every module, which is quick, and its
 tensor, which takes about as long as a pass over one token.
 """
 
+import dataclasses
 import hashlib
 import secrets
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
+from functools import partial
 from numbers import Number
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvkeep import _native
 
-_SCALARS = {bool, int, float, str, type(None)}
+_SCALARS = {bool, int, float, str, bytes, type(None)}
 # Attributes without bearing on what a module computes, or that are described in another way.
 _BOOKKEEPING = {
     *vars(torch.nn.Module()),
     *("_is_hf_initialized", "name_or_path", "warnings_issued", "gradient_checkpointing"),
     *("peft_config", "_active_adapter", "_disable_adapters"),
+    *("forward", "prepare_inputs_for_generation"),
 }
 _CONFIG_BOOKKEEPING = {
     *("_name_or_path", "_commit_hash", "architectures", "transformers_version"),
@@ -32,8 +37,8 @@ _CONFIG_BOOKKEEPING = {
 }
 # A hook can do anything, so it is known only by its number in this process.
 _PROCESS = secrets.token_hex(16)
-# Each `forward` that was set on a module itself. They are kept, so that no other gets their `id`.
-_forwards: dict[int, object] = {}
+# Functions that are known by their `id`. They are kept, so that no other gets it.
+_functions: dict[int, object] = {}
 # A prime, so that rows of words do not line up with those of a matrix.
 _FOLD_WORDS = 4093
 
@@ -49,7 +54,7 @@ class Snapshot:
         self.is_stock = True
         self._head = model.get_output_embeddings()
         self._tensors: list[torch.Tensor] = []
-        self._configs: dict[int, int] = {}
+        self._records: dict[int, int] = {}
         device = model.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         hooks = torch.nn.modules.module
@@ -97,7 +102,7 @@ class Snapshot:
         names = fields.keys() - _BOOKKEEPING
         if isinstance(module, PreTrainedModel):
             names = {name for name in names if not name.startswith("_")}
-        attributes = {name: fields[name] for name in sorted(names) if not callable(fields[name])}
+        attributes = {name: fields[name] for name in sorted(names)}
         children = [
             (
                 name,
@@ -116,7 +121,7 @@ class Snapshot:
         if module._forward_pre_hooks or module._forward_hooks:
             hooks = self._hooks(module._forward_pre_hooks | module._forward_hooks)
         if (forward := vars(module).get("forward")) is not None:
-            _forwards[id(forward)] = forward
+            _functions[id(forward)] = forward
             hooks += self._hooks({id(forward): None})
         return hooks
 
@@ -141,15 +146,39 @@ class Snapshot:
             return [(str(k), self._value(v, idle)) for k, v in value.items() if k not in idle]
         if isinstance(value, list | tuple):
             return [self._value(item) for item in value]
-        if isinstance(value, PreTrainedConfig):
-            if id(value) in self._configs:  # Many modules refer to one.
-                return self._configs[id(value)]
-            self._configs[id(value)] = len(self._configs)
-            names = sorted(vars(value).keys() - _CONFIG_BOOKKEEPING)
-            return self._value({name: vars(value)[name] for name in names})
+        if (held := _record_fields(value)) is not None:
+            if id(value) in self._records:  # Many modules refer to one config.
+                return self._records[id(value)]
+            self._records[id(value)] = len(self._records)
+            return self._value(held)
+        if isinstance(value, partial):
+            return self._value([value.func, value.args, value.keywords])
         if isinstance(value, set | frozenset):
             return sorted(str(item) for item in value if item not in idle)
-        return str(value) if isinstance(value, Enum | torch.dtype | Number) else None
+        return _leaf(value)
+
+
+def _record_fields(value: Any) -> dict[str, object] | None:
+    if isinstance(value, PreTrainedConfig):
+        fields = vars(value)
+        return {name: fields[name] for name in sorted(fields.keys() - _CONFIG_BOOKKEEPING)}
+    if dataclasses.is_dataclass(type(value)):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return vars(value) if isinstance(value, SimpleNamespace) else None
+
+
+def _leaf(value: Any) -> object:
+    """A function or a class is known by its name, and an unknown object by that of its class."""
+    if isinstance(value, Enum | torch.dtype | Number | np.generic):
+        return str(value)
+    if isinstance(value, np.ndarray):
+        content = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
+        return str(value.dtype), value.shape, hashlib.sha256(content).digest()
+    named = getattr(value, "__func__", value) if hasattr(value, "__qualname__") else type(value)
+    if "<" not in named.__qualname__:
+        return getattr(named, "__module__", None), named.__qualname__
+    _functions[id(named)] = named  # Lambdas and closures share their names.
+    return _PROCESS, id(named)
 
 
 def _adapters_of(layer: torch.nn.Module) -> Iterator[str]:
