@@ -13,6 +13,7 @@ namespace {
 UChar32 NextCharacter(std::string_view text, size_t& at) {
   UChar32 character = U_SENTINEL;
   if (at == text.size()) return character;
+  // NOLINTNEXTLINE(bugprone-inc-dec-in-conditions): within ICU's macro.
   U8_NEXT(text, at, text.size(), character);
   return character;
 }

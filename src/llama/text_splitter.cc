@@ -51,6 +51,7 @@ Status AppendNfc(std::string_view text, std::string& composed) {
   int32_t combining = 0;
   for (size_t at = 0; at < text.size();) {
     UChar32 character = 0;
+    // NOLINTNEXTLINE(bugprone-inc-dec-in-conditions): within ICU's macro.
     U8_NEXT(text, at, text.size(), character);
     combining = character < 0x80 || nfc->hasBoundaryBefore(character) ? 0 : combining + 1;
     if (combining > kMaxCombiningCharacters) {
