@@ -25,6 +25,8 @@ from kvkeep.chat_tokens import ReservedTokens, role_follows
 # A tenth of a busy core. At the lowest priority, every chat would wait long on a loaded server.
 _NICENESS = 10
 _REASONING_END = "</think>"
+_PREFILL = "kvkeep.prefill"
+_EFFORT_HINT = "kvkeep.effort_hint"
 _NEITHER_ASCII_NOR_MARK = re.compile("[^\x00-\x7e\ud800-\udfff]+")
 
 type Reply = dict[str, object]
@@ -95,13 +97,19 @@ class Renderer:
 
     def answer(self, variables: Variables) -> Reply:
         marked = dict(variables)
+        shows_all = variables.get("skip_special_tokens") is False
         if "messages" in variables:
-            shows_all = variables.get("skip_special_tokens") is False
             marked["messages"] = [self._mark(each, shows_all) for each in variables["messages"]]
-        text = self._render(marked)
+        try:
+            text = self._render(marked)
+        except Exception:
+            if _EFFORT_HINT not in marked or marked.pop("reasoning_effort") != marked[_EFFORT_HINT]:
+                raise
+            text = self._render(marked)
         if dropped := find_dropped(self._probe, marked):
             return {"dropped": dropped}
-        return {"pieces": self.reserved.split(text)}
+        prefill = {"role": "assistant", "content": variables.get(_PREFILL, "")}
+        return {"pieces": self.reserved.split(text + self._mark(prefill, shows_all)["content"])}
 
     def _mark(self, message: Variables, shows_all: bool) -> Variables:
         """A reply that is sent back gets the tokens that it was made of, short of a new turn."""

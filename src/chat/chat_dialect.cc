@@ -1,6 +1,7 @@
 #include "chat/chat_dialect.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -21,7 +22,8 @@ void FillTools(Json& tools) {
   }
 }
 
-// Llama's own templates take one call in a message, so each gets a message, and then its result.
+// Llama's and gpt-oss's templates take one call in a message, so each gets one, and then its
+// result.
 Json OneCallAtATime(const Json& messages) {
   Json parted = Json::array();
   for (auto next = messages.begin(); next != messages.end();) {
@@ -47,6 +49,72 @@ Json OneCallAtATime(const Json& messages) {
   }
   return parted;
 }
+
+// Llama's templates pass over an assistant's text beside a call, so it gets a message of its own.
+Json TextApartFromCalls(const Json& messages) {
+  Json parted = Json::array();
+  for (Json message : messages) {
+    if (message.contains("tool_calls") &&
+        !Trim(message["content"].get_ref<const std::string&>()).empty()) {
+      parted.push_back({{"role", "assistant"}, {"content", std::exchange(message["content"], "")}});
+    }
+    parted.push_back(std::move(message));
+  }
+  return parted;
+}
+
+void AppendParagraph(Json& message, const Json& other) {
+  auto& text = message["content"].get_ref<std::string&>();
+  const auto& more = other["content"].get_ref<const std::string&>();
+  if (!text.empty() && !more.empty()) text += "\n\n";
+  text += more;
+}
+
+// Joins the system messages that lead. A later one joins the user's turn before it, or else begins
+// the next, so a chat that grows keeps its prefix.
+Json OneSystemMessage(const Json& messages) {
+  Json joined = Json::array();
+  bool awaits_user = false;
+  for (const Json& message : messages) {
+    const bool is_system = message["role"] == "system";
+    if (joined.empty() || (!is_system && !(awaits_user && message["role"] == "user"))) {
+      joined.push_back(message);
+      awaits_user = false;
+    } else if (joined.back()["role"] == "system" || joined.back()["role"] == "user") {
+      AppendParagraph(joined.back(), message);
+      awaits_user = awaits_user && is_system;
+    } else {
+      joined.push_back({{"role", "user"}, {"content", message["content"]}});
+      awaits_user = true;
+    }
+  }
+  return joined;
+}
+
+// Mistral's templates put the system's text at the start of the user's last turn, but only if that
+// ends the chat. This puts it there whatever follows.
+Json NoSystemMessage(const Json& messages) {
+  if (messages.front()["role"] != "system") return messages;
+  Json moved = messages;
+  moved.front()["role"] = "user";
+  for (size_t i = moved.size() - 1; i > 0; --i) {
+    if (moved[i]["role"] != "user") continue;
+    AppendParagraph(moved.front(), moved[i]);
+    moved[i]["content"] = std::move(moved.front()["content"]);
+    moved.erase(0);
+    break;
+  }
+  return moved;
+}
+
+struct Mend {
+  std::string_view dropped;  // As python/kvkeep/chat_probes.py names it.
+  Json (*apply)(const Json& messages);
+};
+
+constexpr std::array kMends = {
+    Mend{"a system message", OneSystemMessage}, Mend{"a system message", NoSystemMessage},
+    Mend{"an assistant's call", OneCallAtATime}, Mend{"text beside a call", TextApartFromCalls}};
 
 }  // namespace
 
@@ -81,18 +149,15 @@ std::optional<Json> ChatDialect::Adapt(const Json& variables) const {
   return adapted;
 }
 
-std::optional<Json> WithTextApartFromCalls(Json variables) {
-  Json parted = Json::array();
-  for (Json& message : variables["messages"]) {
-    if (message.contains("tool_calls") &&
-        !Trim(message["content"].get_ref<const std::string&>()).empty()) {
-      parted.push_back({{"role", "assistant"}, {"content", std::exchange(message["content"], "")}});
-    }
-    parted.push_back(std::move(message));
+std::optional<Json> WithDroppedPartMoved(Json variables, std::string_view complaint) {
+  for (const auto& [dropped, apply] : kMends) {
+    if (complaint.find(dropped) == std::string_view::npos) continue;
+    Json messages = apply(variables["messages"]);
+    if (messages == variables["messages"]) continue;
+    variables["messages"] = std::move(messages);
+    return variables;
   }
-  if (parted.size() == variables["messages"].size()) return std::nullopt;
-  variables["messages"] = std::move(parted);
-  return variables;
+  return std::nullopt;
 }
 
 void DropBillingHeader(std::string& system_text) {

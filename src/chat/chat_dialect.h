@@ -32,9 +32,9 @@ struct ChatDialect {
   bool takes_effort = false;  // It reads `reasoning_effort` or `enable_thinking`.
 };
 
-// Gives an assistant's text a message of its own, ahead of the calls that came with it: some
-// templates, Llama's among them, pass over it there. Nothing if the chat has no such text.
-std::optional<Json> WithTextApartFromCalls(Json variables);
+// The same chat, with the part that `complaint` says a template drops in a place where it may not.
+// Nothing if there is no other place, so calls on its own results come to an end.
+std::optional<Json> WithDroppedPartMoved(Json variables, std::string_view complaint);
 
 // Takes out a first line that begins with `x-anthropic-billing-header:`, and the empty ones after
 // it. A coding agent puts it ahead of its system prompt, with a value that changes at each request.

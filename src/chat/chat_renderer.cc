@@ -79,15 +79,28 @@ ChatRenderer::ChatRenderer(const Vocabulary& vocabulary, const ChatOptions& opti
 Status ChatRenderer::Prepare() const {
   Status started = template_ ? template_->Start() : Status{};
   if (!started || !promises_tools_) return started;
-  const Result<RenderedChat> probe = Render(ParseJson(R"({
-    "messages": [{"role": "user", "content": "Hello"}],
+  const Json with_call = ParseJson(R"({
+    "messages": [
+      {"role": "user", "content": "Hello"},
+      {"role": "assistant", "content": "", "tool_calls": [
+        {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}]},
+      {"role": "tool", "content": "Done", "tool_call_id": "123456789"}],
     "tools": [{"type": "function", "function": {"name": "f"}}],
     "add_generation_prompt": true})")
-                                                .value());
-  if (probe || probe.error().code != ErrorCode::kUnsupported) return {};
-  return Fail(ErrorCode::kUnsupported,
-              "--tool-call-parser needs a chat template that shows the model its tools, and this "
-              "one leaves them out; give another with --chat-template");
+                             .value();
+  // A template that drops tools may refuse a result, which would hide that.
+  Json without_call = with_call;
+  without_call["messages"] = Json::array({with_call["messages"].front()});
+  for (const Json& variables : {without_call, with_call}) {
+    const Result<RenderedChat> probe = Render(variables);
+    if (probe || probe.error().code != ErrorCode::kUnsupported) continue;
+    return Fail(
+        ErrorCode::kUnsupported,
+        "--tool-call-parser needs a chat template that shows the model its tools, calls and "
+        "results, and this one leaves them out; give another with --chat-template (" +
+            probe.error().message + ")");
+  }
+  return {};
 }
 
 Result<RenderedChat> ChatRenderer::Render(const Json& variables,
@@ -104,13 +117,15 @@ Result<RenderedChat> ChatRenderer::Render(const Json& variables,
   if (!chat && chat.error().code == ErrorCode::kInvalidArgument)
     adapted = dialect_.Adapt(variables);
   if (adapted) chat = chosen->Render(*adapted, stop);
-  if (chat || chat.error().code != ErrorCode::kUnsupported) return chat;
-  const std::optional<Json> parted = WithTextApartFromCalls(adapted ? *adapted : variables);
-  if (!parted) return chat;
-  Result<RenderedChat> other = chosen->Render(*parted, stop);
-  // If the template refuses that form, the cause is still what it dropped of the first.
-  if (!other && other.error().code == ErrorCode::kInvalidArgument) return chat;
-  return other;
+  while (!chat && chat.error().code == ErrorCode::kUnsupported) {
+    adapted = WithDroppedPartMoved(adapted.value_or(variables), chat.error().message);
+    if (!adapted) break;
+    Result<RenderedChat> other = chosen->Render(*adapted, stop);
+    // If the template refuses that form, the cause is still what it dropped of the last.
+    if (!other && other.error().code == ErrorCode::kInvalidArgument) break;
+    chat = std::move(other);
+  }
+  return chat;
 }
 
 }  // namespace kvkeep

@@ -22,7 +22,7 @@ class ChatRenderer {
 
   // Starts a worker for the default template, if there is one, so that the first chat need not
   // wait. Fails with kUnsupported only if the options name a format of calls, and the template
-  // drops tools.
+  // drops tools, calls or results.
   Status Prepare() const;
 
   // `variables` are the template's: `messages`, `tools`, `add_generation_prompt` and so on.

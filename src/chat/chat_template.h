@@ -31,6 +31,12 @@ struct TemplateTokens {
   std::vector<std::string> hidden;  // Shown only if the variable `skip_special_tokens` is false.
 };
 
+// Variables for python/kvkeep/chat_worker.py, with names that no template can spell.
+// An assistant's text, with which the rendered chat is to end.
+inline constexpr const char* kPrefillVariable = "kvkeep.prefill";
+// A value of `reasoning_effort` to do without, should the template refuse the chat with it.
+inline constexpr const char* kEffortHintVariable = "kvkeep.effort_hint";
+
 struct RenderedChat {
   std::string text;
   std::vector<size_t> token_starts;  // Where a reserved token is meant. Sorted.

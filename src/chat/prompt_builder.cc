@@ -57,13 +57,19 @@ Result<std::vector<Token>> PromptBuilder::FromRendered(const RenderedChat& chat,
   });
 }
 
-Result<RenderedChat> PromptBuilder::RenderChat(const Json& variables) const {
-  int64_t text_bytes = 0;
+Result<RenderedChat> PromptBuilder::RenderChat(const Json& variables,
+                                               std::string_view prefill) const {
+  int64_t text_bytes = std::ssize(prefill);
   for (const auto& message : variables["messages"]) {
     text_bytes += std::ssize(message["content"].get_ref<const std::string&>());
   }
   return CheckTextSize(text_bytes)
-      .and_then([&] { return chat_->Render(variables, stop_); })
+      .and_then([&] {
+        if (prefill.empty()) return chat_->Render(variables, stop_);
+        Json prefilled = variables;
+        prefilled[kPrefillVariable] = prefill;
+        return chat_->Render(prefilled, stop_);
+      })
       .map_error(BlameMessages);
 }
 

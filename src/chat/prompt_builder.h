@@ -41,7 +41,8 @@ class PromptBuilder {
   Result<std::vector<Token>> FromRendered(const RenderedChat& chat, bool add_special) const;
 
   // `variables` are the template's, and each of its `messages` has a string as `content`.
-  Result<RenderedChat> RenderChat(const Json& variables) const;
+  // The text ends with `prefill`, which counts as an assistant's.
+  Result<RenderedChat> RenderChat(const Json& variables, std::string_view prefill = {}) const;
   Result<std::vector<Token>> FromChat(const Json& variables, bool add_special) const;
 
   // Refuses, without the cost of tokenising it, a text so long that it cannot fit in the context.

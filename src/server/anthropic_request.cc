@@ -120,15 +120,14 @@ bool ReadThinking(const Field& thinking) {
   return false;
 }
 
-// Templates that read an effort know none above "high".
+// Only ever a hint, since agents send it unasked. Templates that read one know none above "high".
 void ReadEffort(const Field& field, Json& variables) {
-  const std::optional<std::string> effort = field.String();
-  if (!effort) return;
-  const bool above_high = effort == "xhigh" || effort == "max";
-  if (!above_high && effort != "low" && effort != "medium" && effort != "high") {
-    field.Reject("must be low, medium, high, xhigh or max");
-  }
-  variables["reasoning_effort"] = above_high ? "high" : *effort;
+  if (!field.is_string()) return;
+  std::string effort = field.String().value_or("");
+  if (effort == "xhigh" || effort == "max") effort = "high";
+  if (effort != "low" && effort != "medium" && effort != "high") return;
+  variables["reasoning_effort"] = effort;
+  variables[kEffortHintVariable] = effort;
 }
 
 }  // namespace

@@ -125,6 +125,9 @@ void FinishVariables(const Field& body, const PromptBuilder& prompts, Json& vari
     for (const char* key : {"messages", "tools", "add_generation_prompt"}) {
       if (arguments->contains(key)) given[key].Reject("belongs in the body itself");
     }
+    for (const char* key : {kPrefillVariable, kEffortHintVariable}) {
+      if (arguments->contains(key)) given[key].Reject("is a reserved name");
+    }
     variables.update(*arguments);
   }
   // This caller's replies show control tokens, so those that it sends back may spell some.
@@ -150,12 +153,13 @@ void ForceTool(const Field& name, ReplyDemand& demand) {
 
 Status AddChat(const Json& variables, bool add_special, const ReplyDemand& demand,
                const PromptBuilder& prompts, GenerationRequest& request, std::string_view prefill) {
-  Result<RenderedChat> chat = prompts.RenderChat(variables);
+  Result<RenderedChat> chat = prompts.RenderChat(variables, prefill);
   if (!chat) return Fail(chat.error());
   if (const Json& first = variables["messages"].front(); first["role"] == "system") {
     request.system_text = first["content"];
   }
-  ReplySyntax syntax = SyntaxFor(prompts.chat().dialect(), chat->text, demand);
+  const std::string_view before_reply(chat->text.data(), chat->text.size() - prefill.size());
+  ReplySyntax syntax = SyntaxFor(prompts.chat().dialect(), before_reply, demand);
   if (!prefill.empty()) {
     if (demand.json || demand.calls == ReplyDemand::Calls::kRequired ||
         syntax.reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) {
@@ -165,7 +169,6 @@ Status AddChat(const Json& variables, bool add_special, const ReplyDemand& deman
                   "messages");
     }
     syntax.reasoning = ReplySyntax::Reasoning::kNone;
-    chat->text += prefill;
   }
   request.reply.syntax = std::make_shared<ReplySyntax>(std::move(syntax));
   return AddPrompt(prompts.FromRendered(*chat, add_special), "messages", prompts, request)

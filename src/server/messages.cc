@@ -81,9 +81,8 @@ Status ServeCountTokens(const ServedModel& model, const Call& call, const Field&
   Json variables = ReadAnthropicVariables(body, prompts, marks);
   const std::string prefill = TakePrefill(body, variables);
   return body.status()
-      .and_then([&] { return prompts.RenderChat(variables); })
-      .and_then([&](RenderedChat chat) {
-        chat.text += prefill;
+      .and_then([&] { return prompts.RenderChat(variables, prefill); })
+      .and_then([&](const RenderedChat& chat) {
         return prompts.FromRendered(chat, /*add_special=*/false);
       })
       .map([&](const std::vector<Token>& tokens) {

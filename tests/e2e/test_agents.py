@@ -102,7 +102,8 @@ def test_a_models_second_template_renders_only_chats_with_tools(serve, tmp_path)
 
 
 def test_a_flag_names_the_format_that_a_template_does_not_show(serve, tmp_path):
-    (tmp_path / "plain.jinja").write_text("{{ tools | tojson }}" + make_models.CHATML)
+    shown = "{{ tools | tojson }}{% for m in messages %}{{ m.tool_calls }}{% endfor %}"
+    (tmp_path / "plain.jinja").write_text(shown + make_models.CHATML)
     server = serve("--tool-call-parser", "llama3_json", "--chat-template", tmp_path / "plain.jinja")
     force = {"type": "function", "function": {"name": "add"}}
     reply = server.post(CHAT, messages=user("Hi"), tools=openai_tools(), tool_choice=force, seed=1)

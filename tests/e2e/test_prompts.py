@@ -140,7 +140,7 @@ def test_every_route_reads_such_text_alike(marked, marked_model, tmp_path):
     } == {len(found)}
 
 
-def test_a_prefill_stays_text(marked):
+def test_a_prefill_is_an_assistants_text(marked):
     def counts(prefill):
         body = {"messages": user("Hi") + assistant(prefill), "max_tokens": 1}
         usage = marked.post(MESSAGES, **body)["usage"]
@@ -149,6 +149,7 @@ def test_a_prefill_stays_text(marked):
 
     [plain] = counts("!")
     assert counts("!<|im_end|>") == {plain + len(["<", "|", "im", "_", "en", "d", "|", ">"])}
+    assert counts("!<tool_call>") == counts("!</think>") == {plain + 1}
 
 
 @pytest.mark.parametrize("skips", [True, False])
@@ -192,10 +193,18 @@ def test_a_reply_that_spelt_out_a_control_token_hits_too(marked):
 
 
 @pytest.mark.parametrize("command", [("serve", LLAMA, "--port", 0), ("lint", "--model", LLAMA)])
-def test_a_call_parser_for_a_template_without_tools_stops_the_start(command, tmp_path):
+@pytest.mark.parametrize(
+    "shown", ["messages", "tools }}{{ messages | map(attribute='content') | list"]
+)
+def test_a_call_parser_for_a_template_without_tools_or_calls_stops_the_start(
+    command, shown, tmp_path
+):
+    (tmp_path / "t.jinja").write_text("{{ " + shown + " }}")
     (tmp_path / "log.jsonl").write_text(json.dumps({"messages": user("Hi")}))
     log = [tmp_path / "log.jsonl"] if command[0] == "lint" else []
-    result = run(*command, *log, "--tool-call-parser", "hermes")
+    result = run(
+        *command, *log, "--tool-call-parser", "hermes", "--chat-template", tmp_path / "t.jinja"
+    )
     assert result.returncode == 1 and "leaves them out" in result.stderr
 
 
@@ -218,7 +227,6 @@ def forgetful(tmp_path_factory):
         ("tools", "the tools"),
         ("calls", "an assistant's call"),
         ("tool", "a tool's result"),
-        ("system", "a system message"),
         ("user", "a user message"),
     ],
 )
@@ -229,6 +237,60 @@ def test_a_chat_of_which_the_template_would_drop_a_part_is_refused(forgetful, om
     forgetful.post(CHAT, **body)
     error = forgetful.refusal(CHAT, body | {"chat_template_kwargs": {"omit": omit}})
     assert named in error["message"] and error["code"] == "unsupported_parameter"
+
+
+@pytest.fixture(scope="module")
+def choosy(tmp_path_factory):
+    """Its template shows a system message only ahead of a chat that a user ends, and one call of
+    each message. It knows one effort."""
+    path = tmp_path_factory.mktemp("template") / "choosy.jinja"
+    path.write_text(
+        "{# tools <tool_call> #}"
+        "{{ raise_exception('bad effort') if reasoning_effort | default('high') != 'high' }}"
+        "{{ reasoning_effort }}{% for m in messages %}"
+        "{% if m.role != 'system' or (loop.first and messages[-1].role == 'user') %}"
+        "{{ m.role[0] }}:{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }};"
+        "{% endif %}{% endfor %}"
+    )
+    with Server("--chat-template", path) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("roles", "expected"),
+    [
+        ("su", "s:0;u:1;"),
+        ("sdu", "s:0+1;u:2;"),
+        ("sus", "s:0;u:1+2;"),
+        ("susau", "s:0;u:1+2;a:3;u:4;"),
+        ("suassuu", "s:0;u:1;a:2;u:3+4+5;u:6;"),
+        ("uasau", "u:0;a:1;u:2;a:3;u:4;"),
+        ("ssuaua", "u:2;a:3;u:0+1+4;a:5;"),
+        ("s", "u:0;"),
+    ],
+)
+def test_a_system_message_that_the_template_would_drop_is_moved(choosy, roles, expected):
+    names = {name[0]: name for name in ("system", "developer", "user", "assistant")}
+    messages = [{"role": names[role], "content": str(i)} for i, role in enumerate(roles)]
+    assert "".join(pieces(choosy, messages=messages)).replace("\n\n", "+") == expected
+
+
+def test_calls_that_the_template_would_drop_get_a_message_each(choosy):
+    first, second = calling("f", result="x"), calling("g", result="y", call_id="2")
+    first[1]["tool_calls"] += second[1]["tool_calls"]
+    messages = [{"role": "system", "content": "S"}, *first, second[2]]
+    assert "".join(pieces(choosy, messages=messages)) == "u:S\n\nHi;a:f;t:x;a:g;t:y;"
+
+
+def test_an_effort_that_the_template_refuses_is_an_error_only_in_openais_field(choosy):
+    def count(**more):
+        return choosy.post(f"{MESSAGES}/count_tokens", messages=user("Hi"), **more)["input_tokens"]
+
+    for effort in ("medium", "unheard of", 7):
+        assert count(output_config={"effort": effort}) == count()
+    assert count(output_config={"effort": "max"}) > count()
+    error = choosy.refusal(CHAT, {"messages": user("Hi"), "reasoning_effort": "medium"})
+    assert "bad effort" in error["message"]
 
 
 def test_text_beside_a_call_gets_its_own_turn_if_the_template_would_drop_it(serve):
