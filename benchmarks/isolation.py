@@ -168,13 +168,10 @@ def _cost(setting: Setting, path: str, body: Body) -> tuple[float, float]:
             with server.request(CHAT, _chat(max_tokens=1)) as response:
                 response.read()
             server.reset_peak_memory()
-            seconds, peak = server.cpu_seconds(), server.peak_bytes_by_process()
+            seconds, peak = server.cpu_seconds(), server.peak_memory_bytes()
             with server.request(path, body) as response:
                 response.read()
-            # A slow request starts a second template process, which counts from the first's size.
-            after = server.peak_bytes_by_process()
-            growth = sum(after) - sum(peak) - (len(after) - len(peak)) * peak[-1]
-            costs.append((server.cpu_seconds() - seconds, growth))
+            costs.append((server.cpu_seconds() - seconds, server.peak_memory_bytes() - peak))
     return 1000 * min(cost[0] for cost in costs), min(cost[1] for cost in costs) / MIB
 
 

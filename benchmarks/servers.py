@@ -148,11 +148,7 @@ class Server:
             (folder / "clear_refs").write_text("5")
 
     def peak_memory_bytes(self) -> int:
-        return sum(self.peak_bytes_by_process())
-
-    def peak_bytes_by_process(self) -> list[int]:
-        """The server's come first."""
-        return [_status_bytes(folder, "VmHWM") for folder in self._processes()]
+        return sum(_status_bytes(folder, "VmHWM") for folder in self._processes())
 
     def memory_bytes(self) -> int:
         return _status_bytes(Path(f"/proc/{self.process.pid}"), "VmRSS")

@@ -215,7 +215,7 @@ def main() -> None:
         nonlocal renderer
         renderer = Renderer(setup["source"], setup["tokens"], setup["max_output_bytes"])
         guard.unmark = renderer.reserved.unmark
-        os.nice(_NICENESS)
+        os.nice(max(_NICENESS - os.nice(0), 0))  # A lowered thread may have started this process.
         return {}
 
     channel.send(**guard.run(start))

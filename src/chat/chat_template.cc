@@ -1,7 +1,5 @@
 #include "chat/chat_template.h"
 
-#include <sys/resource.h>
-
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -49,42 +47,31 @@ Result<RenderedChat> JoinPieces(const Json& reply) {
 }  // namespace
 
 ChatTemplate::ChatTemplate(std::string source, TemplateTokens tokens, ChatTemplateLimits limits)
-    : source_(std::move(source)),
-      tokens_(std::move(tokens)),
-      limits_(limits),
-      usual_niceness_(getpriority(PRIO_PROCESS, 0)) {}
+    : source_(std::move(source)), tokens_(std::move(tokens)), limits_(limits) {}
 
 Status ChatTemplate::Start() {
-  Pool& pool = PoolOfThisThread();
-  return StartWorker(pool.ticket).map([&](Worker worker) { Release(pool, std::move(worker)); });
+  return StartWorker(ticket_).map([&](Worker worker) { Release(std::move(worker)); });
 }
 
 Result<RenderedChat> ChatTemplate::Render(const Json& variables, const std::stop_token& stop) {
-  Pool& pool = PoolOfThisThread();
-  Result<Worker> worker = Acquire(pool, stop);
+  Result<Worker> worker = Acquire(stop);
   if (!worker) return Fail(worker.error());
   Result<Json> reply = worker->process->Call(variables, steady_clock::now() + kWorkerTimeout, stop);
-  if (reply) Release(pool, std::move(*worker));
+  if (reply) Release(std::move(*worker));
   return Checked(std::move(reply)).and_then(JoinPieces);
 }
 
-// On Linux each thread has its own niceness.
-ChatTemplate::Pool& ChatTemplate::PoolOfThisThread() {
-  return getpriority(PRIO_PROCESS, 0) > usual_niceness_ ? lowered_ : usual_;
-}
-
-Result<ChatTemplate::Worker> ChatTemplate::Acquire(Pool& pool, const std::stop_token& stop) {
+Result<ChatTemplate::Worker> ChatTemplate::Acquire(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  const auto workers = [&] { return pool.ticket.use_count() - 1; };
+  const auto workers = [&] { return ticket_.use_count() - 1; };
   while (!stop.stop_requested()) {
-    pool.released.wait_for(lock, kWaitForWorker,
-                           [&] { return !pool.idle.empty() || workers() == 0; });
-    if (!pool.idle.empty()) {
-      Worker worker = std::move(pool.idle.back());
-      pool.idle.pop_back();
+    released_.wait_for(lock, kWaitForWorker, [&] { return !idle_.empty() || workers() == 0; });
+    if (!idle_.empty()) {
+      Worker worker = std::move(idle_.back());
+      idle_.pop_back();
       if (!worker.process->HasExited()) return worker;
     } else if (workers() < limits_.max_workers) {
-      std::shared_ptr<const char> ticket = pool.ticket;
+      std::shared_ptr<const char> ticket = ticket_;
       lock.unlock();
       return StartWorker(std::move(ticket));
     }
@@ -92,16 +79,16 @@ Result<ChatTemplate::Worker> ChatTemplate::Acquire(Pool& pool, const std::stop_t
   return Abandoned();
 }
 
-void ChatTemplate::Release(Pool& pool, Worker worker) {
+void ChatTemplate::Release(Worker worker) {
   const Instant now = worker.idle_since = steady_clock::now();
   Worker spare;  // Ends after the lock is given up.
   const std::scoped_lock lock(mutex_);
-  pool.idle.push_back(std::move(worker));
-  if (now - pool.idle.front().idle_since > kSpareWorkerLife) {
-    spare = std::move(pool.idle.front());
-    pool.idle.erase(pool.idle.begin());
+  idle_.push_back(std::move(worker));
+  if (now - idle_.front().idle_since > kSpareWorkerLife) {
+    spare = std::move(idle_.front());
+    idle_.erase(idle_.begin());
   }
-  pool.released.notify_one();
+  released_.notify_one();
 }
 
 Result<ChatTemplate::Worker> ChatTemplate::StartWorker(std::shared_ptr<const char> ticket) const {

@@ -47,7 +47,7 @@ struct ChatTemplateLimits {
   std::chrono::milliseconds cpu_time{10'000};
   size_t memory_bytes = size_t{1} << 30;  // A worker's address space.
   size_t max_output_bytes = size_t{64} << 20;
-  int32_t max_workers = 32;  // For each of two priorities.
+  int32_t max_workers = 32;
 };
 
 class ChatTemplate {
@@ -74,29 +74,19 @@ class ChatTemplate {
     Instant idle_since;
   };
 
-  struct Pool {
-    std::condition_variable released;
-    std::vector<Worker> idle;  // The most recently used last.
-    // Each worker holds a copy, so they are counted however they end.
-    const std::shared_ptr<const char> ticket = std::make_shared<char>();
-  };
-
-  Pool& PoolOfThisThread();
-  Result<Worker> Acquire(Pool& pool, const std::stop_token& stop);
-  void Release(Pool& pool, Worker worker);
+  Result<Worker> Acquire(const std::stop_token& stop);
+  void Release(Worker worker);
   Result<Worker> StartWorker(std::shared_ptr<const char> ticket) const;
 
   const std::string source_;
   const TemplateTokens tokens_;
   const ChatTemplateLimits limits_;
-  const int usual_niceness_;
 
   std::mutex mutex_;
-  // A process inherits its priority from the thread that starts it, and cannot raise it. So threads
-  // that have been lowered, for the slowness of their callers' requests, keep to workers of their
-  // own.
-  Pool usual_;
-  Pool lowered_;
+  std::condition_variable released_;
+  std::vector<Worker> idle_;  // The most recently used last.
+  // Each worker holds a copy, so they are counted however they end.
+  const std::shared_ptr<const char> ticket_ = std::make_shared<char>();
 };
 
 }  // namespace kvkeep

@@ -150,26 +150,8 @@ TEST(ChatTemplate, AnAbandonedChatStopsAndLeavesItsWorkerToTheNext) {
 TEST(ChatTemplate, WorkerYieldsTheCpu) {
   ChatTemplate chat("text", {}, kPatient);
   ASSERT_TRUE(chat.Start());
-  EXPECT_EQ(getpriority(PRIO_PROCESS, Worker()), std::min(getpriority(PRIO_PROCESS, 0) + 10, 19));
+  EXPECT_EQ(getpriority(PRIO_PROCESS, Worker()), std::max(getpriority(PRIO_PROCESS, 0), 10));
   EXPECT_EQ(getsid(Worker()), getsid(0));
-}
-
-TEST(ChatTemplate, ALoweredThreadLeavesTheOthersTheirWorker) {
-  if (getpriority(PRIO_PROCESS, 0) == 19) GTEST_SKIP() << "no priority is lower";
-  ChatTemplate chat("text", {}, kPatient);
-  ASSERT_TRUE(chat.Start());
-  const auto starts_a_worker = [&](int step) {
-    bool started = false;
-    std::jthread([&] {
-      setpriority(PRIO_PROCESS, 0, getpriority(PRIO_PROCESS, 0) + step);
-      EXPECT_EQ(Outcome(chat), "text");
-      started = Worker() != 0;
-    }).join();
-    return started;
-  };
-  EXPECT_FALSE(starts_a_worker(0));
-  EXPECT_TRUE(starts_a_worker(1));
-  EXPECT_FALSE(starts_a_worker(1));
 }
 
 TEST(ChatTemplate, AtTheLimitOfWorkersAChatWaitsForOne) {
