@@ -68,6 +68,14 @@ groups:
         annotations:
           summary: "The {{ $labels.tier }} tier of {{ $labels.instance }} keeps failing."
 
+      # A stream of erasures that all finish leaves the gauge at 0 now and then.
+      - alert: KvkeepErasurePending
+        expr: kvkeep_tier_pending_erasures > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.tier }} tier of {{ $labels.instance }} has not finished an erasure."
+
       - alert: KvkeepGateBlind
         expr: kvkeep_gate_gauge_readable == 0
         for: 5m

@@ -121,6 +121,19 @@ tests:
           - exp_labels: {instance: bad, tier: remote, severity: warning}
             exp_annotations: {summary: The remote tier of bad keeps failing.}
 
+  - name: an erasure stays pending, but not one that finishes
+    interval: 1m
+    input_series:
+      - {series: 'kvkeep_tier_pending_erasures{instance="bad",tier="remote"}', values: 1x20}
+      - {series: 'kvkeep_tier_pending_erasures{instance="busy",tier="remote"}', values: 0x16 1x3}
+    alert_rule_test:
+      - {alertname: KvkeepErasurePending, eval_time: 4m, exp_alerts: []}
+      - alertname: KvkeepErasurePending
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, tier: remote, severity: critical}
+            exp_annotations: {summary: The remote tier of bad has not finished an erasure.}
+
   - name: a gate is blind, queues and refuses, but not one that works
     interval: 1m
     input_series:

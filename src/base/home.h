@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <string_view>
 
 #include "kvkeep/result.h"
 
@@ -11,12 +13,19 @@ namespace kvkeep {
 // else ~/.cache/kvkeep.
 Result<std::filesystem::path> HomeDirectory();
 
-// For what cannot, which is the two entries below: $KVKEEP_HOME, else $XDG_STATE_HOME/kvkeep, else
-// ~/.local/state/kvkeep, else the home folder. With none of those it fails with kUnavailable.
-//
-// It first moves them out of the home folder, where they used to be. A file is deleted there only
-// once its copy is durable, so a crash or another process at the same work loses nothing.
-Result<std::filesystem::path> OpenStateDirectory();
+// For what cannot: the two entries below, and `revisions-v1/`, the revisions of models. It is
+// $XDG_STATE_HOME/kvkeep, else $KVKEEP_HOME, else ~/.local/state/kvkeep; docs/security.md has the
+// two cases in which the home folder stands in. With neither folder it fails with kUnavailable.
+Result<std::filesystem::path> FindStateDirectory();
+
+// The same, but it first moves the two entries out of the home folder, where they used to be, and
+// leaves links there. A file is deleted only once its copy is durable, so a crash loses nothing.
+Result<std::filesystem::path> OpenStateDirectory(
+    const std::function<void(std::string_view)>& notify = [](std::string_view) {});
+
+// The home folder's if it has one, since its stores were written with that, and otherwise
+// `state`'s.
+std::filesystem::path DefaultCacheKeyFile(const std::filesystem::path& state);
 
 inline constexpr const char* kCacheKeyFile = "cache.key";
 // If a file in this folder has a namesake with other content, it arrives as NAME-SUFFIX.

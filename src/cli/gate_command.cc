@@ -25,8 +25,9 @@ struct GateFlags {
 
 Result<Digest> ReadSaltKey(const std::string& key_file) {
   if (!key_file.empty()) return ReadCacheKey(key_file);
-  return OpenStateDirectory().and_then(
-      [](const std::filesystem::path& state) { return ReadOrMakeCacheKey(state / kCacheKeyFile); });
+  return OpenStateDirectory([](std::string_view notice) { spdlog::warn("{}", notice); })
+      .map(DefaultCacheKeyFile)
+      .and_then(ReadOrMakeCacheKey);
 }
 
 Status RunGate(const GateFlags& flags) {

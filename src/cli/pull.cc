@@ -45,7 +45,7 @@ Json AnswerQuantize(const Json& job) {
 Result<fs::path> PullWithPython(const std::string& name, bool update) {
   const Result<fs::path> home = HomeDirectory();
   if (!home) return Fail(home.error());
-  const Result<fs::path> state = OpenStateDirectory();
+  const Result<fs::path> state = FindStateDirectory();
   if (!state) return Fail(state.error());
   const auto job = PythonProcess::Start("pull.job");
   if (!job) {

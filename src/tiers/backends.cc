@@ -48,11 +48,15 @@ Status CheckOptions(const TierOptions& options, int64_t row_bytes) {
 // there, so that an erasure also reaches what an earlier run stored.
 Status LoadState(const TierOptions& options, TierBackends& backends) {
   const bool has_store = !options.disk_directory.empty() || !options.remote_url.empty();
+  const bool is_default = options.state_directory.empty();
+  const auto notify = [&](std::string_view notice) { backends.notices.emplace_back(notice); };
   const Result<fs::path> state =
-      options.state_directory.empty() ? OpenStateDirectory() : Resolved(options.state_directory);
+      is_default ? OpenStateDirectory(notify) : Resolved(options.state_directory);
   if (!state && state.error().code != ErrorCode::kUnavailable) return Fail(state.error());
   if (!state && options.key_file.empty()) return has_store ? Fail(state.error()) : Status();
-  const fs::path key_file = options.key_file.empty() ? *state / kCacheKeyFile : options.key_file;
+  fs::path key_file = options.key_file;
+  if (key_file.empty())
+    key_file = is_default ? DefaultCacheKeyFile(*state) : *state / kCacheKeyFile;
   if (!has_store && options.key_file.empty() && !ReadCacheKey(key_file)) return {};
   if (state) backends.ledger_directory = *state / kErasuresFolder;
 
@@ -91,7 +95,9 @@ Result<TierBackends> OpenBackends(const TierOptions& options, const StoreOptions
                                Resolved(options.disk_directory)});
   }
   if (!options.remote_url.empty()) {
-    auto remote = OpenRemoteStore({options.remote_url, store_options});
+    const Digest group =
+        Hasher().Add("cache_key", backends.cache_key).Add("purpose", "owners").Finish();
+    auto remote = OpenRemoteStore({options.remote_url, store_options, group});
     if (!remote) return Fail(remote.error());
     backends.stores.push_back({.name = "remote",
                                .reach = Keyring::Reach::kShared,

@@ -36,6 +36,7 @@ struct TierBackends {
   std::vector<StoreBackend> stores;  // The fastest first.
   Digest cache_key{};
   std::filesystem::path ledger_directory;  // Empty is no ledger.
+  std::vector<std::string> notices;        // For the operator, from opening these.
   // Large enough to keep a disk busy, and small enough that little is left to decrypt when it is
   // done.
   int64_t read_batch_bytes = int64_t{1280} << 10;

@@ -95,6 +95,12 @@ class BlockStore : public SecretStore {
     return {};
   }
 
+  // The owners that may have blocks here, whether or not they still have a secret. A store that
+  // several cache keys share lists only those that wrote under ours. A disk answers from memory.
+  virtual Result<std::set<OwnerTag>> ListOwners(Deadline /*deadline*/) {
+    return std::set<OwnerTag>();
+  }
+
   // The next two return false if they need a further call, which carries on. Their calls come from
   // one thread.
 

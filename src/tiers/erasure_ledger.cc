@@ -7,6 +7,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/file_lock.h"
 #include "base/files.h"
 
 namespace kvkeep {
@@ -88,16 +89,18 @@ std::set<OwnerTag> ErasureLedger::LoadGarbage(std::string_view location) const {
 
 Status ErasureLedger::UpdateGarbage(std::string_view location, const std::set<OwnerTag>& before,
                                     const std::set<OwnerTag>& after) const {
-  const std::vector<fs::path> files = GarbageFiles(location);
-  std::set<OwnerTag> tags = LoadGarbage(location);
-  for (const OwnerTag& tag : before) tags.erase(tag);
-  tags.insert(after.begin(), after.end());
-  std::string bytes;
-  for (const OwnerTag& tag : tags) bytes.append(tag.begin(), tag.end());
-  return WritePrivateFile(GarbageFile(location), bytes, IfPresent::kReplace).map([&] {
-    for (const fs::path& file : files) {
-      if (file != GarbageFile(location)) RemoveLedgerFile(file);
-    }
+  return WithFileLock(GarbageFile(location).replace_filename(".lock"), [&] {
+    const std::vector<fs::path> files = GarbageFiles(location);
+    std::set<OwnerTag> tags = LoadGarbage(location);
+    for (const OwnerTag& tag : before) tags.erase(tag);
+    tags.insert(after.begin(), after.end());
+    std::string bytes;
+    for (const OwnerTag& tag : tags) bytes.append(tag.begin(), tag.end());
+    return WritePrivateFile(GarbageFile(location), bytes, IfPresent::kReplace).map([&] {
+      for (const fs::path& file : files) {
+        if (file != GarbageFile(location)) RemoveLedgerFile(file);
+      }
+    });
   });
 }
 

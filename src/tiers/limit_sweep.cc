@@ -35,7 +35,10 @@ Result<bool> LimitSweep::Advance(Deadline deadline) {
     const auto records = link_.store().ListSecrets(deadline);
     if (!records) return Fail(records.error());
     if (!*records) return false;
+    const auto owners = link_.store().ListOwners(deadline);
+    if (!owners) return Fail(owners.error());
     quota_bytes_.emplace();
+    for (const OwnerTag& owner : *owners) (*quota_bytes_)[owner] = 0;  // Its secret may be gone.
     const Keyring& keyring = link_.context().keyring;
     for (const auto& [name, record] : **records) {
       if (const std::optional<TenantSecret> secret = keyring.Open(name, record)) {

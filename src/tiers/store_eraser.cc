@@ -32,6 +32,12 @@ void StoreEraser::AddDisplaced(const OwnerTag& tag) {
   queued_.insert(tag);
 }
 
+void StoreEraser::AddEveryOwner() {
+  const std::set<OwnerTag> owners = store_.ListOwners(Deadline::max()).value();
+  const std::scoped_lock lock(mutex_);
+  retired_.insert(owners.begin(), owners.end());
+}
+
 Status StoreEraser::AddUnknownTenants() {
   const std::scoped_lock marker_lock(marker_mutex_);
   marked_ = true;
@@ -62,10 +68,22 @@ Status StoreEraser::BeginPass(Deadline deadline) {
       const OwnerTag tag = Owner::TagOf(stored->value);
       if (keyring_.Current(name)->tag() != tag) AddDisplaced(tag);
     }
+    if (Status added = AddOwnersWithoutSecret(deadline); !added) return added;
     lock.lock();
     if (--listings_left_ == 0) keyring_.set_erasing_all(false);
   }
   return {};
+}
+
+// Such as one whose secret was evicted, or was replaced by a server that died before it deleted.
+Status StoreEraser::AddOwnersWithoutSecret(Deadline deadline) {
+  return store_.ListOwners(deadline).map([&](std::set<OwnerTag> owners) {
+    for (const auto& [name, generation] : keyring_.Generations()) {
+      owners.erase(keyring_.Current(name)->tag());
+    }
+    const std::scoped_lock lock(mutex_);
+    queued_.merge(owners);
+  });
 }
 
 Status StoreEraser::Record() {

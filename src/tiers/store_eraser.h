@@ -4,7 +4,7 @@
 //   retired -> queued -> deleting -> deleted -> persisting
 //
 // `deleting` and `persisting` take no newcomers until they are done, so that a stream of erasures
-// holds up none of them for ever. The first four methods are for any thread, and the rest for the
+// holds up none of them for ever. The first five methods are for any thread, and the rest for the
 // store's writer, which calls them in order in each pass of upkeep.
 #pragma once
 
@@ -29,6 +29,8 @@ class StoreEraser {
   void AddRetired(const OwnerTag& tag);
   // A sync is replacing this secret in the store.
   void AddDisplaced(const OwnerTag& tag);
+  // For a local store, all of which is ours: whatever cache key its blocks are under.
+  void AddEveryOwner();
   // Erases the tenants that the store has and the keyring does not know. Fails only to record it.
   Status AddUnknownTenants();
 
@@ -44,6 +46,7 @@ class StoreEraser {
   Result<int64_t> Persist(int64_t pass, Deadline deadline);
 
  private:
+  Status AddOwnersWithoutSecret(Deadline deadline);
   std::set<OwnerTag> Unfinished() const;
 
   BlockStore& store_;

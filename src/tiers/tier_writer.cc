@@ -113,12 +113,12 @@ void TierWriter::DoUpkeep(int64_t ticket) {
 
 Status TierWriter::Erase() {
   const TierContext& context = link_.context();
-  const Status listed = link_.eraser().BeginPass(context.now() + kBackgroundTimeout);
+  Status listed = link_.eraser().BeginPass(context.now() + kBackgroundTimeout);
   Record();
   std::vector<Digest> names;
   for (const auto& [name, generation] : context.keyring.Generations()) names.push_back(name);
   const Deadline deadline = context.now() + kBackgroundTimeout;
-  Status synced = link_.SyncSecrets(names, deadline).and_then([&] { return listed; });
+  Status synced = link_.SyncSecrets(names, deadline).and_then([&] { return std::move(listed); });
   Record();
   // Whatever can be deleted is, even if some secret cannot be replaced, unless the store is silent.
   if (!synced && context.now() >= deadline) return synced;

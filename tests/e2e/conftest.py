@@ -9,7 +9,7 @@ import pytest
 from agent_logs import TOOL_TEMPLATE
 from harness import Server
 
-# The last two count for a test that unsets the first.
+# The second counts for a test that unsets the first.
 FOLDER_VARIABLES = "KVKEEP_HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME"
 
 

@@ -124,7 +124,8 @@ class Server:
         self.headers = {}
         popen.setdefault("env", os.environ | dict(environment))
         if home:
-            popen["env"]["KVKEEP_HOME"] = str(home)
+            # It is the state folder too, so that a server with a new one remembers nothing.
+            popen["env"] |= {"KVKEEP_HOME": str(home), "XDG_STATE_HOME": ""}
         self.folder = tempfile.TemporaryDirectory()
         self.log_path = Path(self.folder.name) / "log"
         command = map(str, self._command(model, [*defaults, *flags]))

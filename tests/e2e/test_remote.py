@@ -215,6 +215,39 @@ def test_a_reset_on_a_new_server_reaches_tenants_that_have_left(
     assert hit_from_remote(stranger)
 
 
+def test_blocks_that_have_lost_their_secret_get_the_ttl_and_a_reset(replica, valkey, key_file):
+    fill(replica(valkey, *PATIENT)).stop()
+    valkey.call("DEL", valkey.call("KEYS", "kvkeep:*:secret:*"))
+    ours = set(valkey.block_keys())
+    key = key_file.read_text()
+    key_file.write_text("another deployment's key, which is long enough")
+    stranger = fill(replica(valkey, *PATIENT))
+    theirs = set(valkey.block_keys()) - ours
+    key_file.write_text(key)
+    server = replica(valkey, *PATIENT, "--cache-ttl", "1h")
+    wait_for(lambda: int(valkey.call("TTL", min(ours))) <= 3600)
+    assert int(valkey.call("TTL", min(theirs))) > 3600
+    assert server.post("/reset_prefix_cache?reset_external=true")["success"]
+    assert set(valkey.block_keys()) == theirs
+    assert len(valkey.call("KEYS", "kvkeep:*:owners:*").split()) == 1
+    assert hit_from_remote(stranger)
+
+
+def test_an_erasure_reaches_a_snapshot_that_lies_beside_an_append_only_file(replica, two_tenants):
+    with Valkey("--appendonly", "yes") as valkey:
+        server = replica(valkey, *PATIENT, *two_tenants)
+        for name in "ab":
+            fill(server.as_caller(name))
+        server.stop()
+        valkey.call("SAVE")
+        valkey.restart()
+        server = replica(valkey, *PATIENT, *two_tenants)
+        assert server.as_caller("a").erase()[0] == 200
+        server.kill()
+        valkey.restart("--appendonly", "no")
+        assert len(valkey.block_keys()) == 62
+
+
 def test_an_erasure_reaches_another_replicas_response_cache(replica, valkey, two_tenants):
     flags = *PATIENT, *two_tenants, "--response-cache", "1MiB"
     first, second = replica(valkey, *flags), replica(valkey, *flags)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from gate_mock import Gate
-from harness import cached, tokens
+from harness import cached, tier, tokens
 
 PROMPT = tokens(1, 1001)
 
@@ -25,10 +25,12 @@ def test_a_server_keeps_its_blocks_and_erasures_when_the_home_folder_is_deleted(
     server.stop()
 
     monkeypatch.delenv("KVKEEP_HOME")
-    serve(*flags).stop()
-    moved = {"cache.key", "erasures"}
-    assert {entry.name for entry in Path(os.environ["XDG_STATE_HOME"]).glob("kvkeep/*")} == moved
-    assert not any((home / name).exists() for name in moved)
+    server = serve(*flags, "--cache-key-file", home / "cache.key")
+    server.stop()
+    for name in ("cache.key", "erasures"):
+        moved = Path(os.environ["XDG_STATE_HOME"], "kvkeep", name)
+        assert (home / name).readlink() == moved
+        assert f"Moved {home / name} to {moved}" in server.log()
     shutil.rmtree(home)
     shutil.rmtree(disk)
     (tmp_path / "backup").rename(disk)
@@ -43,4 +45,19 @@ def test_a_gate_keeps_its_key(server, key_file, monkeypatch):
     shutil.copy(key_file, old)
     with Gate(server.url):
         assert (new / "cache.key").read_text() == key_file.read_text()
-        assert not (old / "cache.key").exists()
+        assert (old / "cache.key").is_symlink()
+
+
+def test_a_reset_empties_a_disk_of_a_lost_key(serve, tmp_path):
+    flags = "--disk-cache", tmp_path / "disk", "--disk-cache-size", "8MiB", "--cache-timeout", "1m"
+    server = serve(*flags, home=tmp_path / "lost")
+    server.complete(PROMPT, 1)
+    server.wait_until_written()
+    server.stop()
+    server = serve(*flags)
+    assert server.metrics()[tier("bytes", "disk")] > 0
+    assert server.post("/reset_prefix_cache?reset_external=true")["success"]
+    server.stop()
+    server = serve(*flags, home=tmp_path / "lost")
+    assert server.metrics()[tier("bytes", "disk")] == 0
+    assert cached(server.complete(PROMPT, 1)) == 0

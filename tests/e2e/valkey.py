@@ -68,13 +68,13 @@ class Valkey(contextlib.AbstractContextManager):
             self._process.kill()
             self._process.wait()
 
-    def restart(self):
-        """Starts it again on the same port, killing it first if it runs."""
+    def restart(self, *flags):
+        """Starts it again on the same port, with more `flags`, killing it first if it runs."""
         self.kill()
         self._socket.unlink(missing_ok=True)
         log = Path(self._folder.name, "log")
         words = ["--bind", HOST, "--port", self.port, "--unixsocket", self._socket, "--save", ""]
-        words += ["--dir", self._folder.name, "--logfile", log, *self._flags]
+        words += ["--dir", self._folder.name, "--logfile", log, *self._flags, *flags]
         self._process = subprocess.Popen([_program("valkey-server"), *map(str, words)])
         _wait_until(lambda: self._process.poll() is not None or self._answers())
         if self._process.poll() is not None:

@@ -215,6 +215,7 @@ TEST(Ledger, TakesTheLaterOfTwoRecordsOfATenantAndKeepsOnlyThat) {
   const fs::path beside = earlier.path() / (name.string() + "-0123456789abcdef");
   fs::copy(later.path() / name, beside);
 
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the disk changes, through `disk`.
   const FakeStorage backup = *disk;
   for (int run = 0; run < 2; ++run) {
     fake.reset();

@@ -86,9 +86,11 @@ def test_the_key_moves_to_the_state_folder(tmp_path, monkeypatch):
     tiers = kvkeep.Tiers(disk_directory=tmp_path / "kv", disk_bytes="8MiB", timeout_seconds=20)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("KVKEEP_HOME", str(tmp_path / "kvkeep"))
-    with open_cache(tiers) as cache:
-        fill(cache, "b")
+    with monkeypatch.context() as earlier:
+        earlier.delenv("XDG_STATE_HOME")
+        with open_cache(tiers) as cache:
+            fill(cache, "b")
     monkeypatch.delenv("KVKEEP_HOME")
     assert hits(tiers) == [0, 96]
     assert Path(os.environ["XDG_STATE_HOME"], "kvkeep/cache.key").exists()
-    assert not (tmp_path / "kvkeep/cache.key").exists()
+    assert (tmp_path / "kvkeep/cache.key").is_symlink()

@@ -292,6 +292,14 @@ def test_each_model_of_a_gguf_repository_keeps_its_own_revision(user, hub):
     assert f"{record}, which says what revision" in user.error(NAME)
 
 
+def test_only_the_cache_folder_needs_to_be_writable(user, hub):
+    hub.files = {"m-Q8_0.gguf": b"GGUF"}
+    user.variables |= {"HOME": "/dev/null", "XDG_CACHE_HOME": user.folder / "cache"}
+    first = user.pull(NAME)
+    assert first.read_bytes() == b"GGUF"
+    assert list(user.folder.glob("cache/kvkeep/revisions-v1/*"))
+
+
 def test_an_upgrade_keeps_the_revision_and_converts_it_again(user, hub):
     model = TinyCheckpoint()
     model.files["generation_config.json"] = {"top_k": 1}

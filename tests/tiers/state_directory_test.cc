@@ -11,6 +11,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -26,11 +27,12 @@ using testing::HasSubstr;
 using testing::IsEmpty;
 using Contents = std::map<std::string, std::string>;
 
-// Without the drafts that a crash leaves, whose names end in six random characters.
+// Without links, the lock, and the drafts that a crash leaves, which end in six random characters.
 Contents ContentsOf(const fs::path& folder) {
   Contents contents;
   std::error_code absent;
   for (const auto& file : fs::recursive_directory_iterator(folder, absent)) {
+    if (file.is_symlink() || file.path().filename() == ".lock") continue;
     if (!file.is_regular_file() || file.path().extension().native().size() == 7) continue;
     contents[file.path().lexically_relative(folder)] = ReadSmallFile(file, 100).value();
   }
@@ -88,7 +90,15 @@ class StateDirectory : public testing::Test {
 TEST_F(StateDirectory, TakesWhatCannotBeMadeAgainAndNothingElse) {
   Fill(home, {{"models/one", "weights"}});
   Set("XDG_STATE_HOME", "relative, and so ignored");
-  EXPECT_EQ(OpenStateDirectory(), state);
+  std::vector<std::string> notices;
+  for (int run = 0; run < 2; ++run) {
+    EXPECT_EQ(OpenStateDirectory([&](std::string_view said) { notices.emplace_back(said); }),
+              state);
+  }
+  EXPECT_THAT(notices, testing::ElementsAre(HasSubstr("erasures"), HasSubstr("cache.key")));
+  for (const char* name : {"cache.key", "erasures"}) {
+    EXPECT_TRUE(fs::equivalent(home / name, state / name));
+  }
   EXPECT_EQ(ContentsOf(state), stored);
   EXPECT_EQ(ContentsOf(home), (Contents{{"models/one", "weights"}}));
   EXPECT_EQ(fs::status(state).permissions(), fs::perms::owner_all);
@@ -109,13 +119,38 @@ TEST_F(StateDirectory, MayBeOnAnotherFileSystem) {
 TEST_F(StateDirectory, IsTheHomeFolderWhereThatWasChosenOrIsTheSameOrTheOnlyOne) {
   Set("XDG_STATE_HOME", root.path() / ".cache");
   EXPECT_EQ(OpenStateDirectory(), home);
-  Set("XDG_STATE_HOME", root.path() / "elsewhere");
+  unsetenv("XDG_STATE_HOME");
   Set("KVKEEP_HOME", home);
   EXPECT_EQ(OpenStateDirectory(), home / "");
   for (const char* name : {"KVKEEP_HOME", "XDG_STATE_HOME", "HOME"}) unsetenv(name);
   Set("XDG_CACHE_HOME", root.path() / ".cache");
   EXPECT_EQ(OpenStateDirectory(), home);
   EXPECT_EQ(ContentsOf(home), stored);
+}
+
+TEST_F(StateDirectory, ThatWasChosenWinsOverAChosenHome) {
+  Set("KVKEEP_HOME", home);
+  Set("XDG_STATE_HOME", state.parent_path());
+  EXPECT_EQ(OpenStateDirectory(), state);
+  EXPECT_EQ(ContentsOf(state), stored);
+  Set("KVKEEP_HOME", root.path() / "new");
+  EXPECT_EQ(OpenStateDirectory().map(DefaultCacheKeyFile), state / "cache.key");
+}
+
+TEST_F(StateDirectory, IsAChosenCacheFolderThatHasAKeyAndOutlastsThatToo) {
+  Set("XDG_CACHE_HOME", home.parent_path());
+  EXPECT_EQ(OpenStateDirectory(), home);
+  EXPECT_EQ(ContentsOf(home), stored);
+  fs::remove_all(home);
+  EXPECT_EQ(OpenStateDirectory(), state);
+  EXPECT_EQ(ContentsOf(state), stored);
+}
+
+TEST_F(StateDirectory, ThatWasDeletedIsNotMadeOfTheLinksToIt) {
+  ASSERT_TRUE(OpenStateDirectory());
+  fs::remove_all(state);
+  EXPECT_EQ(OpenStateDirectory().map(DefaultCacheKeyFile), state / "cache.key");
+  EXPECT_FALSE(fs::exists(state));
 }
 
 TEST_F(StateDirectory, OverwritesNothingThatItHasAndKeepsWhatDiffers) {
@@ -129,6 +164,7 @@ TEST_F(StateDirectory, OverwritesNothingThatItHasAndKeepsWhatDiffers) {
                                    testing::Pair("erasures/bb", "second"),
                                    testing::Pair("erasures/garbage-v1/cc", "tags")));
   EXPECT_EQ(ContentsOf(home), (Contents{{"cache.key", "key"}}));
+  EXPECT_EQ(DefaultCacheKeyFile(state), home / "cache.key");
 }
 
 TEST_F(StateDirectory, LeavesWhatALinkPointsToWhereItIs) {
@@ -145,8 +181,14 @@ TEST_F(StateDirectory, LeavesWhatALinkPointsToWhereItIs) {
   }
 }
 
-TEST_F(StateDirectory, ThatCannotBeWrittenIsAnErrorAndLosesNothing) {
+TEST_F(StateDirectory, ThatCannotBeMadeLeavesItsPlaceToTheHomeFolder) {
   Fill(root.path(), {{".local", "a file"}});
+  EXPECT_EQ(OpenStateDirectory(), home);
+  EXPECT_EQ(ContentsOf(home), stored);
+}
+
+TEST_F(StateDirectory, AMoveThatFailsIsAnErrorAndLosesNothing) {
+  Fill(state, {{"erasures", "a file"}});
   EXPECT_THAT(OpenStateDirectory().error().message, HasSubstr("XDG_STATE_HOME"));
   EXPECT_EQ(ContentsOf(home), stored);
 }
@@ -154,6 +196,7 @@ TEST_F(StateDirectory, ThatCannotBeWrittenIsAnErrorAndLosesNothing) {
 TEST_F(StateDirectory, IsWholeAfterProcessesMoveItAtOnceAndOneIsKilledMidway) {
   for (int round = 0; round < 12; ++round) {
     fs::remove_all(state);
+    fs::remove_all(home);
     Fill(home, stored);
     const pid_t killed = StartMoving();
     std::this_thread::sleep_for(std::chrono::microseconds(100 << round / 2));

@@ -70,6 +70,7 @@ Tiering::Tiering(const ModelInfo& info, const EngineOptions& options, TierBacken
     if (pool == nullptr) continue;
     pool->set_retention_limit(std::llround(options.max_retained_share * pool->capacity_bytes()));
   }
+  for (const std::string& notice : backends.notices) context_.notify(notice);
   if (!ledger_ && !tiers_.empty()) {
     context_.notify("With no state folder, an erasure that a tier misses is lost at a restart.");
   }
@@ -196,7 +197,12 @@ std::vector<std::shared_ptr<const Owner>> Tiering::ReplaceSecrets(
   if (ledger_) std::ignore = ledger_->Sync();
   Status saved;
   for (const auto& tier : tiers_) {
-    if (!named && !tier->is_local()) saved = tier->link.eraser().AddUnknownTenants();
+    if (named) break;
+    if (tier->is_local()) {
+      tier->link.eraser().AddEveryOwner();
+    } else {
+      saved = tier->link.eraser().AddUnknownTenants();
+    }
   }
   std::vector<std::shared_ptr<const Owner>> retired;
   for (const Digest& name : named ? std::set{*named} : keyring_.KnownNames()) {

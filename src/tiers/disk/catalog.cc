@@ -134,6 +134,13 @@ std::vector<Catalog::Block> Catalog::MostRecentFirst() const {
   return {all_.begin(), all_.end()};
 }
 
+std::set<OwnerTag> Catalog::Owners() const {
+  const std::scoped_lock lock(mutex_);
+  std::set<OwnerTag> tags;
+  for (const auto& [tag, owned] : owners_) tags.insert(tag);
+  return tags;
+}
+
 std::vector<std::string> Catalog::NumericsIds() const {
   const std::scoped_lock lock(mutex_);
   std::vector<std::string> ids;

@@ -52,6 +52,7 @@ class Catalog {
   Block LastInFile(int file) const;
 
   std::vector<Block> MostRecentFirst() const;
+  std::set<OwnerTag> Owners() const;
   std::vector<std::string> NumericsIds() const;
   bool IsExpired(WallTime used_at) const;
   int64_t PagesOf(const OwnerTag& owner) const;

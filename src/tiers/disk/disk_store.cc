@@ -107,6 +107,8 @@ class DiskStore final : public BlockStore {
     return Locked(&Volume::EraseOwner, owner);
   }
 
+  Result<std::set<OwnerTag>> ListOwners(Deadline) override { return volume_.catalog().Owners(); }
+
   Result<bool> EnforceLimits(const std::map<OwnerTag, int64_t>& quota_bytes, Deadline) override {
     return Locked(&Volume::EnforceQuotas, quota_bytes).map([] { return true; });
   }

@@ -55,6 +55,10 @@ std::string QuotaKey(const OwnerTag& owner) {
   return fmt::format("kvkeep:{}:quota:{}", kVersion, ToHex(owner));
 }
 
+std::string OwnersKey(const Digest& group) {
+  return fmt::format("kvkeep:{}:owners:{}", kVersion, ToHex(group));
+}
+
 std::string NumericsKey() { return fmt::format("kvkeep:{}:numerics", kVersion); }
 
 std::optional<BlockName> ParseBlockKey(std::string_view key) {
@@ -69,6 +73,12 @@ std::optional<Digest> ParseSecretKey(std::string_view key) {
   Digest name{};
   ReadHex(key, SecretPrefix().size(), name);
   return SecretKey(name) == key ? std::optional(name) : std::nullopt;
+}
+
+std::optional<OwnerTag> ParseOwner(std::string_view hex) {
+  OwnerTag owner{};
+  ReadHex(hex, 0, owner);
+  return ToHex(owner) == hex ? std::optional(owner) : std::nullopt;
 }
 
 std::string EncodeHeader(const StoredBlock& block) {

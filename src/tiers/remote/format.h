@@ -29,11 +29,13 @@ std::string BlockKey(const BlockName& name);
 std::string SecretPrefix();
 std::string SecretKey(const Digest& name);
 std::string QuotaKey(const OwnerTag& owner);
+std::string OwnersKey(const Digest& group);
 std::string NumericsKey();
 
 // Empty if `key` is of another shape.
 std::optional<BlockName> ParseBlockKey(std::string_view key);
 std::optional<Digest> ParseSecretKey(std::string_view key);
+std::optional<OwnerTag> ParseOwner(std::string_view hex);
 
 // A block's value is this, and then its payload.
 std::string EncodeHeader(const StoredBlock& block);

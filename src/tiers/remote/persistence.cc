@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <chrono>
 #include <string_view>
 
 namespace kvkeep::remote {
@@ -15,24 +16,29 @@ struct Persistence::FileKind {
 
 namespace {
 
+// After a round that wrote files, so that a stream of erasures does not keep a server forking.
+constexpr Deadline::duration kShortestRoundPause = std::chrono::seconds(1);
+constexpr Deadline::duration kLongestRoundPause = std::chrono::seconds(30);
+
 // True if both are, and otherwise the first failure or false.
 Result<bool> BothDone(const Result<bool>& first, const Result<bool>& second) {
   if (!first) return first;
   return second.map([&](bool done) { return *first && done; });
 }
 
-bool HasSnapshot(const NodeInfo& info) {
+bool MayHaveSnapshot(const NodeInfo& info) {
   // CONFIG RESETSTAT clears the count, but not the time, which is the start's until a save.
   const int64_t started_s =
       info.Number("server_time_usec") / 1'000'000 - info.Number("uptime_in_seconds");
-  // An append-only file starts with a snapshot, whose keys count as loaded too.
+  // A server with an append-only file does not load a snapshot, so INFO says nothing of an old one.
   return info.Number("rdb_saves") > 0 || info.Number("rdb_last_save_time") > started_s + 1 ||
-         (info.Number("rdb_last_load_keys_loaded") > 0 && info.Number("aof_enabled") == 0);
+         info.Number("rdb_last_load_keys_loaded") > 0 || info.Number("aof_enabled") == 1;
 }
 
 }  // namespace
 
 Result<bool> Persistence::Continue(Deadline deadline) {
+  if (std::chrono::steady_clock::now() < next_round_at_) return false;
   Result<bool> done =
       FindPrimaries(servers_, deadline).and_then([&](const std::set<Endpoint>& primaries) {
         visited_ = primaries;
@@ -46,6 +52,12 @@ Result<bool> Persistence::Continue(Deadline deadline) {
   if (*done) {
     positions_.clear();
     awaited_.clear();
+    if (writing_since_) {
+      const Deadline now = std::chrono::steady_clock::now();
+      next_round_at_ =
+          now + std::clamp(now - *writing_since_, kShortestRoundPause, kLongestRoundPause);
+      writing_since_.reset();
+    }
   }
   return done;
 }
@@ -84,7 +96,7 @@ Result<bool> Persistence::RewriteFiles(const NodeInfo& info, Deadline deadline) 
                 fmt::format("{} does not count its snapshots, as Valkey and Redis 7 do",
                             Describe(info.node())));
   }
-  const Awaited first{.snapshot = HasSnapshot(info) ? info.Number(kSnapshot.begun) + 1 : 0,
+  const Awaited first{.snapshot = MayHaveSnapshot(info) ? info.Number(kSnapshot.begun) + 1 : 0,
                       .log = info.Number("aof_enabled") == 1 ? info.Number(kLog.begun) + 1 : 0,
                       .since_s = info.Number("server_time_usec") / 1'000'000};
   Awaited& awaited = awaited_.try_emplace(info.Text("run_id"), first).first->second;
@@ -117,7 +129,10 @@ Result<bool> Persistence::Rewrite(const NodeInfo& info, const FileKind& kind, bo
                          reply.text.find("in progress") != std::string_view::npos ||
                          reply.text.find("child process") != std::string_view::npos;
                 })
-      .map([] { return false; });
+      .map([&] {
+        if (!writing_since_) writing_since_ = std::chrono::steady_clock::now();
+        return false;
+      });
 }
 
 }  // namespace kvkeep::remote

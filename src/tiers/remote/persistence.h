@@ -1,10 +1,11 @@
 // Sees to it that what the primaries have done so far cannot be undone by a restart or a failover:
 // every connected replica has applied it, and every snapshot or append-only file that any of them
-// has is written anew. A server that has no such file is not made to write one. Not thread-safe.
+// may have is written anew. A server that has neither is not made to write one. Not thread-safe.
 #pragma once
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -17,7 +18,8 @@ class Persistence {
  public:
   explicit Persistence(Servers& servers) : servers_(servers) {}
 
-  // Never waits for a server's work. Once it has returned true, the next call starts a new round.
+  // Never waits for a server's work. Once it has returned true, the next call starts a new round,
+  // after a pause if this one wrote files.
   Result<bool> Continue(Deadline deadline);
 
  private:
@@ -47,6 +49,8 @@ class Persistence {
   std::map<Endpoint, Position> positions_;  // Of each primary, when this round first saw it.
   std::map<std::string, Awaited> awaited_;  // By the id of a server's run.
   std::set<Endpoint> visited_;              // In this call.
+  std::optional<Deadline> writing_since_;   // In this round.
+  Deadline next_round_at_ = Deadline::min();
 };
 
 }  // namespace kvkeep::remote

@@ -47,7 +47,10 @@ bool IsNotOurKind(const Reply& reply) {
 
 class RemoteStore final : public BlockStore {
  public:
-  RemoteStore(const Url& url, StoreOptions options) : options_(std::move(options)), servers_(url) {}
+  RemoteStore(const Url& url, const RemoteStoreOptions& options)
+      : options_(options.store),
+        owners_key_(options.group ? OwnersKey(*options.group) : ""),
+        servers_(url) {}
 
   Result<std::vector<std::string>> GetSecrets(std::span<const Digest> names,
                                               Deadline deadline) override {
@@ -190,7 +193,28 @@ class RemoteStore final : public BlockStore {
 
   Status EraseOwners(const std::set<OwnerTag>& owners, Deadline deadline) override {
     quota_index_.Forget(owners);
-    return eraser_.Erase(owners, deadline);
+    return eraser_.Erase(owners, deadline).map([&] {
+      if (owners_key_.empty()) return;
+      std::vector<Command> removals;
+      removals.reserve(owners.size());
+      for (const OwnerTag& owner : owners) removals.push_back(OwnersCommand("SREM", ToHex(owner)));
+      // One that stays on the list is only erased again.
+      std::ignore = RunBatch(servers_, removals, deadline, IsInteger);
+    });
+  }
+
+  Result<std::set<OwnerTag>> ListOwners(Deadline deadline) override {
+    std::set<OwnerTag> owners;
+    if (owners_key_.empty()) return owners;
+    // With a count past the set's size, this gives all of it.
+    const Command list = OwnersCommand("SRANDMEMBER", "500000");
+    const Status status = RunOne(servers_, list, deadline, [&](size_t, const Reply& reply) {
+      for (const Reply& member : reply.elements) {
+        if (const std::optional<OwnerTag> owner = ParseOwner(member.text)) owners.insert(*owner);
+      }
+      return reply.kind == Kind::kArray || reply.IsError("WRONGTYPE");
+    });
+    return status.map([&] { return std::move(owners); });
   }
 
   Result<bool> PersistErasures(Deadline deadline) override {
@@ -235,6 +259,10 @@ class RemoteStore final : public BlockStore {
   }
 
  private:
+  Command OwnersCommand(std::string_view verb, std::string_view argument) const {
+    return {.key = owners_key_, .head = Encode({verb, owners_key_, argument})};
+  }
+
   // Sends a command that answers 1 for a key that is there, for the last name first. `also` goes
   // with them, and its answer does not count.
   Result<std::vector<bool>> AskOfEach(const char* verb, std::span<const BlockName> names,
@@ -279,14 +307,17 @@ class RemoteStore final : public BlockStore {
     }
     const size_t num_sets = commands.size();
     if (num_sets == 0) return {};
-    // With every write, because the server may have lost it. Its failure is not the write's.
+    // With every write, because the server may have lost them. Their failure is not the write's.
+    if (!owners_key_.empty()) {
+      commands.push_back(OwnersCommand("SADD", ToHex(blocks.front()->name.owner)));
+    }
     if (!options_.numerics_id.empty()) {
       commands.push_back(
           {.key = NumericsKey(), .head = Encode({"SADD", NumericsKey(), options_.numerics_id})});
     }
     size_t num_stored = 0;
     const Status status = RunBatch(servers_, commands, deadline, [&](size_t i, const Reply& reply) {
-      if (i == num_sets) return true;
+      if (i >= num_sets) return true;
       const bool written = reply.kind == Kind::kString && reply.text == "OK";
       if (!written && reply.kind != Kind::kNil) return false;  // Nil: another replica was first.
       if (written) written_bytes_ += static_cast<int64_t>(commands[i].payload.size());
@@ -297,6 +328,7 @@ class RemoteStore final : public BlockStore {
   }
 
   const StoreOptions options_;
+  const std::string owners_key_;  // Empty is none.
   Servers servers_;
   OwnerEraser eraser_{servers_};
   Persistence persistence_{servers_};
@@ -315,7 +347,7 @@ class RemoteStore final : public BlockStore {
 Result<std::unique_ptr<BlockStore>> OpenRemoteStore(const RemoteStoreOptions& options) {
   const Result<remote::Url> url = remote::ParseUrl(options.url);
   if (!url) return Fail(url.error());
-  return std::make_unique<remote::RemoteStore>(*url, options.store);
+  return std::make_unique<remote::RemoteStore>(*url, options);
 }
 
 Result<std::string> DescribeRemoteUrl(std::string_view url) {

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -18,6 +19,8 @@ namespace kvkeep {
 struct RemoteStoreOptions {
   std::string url;  // redis://[[user]:password@]host[:port][/db], or valkey://
   StoreOptions store;
+  // The same for all that have one cache key. Without it, no list of owners is kept.
+  std::optional<Digest> group;
 };
 
 // Fails only for a bad URL. Connections are made when they are needed.

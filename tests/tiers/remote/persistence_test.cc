@@ -85,7 +85,15 @@ TEST_F(Durability, AnAppendOnlyFileIsWrittenAnewWithoutTheOldSecret) {
   const int64_t rewrites = server.Stat("aof_rewrites:");
   ASSERT_EQ(Persist(), "");
   EXPECT_GT(server.Stat("aof_rewrites:"), rewrites);
-  EXPECT_EQ(server.Stat("aof_rewrite_in_progress:") + server.Stat("rdb_saves:"), 0);
+  EXPECT_EQ(server.Stat("aof_rewrite_in_progress:"), 0);
+}
+
+TEST_F(Durability, ARoundThatWroteAFileIsFollowedByAPause) {
+  server.Call({"SAVE"});
+  const auto start = std::chrono::steady_clock::now();
+  for (int round = 0; round < 2; ++round) ASSERT_EQ(Persist(), "");
+  EXPECT_GE(std::chrono::steady_clock::now() - start, 1s);  // A slow machine cannot fail this.
+  EXPECT_EQ(server.Stat("rdb_saves:"), 3);
 }
 
 TEST_F(Durability, ASnapshotThatFailsOrIsForbiddenIsAnErrorUntilThereIsOne) {
