@@ -85,6 +85,7 @@ def main() -> None:
     model = Path(subprocess.check_output([BUILD / "kvkeep", "pull", MODEL], text=True).strip())
     with tempfile.TemporaryDirectory(dir=flags.folder) as scratch:
         os.environ["KVKEEP_HOME"] = str(Path(scratch, "home"))
+        os.environ.pop("XDG_STATE_HOME", None)
         setting = Setting(model, flags.threads, dict(flags.peer), Path(scratch))
         setting.text, setting.llama_perplexity = flags.text, flags.llama_perplexity
         setting.rounds, setting.chart = flags.rounds, flags.chart

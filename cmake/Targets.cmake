@@ -38,5 +38,6 @@ function(kvkeep_test name)
   add_test(NAME ${name} COMMAND ${name}_test)
   # An engine with no state folder of its own would use the user's.
   set_tests_properties(${name} PROPERTIES
-    TIMEOUT 600 ENVIRONMENT KVKEEP_HOME=${CMAKE_CURRENT_BINARY_DIR}/${name}_home)
+    TIMEOUT 600
+    ENVIRONMENT "KVKEEP_HOME=${CMAKE_CURRENT_BINARY_DIR}/${name}_home;XDG_STATE_HOME=")
 endfunction()

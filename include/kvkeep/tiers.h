@@ -21,8 +21,8 @@ struct TierOptions {
 
   // At least 32 secret bytes. If empty, a key is made once in `state_directory`.
   std::filesystem::path key_file;
-  // Holds that key, and the record of erasures. If empty, it is $KVKEEP_HOME, else
-  // $XDG_STATE_HOME/kvkeep, else ~/.local/state/kvkeep.
+  // Holds that key, and the record of erasures. If empty, it is $XDG_STATE_HOME/kvkeep, else
+  // $KVKEEP_HOME, else ~/.local/state/kvkeep.
   std::filesystem::path state_directory;
 
   // The most that slow tiers may add to the time that a request would take with no cache.

@@ -16,8 +16,8 @@ class Tiers:
     remote_url: str = field(default="", repr=False)
     # At least 32 secret bytes. By default, a key is made once in `state_directory`.
     key_file: str | PathLike[str] | None = None
-    # Holds that key, and the record of erasures. By default, it is $KVKEEP_HOME, else
-    # $XDG_STATE_HOME/kvkeep, else ~/.local/state/kvkeep.
+    # Holds that key, and the record of erasures. By default, it is $XDG_STATE_HOME/kvkeep, else
+    # $KVKEEP_HOME, else ~/.local/state/kvkeep.
     state_directory: str | PathLike[str] | None = None
     # The most that slow tiers may add to the time that a prompt would take with no cache.
     timeout_seconds: float = 0.25

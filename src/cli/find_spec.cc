@@ -71,7 +71,7 @@ bool HasGgufs(const fs::path& folder) {
 Result<plan::ModelSpec> SpecFromHub(const std::string& name) {
   const Result<fs::path> home = HomeDirectory();
   if (!home) return Fail(home.error());
-  const Result<fs::path> state = OpenStateDirectory();
+  const Result<fs::path> state = FindStateDirectory();
   if (!state) return Fail(state.error());
   const auto job = PythonProcess::Start("pull.config_job");
   if (!job) {
