@@ -129,9 +129,7 @@ bool Engine::Loop::Step(Instant now) {
   explainer_.AnswerDue(now);
   scheduler_.Admit(now);
   while (const auto refusal = scheduler_.NextRefusal(now)) End(*refusal->job, refusal->reason);
-  std::vector<Job*> loadable = scheduler_.running();
-  std::erase_if(loadable, std::mem_fn(&Job::is_choosing));
-  tiering_.StartLoads(loadable, now);
+  tiering_.StartLoads(scheduler_.running(), now);
   const StepPlan plan = scheduler_.Plan();
   if (plan.stuck != nullptr) End(*plan.stuck, FinishReason::kLength);
   Report();

@@ -158,7 +158,10 @@ void Tiering::BeginStep(Instant now) {
 
 void Tiering::StartLoads(std::span<Job* const> running, Instant now) {
   if (!ram_ && tiers_.empty()) return;
-  for (Job* job : running) restorer_.Start(*job, clients_.at(job->id()).lookup, now);
+  for (Job* job : running) {
+    // A load is planned for a sequence's known tokens, and this one's are about to change.
+    if (!job->is_choosing()) restorer_.Start(*job, clients_.at(job->id()).lookup, now);
+  }
 }
 
 std::optional<Instant> Tiering::NextDeadline(Instant now) const {
