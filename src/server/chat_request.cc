@@ -29,17 +29,13 @@ ReplySyntax SyntaxFor(const ChatDialect& dialect, std::string_view prompt,
   return syntax;
 }
 
-Status AddReasoningBudget(const PromptBuilder& prompts, GenerationRequest& request) {
-  if (!request.reasoning_budget ||
-      request.reply.syntax->reasoning == ReplySyntax::Reasoning::kNone) {
-    return {};
-  }
+Status AddReasoningBudget(std::optional<int32_t> budget, const PromptBuilder& prompts,
+                          ReplySyntax& syntax) {
+  if (!budget || syntax.reasoning == ReplySyntax::Reasoning::kNone) return {};
   return prompts.FromText("\n" + std::string(kReasoningClose), /*add_special=*/false)
       .map([&](std::vector<Token> tokens) {
-        const auto syntax = std::make_shared<ReplySyntax>(*request.reply.syntax);
-        syntax->reasoning_budget = *request.reasoning_budget;
-        syntax->reasoning_end = std::move(tokens);
-        request.reply.syntax = syntax;
+        syntax.reasoning_budget = *budget;
+        syntax.reasoning_end = std::move(tokens);
       });
 }
 
@@ -170,10 +166,12 @@ Status AddChat(const Json& variables, bool add_special, const ReplyDemand& deman
     }
     syntax.reasoning = ReplySyntax::Reasoning::kNone;
   }
-  request.reply.syntax = std::make_shared<ReplySyntax>(std::move(syntax));
   return AddPrompt(prompts.FromRendered(*chat, add_special), "messages", prompts, request)
-      .and_then([&] { return AddReasoningBudget(prompts, request); })
-      .and_then([&] { return AddGrammar(demand, request); });
+      .and_then([&] { return AddReasoningBudget(request.reasoning_budget, prompts, syntax); })
+      .and_then([&] {
+        request.reply.syntax = std::make_shared<ReplySyntax>(std::move(syntax));
+        return AddGrammar(demand, request);
+      });
 }
 
 }  // namespace kvkeep
