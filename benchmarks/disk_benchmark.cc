@@ -16,10 +16,10 @@
 #include <random>
 #include <thread>
 
-#include "base/check.h"
-#include "kernels/buffer.h"
-#include "tiers/disk/disk_store.h"
-#include "tiers/disk/file.h"
+#include "lib/base/check.h"
+#include "lib/memory/buffer.h"
+#include "lib/store/disk/disk_store.h"
+#include "lib/store/disk/file.h"
 
 namespace kvkeep::disk {
 namespace {

@@ -12,9 +12,9 @@ from huggingface_hub import snapshot_download
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
 
-from kvkeep.convert.safetensors import read_tensors
-from kvkeep.convert.settings import Settings
-from kvkeep.convert.tokenizer import Tokenizer
+from kvkeep._jobs.convert.safetensors import read_tensors
+from kvkeep._jobs.convert.settings import Settings
+from kvkeep._jobs.convert.tokenizer import Tokenizer
 
 REPOSITORY = "openai-community/gpt2"
 FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]

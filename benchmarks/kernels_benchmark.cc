@@ -12,13 +12,13 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/attention.h"
-#include "kernels/buffer.h"
-#include "kernels/numerics.h"
-#include "kernels/product.h"
-#include "kernels/run_team.h"
-#include "kernels/sharing.h"
+#include "lib/attention/attention.h"
+#include "lib/attention/numerics.h"
+#include "lib/attention/run_team.h"
+#include "lib/attention/sharing.h"
+#include "lib/memory/buffer.h"
 #include "machine_limits.h"
+#include "server/matmul/product.h"
 
 namespace kvkeep::kernels {
 namespace {

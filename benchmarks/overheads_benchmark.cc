@@ -12,11 +12,11 @@
 #include <utility>
 #include <vector>
 
-#include "base/check.h"
-#include "base/instant.h"
 #include "kvkeep/engine.h"
-#include "llama/model.h"
-#include "llama/sampler.h"
+#include "lib/base/check.h"
+#include "lib/base/instant.h"
+#include "server/llama/model.h"
+#include "server/llama/sampler.h"
 
 namespace kvkeep {
 namespace {

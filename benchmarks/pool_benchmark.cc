@@ -8,8 +8,8 @@
 #include <random>
 #include <vector>
 
-#include "base/instant.h"
-#include "cache/block_pool.h"
+#include "lib/base/instant.h"
+#include "lib/cache/block_pool.h"
 
 namespace kvkeep {
 namespace {

@@ -9,10 +9,20 @@ function(kvkeep_set_flags target)
                              ${PROJECT_SOURCE_DIR}/src)
 endfunction()
 
-# kvkeep_library(NAME SOURCES ... [PUBLIC libraries...] [PRIVATE libraries...]) makes kvkeep_NAME.
+# Sets `sources` to the SOURCES that were named, or else to all of this folder and of its FOLDERS.
+macro(kvkeep_find_sources)
+  set(sources ${arg_SOURCES})
+  if(NOT sources)
+    list(TRANSFORM arg_FOLDERS APPEND /*.cc)
+    file(GLOB sources CONFIGURE_DEPENDS *.cc ${arg_FOLDERS})
+  endif()
+endmacro()
+
+# kvkeep_library(NAME [SOURCES ...] [FOLDERS ...] [PUBLIC ...] [PRIVATE ...]) makes kvkeep_NAME.
 function(kvkeep_library name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;PUBLIC;PRIVATE")
-  add_library(kvkeep_${name} STATIC ${arg_SOURCES})
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;FOLDERS;PUBLIC;PRIVATE")
+  kvkeep_find_sources()
+  add_library(kvkeep_${name} STATIC ${sources})
   kvkeep_set_flags(kvkeep_${name})
   target_link_libraries(kvkeep_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
 endfunction()
@@ -26,10 +36,11 @@ function(kvkeep_optimise_lightly)
   endif()
 endfunction()
 
-# kvkeep_test(NAME SOURCES ... LIBRARIES ...) makes the GoogleTest program NAME_test.
+# kvkeep_test(NAME [SOURCES ...] LIBRARIES ...) makes the GoogleTest program NAME_test.
 function(kvkeep_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
-  add_executable(${name}_test ${arg_SOURCES})
+  kvkeep_find_sources()
+  add_executable(${name}_test ${sources})
   kvkeep_set_flags(${name}_test)
   # Test bodies are mostly GoogleTest's macros, which take longer to optimise than to run.
   target_compile_options(${name}_test PRIVATE -O0)

@@ -34,7 +34,7 @@ def requirements() -> list[str]:
 
 
 def stage(program: Path, prefix: Path) -> None:
-    unwanted = shutil.ignore_patterns("__pycache__", "*.so")
+    unwanted = shutil.ignore_patterns("__pycache__", "*.so", "native")
     shutil.copytree(ROOT / "python", prefix / "share/kvkeep", ignore=unwanted)
     shutil.copy(ROOT / "deploy/kvkeep.service", prefix / "share/kvkeep")
     for folder in ("bin", "libexec"):

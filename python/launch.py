@@ -1,4 +1,4 @@
-"""How the kvkeep program starts a job: `python -I launch.py MODULE` runs `kvkeep.MODULE.main`.
+"""How the kvkeep program starts a job: `python -I launch.py MODULE` runs `kvkeep._jobs.MODULE`.
 
 Standard input and output are one socket to the parent, which carries a JSON object a line. A
 failure is reported as {"error": MESSAGE}. This file keeps to syntax that an old Python can read,
@@ -20,7 +20,7 @@ def main() -> None:
     try:
         if sys.version_info < (3, 12):  # noqa: UP036
             raise ImportError("it is older than 3.12")
-        job = importlib.import_module("kvkeep." + sys.argv[1])
+        job = importlib.import_module("kvkeep._jobs." + sys.argv[1])
     except ImportError as error:
         advice = "set KVKEEP_PYTHON to a Python with gguf, huggingface_hub and jinja2"
         print(json.dumps({"error": f"cannot use {sys.executable}: {error}; {advice}"}))

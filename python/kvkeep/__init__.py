@@ -1,7 +1,7 @@
 """A paged KV cache with prefix reuse and tiers, for engines in Python. See docs/python.md.
 
-The program runs `kvkeep.pull` and `kvkeep.chat_worker` as child processes, which need no compiled
-extension. Both import this file, so it loads each name only when that is first used.
+The program runs `kvkeep._jobs` as child processes, which need no compiled extension. They import
+this file, so it loads each name only when that is first used.
 """
 
 import importlib

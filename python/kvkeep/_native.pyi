@@ -1,4 +1,4 @@
-"""The compiled extension, from src/python. It is private: use the modules that wrap it."""
+"""The compiled extension, from python/native. It is private: use the modules that wrap it."""
 
 from os import PathLike
 from typing import Any

@@ -3,10 +3,7 @@ find_package(indicators REQUIRED)
 find_package(spdlog REQUIRED)
 
 # Apart from the program, so that tests can link it.
-kvkeep_library(cli
-  SOURCES find_spec.cc pull.cc resources.cc
-  PUBLIC kvkeep_base kvkeep_plan
-  PRIVATE kvkeep_chat kvkeep_llama)
+kvkeep_library(cli SOURCES resources.cc PUBLIC kvkeep_base)
 
 add_executable(kvkeep
   bench_command.cc bench_progress.cc chat_flags.cc gate_command.cc kv_choice.cc lint_command.cc
@@ -15,7 +12,8 @@ add_executable(kvkeep
   sizing_flags.cc tier_flags.cc)
 kvkeep_set_flags(kvkeep)
 target_link_libraries(kvkeep PRIVATE
-  kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_lint kvkeep_plan_report kvkeep_quality kvkeep_replay
-  kvkeep_server kvkeep_simulation CLI11::CLI11 indicators::indicators spdlog::spdlog)
+  kvkeep_api kvkeep_bench kvkeep_cli kvkeep_gate kvkeep_lint kvkeep_plan_tool kvkeep_pull
+  kvkeep_quality_tool kvkeep_replay kvkeep_simulation CLI11::CLI11 indicators::indicators
+  spdlog::spdlog)
 set_target_properties(kvkeep PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 set_property(SOURCE main.cc PROPERTY COMPILE_DEFINITIONS KVKEEP_VERSION="${PROJECT_VERSION}")

@@ -9,14 +9,14 @@
 #include <memory>
 #include <random>
 
-#include "bench/html_report.h"
-#include "bench/measure.h"
-#include "bench/run_file.h"
-#include "bench/text_report.h"
 #include "cli/bench_progress.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/resources.h"
+#include "tools/bench/html_report.h"
+#include "tools/bench/measure.h"
+#include "tools/bench/run_file.h"
+#include "tools/bench/text_report.h"
 
 namespace kvkeep {
 namespace {

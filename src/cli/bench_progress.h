@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "bench/load.h"
+#include "tools/bench/load.h"
 
 namespace kvkeep {
 

@@ -6,11 +6,11 @@
 #include <string_view>
 #include <utility>
 
-#include "base/byte_order_mark.h"
-#include "base/files.h"
-#include "base/trim.h"
-#include "chat/chat_template.h"
-#include "chat/utf8.h"
+#include "lib/base/byte_order_mark.h"
+#include "lib/base/files.h"
+#include "lib/base/trim.h"
+#include "server/chat/chat_template.h"
+#include "server/text/utf8.h"
 
 namespace kvkeep {
 namespace {

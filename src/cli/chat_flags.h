@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "chat/chat_dialect.h"
 #include "cli/command.h"
+#include "server/chat/chat_dialect.h"
 
 namespace kvkeep {
 

@@ -5,12 +5,12 @@
 #include <memory>
 #include <thread>
 
-#include "base/home.h"
 #include "cli/admission_flags.h"
 #include "cli/command.h"
 #include "cli/listen_flags.h"
-#include "server/gate/gate_service.h"
-#include "tiers/cache_key.h"
+#include "lib/base/home.h"
+#include "lib/store/cache_key.h"
+#include "tools/gate/gate_service.h"
 
 namespace kvkeep {
 namespace {

@@ -9,11 +9,11 @@
 #include <memory>
 #include <utility>
 
-#include "base/instant.h"
-#include "base/to_lower.h"
-#include "base/trim.h"
 #include "cli/quality_text.h"
-#include "quality/assess.h"
+#include "lib/base/instant.h"
+#include "lib/base/to_lower.h"
+#include "lib/base/trim.h"
+#include "server/quality/assess.h"
 
 namespace kvkeep {
 namespace {

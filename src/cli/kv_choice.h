@@ -5,9 +5,9 @@
 #include <string>
 
 #include "cli/command.h"
-#include "llama/model.h"
-#include "quality/formats.h"
-#include "quality/progress.h"
+#include "server/llama/model.h"
+#include "server/quality/formats.h"
+#include "server/quality/progress.h"
 
 namespace kvkeep {
 

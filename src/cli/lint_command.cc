@@ -7,11 +7,11 @@
 #include "cli/chat_flags.h"
 #include "cli/command.h"
 #include "cli/output.h"
-#include "cli/pull.h"
 #include "kvkeep/layout.h"
-#include "lint/lint.h"
-#include "llama/vocabulary_file.h"
-#include "report/text.h"
+#include "server/llama/vocabulary_file.h"
+#include "tools/lint/lint.h"
+#include "tools/pull/pull.h"
+#include "tools/report/text.h"
 
 namespace kvkeep {
 namespace {

@@ -8,8 +8,8 @@
 
 #include "cli/command.h"
 #include "kvkeep/result.h"
-#include "server/http_server.h"
-#include "server/tenants.h"
+#include "server/http/http_server.h"
+#include "server/http/tenants.h"
 
 namespace kvkeep {
 

@@ -10,8 +10,8 @@
 #include <exception>
 #include <iostream>
 
-#include "base/units.h"
 #include "cli/command.h"
+#include "lib/base/units.h"
 
 namespace kvkeep {
 namespace {

@@ -6,13 +6,13 @@
 #include <string_view>
 
 #include "cli/command.h"
-#include "cli/find_spec.h"
 #include "cli/output.h"
 #include "cli/sizing_flags.h"
-#include "plan/checkpoint.h"
-#include "plan/config.h"
-#include "plan/plan.h"
-#include "plan/plan_report.h"
+#include "lib/plan/checkpoint.h"
+#include "lib/plan/config.h"
+#include "lib/plan/plan.h"
+#include "tools/plan/find_spec.h"
+#include "tools/plan/plan_report.h"
 
 namespace kvkeep {
 namespace {

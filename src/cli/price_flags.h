@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cli/command.h"
-#include "replay/prices.h"
+#include "tools/replay/prices.h"
 
 namespace kvkeep {
 

@@ -3,7 +3,7 @@
 
 #include "cli/command.h"
 #include "cli/output.h"
-#include "cli/pull.h"
+#include "tools/pull/pull.h"
 
 namespace kvkeep {
 

@@ -8,17 +8,17 @@
 #include <utility>
 #include <vector>
 
-#include "base/units.h"
 #include "cli/command.h"
 #include "cli/kv_choice.h"
 #include "cli/output.h"
-#include "cli/pull.h"
 #include "cli/quality_text.h"
 #include "cli/resources.h"
-#include "llama/model.h"
-#include "quality/assess.h"
-#include "quality/pass.h"
-#include "quality/results.h"
+#include "lib/base/units.h"
+#include "server/llama/model.h"
+#include "server/quality/assess.h"
+#include "server/quality/pass.h"
+#include "tools/pull/pull.h"
+#include "tools/quality/results.h"
 
 namespace kvkeep {
 namespace {

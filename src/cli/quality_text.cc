@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
-#include "base/byte_order_mark.h"
-#include "base/files.h"
-#include "chat/utf8.h"
+#include "lib/base/byte_order_mark.h"
+#include "lib/base/files.h"
+#include "server/text/utf8.h"
 
 namespace kvkeep {
 namespace {

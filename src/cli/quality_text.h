@@ -6,8 +6,8 @@
 #include <string>
 #include <string_view>
 
-#include "llama/vocabulary.h"
-#include "quality/text.h"
+#include "server/llama/vocabulary.h"
+#include "server/quality/text.h"
 
 namespace kvkeep {
 

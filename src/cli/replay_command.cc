@@ -10,13 +10,13 @@
 #include <string>
 #include <vector>
 
-#include "base/to_lower.h"
-#include "base/trim.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/price_flags.h"
 #include "cli/simulation_flags.h"
-#include "replay/simulation/replay_report.h"
+#include "lib/base/to_lower.h"
+#include "lib/base/trim.h"
+#include "tools/replay/simulation/replay_report.h"
 
 namespace kvkeep {
 namespace {

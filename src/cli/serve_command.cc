@@ -12,23 +12,23 @@
 #include <mutex>
 #include <thread>
 
-#include "base/units.h"
-#include "cache/drop_schedule.h"
-#include "chat/utf8.h"
 #include "cli/command.h"
-#include "cli/pull.h"
 #include "cli/resources.h"
 #include "cli/serve_flags.h"
-#include "kernels/numerics.h"
 #include "kvkeep/engine.h"
-#include "llama/model.h"
-#include "server/cache_warm.h"
-#include "server/http_server.h"
-#include "server/request_log.h"
-#include "server/request_metrics.h"
-#include "server/response_cache.h"
-#include "server/routes.h"
-#include "server/word_memos.h"
+#include "lib/attention/numerics.h"
+#include "lib/base/units.h"
+#include "lib/cache/drop_schedule.h"
+#include "server/api/cache/cache_warm.h"
+#include "server/api/routes.h"
+#include "server/generation/response_cache.h"
+#include "server/http/http_server.h"
+#include "server/llama/model.h"
+#include "server/monitor/request_log.h"
+#include "server/monitor/request_metrics.h"
+#include "server/text/utf8.h"
+#include "server/text/word_memos.h"
+#include "tools/pull/pull.h"
 
 namespace kvkeep {
 namespace {

@@ -5,9 +5,9 @@
 #include <array>
 #include <bit>
 
-#include "base/units.h"
 #include "cli/resources.h"
-#include "quality/assess.h"
+#include "lib/base/units.h"
+#include "server/quality/assess.h"
 
 namespace kvkeep {
 namespace {

@@ -14,8 +14,8 @@
 #include "cli/kv_choice.h"
 #include "cli/listen_flags.h"
 #include "cli/tier_flags.h"
-#include "kernels/numerics.h"
 #include "kvkeep/engine.h"
+#include "lib/attention/numerics.h"
 
 namespace kvkeep {
 

@@ -5,7 +5,7 @@
 #include <bit>
 #include <cmath>
 
-#include "cli/find_spec.h"
+#include "tools/plan/find_spec.h"
 
 namespace kvkeep {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "cli/command.h"
 #include "cli/sizing_flags.h"
-#include "replay/simulation/study.h"
+#include "tools/replay/simulation/study.h"
 
 namespace kvkeep {
 

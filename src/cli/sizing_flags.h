@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cli/command.h"
-#include "plan/plan.h"
+#include "lib/plan/plan.h"
 
 namespace kvkeep {
 

@@ -2,9 +2,9 @@
 
 #include <spdlog/spdlog.h>
 
-#include "base/to_lower.h"
-#include "base/units.h"
-#include "tiers/remote/remote_store.h"
+#include "lib/base/to_lower.h"
+#include "lib/base/units.h"
+#include "lib/store/remote/remote_store.h"
 
 namespace kvkeep {
 namespace {

@@ -1,1 +1,1 @@
-kvkeep_test(cli SOURCES units_test.cc resources_test.cc LIBRARIES kvkeep_cli)
+kvkeep_test(cli LIBRARIES kvkeep_cli)

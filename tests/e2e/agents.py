@@ -58,7 +58,7 @@ class ScriptedServer(Server):
         )
 
     def _command(self, model, flags):
-        return [PROGRAM.parent / "tests/server/scripted_server", model, *flags]
+        return [PROGRAM.parent / "tests/e2e/scripted_server", model, *flags]
 
     @staticmethod
     def _spell(piece):

@@ -6,7 +6,7 @@ import pytest
 from harness import CHAT, COMPLETIONS, cached, run, user
 from tiny_checkpoint import TinyCheckpoint
 
-from kvkeep.convert.checkpoint import Checkpoint
+from kvkeep._jobs.convert.checkpoint import Checkpoint
 
 PROMPT = list(range(100))
 NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}

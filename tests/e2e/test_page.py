@@ -12,7 +12,7 @@ from gate_mock import Gate
 from harness import cached, pool, tokens, wait_for
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGE = ROOT / "src/server/page"
+PAGE = ROOT / "src/server/monitor/page"
 PAGE_FILES = sorted(f for f in PAGE.iterdir() if f.suffix in (".html", ".css", ".js", ".svg"))
 SCRAPES = "performance.getEntriesByType('resource').filter(e => e.initiatorType == 'fetch').length"
 

@@ -4,10 +4,10 @@ import gguf
 import pytest
 
 import kvkeep
-from kvkeep.convert.checkpoint import Checkpoint
+from kvkeep._jobs.convert.checkpoint import Checkpoint
 
 # The compiled extension, which a wheel would have beside the sources.
-kvkeep.__path__.append(str(Path(__file__).parents[2] / "build/src/python"))
+kvkeep.__path__.append(str(Path(__file__).parents[2] / "build/python/native"))
 
 
 @pytest.fixture(autouse=True)

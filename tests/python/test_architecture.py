@@ -1,4 +1,4 @@
-"""The folders of src/ are layered as the table in docs/architecture.md says."""
+"""The levels and folders of src/ are layered as the table in docs/architecture.md says."""
 
 import re
 from pathlib import Path
@@ -7,9 +7,10 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SRC = ROOT / "src"
-# From the top down.
-FOLDERS = re.findall(r"^\| `src/(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
-INCLUDE = r'#include "(\w+)/'
+# Both from the top down.
+LEVELS = ["cli", "tools", "server", "lib"]
+FOLDERS = re.findall(r"^\| `src/([\w/]+)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+INCLUDE = r'#include "(cli|\w+/\w+)/'
 
 
 def found_in(folder, pattern, files="*"):
@@ -17,23 +18,40 @@ def found_in(folder, pattern, files="*"):
     return {match for text in texts for match in re.findall(pattern, text)}
 
 
-def test_the_table_has_each_folder_once():
-    assert sorted(FOLDERS) == sorted(path.name for path in SRC.iterdir() if path.is_dir())
+def folders_of(root):
+    levels = (root / level for level in LEVELS[1:])
+    return {f"{level.name}/{p.name}" for level in levels for p in level.iterdir() if p.is_dir()}
+
+
+def test_the_table_has_each_folder_once_in_the_order_of_the_levels():
+    assert sorted(path.name for path in SRC.iterdir()) == sorted(LEVELS)
+    assert sorted(FOLDERS) == sorted({"cli", *folders_of(SRC)})
+    ranks = [LEVELS.index(folder.split("/")[0]) for folder in FOLDERS]
+    assert ranks == sorted(ranks)
 
 
 @pytest.mark.parametrize("folder", FOLDERS)
 def test_a_folder_includes_and_links_nothing_above_it(folder):
-    above = FOLDERS[: FOLDERS.index(folder)]
-    assert not found_in(SRC / folder, INCLUDE) & set(above)
+    place = FOLDERS.index(folder)
+    assert found_in(SRC / folder, INCLUDE) <= set(FOLDERS[place:])
     linked = found_in(SRC / folder, r"\bkvkeep_(\w+)", "CMakeLists.txt")
-    for other in above:
+    for other in FOLDERS[:place]:
         assert not linked & found_in(SRC / other, r"library\((\w+)", "CMakeLists.txt")
 
 
+def test_the_python_extension_needs_only_the_library():
+    levels = {folder.split("/")[0] for folder in found_in(ROOT / "python/native", INCLUDE)}
+    assert levels == {"lib"}
+
+
+def test_the_tests_mirror_the_tree():
+    assert folders_of(ROOT / "tests") <= folders_of(SRC)
+
+
 def test_public_headers_include_no_private_one():
-    assert found_in(ROOT / "include", INCLUDE) == {"kvkeep"}
+    assert found_in(ROOT / "include", r'#include "(\w+)/') == {"kvkeep"}
 
 
 def test_one_folder_includes_llama_cpp():
     pattern = r'#include [<"](?:llama|ggml|gguf)[\w-]*\.h'
-    assert [folder for folder in FOLDERS if found_in(SRC / folder, pattern)] == ["llama"]
+    assert [folder for folder in FOLDERS if found_in(SRC / folder, pattern)] == ["server/llama"]

@@ -1,4 +1,4 @@
-"""The template dialect, and the worker's end. tests/chat covers its life under the program."""
+"""The template dialect, and the worker's end. tests/server/chat has the program's end."""
 
 import json
 import subprocess
@@ -9,8 +9,8 @@ from pathlib import Path
 import jinja2
 import pytest
 
-from kvkeep.chat_tokens import ReservedTokens
-from kvkeep.chat_worker import Renderer, compile_template
+from kvkeep._jobs.chat_tokens import ReservedTokens
+from kvkeep._jobs.chat_worker import Renderer, compile_template
 
 LAUNCH = Path(__file__).parents[2] / "python" / "launch.py"
 

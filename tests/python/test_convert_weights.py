@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from tiny_checkpoint import HIDDEN, TinyCheckpoint
 
-from kvkeep.convert import safetensors
-from kvkeep.convert.checkpoint import Checkpoint
+from kvkeep._jobs.convert import safetensors
+from kvkeep._jobs.convert.checkpoint import Checkpoint
 from kvkeep.errors import ModelError
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

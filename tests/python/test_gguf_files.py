@@ -1,7 +1,7 @@
 import pytest
 
+from kvkeep._jobs.pull.gguf_files import choose
 from kvkeep.errors import ModelError
-from kvkeep.pull.gguf_files import choose
 
 FILES = [
     "README.md",

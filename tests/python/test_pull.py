@@ -15,7 +15,7 @@ from filelock import FileLock
 from mock_http import serving
 from tiny_checkpoint import TinyCheckpoint
 
-from kvkeep.pull import store
+from kvkeep._jobs.pull import store
 
 PROGRAM = os.environ.get("KVKEEP_TEST_PROGRAM", Path(__file__).parents[2] / "build" / "kvkeep")
 NAME = "owner/tiny"

@@ -8,8 +8,8 @@
 #include <random>
 #include <vector>
 
-#include "cache/drop_schedule.h"
-#include "engine/factory.h"
+#include "lib/cache/drop_schedule.h"
+#include "lib/engine/factory.h"
 #include "support/checked_decoders.h"
 #include "support/fake_engine.h"
 #include "support/prompts.h"

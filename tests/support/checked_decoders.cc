@@ -4,7 +4,7 @@
 #include <span>
 #include <utility>
 
-#include "base/check.h"
+#include "lib/base/check.h"
 
 namespace kvkeep {
 namespace {

@@ -6,8 +6,8 @@
 #include <optional>
 #include <utility>
 
-#include "cache/kv_cache.h"
-#include "engine/factory.h"
+#include "lib/cache/kv_cache.h"
+#include "lib/engine/factory.h"
 
 namespace kvkeep {
 

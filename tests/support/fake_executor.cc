@@ -5,8 +5,8 @@
 #include <set>
 #include <utility>
 
-#include "base/check.h"
-#include "cache/drop_schedule.h"
+#include "lib/base/check.h"
+#include "lib/cache/drop_schedule.h"
 
 namespace kvkeep {
 namespace {

@@ -6,8 +6,8 @@
 #include <memory>
 #include <vector>
 
-#include "base/instant.h"
-#include "tiers/task_queue.h"
+#include "lib/base/instant.h"
+#include "lib/store/task_queue.h"
 
 namespace kvkeep {
 

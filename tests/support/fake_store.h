@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "tiers/block_store.h"
+#include "lib/store/block_store.h"
 
 namespace kvkeep {
 

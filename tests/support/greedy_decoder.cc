@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/check.h"
+#include "lib/base/check.h"
 
 namespace kvkeep {
 

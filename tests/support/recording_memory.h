@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "cache/block_memory.h"
+#include "lib/cache/block_memory.h"
 
 namespace kvkeep {
 

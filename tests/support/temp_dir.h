@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <string>
 
-#include "base/check.h"
+#include "lib/base/check.h"
 
 namespace kvkeep {
 

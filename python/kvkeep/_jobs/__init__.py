@@ -1,0 +1,1 @@
+"""What the kvkeep program runs as child processes. None of it is in the wheel."""

@@ -1,0 +1,137 @@
+"""Checks a whole checkpoint, then streams it into a GGUF file."""
+
+import math
+from collections.abc import Collection, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType, LlamaFileType
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from kvkeep._jobs.convert.added_keys import mark_added_keys
+from kvkeep._jobs.convert.architecture import EMBEDDING, HEAD, Architecture, TensorSpec, read_config
+from kvkeep._jobs.convert.generation import GenerationDefaults
+from kvkeep._jobs.convert.safetensors import read_tensors, weight_files
+from kvkeep._jobs.convert.tokenizer import Tokenizer
+from kvkeep.errors import ModelError
+
+
+def file_type(weight_type: str) -> LlamaFileType:
+    return LlamaFileType["ALL_F32" if weight_type == "F32" else f"MOSTLY_{weight_type}"]
+
+
+def check_description(folder: Path, files: Collection[str]) -> list[str]:
+    """Refuses an unsupported model from its small files alone, before its weights are fetched.
+    Returns those of `files` that hold the weights."""
+    config = read_config(folder)
+    Architecture(config)
+    Tokenizer(folder, config)
+    GenerationDefaults(folder, config)
+    return weight_files(folder, config, files)
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        config = read_config(folder)
+        self._architecture = Architecture(config)
+        self._stored = read_tensors(folder, config)
+        self._specs = self._checked_tensors()
+        self._tokenizer = Tokenizer(folder, config)
+        self._generation = GenerationDefaults(folder, config)
+        self._has_template_files = any(folder.glob("additional_chat_templates/*.jinja"))
+
+    @property
+    def stored_type(self) -> str:
+        return self._stored[EMBEDDING].dtype
+
+    def write_gguf(self, path: Path, name: str, weight_type: str) -> None:
+        """`weight_type` is F32, F16, BF16 or Q8_0."""
+        plan = [(spec, _tensor_type(spec, weight_type)) for spec in self._specs]
+        divisors = self._architecture.rope.frequency_divisors
+        with closing(gguf.GGUFWriter(path, self._architecture.name)) as writer:
+            self._write_metadata(writer, name, weight_type)
+            if divisors is not None:
+                _declare(writer, "rope_freqs.weight", divisors.shape, GGMLQuantizationType.F32)
+            total_bytes = sum(_declare(writer, s.gguf_name, s.shape, kind) for s, kind in plan)
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+
+        # GGUFWriter takes only whole tensors, and one of those can be gigabytes.
+        progress = tqdm(desc=f"Converting {name}", total=total_bytes, unit="B", unit_scale=True)
+        with progress, path.open("ab") as file:
+            writer.write_padding(file, file.tell())
+            if divisors is not None:
+                writer.write_padding(file, file.write(divisors.tobytes()))
+            for spec, kind in plan:
+                for chunk in self._encode(spec, kind):
+                    progress.update(file.write(chunk.tobytes()))
+                writer.write_padding(file, file.tell())
+
+    def _checked_tensors(self) -> list[TensorSpec]:
+        """As in transformers, either of a tied pair stands in for the other, and a pair that is
+        stored with different values is not tied."""
+        stored, tied = self._stored, self._architecture.tied
+        if tied and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
+            stored.setdefault(EMBEDDING, either)
+            stored.setdefault(HEAD, either)
+        specs = {}
+        for spec in self._architecture.tensors():
+            name = spec.checkpoint_name
+            if name not in stored:
+                raise ModelError(f"the checkpoint has no tensor {name}")
+            stored[name].check(name, spec.shape)
+            specs[name] = spec
+        for name in sorted(stored.keys() - specs.keys()):
+            if not name.endswith("rotary_emb.inv_freq"):  # It follows from the config.
+                raise ModelError(f"tensor {name} has no place in the model that config.json gives")
+        if tied and stored[HEAD].equals(stored[EMBEDDING]):
+            del specs[HEAD]
+        return list(specs.values())
+
+    def _write_metadata(self, writer: gguf.GGUFWriter, name: str, weight_type: str) -> None:
+        writer.add_type(gguf.GGUFType.MODEL)
+        writer.add_name(name)
+        writer.add_file_type(file_type(weight_type))
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        self._architecture.write(writer)
+        self._tokenizer.write(writer)
+        # gguf lists them in the order of a set, which differs from one process to the next.
+        if names := writer.kv_data[0].get(gguf.Keys.Tokenizer.CHAT_TEMPLATES):
+            names.value.sort()
+        self._generation.write(writer)
+        mark_added_keys(writer, has_template_files=self._has_template_files)
+
+    def _encode(self, spec: TensorSpec, kind: GGMLQuantizationType) -> Iterator[NDArray[Any]]:
+        head_dim = self._architecture.head_dim
+        limit = np.finfo(np.float16 if kind == GGMLQuantizationType.F16 else np.float32).max
+        for rows in self._stored[spec.checkpoint_name].chunks(head_dim):
+            if not np.abs(rows).max() <= limit:
+                raise ModelError(
+                    f"tensor {spec.checkpoint_name} has a value that is not finite in {kind.name}"
+                )
+            if spec.interleave_heads:
+                halves = rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:])
+                rows = halves.swapaxes(1, 2).reshape(rows.shape)
+            yield gguf.quantize(rows, kind)
+
+
+def _tensor_type(spec: TensorSpec, weight_type: str) -> GGMLQuantizationType:
+    if len(spec.shape) == 1:  # ggml wants norms and biases in F32.
+        return GGMLQuantizationType.F32
+    kind = GGMLQuantizationType[weight_type]
+    block_elements, _ = gguf.GGML_QUANT_SIZES[kind]
+    return GGMLQuantizationType.F16 if spec.shape[-1] % block_elements else kind
+
+
+def _declare(
+    writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: GGMLQuantizationType
+) -> int:
+    """Adds a tensor to the file's table, and returns its size in bytes."""
+    size_bytes = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+    writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, raw_dtype=kind)
+    return size_bytes

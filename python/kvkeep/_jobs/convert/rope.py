@@ -1,0 +1,97 @@
+"""Rotary position settings: from config.json to GGUF."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+
+from kvkeep._jobs.convert.settings import Settings
+from kvkeep.errors import ModelError
+
+# A GGUF file cannot carry these YaRN settings, so each must be absent or at llama.cpp's value.
+_FIXED_YARN_SETTINGS = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "attention_factor": None,
+    "mscale": None,
+    "mscale_all_dim": None,
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    head_dim: int
+    theta: float
+    context_length: int
+    scaling: gguf.RopeScalingType | None = None
+    factor: float = 1.0
+    original_context_length: int | None = None
+    frequency_divisors: NDArray[np.float32] | None = None  # [head_dim / 2]
+
+    @classmethod
+    def read(cls, config: Settings, head_dim: int) -> Self:
+        # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it. It reads only one
+        # of the two.
+        rope = config.section("rope_scaling")
+        rope = rope if rope.fields else config.section("rope_parameters")
+        theta = rope.positive("rope_theta", float, config.positive("rope_theta", float, 10000.0))
+        length = config.positive("max_position_embeddings", int)
+        for settings in (config, rope):
+            settings.require("partial_rotary_factor", 1)
+
+        type_field = "rope_type" if "rope_type" in rope else "type"
+        match rope.get(type_field, str, None if "factor" in rope else "default"):
+            case "default":
+                return cls(head_dim, theta, length)
+            case "linear":
+                factor = rope.positive("factor", float)
+                return cls(head_dim, theta, length, gguf.RopeScalingType.LINEAR, factor)
+            case "yarn":
+                for name, value in _FIXED_YARN_SETTINGS.items():
+                    rope.require(name, value)
+                factor = rope.positive("factor", float)
+                original = _original_length(config, rope)
+                length = max(length, int(original * factor))
+                return cls(head_dim, theta, length, gguf.RopeScalingType.YARN, factor, original)
+            case "llama3" if config.get("model_type", str) == "llama":
+                divisors = _llama3_divisors(rope, head_dim, theta, _original_length(config, rope))
+                return cls(head_dim, theta, length, frequency_divisors=divisors)
+            case _:
+                raise rope.unsupported(type_field)
+
+    def write(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_context_length(self.context_length)
+        writer.add_rope_dimension_count(self.head_dim)
+        writer.add_rope_freq_base(self.theta)
+        if self.scaling is not None:
+            writer.add_rope_scaling_type(self.scaling)
+            writer.add_rope_scaling_factor(self.factor)
+        if self.original_context_length is not None:
+            writer.add_rope_scaling_orig_ctx_len(self.original_context_length)
+
+
+def _original_length(config: Settings, rope: Settings) -> int:
+    """One at the top of the config wins, as in transformers."""
+    name = "original_max_position_embeddings"
+    length = config.positive("max_position_embeddings", int)
+    return (config if name in config else rope).positive(name, int, length)
+
+
+def _llama3_divisors(
+    rope: Settings, head_dim: int, theta: float, original_length: int
+) -> NDArray[np.float32]:
+    """Pairs that turn often within the original context keep their speed, those that turn rarely
+    are slowed by `factor`, and those between get a blend."""
+    factor = rope.positive("factor", float)
+    few_turns = rope.positive("low_freq_factor", float)
+    many_turns = rope.positive("high_freq_factor", float)
+    if many_turns < few_turns:
+        raise ModelError(f"`high_freq_factor` in {rope.origin} is below `low_freq_factor`")
+    frequencies = theta ** (-np.arange(0, head_dim, 2) / head_dim)
+    turns = frequencies * original_length / math.tau
+    speeds = np.interp(turns, [few_turns, many_turns], [1 / factor, 1])
+    return np.asarray(1 / speeds, np.float32)

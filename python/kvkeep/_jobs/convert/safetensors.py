@@ -1,0 +1,105 @@
+"""Reads safetensors files a few rows at a time, so that memory does not grow with the model."""
+
+import json
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvkeep._jobs.convert.settings import Settings
+from kvkeep.errors import ModelError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_CHUNK_ELEMENTS = 1 << 18
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset_bytes: int
+    size_bytes: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if self.dtype not in _STORAGE:
+            raise ModelError(f"tensor {name} is {self.dtype}; only F32, F16 and BF16 convert")
+        if self.shape != shape:
+            raise ModelError(f"tensor {name} has shape {self.shape}; config.json implies {shape}")
+        if self.size_bytes != math.prod(shape) * np.dtype(_STORAGE[self.dtype]).itemsize:
+            raise ModelError(f"{self.path.name} is damaged: tensor {name} has the wrong size")
+
+    def chunks(self, row_multiple: int) -> Iterator[NDArray[np.float32]]:
+        """The tensor in slices along its first axis, each a multiple of `row_multiple` long."""
+        storage = np.dtype(_STORAGE[self.dtype])
+        row_elements = math.prod(self.shape[1:])
+        step = max(1, _CHUNK_ELEMENTS // (row_elements * row_multiple)) * row_multiple
+        with self.path.open("rb") as file:
+            file.seek(self.offset_bytes)
+            for start in range(0, self.shape[0], step):
+                rows = min(step, self.shape[0] - start)
+                values = np.frombuffer(file.read(rows * row_elements * storage.itemsize), storage)
+                if self.dtype == "BF16":  # The upper half of an F32.
+                    values = (values.astype(np.uint32) << 16).view(np.float32)
+                yield values.astype(np.float32, copy=False).reshape(rows, *self.shape[1:])
+
+    def equals(self, other: "StoredTensor") -> bool:
+        """Both have been checked, against one shape."""
+        return self is other or all(map(np.array_equal, self.chunks(1), other.chunks(1)))
+
+
+def weight_files(folder: Path, config: Settings, files: Collection[str]) -> list[str]:
+    """Those of a checkpoint's `files` that transformers takes the weights from. Only an index need
+    be in `folder` yet."""
+    usual = INDEX_FILE if INDEX_FILE in files and SINGLE_FILE not in files else SINGLE_FILE
+    origin, names = config.origin, [config.get("transformers_weights", str, usual)]
+    if names[0].endswith(".safetensors.index.json") and Path(names[0]).name == names[0]:
+        origin = names[0]
+        names = list(Settings.read(folder / origin).get("weight_map", dict).values())
+    for name in names:
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ModelError(f"{origin} names {name!r}, which is not a file beside it")
+        if not name.endswith(".safetensors"):
+            raise ModelError(f"{origin} names {name!r}, which is not a safetensors file")
+    if missing := set(names).difference(files):
+        raise ModelError(f"the checkpoint has no {min(missing)}")
+    return sorted(set(names))
+
+
+def read_tensors(folder: Path, config: Settings) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for name in weight_files(folder, config, {p.name for p in folder.iterdir() if p.is_file()}):
+        tensors |= _read_header(folder / name)
+    return tensors
+
+
+def _read_header(path: Path) -> dict[str, StoredTensor]:
+    damaged = ModelError(f"{path.name} is cut short, or is not a safetensors file")
+    file_bytes = path.stat().st_size
+    with path.open("rb") as file:
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > min(file_bytes, _MAX_HEADER_BYTES):
+            raise damaged
+        header = file.read(header_bytes)
+    data_start = 8 + header_bytes
+    tensors = {}
+    try:
+        for name, entry in json.loads(header).items():
+            if name == "__metadata__":
+                continue
+            begin, end = map(int, entry["data_offsets"])
+            if not 0 <= begin <= end <= file_bytes - data_start:
+                raise damaged
+            shape = tuple(map(int, entry["shape"]))
+            dtype = str(entry["dtype"])
+            tensors[name] = StoredTensor(path, data_start + begin, end - begin, dtype, shape)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise damaged from error
+    return tensors

@@ -1,0 +1,232 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kvkeep/paged_cache.h"
+#include "native/arguments.h"
+#include "native/bindings.h"
+#include "native/tensors.h"
+
+namespace kvkeep::python {
+namespace {
+
+// The tiers' threads never take the GIL, so no wait for them can deadlock. Python collects.
+class Notices {
+ public:
+  void Add(std::string_view notice) {
+    const std::scoped_lock lock(mutex_);
+    if (notices_.size() < kMaxNotices) notices_.emplace_back(notice);
+  }
+
+  std::vector<std::string> Take() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(notices_, {});
+  }
+
+ private:
+  static constexpr size_t kMaxNotices = 256;
+
+  std::mutex mutex_;
+  std::vector<std::string> notices_;
+};
+
+struct BoundCache {
+  std::unique_ptr<Notices> notices;
+  std::unique_ptr<PagedCache> cache;
+};
+
+TierOptions TiersOf(const nb::dict& tiers) {
+  const auto path = [&](const char* name) {
+    const Argument argument(tiers, name);
+    return argument.given() ? argument.As<std::filesystem::path>("a path") : "";
+  };
+  return {.ram_bytes = Argument(tiers, "ram_bytes").Bytes(),
+          .disk_directory = path("disk_directory"),
+          .disk_bytes = Argument(tiers, "disk_bytes").Bytes(),
+          .disk_write_bytes_per_second = Argument(tiers, "disk_write_bytes_per_second").Bytes(),
+          .remote_url = Argument(tiers, "remote_url").String(),
+          .key_file = path("key_file"),
+          .state_directory = path("state_directory"),
+          .timeout = Argument(tiers, "timeout_seconds").Duration()};
+}
+
+BoundCache OpenCache(const Layout& layout, const nb::dict& arguments) {
+  auto notices = std::make_unique<Notices>();
+  const auto constants = Argument(arguments, "kv_constants").As<nb::bytes>("bytes");
+  PagedCacheOptions options{
+      .model_identity = Argument(arguments, "model_identity").String(),
+      .kv_cache_bytes = Argument(arguments, "kv_cache_bytes").Bytes(),
+      .threads = Argument(arguments, "threads").Integer(),
+      .tiers = TiersOf(nb::cast<nb::dict>(arguments["tiers"])),
+      .kv_constants = {constants.c_str(), constants.size()},
+      .enable_prefix_caching = Argument(arguments, "enable_prefix_caching").Flag(),
+      .cache_ttl = Argument(arguments, "cache_ttl_seconds").Duration(),
+      .numerics_id = Argument(arguments, "numerics_id").String(),
+      .on_notice = [sink = notices.get()](std::string_view notice) { sink->Add(notice); }};
+  if (const Argument gpu(arguments, "gpu"); gpu.given()) {
+    options.location = {Location::Kind::kCuda, gpu.Integer()};
+  }
+  for (const auto& [tenant, size] : nb::cast<nb::dict>(arguments["cache_quota_bytes"])) {
+    options.cache_quota_bytes[Argument(tenant, "a tenant").String()] =
+        Argument(size, "cache_quota_bytes").Bytes();
+  }
+  return {std::move(notices), WithoutGil([&] { return PagedCache::Create(layout, options); })};
+}
+
+std::vector<Token> TokensOf(nb::handle iterable) {
+  std::vector<Token> tokens;
+  for (const nb::handle token : iterable) tokens.push_back(Argument(token, "a token").Integer());
+  return tokens;
+}
+
+nb::tuple Allocate(BoundCache& self, nb::handle prompt, nb::handle tenant, nb::handle salt) {
+  const std::vector<Token> tokens = TokensOf(prompt);
+  const SequenceOptions options{Argument(tenant, "tenant").String(),
+                                Argument(salt, "cache_salt").String()};
+  const Allocation allocation = WithoutGil([&] { return self.cache->Allocate(tokens, options); });
+  nb::dict restored;
+  for (const auto& [tier, count] : allocation.restored_tokens) restored[tier.c_str()] = count;
+  return nb::make_tuple(static_cast<uint64_t>(allocation.id), allocation.cached_tokens, restored);
+}
+
+PagedStep BeginStep(BoundCache& self, const std::vector<std::pair<uint64_t, nb::object>>& shares,
+                    uintptr_t stream) {
+  std::vector<StepPart> parts;
+  parts.reserve(shares.size());
+  for (const auto& [id, tokens] : shares) {
+    parts.push_back({SequenceId{id}, Argument(tokens, "a count of tokens").Integer()});
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python knows a stream only by its address.
+  return WithoutGil([&] { return self.cache->BeginStep(parts, reinterpret_cast<void*>(stream)); });
+}
+
+nb::dict TierStatsOf(const TierStats& tier) {
+  nb::dict record;
+  record["capacity_bytes"] = tier.capacity_bytes;
+  record["stored_bytes"] = tier.stored_bytes;
+  record["pending_blocks"] = tier.pending_blocks;
+  record["hit_blocks"] = tier.hit_blocks;
+  record["hit_bytes"] = tier.hit_bytes;
+  record["missed_blocks"] = tier.missed_blocks;
+  record["bypassed_blocks"] = tier.bypassed_blocks;
+  record["loads"] = tier.loads;
+  record["load_seconds"] = tier.load_seconds;
+  record["written_bytes"] = tier.written_bytes;
+  record["unwritten_blocks"] = tier.unwritten_blocks;
+  record["evicted_blocks"] = tier.evicted_blocks;
+  record["errors"] = tier.errors;
+  record["pending_erasures"] = tier.pending_erasures;
+  return record;
+}
+
+nb::tuple StatsOf(BoundCache& self) {
+  const PagedCacheStats stats = WithoutGil([&] { return self.cache->stats(); });
+  nb::dict record;
+  record["sequences"] = stats.sequences;
+  record["capacity_bytes"] = stats.capacity_bytes;
+  record["free_bytes"] = stats.free_bytes;
+  record["cached_bytes"] = stats.cached_bytes;
+  record["held_bytes"] = stats.held_bytes;
+  record["computed_tokens"] = stats.computed_tokens;
+  record["prefix_cache_queries"] = stats.prefix_cache_queries;
+  record["prefix_cache_hits"] = stats.prefix_cache_hits;
+  nb::dict tiers;
+  for (const TierStats& tier : stats.tiers) tiers[tier.name.c_str()] = TierStatsOf(tier);
+  return nb::make_tuple(record, tiers);
+}
+
+void Append(PagedStep& step, const nb::dict& arguments) {
+  const int32_t layer = Argument(arguments, "layer").Integer();
+  const HeldInput keys = HoldInput(arguments["keys"], "keys");
+  const HeldInput values = HoldInput(arguments["values"], "values");
+  WithoutGil([&] { return step.Append(layer, keys.view, values.view); });
+}
+
+void Attend(PagedStep& step, const nb::dict& arguments) {
+  const int32_t layer = Argument(arguments, "layer").Integer();
+  const HeldInput queries = HoldInput(arguments["queries"], "queries");
+  const HeldOutput outputs = HoldOutput(arguments["outputs"], "outputs");
+  AttendOptions options{
+      .soft_cap = static_cast<float>(Argument(arguments, "soft_cap").Number()),
+      .max_alibi_bias = static_cast<float>(Argument(arguments, "max_alibi_bias").Number()),
+      .sinks = Argument(arguments, "sinks").Numbers()};
+  if (const Argument scale(arguments, "scale"); scale.given()) options.scale = scale.Number();
+  WithoutGil([&] { return step.Attend(layer, queries.view, outputs.view, options); });
+}
+
+// Each sequence's first position and tokens. Only for a step that no other thread has seen yet.
+nb::list PartsOf(const PagedStep& step) {
+  nb::list parts;
+  for (const StepSequence& sequence : step.sequences()) {
+    parts.append(nb::make_tuple(sequence.first_position,
+                                std::vector(sequence.tokens.begin(), sequence.tokens.end())));
+  }
+  return parts;
+}
+
+}  // namespace
+
+void BindCache(nb::module_& module) {
+  const nb::call_guard<nb::gil_scoped_release> without_gil;
+  module.def("open_cache", OpenCache);
+  nb::class_<BoundCache>(module, "Cache")
+      .def("allocate", Allocate, nb::arg().none(), nb::arg().none(), nb::arg().none())
+      .def("extend",
+           [](BoundCache& self, uint64_t id, nb::handle more) {
+             const std::vector<Token> tokens = TokensOf(more);
+             WithoutGil([&] { return self.cache->Extend(SequenceId{id}, tokens); });
+           })
+      .def("fork",
+           [](BoundCache& self, uint64_t id) {
+             return static_cast<uint64_t>(
+                 WithoutGil([&] { return self.cache->Fork(SequenceId{id}); }));
+           })
+      // It fails only if the sequence is gone already, with its cache.
+      .def(
+          "free",
+          [](BoundCache& self, uint64_t id) { std::ignore = self.cache->Free(SequenceId{id}); },
+          without_gil)
+      .def("length",
+           [](BoundCache& self, uint64_t id) {
+             const auto length = WithoutGil([&] { return self.cache->Length(SequenceId{id}); });
+             return std::pair(length.tokens, length.computed_tokens);
+           })
+      .def("begin_step", BeginStep)
+      .def("flush",
+           [](BoundCache& self, nb::handle seconds) {
+             const auto timeout = Argument(seconds, "timeout_seconds").Duration();
+             WithoutGil([&] { return self.cache->Flush(timeout); });
+           })
+      .def("erase",
+           [](BoundCache& self, const std::string& tenant) {
+             const ErasureReport report = WithoutGil([&] { return self.cache->Erase(tenant); });
+             return std::pair(report.erased_tiers, report.pending_tiers);
+           })
+      .def("reset_prefix_cache",
+           [](BoundCache& self) { WithoutGil([&] { return self.cache->ResetPrefixCache(); }); })
+      .def("stats", StatsOf)
+      .def("take_notices",
+           [](BoundCache& self) {
+             nb::list notices;
+             for (const std::string& notice : self.notices->Take()) notices.append(Text(notice));
+             return notices;
+           })
+      .def("close", [](BoundCache& self) { self.cache->Close(); }, without_gil);
+
+  nb::class_<PagedStep>(module, "Step")
+      .def("parts", PartsOf)
+      .def("append", Append)
+      .def("attend", Attend)
+      .def("commit", [](PagedStep& step) { WithoutGil([&] { return step.Commit(); }); })
+      .def("abort", &PagedStep::Abort, without_gil);
+}
+
+}  // namespace kvkeep::python

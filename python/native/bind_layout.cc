@@ -1,0 +1,66 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/vector.h>
+
+#include <vector>
+
+#include "kvkeep/layout.h"
+#include "kvkeep/paged_step.h"
+#include "native/arguments.h"
+#include "native/bindings.h"
+
+namespace kvkeep::python {
+namespace {
+
+LayerShape ShapeOf(const nb::dict& layer) {
+  const Argument value_dim(layer, "value_dim");
+  const Argument window(layer, "sliding_window");
+  const Argument chunk(layer, "chunk_size");
+  LayerShape shape{.kv_heads = Argument(layer, "kv_heads").Integer(),
+                   .key_dim = Argument(layer, "key_dim").Integer(),
+                   .value_in_key = Argument(layer, "value_in_key").Flag(),
+                   .format = Argument(layer, "kv_cache_dtype").Format()};
+  shape.value_dim = value_dim.given() ? value_dim.Integer() : shape.key_dim;
+  if (window.given() && chunk.given()) RaiseBadArgument("sliding_window", "excludes chunk_size");
+  if (window.given()) shape.span = {AttentionSpan::Kind::kSliding, window.Integer()};
+  if (chunk.given()) shape.span = {AttentionSpan::Kind::kChunked, chunk.Integer()};
+  return shape;
+}
+
+Layout MakeLayout(const std::vector<nb::dict>& layers, nb::handle block_size) {
+  std::vector<LayerShape> shapes;
+  shapes.reserve(layers.size());
+  for (const nb::dict& layer : layers) shapes.push_back(ShapeOf(layer));
+  return OrRaise(Layout::Create(shapes, Argument(block_size, "block_size").Integer()));
+}
+
+int32_t TokenCount(nb::handle value, const char* name) {
+  const int32_t tokens = Argument(value, name).Integer();
+  if (tokens < 1 || tokens > kMaxSequenceTokens) RaiseBadArgument(name, "must be from 1 to 2^30");
+  return tokens;
+}
+
+}  // namespace
+
+void BindLayout(nb::module_& module) {
+  module.def("make_layout", MakeLayout);
+  nb::class_<Layout>(module, "Layout")
+      .def("bytes_per_token",
+           [](const Layout& layout) {
+             int64_t bytes = 0;
+             for (const LayerPlacement& layer : layout.layers()) {
+               bytes += layer.shape.bytes_per_token();
+             }
+             return bytes;
+           })
+      .def("peak_bytes",
+           [](const Layout& layout, nb::handle tokens, nb::handle step_tokens) {
+             return layout.PeakBytes(TokenCount(tokens, "tokens"),
+                                     TokenCount(step_tokens, "step_tokens"));
+           })
+      .def("longest_sequence", [](const Layout& layout, nb::handle size, nb::handle step_tokens) {
+        return layout.LongestSequence(Argument(size, "kv_cache_bytes").Bytes(),
+                                      TokenCount(step_tokens, "step_tokens"), kMaxSequenceTokens);
+      });
+}
+
+}  // namespace kvkeep::python

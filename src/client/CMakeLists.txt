@@ -1,8 +1,0 @@
-find_package(CURL REQUIRED)
-
-kvkeep_library(client
-  SOURCES api_root.cc http_client.cc sse_parser.cc
-  PUBLIC kvkeep_base
-  PRIVATE CURL::libcurl)
-# In a batch, GCC takes a source for a header and warns about its private types.
-set_target_properties(kvkeep_client PROPERTIES UNITY_BUILD OFF)

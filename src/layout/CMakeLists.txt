@@ -1,1 +1,0 @@
-kvkeep_library(layout SOURCES kv_format.cc layout.cc PUBLIC kvkeep_base)

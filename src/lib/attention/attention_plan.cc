@@ -1,0 +1,148 @@
+#include "lib/attention/attention_plan.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "lib/base/check.h"
+
+namespace kvkeep::kernels {
+namespace {
+
+// A sequence is split if one of its tasks would be more than this part of a thread's share.
+constexpr int64_t kMinTasksPerThread = 6;
+// Room to split a short chunk, or a few decoding sequences, however short the longest context is.
+constexpr int64_t kMinPartials = 8192;
+
+int64_t ThreadFloats(const PagedLayer& layer) {
+  return kTaskQueries * (2 * layer.key_dim + kScoreStride + 2 * PartialFloats(layer)) +
+         kSegmentTokens * PaddedValueDim(layer) / 2 + int64_t{kSegmentTokens} * layer.key_dim / 2;
+}
+
+ThreadScratch CarveScratch(const PagedLayer& layer, float* start) {
+  ThreadScratch scratch{.queries = start};
+  scratch.mean_terms = scratch.queries + int64_t{kTaskQueries} * layer.key_dim;
+  scratch.scores = scratch.mean_terms + int64_t{kTaskQueries} * layer.key_dim;
+  scratch.fresh = scratch.scores + int64_t{kTaskQueries} * kScoreStride;
+  scratch.merged = scratch.fresh + kTaskQueries * PartialFloats(layer);
+  scratch.values = reinterpret_cast<Half*>(scratch.merged + kTaskQueries * PartialFloats(layer));
+  scratch.keys = scratch.values + kSegmentTokens * PaddedValueDim(layer);
+  return scratch;
+}
+
+int64_t VisibleTokens(const Attention& attention, const PagedSequence& sequence) {
+  return sequence.first_position + sequence.tokens -
+         attention.span.FirstVisible(sequence.first_position);
+}
+
+}  // namespace
+
+int64_t AttentionScratchBytes(const PagedLayer& layer, int32_t heads, int32_t max_context_tokens,
+                              int32_t threads) {
+  const int64_t partials =
+      std::max(kMinPartials, int64_t{heads} * (max_context_tokens / kSegmentTokens + 1));
+  return (threads * ThreadFloats(layer) + partials * PartialFloats(layer)) * sizeof(float);
+}
+
+AttentionPlan::AttentionPlan(const Attention& attention, std::span<std::byte> scratch,
+                             Worker worker)
+    : attention_(attention) {
+  const PagedLayer& layer = attention.layer;
+  KVKEEP_CHECK(layer.block_tokens >= kTileTokens &&
+               std::has_single_bit<uint32_t>(layer.block_tokens) &&
+               attention.heads % layer.kv_heads == 0);
+  const std::span floats(reinterpret_cast<float*>(scratch.data()), scratch.size() / sizeof(float));
+  KVKEEP_CHECK(floats.size() >= worker.count() * ThreadFloats(layer));
+  scratch_ = CarveScratch(layer, &floats[worker.index() * ThreadFloats(layer)]);
+  partials_ = floats.subspan(worker.count() * ThreadFloats(layer));
+
+  int64_t work = 0;
+  for (const PagedSequence& sequence : attention.sequences) {
+    work += VisibleTokens(attention, sequence) * sequence.tokens * attention.heads;
+  }
+  max_task_work_ =
+      worker.count() == 1 ? work : hwy::DivCeil(work, kMinTasksPerThread * worker.count());
+  while (end_.sequence < attention.sequences.size()) end_ = ShareAt(end_).end;
+}
+
+// One that has more of its own than it shares would make the task lopsided.
+size_t AttentionPlan::CountSharers(size_t first) const {
+  if (attention_.span.kind != AttentionSpan::Kind::kFull) return 1;
+  const std::span rest = attention_.sequences.subspan(first);
+  size_t count = 1;
+  while (count < rest.size() && rest[count].shared_tokens >= kSegmentTokens &&
+         rest[count].shared_tokens >=
+             std::max(rest[count].first_position, rest[count - 1].first_position) / 2 &&
+         (count + 1) * attention_.heads <= size_t{kTaskQueries} * attention_.layer.kv_heads) {
+    ++count;
+  }
+  return count;
+}
+
+AttentionPlan::Share AttentionPlan::ShareAt(const Cursor& cursor) const {
+  const PagedLayer& layer = attention_.layer;
+  AttentionTask task{
+      .sequences = attention_.sequences.subspan(cursor.sequence, CountSharers(cursor.sequence))};
+  const PagedSequence& longest =
+      *std::ranges::max_element(task.sequences, {}, &PagedSequence::first_position);
+  task.queries = longest.tokens * task.sequences.size() * (attention_.heads / layer.kv_heads);
+  task.first_segment = attention_.span.FirstVisible(longest.first_position) / kSegmentTokens;
+  task.segments =
+      (longest.first_position + longest.tokens - 1) / kSegmentTokens + 1 - task.first_segment;
+  task.segment_stride = task.queries * PartialFloats(layer);
+
+  Share share{.start = cursor, .end = cursor, .whole = task, .parts = 1};
+  const int64_t work = VisibleTokens(attention_, longest) * std::min(task.queries, kTaskQueries);
+  const int64_t end = cursor.partial + task.segment_stride * task.segments * layer.kv_heads;
+  if (task.segments > 1 && work > max_task_work_ && end <= partials_.size()) {
+    share.whole.partials = &partials_[cursor.partial];
+    share.parts = std::min<int64_t>(task.segments, hwy::DivCeil(work, max_task_work_));
+    share.end.merge += int64_t{layer.kv_heads} * task.queries;
+    share.end.partial = end;
+  }
+  share.end.sequence += task.sequences.size();
+  share.end.task +=
+      int64_t{share.parts} * layer.kv_heads * hwy::DivCeil(task.queries, kTaskQueries);
+  return share;
+}
+
+void AttentionPlan::Seek(Share& share, int64_t Cursor::* counter, int64_t index) const {
+  while (share.end.*counter <= index) share = ShareAt(share.end);
+}
+
+void AttentionPlan::Narrow(AttentionTask& task, int32_t kv_head, int32_t first_query,
+                           int32_t queries) const {
+  task.kv_head = kv_head;
+  task.first_query = first_query;
+  task.queries = std::min(queries, task.queries - first_query);
+  if (!task.partials) return;
+  task.partials +=
+      task.segment_stride * task.segments * kv_head + first_query * PartialFloats(attention_.layer);
+}
+
+AttentionTask AttentionPlan::Task(int64_t index) {
+  Seek(task_share_, &Cursor::task, index);
+  AttentionTask task = task_share_.whole;
+  const int32_t kv_heads = attention_.layer.kv_heads;
+  const int32_t runs = hwy::DivCeil(task.queries, kTaskQueries);
+  const int64_t local = index - task_share_.start.task;
+  // Late queries see the most, so they go first and the short tasks even out the end.
+  Narrow(task, local % kv_heads, (runs - 1 - local / kv_heads % runs) * kTaskQueries, kTaskQueries);
+  if (task.partials) {
+    const int64_t part = local / kv_heads / runs;
+    const int32_t first = task.segments * part / task_share_.parts;
+    task.segments = task.segments * (part + 1) / task_share_.parts - first;
+    task.first_segment += first;
+    task.partials += first * task.segment_stride;
+  }
+  return task;
+}
+
+AttentionTask AttentionPlan::Merge(int64_t index) {
+  Seek(merge_share_, &Cursor::merge, index);
+  AttentionTask task = merge_share_.whole;
+  const int64_t local = index - merge_share_.start.merge;
+  Narrow(task, local / task.queries, local % task.queries, 1);
+  return task;
+}
+
+}  // namespace kvkeep::kernels

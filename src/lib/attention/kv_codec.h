@@ -1,0 +1,173 @@
+// The lossy types' codes and scales: an element is its code's value times its vector's scale. Needs
+// only the standard library, and gives the same bytes on any processor if products are not fused.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "kvkeep/kv_format.h"
+#include "lib/attention/host_device.h"
+
+namespace kvkeep::kernels {
+
+inline constexpr float kLargestHalf = 65504;
+inline constexpr float kLargestFp8 = 448;
+inline constexpr float kLargestInt8 = 127;
+
+// Whatever is stored must be finite: attention gives weight 0 to tokens that only a neighbouring
+// query sees, and that has to add nothing.
+KVKEEP_HOST_DEVICE inline float Storable(float x) {
+  if (x > kLargestHalf) return kLargestHalf;
+  if (x < -kLargestHalf) return -kLargestHalf;
+  return x >= -kLargestHalf ? x : 0;  // Not so for NaN.
+}
+
+// From here on, a float rounds to an infinite half.
+inline constexpr float kHalfOverflow = 65520;
+
+// Whether Storable(x) is a mere stand-in for x: true of NaN too.
+KVKEEP_HOST_DEVICE inline bool Overflows(float x) { return !(fabsf(x) < kHalfOverflow); }
+
+// To the nearest integer, ties to even, for magnitudes below 2^22.
+KVKEEP_HOST_DEVICE inline float RoundToInteger(float x) { return (x + 0x1.8p23F) - 0x1.8p23F; }
+
+// A scale is a bfloat16.
+using ScaleBits = uint16_t;
+
+KVKEEP_HOST_DEVICE inline float DecodeScale(ScaleBits bits) {
+  return std::bit_cast<float>(uint32_t{bits} << 16);
+}
+
+// Rounds up, and to no less than 2^-40, so that a softmax weight times a scale never underflows.
+KVKEEP_HOST_DEVICE inline ScaleBits EncodeScale(float scale) {
+  return (std::bit_cast<uint32_t>(scale > 0x1p-40F ? scale : 0x1p-40F) + 0xFFFF) >> 16;
+}
+
+// E4M3, to the nearest. It saturates, so the code for NaN is never made.
+KVKEEP_HOST_DEVICE inline uint8_t EncodeFp8(float x) {
+  const uint32_t sign = std::bit_cast<uint32_t>(x) >> 24 & 0x80;
+  const float magnitude = fabsf(x) < kLargestFp8 ? fabsf(x) : kLargestFp8;
+  if (magnitude < 0x1p-6F) return sign | static_cast<uint32_t>(RoundToInteger(magnitude * 0x1p9F));
+  const auto bits = std::bit_cast<uint32_t>(magnitude);
+  return sign | (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3));
+}
+
+KVKEEP_HOST_DEVICE inline float DecodeFp8(uint8_t code) {
+  const uint32_t bits = code & 0x7F;
+  const float magnitude = bits < 8 ? static_cast<float>(bits) * 0x1p-9F
+                                   : std::bit_cast<float>((bits + ((127 - 7) << 3)) << 20);
+  return (code & 0x80) != 0 ? -magnitude : magnitude;
+}
+
+// An int4 code is a sign bit over a rank. The ranks' levels are those with the least squared error
+// for a Gaussian of deviation kInt4Deviation, rounded so that they fit an int8.
+inline constexpr int32_t kInt4Ranks = 8;
+inline constexpr float kInt4Deviation = 46.5F;
+
+KVKEEP_HOST_DEVICE constexpr int32_t Int4Level(int32_t rank) {
+  constexpr uint64_t kLevels = 0x7F'60'4B'3A'2C'1F'12'06;  // 6, 18, 31, 44, 58, 75, 96, 127
+  return static_cast<int32_t>(kLevels >> (8 * rank) & 0xFF);
+}
+
+// Magnitudes above this are nearer to `rank` than to the rank below.
+KVKEEP_HOST_DEVICE constexpr float Int4Threshold(int32_t rank) {
+  return 0.5F * static_cast<float>(Int4Level(rank - 1) + Int4Level(rank));
+}
+
+KVKEEP_HOST_DEVICE inline uint8_t EncodeInt4(float x) {
+  int32_t code = x < 0 ? kInt4Ranks : 0;
+  for (int32_t rank = 1; rank < kInt4Ranks; ++rank) code += fabsf(x) > Int4Threshold(rank) ? 1 : 0;
+  return code;
+}
+
+KVKEEP_HOST_DEVICE constexpr int8_t DecodeInt4(uint8_t code) {
+  const int32_t level = Int4Level(code % kInt4Ranks);
+  return static_cast<int8_t>(code < kInt4Ranks ? level : -level);
+}
+
+// `x` is an element over its vector's scale.
+KVKEEP_HOST_DEVICE inline uint8_t EncodeElement(KvType type, float x) {
+  if (type == KvType::kFp8) return EncodeFp8(x);
+  if (type == KvType::kInt4) return EncodeInt4(x);
+  return static_cast<uint8_t>(static_cast<int32_t>(RoundToInteger(x)));
+}
+
+KVKEEP_HOST_DEVICE inline float DecodeElement(KvType type, uint8_t code) {
+  if (type == KvType::kFp8) return DecodeFp8(code);
+  return type == KvType::kInt4 ? DecodeInt4(code) : static_cast<int8_t>(code);
+}
+
+// A sum whose order lets it be vectorised.
+struct LaneSum {
+  float lanes[kQuantisedDimMultiple] = {};
+
+  KVKEEP_HOST_DEVICE float Total() const {
+    float total = 0;
+    for (const float lane : lanes) total += lane;
+    return total;
+  }
+};
+
+// How well the levels that `vector * inverse_scale` rounds to can fit `vector`.
+struct Int4Fit {
+  float scale;      // The one with the least squared error.
+  float explained;  // The squared norm of `vector`, less that error.
+};
+
+KVKEEP_HOST_DEVICE inline Int4Fit FitInt4(const float* vector, int32_t dim, float inverse_scale) {
+  LaneSum products;
+  LaneSum squares;
+  for (int32_t first = 0; first < dim; first += kQuantisedDimMultiple) {
+    float scaled[kQuantisedDimMultiple];
+    int32_t levels[kQuantisedDimMultiple];
+    for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
+      scaled[i] = fabsf(vector[first + i]) * inverse_scale;
+      levels[i] = Int4Level(0);
+    }
+    for (int32_t rank = 1; rank < kInt4Ranks; ++rank) {
+      const float threshold = Int4Threshold(rank);
+      const int32_t step = Int4Level(rank) - Int4Level(rank - 1);
+      for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
+        levels[i] += scaled[i] > threshold ? step : 0;
+      }
+    }
+    for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
+      const auto level = static_cast<float>(levels[i]);
+      products.lanes[i] += level * fabsf(vector[first + i]);
+      squares.lanes[i] += level * level;
+    }
+  }
+  const float scale = products.Total() / squares.Total();
+  return {scale, scale * products.Total()};
+}
+
+// Tries a few scales around the one that a Gaussian would call for.
+KVKEEP_HOST_DEVICE inline float Int4Scale(const float* vector, int32_t dim) {
+  LaneSum squares;
+  for (int32_t first = 0; first < dim; first += kQuantisedDimMultiple) {
+    for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
+      squares.lanes[i] += vector[first + i] * vector[first + i];
+    }
+  }
+  const float deviation = sqrtf(squares.Total() / static_cast<float>(dim));
+  if (deviation < 0x1p-40F) return 0;
+  Int4Fit best{0, -1};
+  for (int32_t step = -3; step <= 4; ++step) {
+    const float stretch = 1 + 0.0625F * static_cast<float>(step);
+    const Int4Fit fit = FitInt4(vector, dim, kInt4Deviation / (deviation * stretch));
+    if (fit.explained > best.explained) best = fit;
+  }
+  return best.scale;
+}
+
+// For a vector of Storable elements.
+KVKEEP_HOST_DEVICE inline ScaleBits ChooseScale(KvType type, const float* vector, int32_t dim) {
+  if (type == KvType::kInt4) return EncodeScale(Int4Scale(vector, dim));
+  float largest = 0;
+  for (int32_t i = 0; i < dim; ++i)
+    largest = fabsf(vector[i]) > largest ? fabsf(vector[i]) : largest;
+  return EncodeScale(largest / (type == KvType::kFp8 ? kLargestFp8 : kLargestInt8));
+}
+
+}  // namespace kvkeep::kernels

@@ -1,0 +1,119 @@
+#include "lib/attention/paged_kv.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "lib/attention/kv_transform.h"
+#include "lib/attention/page_tile.h"
+#include "lib/base/check.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lib/attention/paged_kv.cc"
+#include <hwy/foreach_target.h>
+
+#include "lib/attention/tile-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kvkeep::kernels::HWY_NAMESPACE {
+namespace {
+
+using Half = hwy::float16_t;
+
+// Rounds Storable(x) to the nearest. Returns whether any x Overflows.
+bool StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) {
+  const hn::Rebind<Half, FloatTag> halves_tag;
+  auto in_range = hn::FirstN(kFloats, kLanes);
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const int64_t lanes = std::min<int64_t>(kLanes, count - i);
+    float tail[kLanes] = {};  // Highway 1.0 has no LoadN.
+    if (lanes < kLanes) std::copy_n(from + i, lanes, tail);
+    Floats values = hn::LoadU(kFloats, lanes < kLanes ? tail : from + i);
+    in_range = hn::And(in_range, hn::Lt(hn::Abs(values), hn::Set(kFloats, kHalfOverflow)));
+    values = hn::Clamp(hn::IfThenZeroElse(hn::IsNaN(values), values),
+                       hn::Set(kFloats, -kLargestHalf), hn::Set(kFloats, kLargestHalf));
+    if (to_stride == 1 && lanes == kLanes) {
+      hn::StoreU(hn::DemoteTo(halves_tag, values), halves_tag, to + i);
+      continue;
+    }
+    Half halves[kLanes];
+    hn::StoreU(hn::DemoteTo(halves_tag, values), halves_tag, halves);
+    for (int64_t lane = 0; lane < lanes; ++lane) to[(i + lane) * to_stride] = halves[lane];
+  }
+  return !hn::AllTrue(kFloats, in_range);
+}
+
+// Stores one head of positions [first, end), which lie in one tile.
+HWY_FLATTEN void AppendToTile(const PagedLayer& layer, const PagedSequence& sequence,
+                              int32_t kv_head, int32_t first, int32_t end,
+                              HeadsView<const float> rows, KvSide side,
+                              std::span<uint8_t> overflowed) {
+  std::byte* page = PageAt(layer, sequence.pages, first);
+  const int32_t dim = DimOf(layer, side);
+  const bool quantised = IsQuantised(layer, side);
+  KVKEEP_CHECK(page != nullptr && (!quantised || dim <= kMaxQuantisedDim));
+  const TilePart part = PartOf(layer, side, kv_head, first);
+  float transformed[kMaxQuantisedDim];
+  for (int32_t position = first; position < end; ++position) {
+    const int32_t index = sequence.first_row + position - sequence.first_position;
+    const float* row = rows.at(index, kv_head);
+    bool overflows = false;
+    if (quantised) {
+      std::copy_n(row, dim, transformed);
+      overflows = ToStored(layer, side, kv_head, position, transformed);
+      row = transformed;
+    }
+    const int32_t token = position % kTileTokens;
+    if (part.type == KvType::kF16) {
+      Half* halves = reinterpret_cast<Half*>(page + part.codes_offset);
+      overflows |= StoreHalves(row, dim, halves + ElementIndex(side, dim, token, 0),
+                               ElementIndex(side, dim, 0, 1));
+    } else {
+      StoreCodes(row, side, dim, token, part, page);
+    }
+    if (overflows && !overflowed.empty()) {  // Other threads have the row's other heads.
+      std::atomic_ref(overflowed[index]).store(1, std::memory_order_relaxed);
+    }
+  }
+}
+
+// Tiles are dealt out in turn, so no two threads write to one cache line.
+void Append(const PagedLayer& layer, std::span<const PagedSequence> sequences,
+            HeadsView<const float> rows, KvSide side, Worker worker,
+            std::span<uint8_t> overflowed) {
+  int64_t turn = 0;
+  for (const PagedSequence& sequence : sequences) {
+    const int32_t end = sequence.first_position + sequence.tokens;
+    for (int32_t first = sequence.first_position; first < end;) {
+      const int32_t stop = std::min<int64_t>(end, (first / kTileTokens + 1) * kTileTokens);
+      for (int32_t kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
+        if (turn++ % worker.count() != worker.index()) continue;
+        AppendToTile(layer, sequence, kv_head, first, stop, rows, side, overflowed);
+      }
+      first = stop;
+    }
+  }
+  worker.Barrier();
+}
+
+}  // namespace
+}  // namespace kvkeep::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace kvkeep::kernels {
+
+HWY_EXPORT(Append);
+
+void AppendKeys(const PagedLayer& layer, std::span<const PagedSequence> sequences,
+                HeadsView<const float> keys, Worker worker, std::span<uint8_t> overflowed) {
+  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, keys, KvSide::kKeys, worker, overflowed);
+}
+
+void AppendValues(const PagedLayer& layer, std::span<const PagedSequence> sequences,
+                  HeadsView<const float> values, Worker worker, std::span<uint8_t> overflowed) {
+  if (layer.value_in_key) return;
+  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, values, KvSide::kValues, worker, overflowed);
+}
+
+}  // namespace kvkeep::kernels
+#endif

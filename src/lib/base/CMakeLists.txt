@@ -1,0 +1,1 @@
+kvkeep_library(base PUBLIC tl::expected fmt::fmt kvkeep::sodium)

@@ -1,0 +1,1 @@
+kvkeep_library(cache PUBLIC kvkeep_layout)

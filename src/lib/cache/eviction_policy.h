@@ -1,0 +1,47 @@
+// Chooses which cached block the pool gives up next. Its candidates are the blocks that nobody
+// holds or retains.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "lib/cache/block.h"
+
+namespace kvkeep {
+
+class EvictionPolicy {
+ public:
+  virtual ~EvictionPolicy() = default;
+
+  // A held block has got its key.
+  virtual void Publish(BlockId /*id*/, const BlockKey& /*key*/) {}
+
+  // A held block with a key is about to be let go of, and a later prompt is expected to need it.
+  virtual void Expect(BlockId /*id*/) {}
+
+  // These become candidates. They are one sequence's, last block first, and each is useless without
+  // the next. `parent` is the block before them, if it is not a candidate too.
+  virtual void Add(std::span<const BlockId> chain, std::optional<BlockId> parent) = 0;
+
+  // A candidate is one no longer: because a request wants it, if `used`.
+  virtual void Remove(BlockId id, bool used) = 0;
+
+  // A block that is not a candidate has lost its key.
+  virtual void Unpublish(BlockId /*id*/, Departure /*why*/) {}
+
+  // Called only while there is a candidate.
+  virtual BlockId Victim() = 0;
+};
+
+// Least recently released first, which takes a prefix's tail before its head.
+std::unique_ptr<EvictionPolicy> MakeLruPolicy();
+
+inline constexpr size_t kDefaultEvictedKeys = size_t{1} << 17;
+
+// Learns from the traffic how soon each kind of block is used again. It starts out much like LRU.
+// It remembers `evicted_keys` keys, or twice the pool's blocks if that is more.
+std::unique_ptr<EvictionPolicy> MakeLearnedPolicy(size_t evicted_keys = kDefaultEvictedKeys);
+
+}  // namespace kvkeep

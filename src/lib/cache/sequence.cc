@@ -1,0 +1,311 @@
+#include "lib/cache/sequence.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "lib/base/check.h"
+#include "lib/cache/block_keys.h"
+
+namespace kvkeep {
+namespace {
+
+// The first position whose query no longer sees `position`.
+int32_t FirstBlindTo(const AttentionSpan& span, int32_t position) {
+  if (span.kind == AttentionSpan::Kind::kFull) return kNever;
+  const int64_t from =
+      span.kind == AttentionSpan::Kind::kSliding ? position : span.FirstVisible(position);
+  return static_cast<int32_t>(std::min<int64_t>(from + span.tokens, kNever));
+}
+
+}  // namespace
+
+Sequence::Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<Token> tokens,
+                   const DropSchedule& schedule)
+    : cache_(&cache),
+      scope_(scope),
+      tokens_(std::move(tokens)),
+      tables_(cache.layout().groups().size()),
+      drops_(schedule),
+      left_behind_(cache.layout(), cache.pool()) {
+  ExtendKeys();
+  RecallDrops();
+  AddResumePoint(num_tokens());
+}
+
+int32_t Sequence::StepEnd() const {
+  return std::min(num_tokens(), drop_schedule().NextDropAfter(num_computed_tokens_));
+}
+
+int32_t Sequence::num_reusable_blocks() const {
+  return scope_ ? std::max(num_tokens() - 1, 0) / block_tokens() : 0;
+}
+
+void Sequence::Append(Token token) {
+  tokens_.push_back(token);
+  ExtendKeys();
+}
+
+int32_t Sequence::LongestPrefix(const std::function<bool(const BlockKey&)>& has) const {
+  return LongestPrefixUpTo(drops_.known_until(), has);
+}
+
+int32_t Sequence::LongestPrefixInStages(const std::function<bool(const BlockKey&)>& has) const {
+  return LongestPrefixUpTo(kNever, has);
+}
+
+int32_t Sequence::LongestPrefixUpTo(int32_t position,
+                                    const std::function<bool(const BlockKey&)>& has) const {
+  if (num_remaining_tokens() <= 1) return 0;
+  const int32_t end =
+      std::min(num_reusable_blocks() + (tail_key_ ? 1 : 0), position / block_tokens());
+  int32_t past_misses = 0;  // The first position that sees none of the missing blocks.
+  int32_t longest = 0;
+  for (int32_t index = num_computed_tokens_ / block_tokens(); index < end; ++index) {
+    for (int32_t group = 0; group < num_groups(); ++group) {
+      if (!has(KeyOf(group, index))) past_misses = std::max(past_misses, ViewOf(group, index).end);
+      if (past_misses > PrefixTokens(end)) return longest;
+    }
+    if (past_misses <= PrefixTokens(index + 1)) longest = index + 1;
+  }
+  return longest;
+}
+
+int32_t Sequence::LongestCachedPrefix() const {
+  return LongestPrefix(
+      [this](const BlockKey& key) { return cache_->pool().Find(key).has_value(); });
+}
+
+int32_t Sequence::PrefixTokens(int32_t prefix_blocks) const {
+  return std::min(prefix_blocks * block_tokens(), num_tokens() - 1);
+}
+
+void Sequence::ForEachNeededBlock(int32_t prefix_blocks, const BlockVisitor& visit) const {
+  for (int32_t index = num_computed_tokens_ / block_tokens(); index < prefix_blocks; ++index) {
+    for (int32_t group = 0; group < num_groups(); ++group) {
+      if (ViewOf(group, index).end <= PrefixTokens(prefix_blocks)) continue;
+      visit(group, index, KeyOf(group, index));
+    }
+  }
+}
+
+void Sequence::AdoptCachedPrefix() {
+  RecallDrops();
+  if (num_computed_tokens_ == 0) NoteSharedPrefix();
+  while (const int32_t prefix_blocks = LongestCachedPrefix()) Adopt(prefix_blocks);
+}
+
+bool Sequence::Reserve(int32_t count) {
+  KVKEEP_CHECK(count > 0 && num_computed_tokens_ + count <= StepEnd());
+  BlockPool& pool = cache_->pool();
+  const Layout& layout = cache_->layout();
+  const int32_t first = num_computed_tokens_ / block_tokens();
+  const int32_t end = layout.BlocksFor(num_computed_tokens_ + count);
+  const bool continues_block = first < num_blocks();
+
+  int64_t bytes = 0;
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    const bool copies = continues_block && pool.holders(tables_[group][first].id()) > 1;
+    if (copies) bytes += layout.BlockBytes(group, first);
+    for (int32_t index = num_blocks(); index < end; ++index) {
+      bytes += layout.BlockBytes(group, index);
+    }
+  }
+  if (bytes > pool.available_bytes()) return false;
+
+  left_behind_.MakeRoom(pool, bytes);
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    BlockTable& table = tables_[group];
+    if (continues_block) pool.MakeWritable(table[first]);
+    for (auto index = static_cast<int32_t>(table.size()); index < end; ++index) {
+      table.push_back(pool.Allocate(SizeClassOf(layout, group, index)));
+    }
+  }
+  return true;
+}
+
+void Sequence::Unreserve() {
+  for (BlockTable& table : tables_) table.resize(cache_->layout().BlocksFor(num_computed_tokens_));
+}
+
+void Sequence::Commit(int32_t count) {
+  const int32_t computed = num_computed_tokens_ + count;
+  KVKEEP_CHECK(computed <= num_tokens() && computed <= num_blocks() * block_tokens());
+  if (computed == num_tokens()) tail_key_.reset();
+  const int32_t end = scope_ ? computed / block_tokens() : 0;
+  for (int32_t index = num_computed_tokens_ / block_tokens(); index < end; ++index) {
+    PublishBlock(index);
+  }
+  AdvanceTo(computed);
+}
+
+void Sequence::HoldResumePoints() {
+  BlockPool& pool = cache_->pool();
+  for (int32_t index = 0; scope_ && index < num_computed_tokens_ / block_tokens(); ++index) {
+    for (int32_t group = 0; group < num_groups(); ++group) {
+      BlockLease& lease = tables_[group][index];
+      if (lease || !left_behind_.IsWanted(ViewOf(group, index))) continue;
+      if (const std::optional<BlockId> id = pool.Find(KeyOf(group, index)))
+        lease = pool.Acquire(*id);
+    }
+  }
+}
+
+void Sequence::Release() {
+  // Last block first, across groups: eviction follows this order, and a tail is useless without
+  // its head.
+  const BlockPool::ChainRelease chain(cache_->pool());
+  while (!tables_.empty() && num_blocks() > 0) {
+    for (BlockTable& table : tables_) table.pop_back();
+  }
+  num_computed_tokens_ = 0;
+  left_behind_.ForgetBlocks();
+}
+
+void Sequence::Suspend() {
+  if (scope_ && num_remaining_tokens() == 1 && num_computed_tokens_ % block_tokens() != 0) {
+    const int32_t index = num_reusable_blocks();
+    tail_key_ =
+        ChainKey(ParentKey(scope_->root_key, chain_keys_, index, drop_schedule()),
+                 tokens().first(num_computed_tokens_).last(num_computed_tokens_ % block_tokens()));
+    PublishBlock(index);
+  }
+  Release();
+}
+
+void Sequence::Rewind(int32_t num_tokens) {
+  Release();
+  tokens_.resize(num_tokens);
+  drops_.Rewind(num_tokens);
+  chain_keys_.resize(std::min<size_t>(chain_keys_.size(), num_tokens / block_tokens()));
+  tail_key_.reset();
+}
+
+void Sequence::LeaveScope() {
+  scope_.reset();
+  chain_keys_.clear();
+  tail_key_.reset();
+}
+
+Sequence Sequence::Fork() const {
+  Sequence fork(*cache_, scope_, {});
+  fork.tokens_ = tokens_;
+  fork.chain_keys_ = chain_keys_;
+  fork.num_computed_tokens_ = num_computed_tokens_;
+  fork.drops_ = drops_;
+  fork.left_behind_ = left_behind_;
+  const int32_t blocks = cache_->layout().BlocksFor(num_computed_tokens_);
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    for (int32_t index = 0; index < blocks; ++index) {
+      fork.tables_[group].push_back(tables_[group][index].Share());
+    }
+  }
+  return fork;
+}
+
+int32_t Sequence::FirstVisibleBlock(int32_t group, int32_t position) const {
+  return cache_->layout().groups()[group].span.FirstVisible(position) / block_tokens();
+}
+
+BlockView Sequence::ViewOf(int32_t group, int32_t index) const {
+  const int32_t begin = index * block_tokens();
+  const AttentionSpan& span = cache_->layout().groups()[group].span;
+  return {begin, std::min(FirstBlindTo(span, begin + block_tokens() - 1), drops_.DroppedAt(index))};
+}
+
+BlockKey Sequence::KeyOf(int32_t group, int32_t index) const {
+  const bool is_tail = tail_key_ && index == num_reusable_blocks();
+  return GroupKey(is_tail ? *tail_key_ : chain_keys_[index], group);
+}
+
+void Sequence::PublishBlock(int32_t index) {
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    cache_->pool().Publish(tables_[group][index], KeyOf(group, index), scope_->owner);
+  }
+}
+
+void Sequence::ExtendKeys() {
+  if (scope_) ExtendChain(scope_->root_key, tokens_, block_tokens(), chain_keys_, drop_schedule());
+}
+
+// Where a prompt parts from those that are cached, others will too. Full layers show that place
+// even when the rest lack the blocks for a hit there.
+void Sequence::NoteSharedPrefix() {
+  const std::vector<LayerGroup>& groups = cache_->layout().groups();
+  if (groups.size() == 1 && groups[0].span == AttentionSpan{} && !drop_schedule().drops()) return;
+  const auto full = std::ranges::find(groups, AttentionSpan{}, &LayerGroup::span);
+  int32_t blocks = LongestCachedPrefix();
+  if (full != groups.end()) {
+    const auto group = static_cast<int32_t>(full - groups.begin());
+    while (blocks < num_reusable_blocks() && cache_->pool().Find(KeyOf(group, blocks))) ++blocks;
+  }
+  AddResumePoint(blocks * block_tokens());
+}
+
+void Sequence::Adopt(int32_t prefix_blocks) {
+  BlockPool& pool = cache_->pool();
+  for (BlockTable& table : tables_) {
+    table.resize(num_computed_tokens_ / block_tokens());  // Drops a part-filled block.
+    table.resize(prefix_blocks);
+  }
+  ForEachNeededBlock(prefix_blocks, [&](int32_t group, int32_t index, const BlockKey& key) {
+    tables_[group][index] = pool.Acquire(*pool.Find(key));
+  });
+  AdvanceTo(PrefixTokens(prefix_blocks));
+}
+
+void Sequence::AdvanceTo(int32_t num_computed_tokens) {
+  const int32_t from = std::exchange(num_computed_tokens_, num_computed_tokens);
+  for (int32_t group = 0; group < num_groups(); ++group) {
+    const int32_t end = FirstVisibleBlock(group, num_computed_tokens);
+    for (int32_t index = FirstVisibleBlock(group, from); index < end; ++index) LetGo(group, index);
+  }
+  const DropSchedule& schedule = drop_schedule();
+  for (int32_t drop = schedule.DropsBy(from); drop < schedule.DropsBy(num_computed_tokens);
+       ++drop) {
+    if (drops_.known_until() == schedule.PositionOf(drop)) ChooseDrop();
+    for (const int32_t index : drops_.BlocksOf(drop)) {
+      for (int32_t group = 0; group < num_groups(); ++group) LetGo(group, index);
+    }
+  }
+}
+
+void Sequence::LetGo(int32_t group, int32_t index) {
+  BlockLease& lease = tables_[group][index];
+  if (lease && scope_) {
+    const BlockView view = ViewOf(group, index);
+    left_behind_.Add(KeyOf(group, index), cache_->pool().bytes(lease.id()), view);
+    if (left_behind_.IsWanted(view)) cache_->pool().Expect(lease.id());
+  }
+  lease.Reset();
+}
+
+Digest Sequence::NextDropKey() const {
+  return drop_schedule().Mark(chain_keys_[drops_.known_until() / block_tokens() - 1]);
+}
+
+// Learns, of the drops among the known tokens, those that need no look at any block.
+void Sequence::RecallDrops() {
+  while (drops_.known_until() <= num_tokens()) {
+    if (!drop_schedule().chooses()) {
+      drops_.Add(drops_.Oldest());
+      continue;
+    }
+    if (!scope_) return;
+    const std::span<const int32_t> blocks = cache_->drop_memo().Find(NextDropKey());
+    if (blocks.empty()) return;
+    drops_.Add(blocks);
+  }
+}
+
+// The sequence has come to its first unknown drop, and holds what that chooses from.
+void Sequence::ChooseDrop() {
+  RecallDrops();
+  if (drops_.known_until() > num_computed_tokens_) return;
+  KVKEEP_CHECK(drops_.known_until() == num_computed_tokens_);
+  const std::vector<int32_t> blocks = drops_.LowestRated(cache_->rater()(tables_));
+  if (scope_) cache_->drop_memo().Add(NextDropKey(), scope_->owner.id, blocks);
+  drops_.Add(blocks);
+  RecallDrops();
+}
+
+}  // namespace kvkeep

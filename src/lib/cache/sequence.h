@@ -1,0 +1,142 @@
+// A list of tokens and the blocks that hold its KV. It is a count of computed tokens catching up
+// with a count of known tokens, either by computing (Reserve, then Commit) or from the cache
+// (Adopt).
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "kvkeep/token.h"
+#include "lib/cache/block_pool.h"
+#include "lib/cache/drop_record.h"
+#include "lib/cache/kv_cache.h"
+#include "lib/cache/left_behind.h"
+
+namespace kvkeep {
+
+// Sequences share blocks only within one scope.
+struct CacheScope {
+  Digest root_key{};
+  CacheOwner owner;
+};
+
+class Sequence {
+ public:
+  using BlockVisitor = std::function<void(int32_t group, int32_t index, const BlockKey&)>;
+
+  // Without a scope the sequence neither reuses blocks nor leaves any behind.
+  Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<Token> tokens,
+           const DropSchedule& schedule = {});
+  Sequence(Sequence&&) = default;
+  Sequence& operator=(Sequence&&) = delete;
+  ~Sequence() { Release(); }
+
+  std::span<const Token> tokens() const { return tokens_; }
+  int32_t num_tokens() const { return static_cast<int32_t>(tokens_.size()); }
+  int32_t num_computed_tokens() const { return num_computed_tokens_; }
+  int32_t num_remaining_tokens() const { return num_tokens() - num_computed_tokens_; }
+
+  const DropSchedule& drop_schedule() const { return drops_.schedule(); }
+
+  // How far one step may take the sequence: to its end, or to its next drop.
+  int32_t StepEnd() const;
+
+  // All groups' tables have num_blocks() entries.
+  const std::vector<BlockTable>& block_tables() const { return tables_; }
+  int32_t num_blocks() const { return static_cast<int32_t>(tables_.front().size()); }
+
+  const std::optional<CacheScope>& scope() const { return scope_; }
+
+  // One for each full block of known tokens; none without a scope.
+  std::span<const Digest> chain_keys() const { return chain_keys_; }
+
+  // The key of the part-filled block that Suspend left in the cache, until all is computed.
+  const std::optional<Digest>& tail_key() const { return tail_key_; }
+
+  // The full blocks that may come from a cache: the last token is always computed, for its logits.
+  int32_t num_reusable_blocks() const;
+
+  void Append(Token token);
+
+  // The longest prefix, in blocks, that the sequence could continue from if it had every block that
+  // `has` accepts. Each group needs only the blocks that it still sees from there. Returns 0 if no
+  // such prefix is beyond what is computed. It ends at the first drop whose choice is not known.
+  int32_t LongestPrefix(const std::function<bool(const BlockKey&)>& has) const;
+  int32_t LongestCachedPrefix() const;
+
+  // The same, but it goes on past such drops while it has all that they may choose from.
+  int32_t LongestPrefixInStages(const std::function<bool(const BlockKey&)>& has) const;
+
+  int32_t PrefixTokens(int32_t prefix_blocks) const;
+
+  // Visits the blocks that continuing from `prefix_blocks` needs, and that the sequence lacks.
+  void ForEachNeededBlock(int32_t prefix_blocks, const BlockVisitor& visit) const;
+
+  // Jumps to LongestCachedPrefix() for as long as there is one.
+  void AdoptCachedPrefix();
+
+  // Gets writable blocks for the next `count` tokens, or changes nothing and returns false.
+  bool Reserve(int32_t count);
+
+  // Lets go of blocks that were reserved and hold nothing computed.
+  void Unreserve();
+
+  // The next `count` tokens are computed: publishes full blocks, and lets go of unseen ones.
+  void Commit(int32_t count);
+
+  // A later prompt is likely to part from this one at `position`.
+  void AddResumePoint(int32_t position) { left_behind_.AddResumePoint(position); }
+
+  // Takes back the cached blocks that are in view at resume points, so that they are released with
+  // the rest, and last as long. Only Release may follow.
+  void HoldResumePoints();
+
+  // Lets go of every block, and starts again from no computed tokens.
+  void Release();
+
+  // Like Release, but a sequence that is decoding also leaves its part-filled block in the cache,
+  // so that it can resume with nothing to recompute.
+  void Suspend();
+
+  // Releases, and forgets all but the first `num_tokens`.
+  void Rewind(int32_t num_tokens);
+
+  // From now on the sequence has no scope. It keeps the blocks that it holds.
+  void LeaveScope();
+
+  // A sequence that shares all computed blocks. Whichever writes to a shared block first copies it.
+  Sequence Fork() const;
+
+ private:
+  int32_t block_tokens() const { return cache_->layout().block_tokens(); }
+  int32_t num_groups() const { return static_cast<int32_t>(tables_.size()); }
+  int32_t FirstVisibleBlock(int32_t group, int32_t position) const;
+  int32_t LongestPrefixUpTo(int32_t position,
+                            const std::function<bool(const BlockKey&)>& has) const;
+  BlockView ViewOf(int32_t group, int32_t index) const;
+  BlockKey KeyOf(int32_t group, int32_t index) const;
+  void PublishBlock(int32_t index);
+  void ExtendKeys();
+  void NoteSharedPrefix();
+  void Adopt(int32_t prefix_blocks);
+  void AdvanceTo(int32_t num_computed_tokens);
+  void LetGo(int32_t group, int32_t index);
+  Digest NextDropKey() const;
+  void RecallDrops();
+  void ChooseDrop();
+
+  KvCache* cache_;
+  std::optional<CacheScope> scope_;
+  std::vector<Token> tokens_;
+  std::vector<Digest> chain_keys_;
+  std::optional<Digest> tail_key_;
+  std::vector<BlockTable> tables_;  // [layer group]
+  int32_t num_computed_tokens_ = 0;
+  DropRecord drops_;
+  LeftBehind left_behind_;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,1 @@
+kvkeep_library(engine PUBLIC kvkeep_manager)

@@ -1,0 +1,60 @@
+// All that passes between the engine's thread and others: requests and commands on the way in, and
+// statistics on the way out. Thread-safe.
+#pragma once
+
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <stop_token>
+#include <vector>
+
+#include "kvkeep/engine.h"
+#include "lib/manager/lookup.h"
+
+namespace kvkeep {
+
+class Mailbox {
+ public:
+  struct Arrival {
+    RequestId id{};
+    Request request;
+    Lookup lookup;
+  };
+
+  struct Mail {
+    std::vector<Arrival> arrivals;
+    std::vector<std::function<void()>> commands;  // To run after the arrivals.
+  };
+
+  explicit Mailbox(int64_t max_arrivals) : max_arrivals_(max_arrivals) {}
+
+  // Leaves an id free for each fork.
+  Result<RequestId> Submit(Request request, Lookup lookup);
+  void Post(std::function<void()> command);
+  void Wake();
+
+  // The last published figures, with requests that are still in the mailbox counted as waiting.
+  EngineStats stats() const;
+
+  // The rest is for the engine's thread.
+  Mail Take(Instant now);
+  void Publish(const EngineStats& stats);
+  void WaitForMail(const std::stop_token& stop, std::optional<Instant> until);
+
+ private:
+  void WakeLocked();
+
+  const int64_t max_arrivals_;
+  mutable std::mutex mutex_;
+  std::condition_variable_any mail_arrived_;
+  Mail mail_;
+  int32_t background_arrivals_ = 0;
+  bool woken_ = false;  // Since the last Take.
+  EngineStats stats_;
+  std::optional<Instant> busy_since_;
+  uint64_t next_id_ = 1;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,1 @@
+kvkeep_library(json PUBLIC kvkeep_base nlohmann_json::nlohmann_json)

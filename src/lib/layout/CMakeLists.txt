@@ -1,0 +1,1 @@
+kvkeep_library(layout PUBLIC kvkeep_base)

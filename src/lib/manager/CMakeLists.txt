@@ -1,0 +1,1 @@
+kvkeep_library(manager PUBLIC kvkeep_schedule kvkeep_store)

@@ -1,0 +1,90 @@
+// One attempt to bring a job's prefix from the tiers into the pool. It holds every block of that
+// prefix until it is destroyed, and no I/O touches them after that. For the engine's thread.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "lib/base/instant.h"
+#include "lib/cache/block_pool.h"
+#include "lib/manager/slow_tier.h"
+#include "lib/store/load.h"
+#include "lib/store/pages.h"
+#include "lib/store/ram_store.h"
+
+namespace kvkeep {
+
+// A block that a prefix needs, and the fastest place that has it.
+struct NeededBlock {
+  enum class Source { kPool, kRam, kSlowTier };
+
+  BlockKey key{};
+  int32_t size_class = 0;
+  int64_t bytes = 0;
+  int32_t index = 0;  // In its block table.
+  Source source = Source::kPool;
+  SlowTier* tier = nullptr;  // With kSlowTier.
+  // Those just before it that the prefix does not need. Their tokens count as coming with it.
+  int32_t skipped_blocks = 0;
+};
+
+struct RestoreContext {
+  BlockPool& pool;
+  const Pages& pages;
+  RamStore* ram;  // May be null.
+  TierStats& ram_stats;
+  const TierContext& tiers;
+  // A load shorter than this is always worth making, and says nothing of a tier's pace.
+  Seconds negligible_wait;
+};
+
+class Restore {
+ public:
+  // `blocks` are in order of position, and fit the pool. Those from RAM are in place on return.
+  // `saves` is the compute that having all of them spares.
+  Restore(const RestoreContext& context, std::shared_ptr<const Owner> owner,
+          const std::vector<NeededBlock>& blocks, Seconds saves);
+  Restore(const Restore&) = delete;
+  Restore& operator=(const Restore&) = delete;
+  ~Restore();
+
+  int64_t held_bytes() const { return held_bytes_; }
+  bool ended() const;
+
+  // The time taken so far, less the compute that the blocks which have arrived in order will spare.
+  Seconds Cost(Instant now) const;
+
+  // Stops I/O and publishes what has arrived. Calls `settled` for each block that was not in the
+  // pool.
+  void Finish(Instant now, const std::function<void(const NeededBlock&, bool arrived)>& settled);
+
+ private:
+  struct Transfer {
+    SlowTier* tier;
+    std::shared_ptr<Load> load;
+  };
+
+  struct Slot {
+    NeededBlock block;
+    BlockLease lease;
+    bool from_ram = false;  // And whole.
+    const Load* load = nullptr;
+    size_t load_index = 0;
+
+    bool arrived() const;
+  };
+
+  void AllocateAndTakeFromRam();
+  void StartTransfer(SlowTier& tier);
+
+  const RestoreContext& context_;
+  const std::shared_ptr<const Owner> owner_;
+  const Seconds saves_;
+  std::vector<Slot> slots_;
+  std::vector<Transfer> transfers_;
+  int64_t held_bytes_ = 0;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,1 @@
+kvkeep_library(memory PUBLIC kvkeep_base)

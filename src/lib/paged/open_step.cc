@@ -1,0 +1,63 @@
+#include "lib/paged/open_step.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "lib/attention/paged_sequences.h"
+#include "lib/paged/tensor_checks.h"
+
+namespace kvkeep {
+namespace {
+
+tl::unexpected<Error> NotAppended(int64_t layer) {
+  return Fail(ErrorCode::kInvalidArgument,
+              fmt::format("layer {} has not been appended in this step", layer), "layer");
+}
+
+}  // namespace
+
+OpenStep::OpenStep(const Layout& layout, Location location, std::vector<Chunk> chunks, Instant now)
+    : layout_(layout),
+      location_(location),
+      chunks_(std::move(chunks)),
+      began_at_(now),
+      appended_(layout.layers().size()) {
+  for (const Chunk& chunk : chunks_) rows_ += chunk.tokens;
+}
+
+Status OpenStep::Prepare(const BlockPool& pool, PageDevice& device, void* stream) {
+  sequences_ = views_.Build(chunks_, pool, device.pages());
+  return device.Prepare(sequences_, stream).map([this](std::unique_ptr<DeviceStep> kernels) {
+    kernels_ = std::move(kernels);
+  });
+}
+
+Status OpenStep::Append(int32_t layer, const InputTensor& keys, const InputTensor& values) {
+  if (Status known = CheckLayer(layout_, layer); !known) return known;
+  return CheckAppend({layout_.layers()[layer].shape, rows_, location_}, keys, values)
+      .and_then([&] { return kernels_->Append(layer, keys, values); })
+      .map([&] { appended_[layer] = true; });
+}
+
+Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
+                        AttendOptions options) {
+  if (Status known = CheckLayer(layout_, layer); !known) return known;
+  if (!appended_[layer]) return NotAppended(layer);
+  const LayerShape& shape = layout_.layers()[layer].shape;
+  if (!options.scale) options.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
+  return CheckAttend({shape, rows_, location_}, queries, outputs, options).and_then([&] {
+    return kernels_->Attend(layer, queries, outputs, options);
+  });
+}
+
+Result<std::vector<Status>> OpenStep::Finish() {
+  const auto missing = std::find(appended_.begin(), appended_.end(), false);
+  if (missing != appended_.end()) return NotAppended(missing - appended_.begin());
+  return kernels_->Finish().map(
+      [&] { return OverflowsBySequence(sequences_, kernels_->overflowed()); });
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,49 @@
+// A step from its beginning to its end: its views, its kernels, and which layers it has stored. Not
+// thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "lib/base/instant.h"
+#include "lib/engine/step_views.h"
+#include "lib/paged/page_device.h"
+
+namespace kvkeep {
+
+class OpenStep {
+ public:
+  // The chunks' blocks are reserved.
+  OpenStep(const Layout& layout, Location location, std::vector<Chunk> chunks, Instant now);
+
+  // Before anything else.
+  Status Prepare(const BlockPool& pool, PageDevice& device, void* stream);
+
+  std::span<const Chunk> chunks() const { return chunks_; }
+  std::span<const StepSequence> sequences() const { return sequences_; }
+  int32_t rows() const { return rows_; }
+  Instant began_at() const { return began_at_; }
+
+  Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values);
+  Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
+                AttendOptions options);
+
+  // Fails unless every layer is stored. Otherwise it says, for each chunk, whether it may be
+  // committed.
+  Result<std::vector<Status>> Finish();
+
+ private:
+  const Layout& layout_;
+  const Location location_;
+  const std::vector<Chunk> chunks_;
+  const Instant began_at_;
+  int32_t rows_ = 0;
+  std::vector<bool> appended_;  // [layer]
+  StepViews views_;
+  std::span<const StepSequence> sequences_;
+  std::unique_ptr<DeviceStep> kernels_;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,1 @@
+kvkeep_library(plan PUBLIC kvkeep_json kvkeep_layout)

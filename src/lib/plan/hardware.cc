@@ -1,0 +1,166 @@
+#include "lib/plan/hardware.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <vector>
+
+#include "lib/plan/footprint.h"
+#include "lib/plan/loose_name.h"
+
+namespace kvkeep::plan {
+namespace {
+
+constexpr int64_t kMaxMemoryBytes = int64_t{1} << 46;
+
+tl::unexpected<Error> BadOption(std::string message, const char* field) {
+  return Fail(ErrorCode::kInvalidArgument, std::move(message), field);
+}
+
+Status CheckCombinations(const HardwareOptions& options) {
+  if (!options.gpu.empty() + options.gpu_memory_bytes.has_value() +
+          options.kv_cache_bytes.has_value() >
+      1) {
+    return BadOption("give only one of --gpu, --gpu-memory and --kv-cache-memory", "gpu");
+  }
+  if (options.gpu_memory_utilization && options.headroom) {
+    return BadOption("give --gpu-memory-utilization or --headroom, not both", "headroom");
+  }
+  if (options.weight_bytes && !options.weight_dtype.empty()) {
+    return BadOption("give --weights or --weight-dtype, not both", "weight_dtype");
+  }
+  if (options.kv_cache_bytes && (options.gpus > 1 || options.tensor_parallel_size > 1 ||
+                                 options.gpu_memory_utilization || options.headroom)) {
+    return BadOption("--kv-cache-memory is the whole pool, and takes no flags about cards",
+                     "kv_cache_bytes");
+  }
+  return {};
+}
+
+Status CheckRanges(const HardwareOptions& options) {
+  // No card is this small: the unit was left out.
+  if (const int64_t bytes = options.gpu_memory_bytes.value_or(kMaxMemoryBytes);
+      bytes < kBlockAlignmentBytes || bytes > kMaxMemoryBytes) {
+    return BadOption("--gpu-memory must be a size with a unit, such as 80GiB, up to 64TiB",
+                     "gpu_memory_bytes");
+  }
+  if (const int64_t bytes = options.kv_cache_bytes.value_or(kMaxMemoryBytes);
+      bytes < kBlockAlignmentBytes || bytes > kMaxMemoryBytes) {
+    return BadOption("--kv-cache-memory must be from 4KiB to 64TiB", "kv_cache_bytes");
+  }
+  if (const int64_t bytes = options.weight_bytes.value_or(0);
+      bytes < 0 || (bytes > 0 && bytes < kBlockAlignmentBytes)) {
+    return BadOption("--weights must be a size with a unit, such as 140GB", "weight_bytes");
+  }
+  if (const double share = options.gpu_memory_utilization.value_or(1); !(share > 0 && share <= 1)) {
+    return BadOption("--gpu-memory-utilization must be above 0, and at most 1",
+                     "gpu_memory_utilization");
+  }
+  if (const double share = options.headroom.value_or(0); !(share >= 0 && share < 1)) {
+    return BadOption("--headroom must be a share from 0 to below 1, such as 0.1", "headroom");
+  }
+  if (std::min(options.gpus, options.tensor_parallel_size) < 0 ||
+      std::max(options.gpus, options.tensor_parallel_size) > kMaxGpus) {
+    return BadOption(fmt::format("the number of cards must be from 1 to {}", kMaxGpus), "gpus");
+  }
+  return {};
+}
+
+Status CheckSplit(const ModelSpec& model, int32_t gpus, int32_t cards) {
+  if (gpus % cards != 0) {
+    return BadOption(
+        fmt::format("--gpus {} is no multiple of --tensor-parallel-size {}", gpus, cards), "gpus");
+  }
+  if (CanSplit(model, cards)) return {};
+  std::vector<int32_t> sizes;
+  for (int32_t size = 1; size <= model.query_heads; ++size) {
+    if (CanSplit(model, size)) sizes.push_back(size);
+  }
+  return BadOption(
+      fmt::format("the model's {} heads and {} KV heads cannot be split over {} cards; "
+                  "--tensor-parallel-size may be {}, and further cards are replicas",
+                  model.query_heads, model.layers.front().kv_heads, cards, fmt::join(sizes, ", ")),
+      "tensor_parallel_size");
+}
+
+Result<int32_t> BitsOf(const std::string& dtype) {
+  static const std::map<std::string, int32_t> kBits = {
+      {"f32", 32},     {"fp32", 32}, {"float32", 32}, {"f16", 16},      {"fp16", 16},
+      {"float16", 16}, {"half", 16}, {"bf16", 16},    {"bfloat16", 16}, {"fp8", 8},
+      {"int8", 8},     {"fp4", 4},   {"int4", 4}};
+  const auto bits = kBits.find(LooseName(dtype));
+  if (bits != kBits.end()) return bits->second;
+  return BadOption(
+      fmt::format("--weight-dtype {:?} is not auto, fp32, fp16, bf16, fp8, int8, fp4 or "
+                  "int4; for another type, give --weights",
+                  dtype),
+      "weight_dtype");
+}
+
+// `bits` is 0 for the model's own type.
+Result<int64_t> WeightBytes(const ModelSpec& model, const HardwareOptions& options, int32_t bits) {
+  if (options.weight_bytes) return *options.weight_bytes;
+  if (bits == 0 && model.checkpoint_bytes) return *model.checkpoint_bytes;
+  if (!model.weights) {
+    return BadOption("give --weights: " + model.weights.error().message, "weight_bytes");
+  }
+  if (bits > 0) return model.weights->parameters * bits / 8;
+  if (model.weights->bytes > 0) return model.weights->bytes;
+  return BadOption(
+      fmt::format("give --weights or --weight-dtype: {}", fmt::join(model.weight_notes, " ")),
+      "weight_bytes");
+}
+
+}  // namespace
+
+bool HardwareOptions::has_weight_dtype() const {
+  return !weight_dtype.empty() && LooseName(weight_dtype) != "auto";
+}
+
+Result<Hardware> ResolveHardware(const ModelSpec& model, const HardwareOptions& options) {
+  const int32_t cards =
+      options.tensor_parallel_size > 0 ? options.tensor_parallel_size : std::max(options.gpus, 1);
+  const int32_t gpus = options.gpus > 0 ? options.gpus : cards;
+  const bool own_type = !options.has_weight_dtype();
+  const Result<int32_t> bits =
+      CheckCombinations(options)
+          .and_then([&] { return CheckRanges(options); })
+          .and_then([&] { return CheckSplit(model, gpus, cards); })
+          .and_then([&] { return own_type ? Result<int32_t>(0) : BitsOf(options.weight_dtype); });
+  if (!bits) return Fail(bits.error());
+
+  Hardware hardware{.card_bytes = options.gpu_memory_bytes.value_or(0),
+                    .tensor_parallel_size = cards,
+                    .replicas = gpus / cards,
+                    .pool_bytes = options.kv_cache_bytes};
+  if (!options.gpu.empty()) {
+    const Result<Gpu> gpu = FindGpu(options.gpu);
+    if (!gpu) return Fail(gpu.error());
+    hardware.gpu = *gpu;
+    hardware.card_bytes = gpu->memory_bytes();
+  }
+  const Result<int64_t> weight_bytes = WeightBytes(model, options, *bits);
+  if (weight_bytes) hardware.weight_bytes = *weight_bytes;
+  if (hardware.card_bytes > 0) {
+    if (!weight_bytes) return Fail(weight_bytes.error());
+    hardware.pool_bytes = PoolBytes(options, hardware.card_bytes, *weight_bytes, cards);
+  }
+  return hardware;
+}
+
+int64_t PoolBytes(const HardwareOptions& options, int64_t card_bytes, int64_t weight_bytes,
+                  int32_t cards) {
+  const auto card = static_cast<double>(card_bytes);
+  const double weights = static_cast<double>(weight_bytes) / cards;
+  const double bytes =
+      options.headroom
+          ? (card - weights) * (1 - *options.headroom)
+          : card * options.gpu_memory_utilization.value_or(kDefaultGpuMemoryUtilization) - weights;
+  // To the nearest byte, so that the rounding of 0.9 does not cost an exact fit its last user.
+  return std::max<int64_t>(std::llround(bytes), 0);
+}
+
+}  // namespace kvkeep::plan

@@ -1,0 +1,188 @@
+#include "lib/plan/plan.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+#include "lib/plan/alternatives.h"
+#include "lib/plan/footprint.h"
+
+namespace kvkeep::plan {
+namespace {
+
+constexpr int32_t kContextIfUnstated = 4096;
+constexpr int32_t kCardsInANode = 8;
+
+Status CheckPlanOptions(const PlanOptions& options) {
+  for (const auto& [name, value, min, max] :
+       {std::tuple<const char*, int64_t, int64_t, int64_t>{"context_tokens", options.context_tokens,
+                                                           1, kMaxContextTokens},
+        {"users", options.users, 1, kMaxUsers},
+        {"step_tokens", options.step_tokens, 1, kMaxContextTokens},
+        {"shared_prefix_tokens", options.shared_prefix_tokens, 0, kMaxContextTokens},
+        {"ram_cache_bytes", options.ram_cache_bytes, 0, INT64_MAX},
+        {"disk_cache_bytes", options.disk_cache_bytes, 0, INT64_MAX}}) {
+    if (value < min || value > max) {
+      return Fail(ErrorCode::kInvalidArgument,
+                  fmt::format("{} must be from {} to {}, not {}", name, min, max, value), name);
+    }
+  }
+  if (!(options.watermark > 0 && options.watermark <= 1)) {
+    return Fail(ErrorCode::kInvalidArgument, "watermark must be above 0, and at most 1",
+                "watermark");
+  }
+  if (options.shared_prefix_tokens > options.context_tokens) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("--shared-prefix is part of each user's context, and so cannot be {} "
+                            "tokens of {}",
+                            options.shared_prefix_tokens, options.context_tokens),
+                "shared_prefix_tokens");
+  }
+  return {};
+}
+
+Usage UsageOf(const PlanOptions& options) {
+  return {options.context_tokens, options.shared_prefix_tokens};
+}
+
+Capacity CapacityOf(const Plan& plan, const Footprint& card) {
+  const PlanOptions& options = plan.options;
+  const int64_t pool_bytes = *plan.hardware.pool_bytes;
+  const int64_t replicas = plan.hardware.replicas;
+  const int64_t watermark_bytes = std::llround(options.watermark * static_cast<double>(pool_bytes));
+  return {.max_users = replicas * card.UsersThatFit(pool_bytes, UsageOf(options)),
+          .users_at_watermark = replicas * card.UsersThatFit(watermark_bytes, UsageOf(options)),
+          .longest_context = card.LongestContext(
+              pool_bytes, (options.users + replicas - 1) / replicas, options.shared_prefix_tokens)};
+}
+
+// A replica spans several machines only if it cannot fit in one.
+CardsNeeded FewestCards(const Plan& plan, std::string_view gpu, int64_t card_bytes) {
+  const HardwareOptions& options = plan.options.hardware;
+  CardsNeeded best{.gpu = std::string(gpu), .card_bytes = card_bytes};
+  for (int32_t cards = 1; cards <= plan.model.query_heads; ++cards) {
+    if (cards > kCardsInANode && best.cards() > 0) break;
+    const bool is_allowed =
+        options.tensor_parallel_size == 0 || options.tensor_parallel_size == cards;
+    if (!is_allowed || !CanSplit(plan.model, cards)) continue;
+    const int64_t users =
+        FootprintOf(plan, plan.options.format, cards)
+            ->UsersThatFit(PoolBytes(options, card_bytes, *plan.hardware.weight_bytes, cards),
+                           UsageOf(plan.options));
+    if (users == 0) continue;
+    const int64_t replicas = (plan.options.users + users - 1) / users;
+    if (best.cards() == 0 || cards * replicas < best.cards()) {
+      best.tensor_parallel_size = cards;
+      best.replicas = replicas;
+    }
+  }
+  return best;
+}
+
+std::vector<CardsNeeded> ListCardsNeeded(const Plan& plan) {
+  const Hardware& hardware = plan.hardware;
+  if (hardware.card_bytes > 0) {
+    return {FewestCards(plan, hardware.gpu ? hardware.gpu->name : "", hardware.card_bytes)};
+  }
+  std::vector<CardsNeeded> all;
+  if (hardware.pool_bytes || !hardware.weight_bytes) return all;
+  for (const Gpu& gpu : Gpus()) all.push_back(FewestCards(plan, gpu.name, gpu.memory_bytes()));
+  return all;
+}
+
+void AddQuantisationNotes(Plan& plan) {
+  const ModelSpec& model = plan.model;
+  const HardwareOptions& given = plan.options.hardware;
+  if (given.has_weight_dtype() && plan.hardware.weight_bytes) {
+    plan.notes.emplace_back(
+        "--weight-dtype counts every parameter at that size. A quantised checkpoint is larger, by "
+        "its scales and by what it keeps at 16 bits.");
+  } else if (!given.weight_bytes) {
+    plan.notes.insert(plan.notes.end(), model.weight_notes.begin(), model.weight_notes.end());
+  }
+  if (!model.stated_kv_type.empty() && !plan.options.format.quantised()) {
+    plan.notes.push_back(fmt::format(
+        "The checkpoint is calibrated for {} KV, which other servers may then use unasked. This "
+        "plan is for 16 bits; --kv-cache-dtype plans a smaller type.",
+        model.stated_kv_type));
+  }
+  if (std::ranges::any_of(model.side_caches, &SideCache::is_index)) {
+    plan.notes.emplace_back(
+        "Index keys are counted in the type of the KV. A server that keeps them in FP8, as vLLM "
+        "does for DeepSeek and GLM, needs less than with 16 bits.");
+  }
+}
+
+void AddNotesOnCopies(Plan& plan) {
+  const ModelSpec& model = plan.model;
+  const int32_t cards = plan.hardware.tensor_parallel_size;
+  if (cards == 1) return;
+  if (model.layers.front().value_in_key) {
+    plan.notes.emplace_back("Every card holds a copy of the latent.");
+  } else if (std::ranges::any_of(model.layers,
+                                 [&](const LayerShape& layer) { return layer.kv_heads < cards; })) {
+    plan.notes.emplace_back("There are more cards than KV heads, so cards hold copies.");
+  }
+  if (!model.side_caches.empty()) {
+    plan.notes.emplace_back("Every card holds a copy of the index keys.");
+  }
+}
+
+void AddNotes(Plan& plan, bool context_was_given) {
+  const ModelSpec& model = plan.model;
+  plan.notes = model.notes;
+  AddQuantisationNotes(plan);
+  if (model.max_context == 0 && !context_was_given) {
+    plan.notes.emplace_back("The model states no longest context; choose one with --context.");
+  }
+  if (model.max_context > 0 && plan.options.context_tokens > model.max_context) {
+    plan.notes.push_back(fmt::format("The context is longer than the model's own {} tokens.",
+                                     fmt::group_digits(model.max_context)));
+  }
+  if (plan.hardware.pool_bytes == 0) {
+    plan.notes.emplace_back("The weights leave no memory for KV.");
+  }
+  AddNotesOnCopies(plan);
+  if (plan.options.format.quantised()) {
+    plan.notes.emplace_back(
+        "Quantised sizes are kvkeep's, with a scale for each head's vector and a first block at 16 "
+        "bits.");
+  }
+}
+
+}  // namespace
+
+Result<Plan> MakePlan(const ModelSpec& model, const PlanOptions& options) {
+  Plan plan{.model = model, .options = options};
+  int32_t& context = plan.options.context_tokens;
+  if (context == 0) context = model.max_context > 0 ? model.max_context : kContextIfUnstated;
+  const Result<Hardware> hardware =
+      CheckSpec(model).and_then([&] { return CheckPlanOptions(plan.options); }).and_then([&] {
+        return ResolveHardware(model, options.hardware);
+      });
+  if (!hardware) return Fail(hardware.error());
+  plan.hardware = *hardware;
+  const Result<Footprint> whole = FootprintOf(plan, options.format, 1);
+  if (!whole) return Fail(whole.error());
+  const Footprint card = FootprintOf(plan, options.format, hardware->tensor_parallel_size).value();
+
+  plan.bytes_per_token = whole->BytesPerToken();
+  plan.bytes_per_token_past_window = whole->BytesPerTokenPastWindows();
+  plan.bytes_per_user = whole->ContentBytes(context);
+  plan.bytes_per_token_per_gpu = card.BytesPerToken();
+  plan.allocated_bytes_per_user = whole->HeldBytes(context);
+  plan.total_bytes = whole->BytesFor(options.users, UsageOf(plan.options));
+  if (plan.total_bytes == INT64_MAX) {
+    return Fail(ErrorCode::kInvalidArgument,
+                "--users times --context needs more bytes than can be counted", "users");
+  }
+  if (hardware->pool_bytes) plan.capacity = CapacityOf(plan, card);
+  plan.cards_needed = ListCardsNeeded(plan);
+  plan.alternatives = ListAlternatives(plan);
+  AddNotes(plan, options.context_tokens > 0);
+  return plan;
+}
+
+}  // namespace kvkeep::plan

@@ -1,0 +1,17 @@
+// A plan as JSON. docs/sizing.md lists the fields.
+#pragma once
+
+#include <string>
+
+#include "lib/json/json.h"
+#include "lib/plan/plan.h"
+
+namespace kvkeep::plan {
+
+// What is not known is null.
+Json ToJson(const Plan& plan);
+
+// The same, on one line.
+std::string ToJsonText(const Plan& plan);
+
+}  // namespace kvkeep::plan

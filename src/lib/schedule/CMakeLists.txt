@@ -1,0 +1,1 @@
+kvkeep_library(schedule PUBLIC kvkeep_cache)

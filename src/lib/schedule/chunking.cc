@@ -1,0 +1,125 @@
+#include "lib/schedule/chunking.h"
+
+#include <algorithm>
+#include <set>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
+
+#include "lib/base/check.h"
+
+namespace kvkeep {
+namespace {
+
+// In the smallest models, attention to so many tokens costs about as much as the rest of a token.
+constexpr int32_t kDoublingPosition = 2048;
+
+bool IsInteractive(const Job* job) { return !job->ticket().is_background(); }
+bool IsPrefilling(const Job* job) {
+  return !job->is_choosing() && job->sequence().num_remaining_tokens() > 1;
+}
+
+// Hands out a step's prefill tokens, and remembers who computes which block.
+class PrefillBudget {
+ public:
+  PrefillBudget(int32_t tokens, std::span<Job* const> jobs, const StepShape& shape)
+      : tokens_(tokens),
+        block_tokens_(shape.block_tokens),
+        paced_tokens_(std::max(shape.step_tokens / 8, shape.block_tokens)),
+        highest_cost_(paced_tokens_ / shape.block_tokens) {
+    for (const Job* job : jobs) {
+      if (IsInteractive(job) && !IsPrefilling(job)) streaming_.insert(job->ticket().tenant);
+    }
+  }
+
+  int32_t TokensFor(const Job& job) const {
+    const int32_t cost = CostOf(job);
+    return cost == 0 ? tokens_ : std::min(tokens_, paced_tokens_ / cost);
+  }
+
+  // Lengthens `chunk` by up to `most` tokens.
+  void Extend(Chunk& chunk, int32_t most = INT32_MAX) {
+    const Sequence& sequence = chunk.job->sequence();
+    const int32_t start = sequence.num_computed_tokens() + chunk.tokens;
+    int32_t end = start + std::min({most, TokensFor(*chunk.job), sequence.StepEnd() - start});
+    if (end == start) return;
+    // Only full blocks can be shared, so a chunk that leaves more to do ends with one if it can.
+    const int32_t aligned_end = end - end % block_tokens_;
+    if (end < sequence.num_tokens() && aligned_end > sequence.num_computed_tokens()) {
+      end = std::max(aligned_end, start);
+    }
+    end = Claim(*chunk.job, start, end);
+    chunk.tokens += end - start;
+    tokens_ -= end - start;
+    paced_tokens_ -= (end - start) * CostOf(*chunk.job);
+  }
+
+ private:
+  // What each of the job's tokens takes of `paced_tokens_`.
+  int32_t CostOf(const Job& job) const {
+    if (streaming_.size() == streaming_.count(job.ticket().tenant)) return 0;
+    return std::min(1 + job.sequence().num_computed_tokens() / kDoublingPosition, highest_cost_);
+  }
+
+  // Returns how far towards `end` the job gets before a block that it can take from another job.
+  int32_t Claim(const Job& job, int32_t start, int32_t end) {
+    const std::span<const Digest> keys = job.sequence().chain_keys();
+    for (int32_t index = start / block_tokens_;
+         index * block_tokens_ < end && index < std::ssize(keys); ++index) {
+      const Job* owner = owners_.try_emplace(keys[index], &job).first->second;
+      if (owner != &job && index < job.sequence().num_reusable_blocks()) {
+        return std::max(index * block_tokens_, start);
+      }
+    }
+    return end;
+  }
+
+  int32_t tokens_;
+  int32_t block_tokens_;
+  int32_t paced_tokens_;                  // For the prompts that another tenant's stream waits for.
+  int32_t highest_cost_;                  // So that a step has room for a block at any position.
+  std::set<std::string_view> streaming_;  // Tenants.
+  std::unordered_map<Digest, const Job*, DigestHash> owners_;
+};
+
+// An eighth of a step, or half that beside interactive streams, whose tokens wait for it too.
+int32_t BackgroundTokens(std::span<Job* const> jobs, const StepShape& shape) {
+  const int32_t parts = std::ranges::any_of(jobs, IsInteractive) ? 16 : 8;
+  return std::max(shape.step_tokens / parts, shape.block_tokens);
+}
+
+}  // namespace
+
+std::vector<Chunk> ShareStep(std::span<Job* const> jobs, const StepShape& shape) {
+  const bool urgent = std::ranges::any_of(
+      jobs, [](const Job* job) { return IsInteractive(job) && IsPrefilling(job); });
+  int32_t tokens = shape.step_tokens;
+  std::vector<Chunk> chunks;
+  chunks.reserve(jobs.size());
+  std::vector<Chunk*> prefills;
+  for (Job* job : jobs) {
+    if (job->is_choosing() || (urgent && !IsInteractive(job) && job != shape.aged)) continue;
+    chunks.push_back({.job = job, .tokens = IsPrefilling(job) ? 0 : 1});
+    tokens -= chunks.back().tokens * static_cast<int32_t>(job->branches().size());
+    if (IsPrefilling(job)) prefills.push_back(&chunks.back());
+  }
+  KVKEEP_CHECK(tokens >= std::ssize(prefills));
+
+  const int32_t background_tokens = BackgroundTokens(jobs, shape);
+  PrefillBudget budget(urgent ? tokens : std::min(tokens, background_tokens), jobs, shape);
+  for (Chunk* chunk : prefills) {
+    const bool ahead_of_its_class = urgent && !IsInteractive(chunk->job);
+    const int32_t half = (budget.TokensFor(*chunk->job) + 1) / 2;
+    budget.Extend(*chunk, ahead_of_its_class ? std::min(half, background_tokens) : half);
+    if (!ahead_of_its_class) break;
+  }
+  std::ranges::stable_sort(prefills, {}, [](const Chunk* chunk) {
+    return std::pair(chunk->job->ticket().priority, chunk->job->sequence().num_remaining_tokens());
+  });
+  for (Chunk* chunk : prefills) budget.Extend(*chunk);
+
+  std::erase_if(chunks, [](const Chunk& chunk) { return chunk.tokens == 0; });
+  return chunks;
+}
+
+}  // namespace kvkeep

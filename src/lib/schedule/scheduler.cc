@@ -1,0 +1,240 @@
+#include "lib/schedule/scheduler.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "lib/base/check.h"
+
+namespace kvkeep {
+namespace {
+
+// Bounds the memory of the queue, at about ten bytes a token.
+constexpr int64_t kMaxWaitingTokens = int64_t{4} << 20;
+
+}  // namespace
+
+Scheduler::Scheduler(KvCache& cache, SchedulerOptions options)
+    : cache_(cache),
+      options_(std::move(options)),
+      aging_(options_.admission.aging_time),
+      demand_(cache, options_.step_tokens),
+      watermark_(options_.admission.watermark) {
+  KVKEEP_CHECK(options_.max_running > 0 && options_.max_running <= options_.step_tokens);
+}
+
+Job& Scheduler::Add(Job job) {
+  KVKEEP_CHECK(job.shape().width <= options_.max_running);
+  Job& added = Own(std::move(job));
+  waiting_.AddNew(added);
+  return added;
+}
+
+Job& Scheduler::Fork(Job& parent, RequestId id, bool has_place) {
+  if (!has_place) surplus_forks_.push_back(id);
+  return *running_.emplace_back(&Own(parent.Fork(id)));
+}
+
+void Scheduler::Remove(Job& job, bool complete) {
+  if (complete) demand_.Learn(job);
+  job.sequence().HoldResumePoints();
+  std::erase(running_, &job);
+  waiting_.Remove(job);
+  aging_.Remove(job);
+  jobs_.erase(job.id());
+}
+
+Job* Scheduler::Find(RequestId id) {
+  const auto entry = jobs_.find(id);
+  return entry == jobs_.end() ? nullptr : &entry->second;
+}
+
+void Scheduler::Admit(Instant now) {
+  aging_.Update(now);
+  SortRunning();
+  // Others may have computed part of a prompt since its job was admitted.
+  for (Job* job : running_) job->sequence().AdoptCachedPrefix();
+  Reckon();
+  QueueSurplusForks();
+
+  if (!StartAged(now)) return;
+  while (running_width_ < options_.max_running || Yields(*running_.back())) {
+    Job* job = waiting_.Choose(now, [this](const Job& offered) { return MakeRoom(offered); });
+    if (job == nullptr) return;
+    Start(*job, now);
+  }
+}
+
+std::optional<Scheduler::Refusal> Scheduler::NextRefusal(Instant now) {
+  const FairQueue& queue = waiting_.refusable();
+  const Ticket* oldest = queue.Oldest();
+  if (oldest != nullptr && now - oldest->arrived_at >= options_.admission.max_queue_time) {
+    return Refusal{Find(oldest->id), FinishReason::kQueueTimeout};
+  }
+  const int32_t max_waiting = options_.admission.max_waiting_requests;
+  if (queue.count() > max_waiting) {
+    return Refusal{Find(queue.LeastDeserving(FairQueue::By::kCount)), FinishReason::kQueueFull};
+  }
+  if (const std::optional<RequestId> over = waiting_.OverBacklog(max_waiting)) {
+    return Refusal{Find(*over), FinishReason::kQueueFull};
+  }
+  if (queue.size() > 1 && queue.weight() > kMaxWaitingTokens) {
+    return Refusal{Find(queue.LeastDeserving(FairQueue::By::kWeight)), FinishReason::kQueueFull};
+  }
+  return std::nullopt;
+}
+
+StepPlan Scheduler::Plan() {
+  std::vector<Job*> ready = running_;
+  std::erase_if(ready, [](const Job* job) { return job->loading_bytes().has_value(); });
+  const StepShape shape{options_.step_tokens, cache_.layout().block_tokens(), aging_.aged()};
+  StepPlan plan;
+  // In order of precedence, so a victim of preemption is never in the plan already.
+  for (const Chunk& chunk : ShareStep(ready, shape)) {
+    if (waiting_.contains(chunk.job->id())) break;
+    bool reserved = chunk.job->Reserve(chunk.tokens);
+    for (; !reserved && running_.back() != chunk.job; reserved = chunk.job->Reserve(chunk.tokens)) {
+      PreemptLast();
+    }
+    // With nobody left to preempt, a job keeps its blocks and sits this step out.
+    if (reserved) {
+      plan.chunks.push_back(chunk);
+    } else if (running_.size() == 1) {
+      KVKEEP_CHECK(chunk.job->branches().size() > 1);
+      plan.stuck = chunk.job;
+    }
+  }
+  KVKEEP_CHECK(!plan.chunks.empty() || plan.stuck || running_.empty() ||
+               running_.front()->loading_bytes() || running_.front()->is_choosing());
+  return plan;
+}
+
+int32_t Scheduler::NumBackgroundWaiting() const {
+  const auto running =
+      std::ranges::count_if(running_, [](const Job* job) { return job->ticket().is_background(); });
+  return aging_.num_background() - static_cast<int32_t>(running);
+}
+
+int64_t Scheduler::UnfilledBytes() const {
+  const Layout& layout = cache_.layout();
+  double tokens = 0;
+  for (const Job* job : running_) {
+    for (const Sequence& branch : job->branches()) {
+      const int32_t unfilled = branch.num_blocks() * layout.block_tokens() - branch.num_tokens();
+      if (unfilled <= 0) continue;
+      tokens += 1.0 * unfilled / cache_.pool().holders(branch.block_tables()[0].back().id());
+    }
+  }
+  return static_cast<int64_t>(tokens * layout.RowBytes()) / layout.block_tokens();
+}
+
+Job& Scheduler::Own(Job job) {
+  const RequestId id = job.id();
+  const auto [entry, inserted] = jobs_.emplace(id, std::move(job));
+  KVKEEP_CHECK(inserted);
+  aging_.Add(entry->second);
+  return entry->second;
+}
+
+void Scheduler::SortRunning() {
+  std::ranges::sort(running_, {}, [this](const Job* job) {
+    return std::tuple(job != aging_.aged(), job->ticket().priority, job->id());
+  });
+}
+
+// Whether the job waits at the watermark, and gives way when another wants to start.
+bool Scheduler::Yields(const Job& job) const {
+  return job.ticket().is_background() && &job != aging_.aged();
+}
+
+void Scheduler::Reckon() {
+  promised_ = {};
+  running_width_ = 0;
+  for (const Job* job : running_) {
+    const Demand demand = demand_.ToFinish(*job);
+    promised_.known_bytes += demand.known_bytes;
+    promised_.expected_bytes += demand.expected_bytes;
+    running_width_ += job->shape().width;
+  }
+  // Prompts that are admitted and not yet computed count as held, or a burst would overshoot.
+  const BlockPool& pool = cache_.pool();
+  watermark_.Observe(static_cast<double>(pool.held_bytes() + promised_.known_bytes) /
+                     static_cast<double>(pool.capacity_bytes()));
+}
+
+// Whether it would fit if the running jobs that `gone` accepts were not there. Blocks are still
+// allocated on demand: fitting only makes it likely that they will be there.
+bool Scheduler::FitsWithout(const Job& job, const std::function<bool(const Job&)>& gone) const {
+  int32_t width = running_width_;
+  int64_t spare_bytes = cache_.pool().available_bytes() - promised_.expected_bytes;
+  for (const Job* other : running_) {
+    if (!gone(*other)) continue;
+    width -= other->shape().width;
+    spare_bytes += demand_.Share(*other);
+  }
+  const int32_t places = job.shape().needs_width ? job.shape().width : 1;
+  return width == 0 || (width + places <= options_.max_running &&
+                        demand_.ToStart(job).expected_bytes <= spare_bytes);
+}
+
+bool Scheduler::Fits(const Job& job) const {
+  return FitsWithout(job, [](const Job&) { return false; });
+}
+
+// Returns whether others may start too.
+bool Scheduler::StartAged(Instant now) {
+  Job* aged = aging_.aged();
+  if (aged == nullptr || !waiting_.contains(aged->id())) return true;
+  if (MakeRoom(*aged)) {
+    Start(*aged, now);
+    return true;
+  }
+  const auto may_go = [this](const Job& job) { return Yields(job) || aging_.StartedSince(job); };
+  return !FitsWithout(*aged, may_go) || !aging_.HoldsOthersBack(now);
+}
+
+bool Scheduler::MakeRoom(const Job& job) {
+  if (Yields(job)) return watermark_.is_open() && Fits(job);
+  if (Fits(job)) return true;
+  const auto yields = [this](const Job& other) { return Yields(other); };
+  if (!yields(*running_.back()) || !FitsWithout(job, yields)) return false;
+  while (!Fits(job) && yields(*running_.back())) PreemptLast();
+  return Fits(job);
+}
+
+void Scheduler::Start(Job& job, Instant now) {
+  job.Start(now, options_.max_running - running_width_);
+  job.sequence().AdoptCachedPrefix();
+  waiting_.Admit(job, job.sequence().num_remaining_tokens() +
+                          int64_t{job.shape().width} * demand_.ExpectedGrowth(job));
+  running_.push_back(&job);
+  SortRunning();
+  Reckon();
+  if (job.preemptions() == 0) options_.on_admit(job);
+}
+
+// They never displace a running job. Background work gives way to them as to any other arrival.
+void Scheduler::QueueSurplusForks() {
+  for (; !surplus_forks_.empty(); surplus_forks_.pop_back()) {
+    Job* fork = Find(surplus_forks_.back());
+    if (fork == nullptr || running_width_ <= options_.max_running) continue;
+    Preempt(*fork);
+    waiting_.AddFork(*fork);
+  }
+}
+
+void Scheduler::Preempt(Job& job) {
+  std::erase(running_, &job);
+  job.Preempt();
+  options_.on_preempt(job);
+  ++preemptions_;
+  Reckon();
+}
+
+void Scheduler::PreemptLast() {
+  Job& job = *running_.back();
+  Preempt(job);
+  waiting_.AddPreempted(job);
+}
+
+}  // namespace kvkeep

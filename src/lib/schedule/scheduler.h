@@ -1,0 +1,115 @@
+// Decides which jobs hold memory and what each step computes. It owns its jobs, and borrows the
+// cache. Not thread-safe.
+//
+// Running jobs have an order of precedence: the aged one, then by priority, then by age. The last
+// is preempted first. The first is therefore in every step, and finishes provided that its longest
+// sequence fits the cache alone.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "kvkeep/admission.h"
+#include "lib/cache/kv_cache.h"
+#include "lib/schedule/aging.h"
+#include "lib/schedule/chunking.h"
+#include "lib/schedule/demand.h"
+#include "lib/schedule/job.h"
+#include "lib/schedule/waiting_room.h"
+#include "lib/schedule/watermark.h"
+
+namespace kvkeep {
+
+struct SchedulerOptions {
+  int32_t max_running = 1;  // Sequences; no more than step_tokens.
+  int32_t step_tokens = 1;
+  AdmissionOptions admission;
+  // Called when a job starts for the first time.
+  std::function<void(Job&)> on_admit;
+  // Called when a job has been preempted, before its blocks can be evicted.
+  std::function<void(Job&)> on_preempt;
+};
+
+struct StepPlan {
+  // Their blocks are reserved. Empty only if no job is running, or the first is loading, choosing
+  // or stuck.
+  std::vector<Chunk> chunks;
+  // A beam search that fills the cache by itself and so cannot go on. Remove it.
+  Job* stuck = nullptr;
+};
+
+class Scheduler {
+ public:
+  struct Refusal {
+    Job* job;
+    FinishReason reason;
+  };
+
+  Scheduler(KvCache& cache, SchedulerOptions options);
+
+  // The job keeps its address until Remove. Its width is within max_running.
+  Job& Add(Job job);
+
+  // Adds a running job that shares all that `parent` has computed. Unless it `has_place`, one that
+  // the parent was given, it joins the queue at the next Admit if the places are too few.
+  Job& Fork(Job& parent, RequestId id, bool has_place);
+
+  // Destroys the job, which frees its blocks. A reply that is `complete` teaches how long they are.
+  void Remove(Job& job, bool complete);
+
+  // Null if there is no such job.
+  Job* Find(RequestId id);
+
+  // Brings running jobs up to date with the cache, and starts the waiting jobs that fit.
+  void Admit(Instant now);
+
+  // A job that was never admitted, and is beyond the queue's bounds. Remove it and ask again.
+  std::optional<Refusal> NextRefusal(Instant now);
+
+  // In order of precedence.
+  const std::vector<Job*>& running() const { return running_; }
+
+  // Preempts as needed. Commit or remove each of the chunks' jobs before the next call.
+  StepPlan Plan();
+
+  int32_t num_waiting() const { return waiting_.size(); }
+  int32_t NumBackgroundWaiting() const;
+  bool background_paused() const { return !watermark_.is_open(); }
+  int64_t preemptions() const { return preemptions_; }
+
+  // The bytes of held blocks for which there is no token yet.
+  int64_t UnfilledBytes() const;
+
+ private:
+  Job& Own(Job job);
+  void SortRunning();
+  bool Yields(const Job& job) const;
+  void Reckon();
+  bool FitsWithout(const Job& job, const std::function<bool(const Job&)>& gone) const;
+  bool Fits(const Job& job) const;
+  bool StartAged(Instant now);
+  bool MakeRoom(const Job& job);
+  void Start(Job& job, Instant now);
+  void QueueSurplusForks();
+  void Preempt(Job& job);
+  void PreemptLast();
+
+  KvCache& cache_;
+  const SchedulerOptions options_;
+  std::map<RequestId, Job> jobs_;
+  std::vector<Job*> running_;
+  std::vector<RequestId> surplus_forks_;  // Since the last Admit.
+  WaitingRoom waiting_;
+  Aging aging_;
+  DemandModel demand_;
+  Watermark watermark_;
+  // Of all running jobs together, as Reckon last found them.
+  Demand promised_;
+  int32_t running_width_ = 0;
+  int64_t preemptions_ = 0;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,196 @@
+#include "lib/store/disk/disk_store.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "kvkeep/layout.h"
+#include "lib/memory/buffer.h"
+#include "lib/store/disk/data_files.h"
+#include "lib/store/disk/volume.h"
+#include "lib/store/task_queue.h"
+
+namespace kvkeep {
+namespace disk {
+namespace {
+
+static_assert(kBlockAlignmentBytes == kPageBytes);
+
+// A read is cut into groups of about this size, each ending with the block that reaches it.
+constexpr int64_t kGroupBytes = int64_t{4} << 20;
+
+// Keeps read buffers, one for each concurrent reader, as new ones would have to be faulted in. The
+// first read makes them all, so that memory does not rise whenever more reads first overlap.
+class BufferPool {
+ public:
+  kernels::Buffer Take(int64_t size_bytes) {
+    std::call_once(reserved_, [&] {
+      for (int i = 0; i < kReaderThreads; ++i) {
+        kernels::Buffer spare(kGroupBytes);
+        std::ranges::fill(spare.bytes().first(std::min(size_bytes, kGroupBytes)), std::byte{0});
+        Return(std::move(spare));
+      }
+    });
+    kernels::Buffer buffer;
+    if (const std::scoped_lock lock(mutex_); !idle_.empty()) {
+      buffer = std::move(idle_.back());
+      idle_.pop_back();
+    }
+    if (std::ssize(buffer.bytes()) >= size_bytes) return buffer;
+    // Whole huge pages: direct reads into small ones run at a third of the speed.
+    return kernels::Buffer((size_bytes + kGroupBytes - 1) / kGroupBytes * kGroupBytes);
+  }
+
+  void Return(kernels::Buffer buffer) {
+    const std::scoped_lock lock(mutex_);
+    idle_.push_back(std::move(buffer));
+  }
+
+ private:
+  std::once_flag reserved_;
+  std::mutex mutex_;
+  std::vector<kernels::Buffer> idle_;
+};
+
+// Pinned blocks, to be read together.
+struct Group {
+  std::vector<Catalog::Block> blocks;
+  std::vector<size_t> positions;  // Among the names asked for.
+  int64_t bytes = 0;
+};
+
+class DiskStore final : public BlockStore {
+ public:
+  using Found = std::function<void(size_t, const StoredBlock&)>;
+
+  explicit DiskStore(const DiskStoreOptions& options) : volume_(options) {}
+
+  Status Open() { return Locked(&Volume::EnsureLoaded); }
+
+  Result<std::vector<bool>> Contains(std::span<const BlockName> names, Deadline) override {
+    return volume_.catalog().Touch(names);
+  }
+
+  Result<std::vector<bool>> Peek(std::span<const BlockName> names, Deadline) override {
+    return volume_.catalog().Peek(names);
+  }
+
+  Status Read(std::span<const BlockName> names, Deadline, const Found& found) override {
+    for (size_t next = 0; next < names.size();) {
+      Group group;
+      for (; next < names.size() && group.bytes < kGroupBytes; ++next) {
+        const Catalog::Block block = volume_.catalog().Pin(names[next]);
+        if (block == nullptr) continue;
+        group.blocks.push_back(block);
+        group.positions.push_back(next);
+        group.bytes += block->record.pages() * kPageBytes;
+      }
+      if (group.blocks.empty()) break;
+      if (Status read = ReadGroup(group, found); !read) return read;
+    }
+    return {};
+  }
+
+  Status Write(std::span<const StoredBlock> blocks, int64_t quota_bytes, Deadline) override {
+    return Locked(&Volume::Write, blocks, quota_bytes);
+  }
+
+  Status Flush() override { return Locked(&Volume::Flush); }
+
+  Status Remove(const BlockName& name, Deadline) override { return Locked(&Volume::Remove, name); }
+
+  Status EraseOwner(const OwnerTag& owner, Deadline) override {
+    return Locked(&Volume::EraseOwner, owner);
+  }
+
+  Result<std::set<OwnerTag>> ListOwners(Deadline) override { return volume_.catalog().Owners(); }
+
+  Result<bool> EnforceLimits(const std::map<OwnerTag, int64_t>& quota_bytes, Deadline) override {
+    return Locked(&Volume::EnforceQuotas, quota_bytes).map([] { return true; });
+  }
+
+  Status Expire() override { return Locked(&Volume::Expire); }
+
+  Result<std::vector<std::string>> OtherNumericsIds(Deadline) override {
+    std::vector<std::string> ids = volume_.catalog().NumericsIds();
+    std::erase(ids, volume_.store_options().numerics_id);
+    return ids;
+  }
+
+  StoreStats stats() const override { return volume_.stats(); }
+
+  Result<std::vector<std::string>> GetSecrets(std::span<const Digest> names, Deadline) override {
+    std::vector<std::string> records;
+    records.reserve(names.size());
+    for (const Digest& name : names) records.push_back(volume_.secrets().Get(name));
+    return records;
+  }
+
+  std::map<Digest, std::string> SecretsInMemory() const override { return volume_.secrets().All(); }
+
+  Result<bool> SwapSecret(const Digest& name, std::string_view expected, std::string_view desired,
+                          Deadline) override {
+    const std::scoped_lock lock(writer_mutex_);
+    return volume_.SwapSecret(name, expected, desired);
+  }
+
+ private:
+  template <typename Method, typename... Arguments>
+  Status Locked(Method method, const Arguments&... arguments) {
+    const std::scoped_lock lock(writer_mutex_);
+    return (volume_.*method)(arguments...);
+  }
+
+  // Unpins before it calls `found`, which may therefore take its time, or call Remove.
+  Status ReadGroup(const Group& group, const Found& found) {
+    kernels::Buffer buffer = buffers_.Take(group.bytes);
+    std::vector<StoredBlock> blocks;
+    std::vector<Payload> payloads;
+    std::byte* memory = buffer.bytes().data();
+    for (const Catalog::Block block : group.blocks) {
+      const BlockRecord& record = block->record;
+      const size_t bytes = record.pages() * kPageBytes;
+      blocks.push_back({record.name, record.used_at, record.seal, {memory, bytes}});
+      payloads.push_back({record.extents, memory});
+      memory += bytes;
+    }
+    const std::vector<bool> read = ReadPayloads(volume_.folder(), payloads);
+    volume_.catalog().Unpin(group.blocks);
+    Status status;
+    for (size_t i = 0; i < blocks.size(); ++i) {
+      if (read[i]) {
+        found(group.positions[i], blocks[i]);
+      } else if (status) {
+        status = Locked(&Volume::RemoveUnreadable, blocks[i].name);
+      }
+    }
+    buffers_.Return(std::move(buffer));
+    return status;
+  }
+
+  std::mutex writer_mutex_;
+  Volume volume_;
+  BufferPool buffers_;
+};
+
+}  // namespace
+}  // namespace disk
+
+Result<std::unique_ptr<BlockStore>> OpenDiskStore(const DiskStoreOptions& options) {
+  if (options.directory.empty() || options.capacity_bytes <= 0) {
+    return Fail(ErrorCode::kInvalidArgument, "a disk cache needs a folder and a positive size");
+  }
+  if (options.store.numerics_id.size() > disk::kMaxNumericsIdBytes) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("a numerics id has at most {} characters", disk::kMaxNumericsIdBytes));
+  }
+  auto store = std::make_unique<disk::DiskStore>(options);
+  if (Status opened = store->Open(); !opened) return Fail(opened.error());
+  return store;
+}
+
+}  // namespace kvkeep

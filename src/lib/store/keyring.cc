@@ -1,0 +1,175 @@
+#include "lib/store/keyring.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "lib/store/cipher.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr int kSwapAttempts = 4;
+
+int64_t UnixMilliseconds() { return WallNow().time_since_epoch().count(); }
+
+}  // namespace
+
+Keyring::Keyring(const Digest& cache_key,
+                 const std::map<std::string, int64_t>& quota_bytes_by_tenant, Reach reach,
+                 std::function<Instant()> now, RetireListener on_retire)
+    : cache_key_(cache_key), reach_(reach), now_(std::move(now)), on_retire_(std::move(on_retire)) {
+  for (const auto& [tenant, bytes] : quota_bytes_by_tenant) quota_bytes_[NameOf(tenant)] = bytes;
+}
+
+Digest Keyring::KeyId() const {
+  return Hasher().Add("cache_key", cache_key_).Add("purpose", "id").Finish();
+}
+
+int64_t Keyring::QuotaOf(const Digest& name) const {
+  const auto quota = quota_bytes_.find(name);
+  return quota == quota_bytes_.end() ? 0 : quota->second;
+}
+
+bool Keyring::has_quotas() const {
+  return std::ranges::any_of(quota_bytes_, [](const auto& quota) { return quota.second > 0; });
+}
+
+std::map<Digest, int64_t> Keyring::Generations() const {
+  const std::scoped_lock lock(mutex_);
+  std::map<Digest, int64_t> generations;
+  for (const auto& [name, entry] : entries_) generations[name] = entry.secret.generation;
+  return generations;
+}
+
+std::set<Digest> Keyring::KnownNames() const {
+  const std::scoped_lock lock(mutex_);
+  std::set<Digest> names;
+  for (const auto& [name, entry] : entries_) names.insert(name);
+  for (const auto& [name, bytes] : quota_bytes_) names.insert(name);
+  return names;
+}
+
+std::optional<int64_t> Keyring::UnconfirmedPeriod(const Digest& name, Instant time) const {
+  const std::scoped_lock lock(mutex_);
+  const auto entry = entries_.find(name);
+  return entry == entries_.end() ? std::nullopt : PeriodOf(entry->second, time);
+}
+
+uint64_t Keyring::EpochOf(const Digest& name) const {
+  const std::scoped_lock lock(mutex_);
+  const auto entry = entries_.find(name);
+  if (entry == entries_.end()) return 0;
+  return entry->second.epoch + PeriodOf(entry->second, now_()).value_or(0);
+}
+
+std::string Keyring::RecordOf(const Digest& name) {
+  const std::scoped_lock lock(mutex_);
+  return SealSecret(cache_key_, name, EntryOf(name).secret);
+}
+
+std::shared_ptr<const Owner> Keyring::Current(const Digest& name) {
+  const std::scoped_lock lock(mutex_);
+  return EntryOf(name).owner;
+}
+
+std::shared_ptr<const Owner> Keyring::Replace(const Digest& name) {
+  const std::scoped_lock lock(mutex_);
+  return Erase(name, EntryOf(name).secret.generation);
+}
+
+void Keyring::set_erasing_all(bool on) {
+  const std::scoped_lock lock(mutex_);
+  erasing_all_ = on;
+}
+
+bool Keyring::Learn(const Digest& name, std::string_view record) {
+  const std::optional<TenantSecret> stored = Open(name, record);
+  if (stored) Merge(name, stored, Reach::kLocal);
+  return stored.has_value();
+}
+
+Status Keyring::Sync(const Digest& name, std::string record, SecretStore& store, Reach reach,
+                     Deadline deadline, const std::function<void(const OwnerTag&)>& on_garbage) {
+  for (int attempt = 0; attempt < kSwapAttempts; ++attempt) {
+    if (attempt > 0) {
+      Result<std::string> changed = store.GetSecret(name, deadline);
+      if (!changed) return Fail(changed.error());
+      record = std::move(*changed);
+    }
+    const std::optional<TenantSecret> stored = Open(name, record);
+    const TenantSecret winner = Merge(name, stored, reach);
+    if (stored == winner) return {};
+    if (stored && stored->value != winner.value) on_garbage(Owner::TagOf(stored->value));
+
+    const Result<bool> swapped =
+        store.SwapSecret(name, record, SealSecret(cache_key_, name, winner), deadline);
+    if (!swapped) return Fail(swapped.error());
+    if (!*swapped) continue;
+    Merge(name, winner, reach);
+    return {};
+  }
+  return Fail(ErrorCode::kUnavailable, "a tenant's secret keeps changing");
+}
+
+TenantSecret Keyring::Merge(const Digest& name, const std::optional<TenantSecret>& stored,
+                            Reach reach) {
+  const std::scoped_lock lock(mutex_);
+  const bool shared = reach == Reach::kShared;
+  if (stored && !entries_.contains(name) && !erasing_all_) Install(name, *stored);
+  Entry& entry = EntryOf(name);
+  if (stored && stored->generation >= entry.secret.generation) {
+    if (stored->value == entry.secret.value) {
+      entry.secret = *stored;
+      if (shared) entry.erasure_unshared = false;
+    } else if (shared && entry.erasure_unshared) {
+      // Two erasures crossed, and clocks cannot be trusted to say which was the later: honour both.
+      on_retire_(Erase(name, stored->generation));
+    } else if (shared || stored->generation > entry.secret.generation) {
+      on_retire_(Install(name, *stored));
+    }
+  }
+  if (shared) entry.leased_at = now_();
+  return entry.secret;
+}
+
+// Returns the owner that this retires. The secret may be of any age, so it has no lease yet.
+std::shared_ptr<Owner> Keyring::Install(const Digest& name, const TenantSecret& secret) {
+  const CacheOwner cache_owner{next_owner_id_++, QuotaOf(name)};
+  Entry& entry = entries_[name];
+  if (entry.owner) {
+    entry.owner->Retire();
+    ++entry.epoch;
+  }
+  entry.secret = secret;
+  entry.leased_at = now_() - kSecretLease;
+  return std::exchange(entry.owner, std::make_shared<Owner>(name, secret.value, cache_owner));
+}
+
+std::shared_ptr<Owner> Keyring::Erase(const Digest& name, int64_t past_generation) {
+  // The time orders erasures by servers that have not heard of each other's.
+  std::shared_ptr<Owner> retired =
+      Install(name, {std::max(past_generation + 1, UnixMilliseconds()), RandomSecret()});
+  Entry& entry = entries_.at(name);
+  entry.erasure_unshared = true;
+  entry.leased_at = now_();
+  return retired;
+}
+
+// A secret that is made here starts with a lease, since nothing under it is any older.
+Keyring::Entry& Keyring::EntryOf(const Digest& name) {
+  if (!entries_.contains(name)) {
+    Install(name, {-UnixMilliseconds(), RandomSecret()});
+    entries_.at(name).leased_at = now_();
+    if (erasing_all_) Erase(name, 0);
+  }
+  return entries_.at(name);
+}
+
+// A period is named by the time at which it starts.
+std::optional<int64_t> Keyring::PeriodOf(const Entry& entry, Instant time) const {
+  const int64_t leases = (time - entry.leased_at) / kSecretLease;
+  if (reach_ == Reach::kLocal || leases < 1) return std::nullopt;
+  return (entry.leased_at + leases * kSecretLease).time_since_epoch().count();
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,51 @@
+#include "lib/store/load.h"
+
+#include <mutex>
+#include <utility>
+
+namespace kvkeep {
+
+Load::Load(std::shared_ptr<const Owner> owner, const Pages& pages, std::vector<Target> targets,
+           Instant started_at)
+    : owner_(std::move(owner)),
+      pages_(pages),
+      targets_(std::move(targets)),
+      started_at_(started_at),
+      filled_(targets_.size()),
+      unsettled_(targets_.size()),
+      ended_at_(started_at) {}
+
+void Load::Abandon() {
+  abandoned_ = true;
+  const std::scoped_lock wait_for_writers(filling_);
+}
+
+Load::Batch Load::TakeBatch(size_t max_bytes) {
+  if (abandoned_) return {};
+  Batch batch{.begin = next_};
+  do {
+    size_t bytes = 0;
+    for (batch.end = batch.begin; batch.end < targets_.size() && bytes < max_bytes; ++batch.end) {
+      bytes += targets_[batch.end].bytes;
+    }
+  } while (!next_.compare_exchange_weak(batch.begin, batch.end));
+  return batch;
+}
+
+bool Load::Fill(size_t index, const Pages::Writer& write) {
+  if (abandoned_) return true;  // Before the lock too, so that writers cannot starve Abandon.
+  const std::shared_lock lock(filling_);
+  if (abandoned_) return true;
+  // A fault of the device leaves the page unfilled, but is no reason to drop the stored block.
+  bool whole = true;
+  filled_[index] = pages_.Write(targets_[index].place,
+                                [&](std::span<std::byte> page) { return whole = write(page); });
+  return whole;
+}
+
+bool Load::Settle(Batch batch, Instant now) {
+  ended_at_ = now;
+  return (unsettled_ -= batch.end - batch.begin) == 0;
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,68 @@
+#include "lib/store/pages.h"
+
+#include <algorithm>
+#include <vector>
+
+namespace kvkeep {
+namespace {
+
+DeviceMemory::Slot SlotOf(BlockPlace place) { return {place.size_class, place.slot}; }
+
+}  // namespace
+
+std::span<std::byte> Pages::At(BlockPlace place) const {
+  return device_ ? device_->At(SlotOf(place)) : arena_->Slot(place.size_class, place.slot);
+}
+
+bool Pages::Read(BlockPlace place,
+                 const std::function<void(std::span<const std::byte>)>& reader) const {
+  return ReadEach({&place, 1}, [&](std::span<const std::byte> page) {
+    reader(page);
+    return true;
+  });
+}
+
+bool Pages::ReadEach(std::span<const BlockPlace> places, const Reader& reader) const {
+  if (device_) {
+    std::vector<DeviceMemory::Slot> slots(places.size());
+    std::ranges::transform(places, slots.begin(), SlotOf);
+    return device_->Read(slots, reader);
+  }
+  for (const BlockPlace place : places) {
+    if (!reader(At(place))) break;
+  }
+  return true;
+}
+
+bool Pages::Write(BlockPlace place, const Writer& writer) const {
+  return device_ ? device_->Write(SlotOf(place), writer) : writer(At(place));
+}
+
+void Pages::Flush() const {
+  if (device_) device_->Flush();
+}
+
+void Pages::Wipe() const {
+  if (device_) device_->Wipe();
+}
+
+void Pages::Copy(BlockPlace from, BlockPlace to) {
+  if (device_) return device_->Copy(SlotOf(from), SlotOf(to));
+  std::ranges::copy(At(from), At(to).begin());
+}
+
+void Pages::Clear(BlockPlace place) {
+  if (device_) return device_->Clear(SlotOf(place));
+  std::ranges::fill(At(place), std::byte{0});
+}
+
+void Pages::Commit(BlockPlace place) {
+  if (device_) device_->Commit(SlotOf(place));
+}
+
+void Pages::Discard(BlockPlace place) {
+  if (device_) return device_->Discard(SlotOf(place));
+  arena_->Discard(place.size_class, place.slot);
+}
+
+}  // namespace kvkeep

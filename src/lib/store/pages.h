@@ -1,0 +1,49 @@
+// Joins the pool's block ids to their memory: the host's arena, or a device's. For the pool's
+// thread, apart from Write.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <optional>
+#include <span>
+#include <utility>
+
+#include "lib/cache/block_memory.h"
+#include "lib/memory/device_memory.h"
+#include "lib/memory/page_arena.h"
+
+namespace kvkeep {
+
+class Pages final : public BlockMemory {
+ public:
+  using Reader = DeviceMemory::Reader;
+  using Writer = DeviceMemory::Writer;
+
+  explicit Pages(PageArena arena) : arena_(std::move(arena)) {}
+  explicit Pages(DeviceMemory& device) : device_(&device) {}
+
+  // For kernels. The host cannot touch a device's pages.
+  std::span<std::byte> At(BlockPlace place) const;
+
+  // For tiers: a page's bytes, in the host's memory, for the length of a call. They return false on
+  // a fault of the device, and Write also if `writer` does.
+  bool Read(BlockPlace place, const std::function<void(std::span<const std::byte>)>& reader) const;
+  bool ReadEach(std::span<const BlockPlace> places, const Reader& reader) const;
+  bool Write(BlockPlace place, const Writer& writer) const;
+
+  // A device may put off copies and clears. Flush starts them. After Wipe, nothing is left of a
+  // cleared block.
+  void Flush() const;
+  void Wipe() const;
+
+  void Copy(BlockPlace from, BlockPlace to) override;
+  void Clear(BlockPlace place) override;
+  void Commit(BlockPlace place) override;
+  void Discard(BlockPlace place) override;
+
+ private:
+  std::optional<PageArena> arena_;
+  DeviceMemory* device_ = nullptr;
+};
+
+}  // namespace kvkeep

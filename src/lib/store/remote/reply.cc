@@ -1,0 +1,119 @@
+#include "lib/store/remote/reply.h"
+
+#include <hiredis/hiredis.h>
+
+#include <utility>
+
+#include "lib/base/check.h"
+
+namespace kvkeep::remote {
+namespace {
+
+// hiredis moves its unread bytes after each reply, so it is never given many beyond one.
+constexpr size_t kSliceBytes = 16 << 10;
+constexpr size_t kKeptBufferBytes = 8 << 20;
+// Enough for the slot map of a cluster in which no two adjacent slots have the same owner.
+constexpr size_t kMaxElements = 1 << 19;
+constexpr int kMaxDepth = 6;
+
+}  // namespace
+
+// Each returns the new object, or null to make the reader fail.
+struct ReplyParser::Builder {
+  static ReplyParser& Parser(const redisReadTask* task) {
+    return *static_cast<ReplyParser*>(task->privdata);
+  }
+
+  static void* Add(const redisReadTask* task, Reply reply) {
+    if (task->parent == nullptr) return &(Parser(task).root_ = std::move(reply));
+    // This can move only siblings, which are complete, and to which hiredis no longer points.
+    return &static_cast<Reply*>(task->parent->obj)->elements.emplace_back(std::move(reply));
+  }
+
+  static void* String(const redisReadTask* task, char* data, size_t size) noexcept {
+    ReplyParser& parser = Parser(task);
+    Reply reply{
+        .kind = task->type == REDIS_REPLY_ERROR ? Reply::Kind::kError : Reply::Kind::kString,
+        .text = {data, size}};
+    if (task->parent == nullptr) {
+      (*parser.handler_)(reply);  // Now, while it is in hiredis's buffer: that saves a copy.
+    } else {
+      reply.text = parser.element_texts_.emplace_back(reply.text);
+    }
+    return Add(task, std::move(reply));
+  }
+
+  template <typename Size>  // It is int before hiredis 1.0.
+  static void* Array(const redisReadTask* task, Size elements) noexcept {
+    const auto size = static_cast<size_t>(elements);
+    ReplyParser& parser = Parser(task);
+    if (task->type != REDIS_REPLY_ARRAY || parser.reader_->ridx >= kMaxDepth) return nullptr;
+    if (size > kMaxElements - parser.num_elements_) return nullptr;
+    parser.num_elements_ += size;
+    return Add(task, {.kind = Reply::Kind::kArray});
+  }
+
+  static void* Integer(const redisReadTask* task, long long value) noexcept {
+    return Add(task, {.kind = Reply::Kind::kInteger, .integer = value});
+  }
+
+  static void* Nil(const redisReadTask* task) noexcept { return Add(task, {}); }
+
+  // Doubles and booleans belong to RESP3, which we never ask for.
+  static inline redisReplyObjectFunctions functions{
+      .createString = String,
+      .createArray = Array,
+      .createInteger = Integer,
+#if HIREDIS_MAJOR >= 1
+      .createDouble = [](const redisReadTask*, double, char*, size_t) -> void* { return nullptr; },
+      .createNil = Nil,
+      .createBool = [](const redisReadTask*, int) -> void* { return nullptr; },
+#else
+      .createNil = Nil,
+#endif
+  };
+};
+
+ReplyParser::ReplyParser() : reader_(redisReaderCreateWithFunctions(&Builder::functions)) {
+  KVKEEP_CHECK(reader_ != nullptr);
+  reader_->privdata = this;
+  reader_->maxbuf = kKeptBufferBytes;
+}
+
+ReplyParser::~ReplyParser() { redisReaderFree(reader_); }
+
+Status ReplyParser::Feed(std::string_view bytes, const Handler& handler) {
+  handler_ = &handler;
+  while (!bytes.empty()) {
+    const std::string_view slice = bytes.substr(0, kSliceBytes);
+    bytes.remove_prefix(slice.size());
+    fed_bytes_ += slice.size();
+    if (fed_bytes_ > kMaxReplyBytes) {
+      handler({.kind = Reply::Kind::kTooLarge});
+      return Fail(ErrorCode::kIo, "sent a reply that is too large");
+    }
+    redisReaderFeed(reader_, slice.data(), slice.size());  // A failure shows in Drain.
+    if (Status status = Drain(); !status) return status;
+  }
+  return {};
+}
+
+Status ReplyParser::Drain() {
+  while (reader_->err != 0 || reader_->pos < reader_->len) {
+    void* complete = nullptr;
+    if (redisReaderGetReply(reader_, &complete) != REDIS_OK) {
+      return Fail(ErrorCode::kIo, "sent a malformed reply; is it a Valkey or Redis server?");
+    }
+    if (complete == nullptr) break;
+    if (root_.kind != Reply::Kind::kString && !root_.IsError()) (*handler_)(root_);
+    root_ = {};
+    element_texts_.clear();
+    num_elements_ = 0;
+    fed_bytes_ = reader_->len - reader_->pos;
+  }
+  return {};
+}
+
+bool ReplyParser::between_replies() const { return fed_bytes_ == 0; }
+
+}  // namespace kvkeep::remote

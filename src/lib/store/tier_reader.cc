@@ -1,0 +1,102 @@
+#include "lib/store/tier_reader.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace kvkeep {
+namespace {
+
+constexpr int32_t kMaxTasks = 4096;  // Reached only when a disk hangs.
+
+}  // namespace
+
+TierReader::TierReader(TierLink& link, std::unique_ptr<TaskQueue> queue, int64_t batch_bytes)
+    : link_(link), batch_bytes_(batch_bytes), queue_(std::move(queue)) {}
+
+bool TierReader::usable() const {
+  return tasks_ < kMaxTasks && !rest_.resting(link_.context().now());
+}
+
+void TierReader::RecheckSecret(const Digest& tenant_name, Deadline deadline) {
+  if (!usable()) return;
+  if (const Status synced = link_.SyncSecrets({&tenant_name, 1}, deadline); !synced)
+    Failed(synced.error());
+}
+
+std::vector<bool> TierReader::Contains(const Owner& owner, std::span<const BlockKey> keys,
+                                       Deadline deadline, Recency recency) {
+  std::vector<bool> found(keys.size());
+  if (keys.empty() || !usable()) return found;
+  // Staged blocks first: one that is written in between is then seen in the store.
+  std::vector<BlockName> names;
+  names.reserve(keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) {
+    found[i] = link_.staging().Find(keys[i]) != nullptr;
+    names.push_back(owner.NameOf(keys[i]));
+  }
+  const Result<std::vector<bool>> stored = recency == Recency::kRenew
+                                               ? link_.store().Contains(names, deadline)
+                                               : link_.store().Peek(names, deadline);
+  if (!stored) Failed(stored.error());
+  for (size_t i = 0; stored && i < keys.size(); ++i) found[i] = found[i] || (*stored)[i];
+  return found;
+}
+
+void TierReader::Start(const std::shared_ptr<Load>& load) {
+  const size_t tasks = std::min<size_t>(kReaderThreads, load->targets().size());
+  for (size_t i = 0; i < tasks; ++i) Post(load);
+}
+
+void TierReader::Post(const std::shared_ptr<Load>& load) {
+  ++tasks_;
+  queue_->Post([this, load] {
+    --tasks_;
+    const Load::Batch batch = load->TakeBatch(batch_bytes_);
+    if (batch.begin == batch.end) return;
+    ReadBatch(*load, batch);
+    if (load->Settle(batch, link_.context().now())) {
+      link_.context().wake();
+    } else {
+      Post(load);
+    }
+  });
+}
+
+void TierReader::ReadBatch(Load& load, Load::Batch batch) {
+  std::vector<size_t> indices;
+  std::vector<BlockName> names;
+  for (size_t index = batch.begin; index < batch.end; ++index) {
+    const BlockKey& key = load.targets()[index].key;
+    if (const auto staged = link_.staging().Find(key)) {
+      load.Fill(index, [&](std::span<std::byte> page) {
+        std::ranges::copy(staged->bytes, page.begin());
+        return true;
+      });
+    } else {
+      indices.push_back(index);
+      names.push_back(load.owner().NameOf(key));
+    }
+  }
+  if (names.empty() || !usable()) return;
+
+  const Deadline deadline = link_.context().now() + kBackgroundTimeout;
+  std::vector<BlockName> damaged;
+  Status status = link_.store().Read(names, deadline, [&](size_t i, const StoredBlock& block) {
+    const bool whole = load.Fill(indices[i], [&](std::span<std::byte> page) {
+      return load.owner().OpenBlock(load.targets()[indices[i]].key, block, page);
+    });
+    if (!whole) damaged.push_back(names[i]);
+  });
+  for (const BlockName& name : damaged) {
+    link_.ReportError("a block failed verification, and was dropped");
+    if (status) status = link_.store().Remove(name, deadline);
+  }
+  if (!status) Failed(status.error());
+}
+
+void TierReader::Failed(const Error& error) {
+  rest_.Start(link_.context().now());
+  link_.ReportError(error.message);
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,49 @@
+// The way from a store into the pool: finds blocks, and reads and verifies them on I/O threads.
+// Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "lib/store/load.h"
+#include "lib/store/task_queue.h"
+#include "lib/store/tier_link.h"
+
+namespace kvkeep {
+
+// Whether looking for a block counts as using it.
+enum class Recency { kRenew, kKeep };
+
+class TierReader {
+ public:
+  TierReader(TierLink& link, std::unique_ptr<TaskQueue> queue, int64_t batch_bytes);
+
+  // False for a while after a fault.
+  bool usable() const;
+
+  // Learns of an erasure by another server. Waits for the store, until the deadline at most.
+  void RecheckSecret(const Digest& tenant_name, Deadline deadline);
+
+  // Which of `keys` the tier has; none if it is not usable. Waits only for a store on a network.
+  std::vector<bool> Contains(const Owner& owner, std::span<const BlockKey> keys, Deadline deadline,
+                             Recency recency = Recency::kRenew);
+
+  // Wakes the engine when the load ends. Loads take turns, so a long one holds no other up.
+  void Start(const std::shared_ptr<Load>& load);
+
+ private:
+  void Post(const std::shared_ptr<Load>& load);
+  void ReadBatch(Load& load, Load::Batch batch);
+  void Failed(const Error& error);
+
+  TierLink& link_;
+  const size_t batch_bytes_;
+  Rest rest_;
+  std::atomic<int32_t> tasks_ = 0;
+  const std::unique_ptr<TaskQueue> queue_;  // Last, so that its tasks end first.
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,75 @@
+// The way from the pool into a store: seals and writes staged blocks, and does the store's upkeep.
+// All of it runs in order on one I/O thread, so an erasure comes after any write of what it erases.
+// One thread calls Write and RequestUpkeep.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+
+#include "lib/memory/buffer.h"
+#include "lib/store/limit_sweep.h"
+#include "lib/store/task_queue.h"
+#include "lib/store/tier_link.h"
+
+namespace kvkeep {
+
+class TierWriter {
+ public:
+  enum class Upkeep { kWaiting, kDone, kFailed };
+
+  TierWriter(TierLink& link, std::unique_ptr<TaskQueue> queue);
+
+  // False while staging is full, and for a while after a fault.
+  bool CanWrite(size_t bytes) const;
+
+  // Copies the page. Wakes the engine when it has been written.
+  void Write(std::shared_ptr<const Owner> owner, const BlockKey& key, Instant used_at,
+             std::span<const std::byte> page);
+
+  // Asks for a pass that agrees on every tenant's secret, and deletes what is erased or expired.
+  // Returns a ticket for the outcome of its erasures, and wakes the engine when it has run. While
+  // the store is still making them durable the outcome is kWaiting, and takes further passes.
+  int64_t RequestUpkeep();
+  Upkeep upkeep(int64_t ticket) const;
+  std::string WhyNotDone(int64_t ticket) const;
+
+  // Waits for all that was asked for.
+  void Drain() { queue_->Drain(); }
+
+  int64_t lost_blocks() const { return lost_blocks_; }
+
+ private:
+  void Schedule();
+  void Work();
+  Status WriteBatch(const Staging::Batch& batch);
+  void DoUpkeep(int64_t ticket);
+  Status Erase();
+  Status Persist(int64_t ticket);
+  void Record();
+  Status ReportOtherNumerics();
+  bool Check(const Status& status);
+
+  TierLink& link_;
+  Rest rest_;
+  kernels::Buffer sealed_;
+  LimitSweep limit_sweep_{link_};
+  bool numerics_reported_ = false;
+  Error persist_error_;
+  Instant persist_again_at_ = Instant::min();
+  int64_t upkeep_started_ = 0;
+  std::atomic<bool> scheduled_ = false;
+  std::atomic<int64_t> upkeep_requested_ = 0;
+  std::atomic<int64_t> upkeep_failed_ = 0;
+  std::atomic<int64_t> upkeep_done_ = 0;
+  std::atomic<int64_t> lost_blocks_ = 0;
+  mutable std::mutex mutex_;  // For failure_.
+  std::string failure_;
+  const std::unique_ptr<TaskQueue> queue_;  // Last, so that its tasks end first.
+};
+
+}  // namespace kvkeep

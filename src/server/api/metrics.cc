@@ -1,0 +1,165 @@
+#include "server/api/metrics.h"
+
+#include <fmt/format.h>
+
+#include <chrono>
+#include <nlohmann/json.hpp>
+#include <utility>
+#include <vector>
+
+#include "server/generation/response_cache.h"
+#include "server/http/responses.h"
+#include "server/monitor/metric_families.h"
+#include "server/monitor/request_metrics.h"
+
+namespace kvkeep {
+namespace {
+
+using prometheus::ClientMetric;
+using prometheus::MetricFamily;
+
+std::vector<MetricFamily> CollectScheduling(const EngineStats& stats,
+                                            const EngineOptions& options) {
+  return {
+      Family("vllm:num_requests_running", "Requests in the running batch.", stats.requests_running),
+      Family("vllm:num_requests_waiting", "Requests that are queued or preempted.",
+             stats.requests_waiting),
+      Family("kvkeep_requests_waiting", "The same, by class.",
+             {Series(stats.requests_waiting - stats.background_waiting, {{"class", "interactive"}}),
+              Series(stats.background_waiting, {{"class", "background"}})}),
+      Family("kvkeep_admission_watermark", "The share of KV memory at which background work waits.",
+             options.admission.watermark),
+      Family("kvkeep_background_paused", "1 while the watermark holds background work back.",
+             stats.background_paused ? 1 : 0),
+      Family("vllm:num_preemptions_total", "Times that a request gave up its blocks to wait.",
+             stats.preemptions),
+      Family("kvkeep_swaps_total", "Preempted requests that got blocks back from a tier.",
+             stats.swaps),
+      Family("vllm:prompt_tokens_total", "Prompt tokens of finished prefills.",
+             stats.prefix_cache_queries),
+      Family("vllm:generation_tokens_total", "Tokens generated.", stats.generated_tokens),
+      Family("kvkeep_computed_tokens_total", "Tokens run through the model, recomputed ones too.",
+             stats.computed_tokens),
+      Family("kvkeep_recomputed_tokens_total", "Tokens computed again after a preemption.",
+             stats.recomputed_tokens),
+  };
+}
+
+std::vector<ClientMetric> ByState(const EngineStats& stats, double unit_bytes) {
+  return {Series(stats.free_bytes / unit_bytes, {{"state", "free"}}),
+          Series(stats.cached_bytes / unit_bytes, {{"state", "cached"}}),
+          Series(stats.held_bytes / unit_bytes, {{"state", "held"}})};
+}
+
+std::vector<ClientMetric> ByMissReason(const EngineStats& stats) {
+  std::vector<ClientMetric> series;
+  series.reserve(stats.missed_tokens.size());
+  for (const auto& [reason, tokens] : stats.missed_tokens) {
+    series.push_back(Series(tokens, {{"reason", std::string(NameOf(reason))}}));
+  }
+  return series;
+}
+
+// As --kv-cache-dtype would name it.
+std::string CacheDtype(const Layout& layout) {
+  const KvFormat first = layout.layers().front().shape.format;
+  for (const LayerPlacement& layer : layout.layers()) {
+    if (layer.shape.format != first) return "fit";
+  }
+  return first.quantised() ? KvFormatName(first) : "auto";
+}
+
+std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& engine) {
+  const int64_t block_bytes = engine.layout().RowBytes();
+  const MetricLabels config = {
+      {"block_size", fmt::to_string(engine.layout().block_tokens())},
+      {"cache_dtype", CacheDtype(engine.layout())},
+      {"enable_prefix_caching", engine.options().enable_prefix_caching ? "True" : "False"},
+      {"kv_cache_memory_bytes", fmt::to_string(stats.capacity_bytes)},
+      {"num_gpu_blocks", fmt::to_string(stats.capacity_bytes / block_bytes)}};
+  return {
+      Family("vllm:cache_config_info", "The pool's settings.", {Series(1, config)}),
+      Family("vllm:kv_cache_usage_perc", "Share of KV memory that requests hold, from 0 to 1.",
+             static_cast<double>(stats.held_bytes) / stats.capacity_bytes),
+      Family("vllm:prefix_cache_queries_total", "Prompt tokens of finished prefills.",
+             stats.prefix_cache_queries),
+      Family("vllm:prefix_cache_hits_total", "Prompt tokens found in the cache.",
+             stats.prefix_cache_hits),
+      Family("kvkeep_missed_tokens_total", "Prompt tokens not found in the cache, by reason.",
+             ByMissReason(stats)),
+      Family("kvkeep_kv_cache_bytes", "KV memory by state. They add up to the capacity.",
+             ByState(stats, 1)),
+      Family("kvkeep_kv_cache_blocks", "The same in blocks.", ByState(stats, block_bytes)),
+      Family("kvkeep_kv_cache_unfilled_bytes", "Held KV memory that holds no token yet.",
+             stats.unfilled_bytes),
+      Family("kvkeep_kv_cache_retained_bytes", "Cached or held KV memory that requests retain.",
+             stats.retained_bytes),
+  };
+}
+
+template <typename Value>
+MetricFamily ByTier(const EngineStats& stats, const std::string& name, std::string help,
+                    Value TierStats::* figure) {
+  MetricFamily family = Family("kvkeep_tier_" + name, std::move(help), std::vector<ClientMetric>());
+  for (const TierStats& tier : stats.tiers) {
+    family.metric.push_back(Series(tier.*figure, {{"tier", tier.name}}));
+  }
+  return family;
+}
+
+std::vector<MetricFamily> CollectTiers(const EngineStats& stats) {
+  if (stats.tiers.empty()) return {};
+  return {
+      ByTier(stats, "capacity_bytes", "The size of the tier.", &TierStats::capacity_bytes),
+      ByTier(stats, "bytes", "Blocks stored now.", &TierStats::stored_bytes),
+      ByTier(stats, "pending_blocks", "Blocks that wait to be written.",
+             &TierStats::pending_blocks),
+      ByTier(stats, "pending_erasures", "Above 0 while an erasure is not finished.",
+             &TierStats::pending_erasures),
+      ByTier(stats, "hits_total", "Blocks brought back into the pool.", &TierStats::hit_blocks),
+      ByTier(stats, "hit_bytes_total", "The size of those blocks.", &TierStats::hit_bytes),
+      ByTier(stats, "misses_total", "Blocks asked for that were absent, damaged or late.",
+             &TierStats::missed_blocks),
+      ByTier(stats, "bypassed_total", "Blocks recomputed because that was quicker than a load.",
+             &TierStats::bypassed_blocks),
+      ByTier(stats, "loads_total", "Loads, each of one request's blocks.", &TierStats::loads),
+      ByTier(stats, "load_seconds_total", "The time that they took.", &TierStats::load_seconds),
+      ByTier(stats, "written_bytes_total", "Blocks written.", &TierStats::written_bytes),
+      ByTier(stats, "unwritten_total", "Blocks lost to a fault, or evicted before their turn.",
+             &TierStats::unwritten_blocks),
+      ByTier(stats, "evictions_total", "Blocks evicted for room.", &TierStats::evicted_blocks),
+      ByTier(stats, "errors_total", "Failed or late calls, and damaged blocks.",
+             &TierStats::errors),
+  };
+}
+
+}  // namespace
+
+HttpResponse MetricsResponse(const ServedModel& model, bool names_tenants) {
+  const EngineStats stats = model.engine.stats();
+  std::vector<MetricFamily> families = {
+      Family("kvkeep_response_cache_bytes", "Memory that the response cache holds.",
+             model.response_cache != nullptr ? model.response_cache->bytes() : 0)};
+  for (const std::vector<MetricFamily>& group :
+       {CollectScheduling(stats, model.engine.options()), CollectPool(stats, model.engine),
+        CollectTiers(stats), model.metrics.Collect(names_tenants)}) {
+    families.insert(families.end(), group.begin(), group.end());
+  }
+  for (MetricFamily& family : families) {
+    for (ClientMetric& series : family.metric) {
+      series.label.insert(series.label.begin(), {"model_name", model.name});
+    }
+  }
+  return MetricsText(families);
+}
+
+HttpResponse HealthResponse(const ServedModel& model) {
+  const std::optional<Instant> since = model.engine.stats().busy_since;
+  const Seconds busy = since ? std::chrono::steady_clock::now() - *since : Seconds(0);
+  if (busy <= model.max_step_time) return JsonResponse({{"status", "ok"}});
+  return ErrorResponse(
+      503, fmt::format("The engine has been in one step for {:.1f} seconds.", busy.count()), {},
+      "engine_stuck");
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,170 @@
+#include "server/chat/chat_dialect.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "lib/base/to_lower.h"
+#include "lib/base/trim.h"
+
+namespace kvkeep {
+namespace {
+
+// Hermes's own template needs a list of tools, and a description and parameters for each.
+void FillTools(Json& tools) {
+  if (tools.is_null()) tools = Json::array();
+  for (Json& tool : tools) {
+    Json& function = tool["function"];
+    if (function["description"].is_null()) function["description"] = "";
+    if (function["parameters"].is_null()) function["parameters"] = Json::object();
+  }
+}
+
+// Llama's and gpt-oss's templates take one call in a message, so each gets one, and then its
+// result.
+Json OneCallAtATime(const Json& messages) {
+  Json parted = Json::array();
+  for (auto next = messages.begin(); next != messages.end();) {
+    const Json& message = *next++;
+    if (!message.contains("tool_calls") || message["tool_calls"].size() < 2) {
+      parted.push_back(message);
+      continue;
+    }
+    std::multimap<Json, const Json*> results;
+    for (; next != messages.end() && (*next)["role"] == "tool"; ++next) {
+      results.emplace(next->value("tool_call_id", ""), &*next);
+    }
+    Json content = message["content"];
+    for (const Json& call : message["tool_calls"]) {
+      parted.push_back({{"role", "assistant"},
+                        {"content", std::exchange(content, "")},
+                        {"tool_calls", Json::array({call})}});
+      const Json id = call.value("id", "");
+      if (results.contains(id))
+        parted.push_back(*results.extract(results.lower_bound(id)).mapped());
+    }
+    for (const auto& [id, result] : results) parted.push_back(*result);
+  }
+  return parted;
+}
+
+// Llama's templates pass over an assistant's text beside a call, so it gets a message of its own.
+Json TextApartFromCalls(const Json& messages) {
+  Json parted = Json::array();
+  for (Json message : messages) {
+    if (message.contains("tool_calls") &&
+        !Trim(message["content"].get_ref<const std::string&>()).empty()) {
+      parted.push_back({{"role", "assistant"}, {"content", std::exchange(message["content"], "")}});
+    }
+    parted.push_back(std::move(message));
+  }
+  return parted;
+}
+
+void AppendParagraph(Json& message, const Json& other) {
+  auto& text = message["content"].get_ref<std::string&>();
+  const auto& more = other["content"].get_ref<const std::string&>();
+  if (!text.empty() && !more.empty()) text += "\n\n";
+  text += more;
+}
+
+// Joins the system messages that lead. A later one joins the user's turn before it, or else begins
+// the next, so a chat that grows keeps its prefix.
+Json OneSystemMessage(const Json& messages) {
+  Json joined = Json::array();
+  bool awaits_user = false;
+  for (const Json& message : messages) {
+    const bool is_system = message["role"] == "system";
+    if (joined.empty() || (!is_system && !(awaits_user && message["role"] == "user"))) {
+      joined.push_back(message);
+      awaits_user = false;
+    } else if (joined.back()["role"] == "system" || joined.back()["role"] == "user") {
+      AppendParagraph(joined.back(), message);
+      awaits_user = awaits_user && is_system;
+    } else {
+      joined.push_back({{"role", "user"}, {"content", message["content"]}});
+      awaits_user = true;
+    }
+  }
+  return joined;
+}
+
+// Mistral's templates put the system's text at the start of the user's last turn, but only if that
+// ends the chat. This puts it there whatever follows.
+Json NoSystemMessage(const Json& messages) {
+  if (messages.front()["role"] != "system") return messages;
+  Json moved = messages;
+  moved.front()["role"] = "user";
+  for (size_t i = moved.size() - 1; i > 0; --i) {
+    if (moved[i]["role"] != "user") continue;
+    AppendParagraph(moved.front(), moved[i]);
+    moved[i]["content"] = std::move(moved.front()["content"]);
+    moved.erase(0);
+    break;
+  }
+  return moved;
+}
+
+struct Mend {
+  std::string_view dropped;  // As python/kvkeep/_jobs/chat_probes.py names it.
+  Json (*apply)(const Json& messages);
+};
+
+constexpr std::array kMends = {
+    Mend{"a system message", OneSystemMessage}, Mend{"a system message", NoSystemMessage},
+    Mend{"an assistant's call", OneCallAtATime}, Mend{"text beside a call", TextApartFromCalls}};
+
+}  // namespace
+
+ChatDialect ChatDialect::Of(std::string_view template_source) {
+  const auto has = [&](std::string_view text) {
+    return template_source.find(text) != std::string_view::npos;
+  };
+  ChatDialect dialect{.reasons = has(kReasoningOpen) || has(kReasoningClose),
+                      .takes_effort = has("reasoning_effort") || has("enable_thinking")};
+  // Some models put XML between the same marks.
+  if (!has("tools") || has("<function=") || has("<arg_key>")) return dialect;
+  if (has(kCallOpen)) {
+    dialect.tool_format = ToolFormat::kHermes;
+  } else if (has(kPythonTag) || (has("ipython") && has("parameters"))) {
+    dialect.tool_format = ToolFormat::kLlama3;  // `ipython` is its role for a tool's result.
+  }
+  return dialect;
+}
+
+ReplySyntax::Reasoning ChatDialect::ReasoningAfter(std::string_view prompt) const {
+  using enum ReplySyntax::Reasoning;
+  if (!reasons || Trim(prompt).ends_with(kReasoningClose)) return kNone;
+  return Trim(prompt).ends_with(kReasoningOpen) ? kOpenedByPrompt : kMayOpen;
+}
+
+std::optional<Json> ChatDialect::Adapt(const Json& variables) const {
+  Json adapted = variables;
+  if (tool_format == ToolFormat::kHermes) FillTools(adapted["tools"]);
+  if (tool_format == ToolFormat::kLlama3)
+    adapted["messages"] = OneCallAtATime(variables["messages"]);
+  if (adapted == variables) return std::nullopt;
+  return adapted;
+}
+
+std::optional<Json> WithDroppedPartMoved(Json variables, std::string_view complaint) {
+  for (const auto& [dropped, apply] : kMends) {
+    if (complaint.find(dropped) == std::string_view::npos) continue;
+    Json messages = apply(variables["messages"]);
+    if (messages == variables["messages"]) continue;
+    variables["messages"] = std::move(messages);
+    return variables;
+  }
+  return std::nullopt;
+}
+
+void DropBillingHeader(std::string& system_text) {
+  constexpr std::string_view kHeader = "x-anthropic-billing-header:";
+  const size_t start = std::min(system_text.find_first_not_of(" \t\r\n"), system_text.size());
+  if (ToLower(system_text.substr(start, kHeader.size())) != kHeader) return;
+  system_text.erase(0, system_text.find_first_not_of("\r\n", system_text.find('\n', start)));
+}
+
+}  // namespace kvkeep

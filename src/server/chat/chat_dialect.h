@@ -1,0 +1,43 @@
+// What a chat template's source shows of the model's ways: how it calls tools, and whether it
+// reasons first.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "lib/json/json.h"
+#include "server/chat/reply_syntax.h"
+
+namespace kvkeep {
+
+struct ChatOptions {
+  std::optional<std::string> template_source;  // In place of the model's own.
+  std::optional<ToolFormat> tool_format;       // In place of what the template shows.
+  bool keep_billing_header = false;
+};
+
+struct ChatDialect {
+  static ChatDialect Of(std::string_view template_source);
+
+  // How a reply to this rendered prompt begins.
+  ReplySyntax::Reasoning ReasoningAfter(std::string_view prompt) const;
+
+  // For a template that has refused `variables`: the same chat within what the format's own
+  // templates take, if that differs.
+  std::optional<Json> Adapt(const Json& variables) const;
+
+  ToolFormat tool_format = ToolFormat::kNone;
+  bool reasons = false;
+  bool takes_effort = false;  // It reads `reasoning_effort` or `enable_thinking`.
+};
+
+// The same chat, with the part that `complaint` says a template drops in a place where it may not.
+// Nothing if there is no other place, so calls on its own results come to an end.
+std::optional<Json> WithDroppedPartMoved(Json variables, std::string_view complaint);
+
+// Takes out a first line that begins with `x-anthropic-billing-header:`, and the empty ones after
+// it. A coding agent puts it ahead of its system prompt, with a value that changes at each request.
+void DropBillingHeader(std::string& system_text);
+
+}  // namespace kvkeep

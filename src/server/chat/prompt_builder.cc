@@ -1,0 +1,92 @@
+#include "server/chat/prompt_builder.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+namespace kvkeep {
+namespace {
+
+// Text up to this size is quick to tokenise, so its refusal can give the exact count.
+constexpr int64_t kAlwaysCountedBytes = 256 << 10;
+
+Status TooLong(int32_t max_model_len, std::string_view prompt_tokens) {
+  return Fail(ErrorCode::kContextLengthExceeded,
+              fmt::format("This model's maximum context length is {} tokens, and the prompt has {} "
+                          "tokens, which leaves no room for a reply.",
+                          max_model_len, prompt_tokens));
+}
+
+Error BlameMessages(Error error) {
+  error.field = "messages";
+  return error;
+}
+
+}  // namespace
+
+PromptBuilder::PromptBuilder(const Vocabulary& vocabulary, int32_t max_model_len,
+                             const ChatOptions& chat)
+    : vocabulary_(vocabulary),
+      tokenizer_(vocabulary),
+      max_model_len_(max_model_len),
+      chat_(std::make_shared<ChatRenderer>(vocabulary, chat)) {
+  for (Token token = 0; token < vocabulary.size(); ++token) {
+    longest_piece_bytes_ = std::max(longest_piece_bytes_, std::ssize(vocabulary.Piece(token)));
+  }
+}
+
+PromptBuilder PromptBuilder::WithMemo(std::shared_ptr<WordMemo> memo) const {
+  PromptBuilder copy = *this;
+  copy.memo_ = std::move(memo);
+  return copy;
+}
+
+Result<std::vector<Token>> PromptBuilder::FromText(std::string_view text, bool add_special) const {
+  return CheckTextSize(std::ssize(text)).and_then([&] {
+    return tokenizer_.Tokenize(text, add_special, memo_.get(), {}, stop_);
+  });
+}
+
+Result<std::vector<Token>> PromptBuilder::FromRendered(const RenderedChat& chat,
+                                                       bool add_special) const {
+  return CheckTextSize(std::ssize(chat.text)).and_then([&] {
+    return tokenizer_.Tokenize(chat.text, add_special, memo_.get(),
+                               {chat_->reserved_tokens(), chat.token_starts}, stop_);
+  });
+}
+
+Result<RenderedChat> PromptBuilder::RenderChat(const Json& variables,
+                                               std::string_view prefill) const {
+  int64_t text_bytes = std::ssize(prefill);
+  for (const auto& message : variables["messages"]) {
+    text_bytes += std::ssize(message["content"].get_ref<const std::string&>());
+  }
+  return CheckTextSize(text_bytes)
+      .and_then([&] {
+        if (prefill.empty()) return chat_->Render(variables, stop_);
+        Json prefilled = variables;
+        prefilled[kPrefillVariable] = prefill;
+        return chat_->Render(prefilled, stop_);
+      })
+      .map_error(BlameMessages);
+}
+
+Result<std::vector<Token>> PromptBuilder::FromChat(const Json& variables, bool add_special) const {
+  return RenderChat(variables)
+      .and_then([&](const RenderedChat& chat) { return FromRendered(chat, add_special); })
+      .map_error(BlameMessages);
+}
+
+Status PromptBuilder::CheckTextSize(int64_t bytes) const {
+  const int64_t fewest_tokens = bytes / longest_piece_bytes_;
+  if (bytes <= kAlwaysCountedBytes || fewest_tokens < max_model_len_) return {};
+  return TooLong(max_model_len_, fmt::format("at least {}", fewest_tokens));
+}
+
+Status PromptBuilder::CheckLength(int64_t tokens) const {
+  return tokens < max_model_len_ ? Status{} : TooLong(max_model_len_, std::to_string(tokens));
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,77 @@
+// Turns the tokens of one reply into its parts. It borrows the vocabulary.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kvkeep/request.h"
+#include "server/chat/reply_grammar.h"
+#include "server/chat/reply_parser.h"
+#include "server/llama/sampler.h"
+#include "server/llama/vocabulary.h"
+#include "server/text/reply_text.h"
+
+namespace kvkeep {
+
+struct ReplyOptions {
+  SamplingOptions sampling;
+  StopStrings stop_strings;
+  bool ignore_eos = false;
+  bool skip_special_tokens = true;
+  // Never null. A request's replies share it.
+  std::shared_ptr<const ReplySyntax> syntax = std::make_shared<ReplySyntax>();
+  std::optional<Grammar> grammar;
+};
+
+struct ScoredToken {
+  Sample sample;
+  int64_t text_offset = 0;  // Whole characters of the reply that came before it.
+};
+
+// A stretch of a reply. The last one has the outcome.
+struct ReplyPart {
+  std::vector<ReplySpan> spans;
+  std::vector<ScoredToken> tokens;  // Only if log-probabilities were asked for.
+  std::optional<Outcome> outcome;
+  std::string stop_string;    // With the outcome, if one ended the reply.
+  int32_t cached_tokens = 0;  // Of the prompt. A stream may need it before the outcome.
+
+  void Append(ReplyPart next);
+  std::string Joined(ReplySpan::Kind kind) const;
+};
+
+// Hears from a decoder, on the engine's thread. `choice` counts the replies to one prompt.
+struct ReplySink {
+  std::function<void()> admitted;
+  std::function<void(size_t choice, ReplyPart part)> receive;
+};
+
+class ReplyBuilder {
+ public:
+  ReplyBuilder(const Vocabulary& vocabulary, const ReplyOptions& options);
+
+  ReplyPart Add(Sample sample);
+  // The reply cannot go on, though it is not whole.
+  void CutShort() { cut_short_ = true; }
+  bool ended() const;
+  bool CanEndReasoning() const { return parser_.is_reasoning() && text_.is_whole(); }
+  ReplyPart Finish(Outcome outcome);
+
+ private:
+  const Vocabulary& vocabulary_;
+  const bool ignore_eos_;
+  const bool skip_special_tokens_;
+  const bool wants_logprobs_;
+  const std::shared_ptr<const ReplySyntax> syntax_;
+  ReplyText text_;
+  ReplyParser parser_;
+  bool saw_end_token_ = false;
+  bool cut_short_ = false;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,1 @@
+kvkeep_library(generation PUBLIC kvkeep_chat kvkeep_engine kvkeep_monitor PRIVATE spdlog::spdlog)

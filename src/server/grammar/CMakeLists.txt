@@ -1,0 +1,1 @@
+kvkeep_library(grammar PUBLIC kvkeep_text)

@@ -1,0 +1,124 @@
+#include "server/grammar/automaton.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace kvkeep {
+namespace {
+
+constexpr size_t kMaxAutomatonStates = 8192;
+constexpr int64_t kStepsPerEdge = 16;
+
+std::vector<bool> CanAccept(const Automaton& automaton) {
+  std::vector<std::vector<int32_t>> sources(automaton.states.size());
+  std::vector<int32_t> pending;
+  for (int32_t id = 0; id < std::ssize(automaton.states); ++id) {
+    for (const auto& edge : automaton.states[id].edges) sources[edge.target].push_back(id);
+    if (automaton.states[id].accepts) pending.push_back(id);
+  }
+  std::vector<bool> live(automaton.states.size());
+  while (!pending.empty()) {
+    const int32_t id = pending.back();
+    pending.pop_back();
+    if (live[id]) continue;
+    live[id] = true;
+    pending.insert(pending.end(), sources[id].begin(), sources[id].end());
+  }
+  return live;
+}
+
+// A reply that entered a dead end could never be finished.
+Automaton WithoutDeadEnds(Automaton automaton) {
+  const std::vector<bool> live = CanAccept(automaton);
+  std::vector<int32_t> new_ids(live.size());
+  Automaton kept;
+  for (size_t id = 0; id < live.size(); ++id) {
+    new_ids[id] = static_cast<int32_t>(kept.states.size());
+    if (live[id]) kept.states.push_back(std::move(automaton.states[id]));
+  }
+  for (Automaton::State& state : kept.states) {
+    std::erase_if(state.edges, [&](const Automaton::Edge& edge) { return !live[edge.target]; });
+    for (Automaton::Edge& edge : state.edges) edge.target = new_ids[edge.target];
+  }
+  return kept;
+}
+
+}  // namespace
+
+CharSet Normalize(CharSet ranges) {
+  std::ranges::sort(ranges);
+  CharSet set;
+  for (const CharRange& range : ranges) {
+    if (set.empty() || range.first > set.back().last + 1) set.push_back(range);
+    set.back().last = std::max(set.back().last, range.last);
+  }
+  return set;
+}
+
+CharSet Complement(const CharSet& set) {
+  CharSet others;
+  char32_t next = 0;
+  for (const auto [first, last] : set) {
+    if (first > next) others.push_back({next, first - 1});
+    next = last + 1;
+  }
+  if (next <= kLastCharacter) others.push_back({next, kLastCharacter});
+  return others;
+}
+
+std::optional<Automaton> Explore(StateKey start,
+                                 const std::function<bool(const StateKey&, const AddEdge&)>& expand,
+                                 WorkBudget& budget) {
+  std::map<StateKey, int32_t> ids;
+  std::vector<const StateKey*> keys = {&ids.emplace(std::move(start), 0).first->first};
+  Automaton automaton;
+  while (automaton.states.size() < keys.size()) {
+    Automaton::State state;
+    state.accepts = expand(*keys[automaton.states.size()], [&](CharRange range, StateKey target) {
+      if (!budget.Spend(kStepsPerEdge + std::ssize(target))) return;
+      const auto [entry, added] = ids.emplace(std::move(target), keys.size());
+      if (added) keys.push_back(&entry->first);
+      state.edges.push_back({range, entry->second});
+    });
+    if (!budget.Spend(1) || keys.size() > kMaxAutomatonStates) return std::nullopt;
+    automaton.states.push_back(std::move(state));
+  }
+  return WithoutDeadEnds(std::move(automaton));
+}
+
+std::optional<Automaton> Intersect(const std::optional<Automaton>& one,
+                                   const std::optional<Automaton>& other, WorkBudget& budget) {
+  if (!one || !other) return std::nullopt;
+  if (one->states.empty() || other->states.empty()) return Automaton{};
+  const auto expand = [&](const StateKey& key, const AddEdge& add) {
+    const Automaton::State& left = one->states[key[0]];
+    const Automaton::State& right = other->states[key[1]];
+    budget.Spend(std::ssize(left.edges) + std::ssize(right.edges));
+    auto a = left.edges.begin();
+    auto b = right.edges.begin();
+    while (a != left.edges.end() && b != right.edges.end()) {
+      const CharRange both{std::max(a->characters.first, b->characters.first),
+                           std::min(a->characters.last, b->characters.last)};
+      if (both.first <= both.last) add(both, {a->target, b->target});
+      ++(a->characters.last == both.last ? a : b);
+    }
+    return left.accepts && right.accepts;
+  };
+  return Explore({0, 0}, expand, budget);
+}
+
+std::optional<Automaton> TextOfLength(int64_t min, std::optional<int64_t> max, WorkBudget& budget) {
+  const auto expand = [&](const StateKey& key, const AddEdge& add) {
+    const int32_t length = key[0];
+    if (length != max) {
+      const StateKey next = {max || length < min ? length + 1 : length};
+      add({0, 0xD7FF}, next);
+      add({0xE000, kLastCharacter}, next);
+    }
+    return length >= min;
+  };
+  return Explore({0}, expand, budget);
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,49 @@
+// Turns JSON Schemas into GBNF. Whatever a grammar matches is valid under its schema, and has one
+// spelling: on one line, a space after each colon and comma, and properties in the schema's order.
+// That is how templates write a call, so one that is sent back is the same text.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <utility>
+
+#include "kvkeep/result.h"
+#include "lib/json/json.h"
+#include "server/grammar/automaton.h"
+
+namespace kvkeep {
+
+struct JsonSchema {
+  const Json* schema = nullptr;  // Null for any object.
+  std::string path;              // What errors call it.
+  // Refuse what cannot be enforced, rather than pass over it.
+  bool strict = false;
+};
+
+// Holds the schemas of one request, which share its limits.
+class SchemaGrammar {
+ public:
+  // The names of rules begin with `prefix`.
+  explicit SchemaGrammar(std::string prefix) : prefix_(std::move(prefix)) {}
+
+  // Returns the name of the schema's rule. One that is not strict fails only past a limit.
+  Result<std::string> Add(const JsonSchema& schema, bool must_be_object);
+
+  const std::string& rules() const { return rules_; }
+  int64_t width() const { return width_; }  // Of the widest.
+
+ private:
+  Result<std::string> Compile(const JsonSchema& schema, bool must_be_object);
+  const std::string& AnyObject();
+
+  const std::string prefix_;
+  WorkBudget budget_{8'000'000};
+  int64_t values_ = 0;
+  int64_t text_bytes_ = 0;
+  int32_t schemas_ = 0;
+  std::string any_object_;
+  std::string rules_;
+  int64_t width_ = 0;
+};
+
+}  // namespace kvkeep

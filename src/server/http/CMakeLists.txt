@@ -1,0 +1,1 @@
+kvkeep_library(http PUBLIC kvkeep_json PRIVATE Boost::headers spdlog::spdlog Threads::Threads)

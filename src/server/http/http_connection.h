@@ -1,0 +1,145 @@
+// One client's connection, which reads requests and writes their answers in turn. Private to the
+// HTTP layer, and used only on its I/O thread. Pending operations own it.
+#pragma once
+
+#include <atomic>
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/ip/tcp.hpp>
+#include <boost/asio/steady_timer.hpp>
+#include <chrono>
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <utility>
+
+#include "server/http/http.h"
+#include "server/http/http_codec.h"
+#include "server/http/http_server.h"
+#include "server/http/io_pacer.h"
+#include "server/http/origin_policy.h"
+#include "server/http/tenant_shares.h"
+#include "server/http/worker_pool.h"
+
+namespace kvkeep {
+
+class HttpConnection;
+
+// What the connections of one server share.
+struct HttpContext {
+  HttpLimits limits;
+  OriginPolicy origin_policy;
+  HttpService service;
+  std::optional<TenantShares> connection_shares;
+  std::optional<TenantShares> body_shares;  // Jobs release theirs, even as `workers` is destroyed.
+  boost::asio::io_context io{1};
+  IoPacer pacer{io};
+  std::optional<WorkerPool> workers;
+  std::unordered_set<std::shared_ptr<HttpConnection>> connections;
+  std::list<HttpConnection*> keyless;  // Those that belong to no tenant, the oldest first.
+  bool draining = false;
+
+  void Serve(HttpService new_service) {
+    service = std::move(new_service);
+    connection_shares.emplace(limits.max_connections, service.has_several_tenants);
+    body_shares.emplace(limits.max_total_body_bytes, service.has_several_tenants);
+    workers.emplace(service.yields_cpu);
+  }
+
+  void StopIfDrained() {
+    if (draining && connections.empty()) io.stop();
+  }
+};
+
+class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
+ public:
+  HttpConnection(HttpContext& context, boost::asio::ip::tcp::socket socket);
+
+  void Start();
+  void CloseIfIdle();
+
+ private:
+  friend class Responder;
+
+  enum class State {
+    kIdle,       // No byte of the next request has come.
+    kReading,    // Some have.
+    kHandling,   // A handler has the request.
+    kStreaming,  // It has begun a stream.
+    kAnswered,   // The answer is whole, and is being written.
+    kRefused,    // Likewise, but the request was not read to its end. The rest is discarded.
+    kClosed,
+  };
+
+  bool Join(std::optional<std::string> tenant);
+  void Leave();
+  void MakeWayForKeyless();
+  void InTurn(void (HttpConnection::*step)());
+
+  void AwaitInput();
+  void OnInput();
+  void ReadInput();
+  void Parse();
+  bool AcceptHead();
+  std::optional<HttpResponse> RouteHead();
+  bool CountBody();
+  void ReleaseBody();
+  void Dispatch();
+  void RunOnWorker(HttpRequest request, const Responder& responder);
+  HttpResponse Worded(const HttpRefusal& refusal) const;
+  void Refuse(HttpResponse response);
+
+  void Send(HttpResponse response);
+  void BeginStream(int status, HttpHeaders headers, bool is_event_stream);
+  void SendStreamBytes(std::string_view bytes);
+  void EndStream(bool is_whole);
+  bool IsBetweenEvents() const;
+  void Complete(std::string last_bytes);
+
+  void Write(std::string bytes);
+  void WriteSome();
+  void OnFlushed();
+
+  void SetDeadline(std::chrono::milliseconds from_now);
+  void AwaitDeadline();
+  void OnDeadline();
+
+  void Close();
+
+  HttpContext& context_;
+  boost::asio::ip::tcp::socket socket_;
+  State state_ = State::kIdle;
+
+  // While it is open, it has either the tenant of its last request or a place among the keyless.
+  std::optional<std::string> tenant_;
+  std::optional<std::list<HttpConnection*>::iterator> keyless_place_;
+  int64_t keyless_steps_ = 0;  // Since it last had a tenant.
+
+  std::string input_;
+  std::optional<RequestParser> parser_;
+  HttpRequest request_;           // Until it is dispatched.
+  const Route* route_ = nullptr;  // Set once its head is accepted.
+  int64_t body_bytes_ = 0;        // This connection's part of `body_shares`.
+  Instant received_at_;
+  std::optional<std::pair<WorkerPool::Lane, uint64_t>> job_;  // The last that it posted.
+
+  HttpHeaders cors_headers_;
+  HttpFraming framing_;
+  std::shared_ptr<Responder::Exchange> exchange_;  // While the answer is not whole.
+  std::function<void()> on_abandoned_;
+  std::function<void()> on_flushed_;
+  bool is_event_stream_ = false;
+  std::string stream_tail_;  // Its last few bytes.
+
+  std::string writing_;  // Not empty exactly while a write is pending.
+  size_t written_bytes_ = 0;
+  std::string unsent_;
+
+  // The timer may be set earlier than the deadline, so that a token costs no change of timer.
+  boost::asio::steady_timer timer_;
+  std::chrono::steady_clock::time_point deadline_;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,182 @@
+#include "server/http/http_server.h"
+
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <boost/asio/post.hpp>
+#include <boost/asio/signal_set.hpp>
+#include <csignal>
+#include <cstdlib>
+#include <list>
+#include <set>
+#include <utility>
+
+#include "server/http/http_connection.h"
+
+namespace kvkeep {
+
+namespace asio = boost::asio;
+using asio::ip::tcp;
+using boost::system::error_code;
+
+class HttpServer::Listener {
+ public:
+  explicit Listener(const HttpLimits& limits) { context.limits = limits; }
+
+  Status Bind(const std::string& name, uint16_t wanted_port) {
+    const bool bracketed = name.starts_with('[') && name.ends_with(']');
+    host = bracketed ? name.substr(1, name.size() - 2) : name;
+    port = wanted_port;
+    error_code error;
+    std::set<asio::ip::address> addresses;
+    for (const auto& entry : tcp::resolver(context.io).resolve(host, "0", error)) {
+      addresses.insert(entry.endpoint().address());
+    }
+    // A name may have an address that this machine lacks, as `localhost` has where IPv6 is off.
+    for (const auto& address : addresses) {
+      error = BindAddress(address);
+      if (error == asio::error::address_in_use) return CannotListen(error);
+    }
+    return doors_.empty() ? CannotListen(error) : Status{};
+  }
+
+  Status Listen() {
+    for (Door& door : doors_) {
+      error_code error;
+      if (door.acceptor.listen(asio::socket_base::max_listen_connections, error)) {
+        return CannotListen(error);
+      }
+      AwaitClients(door);
+    }
+    return {};
+  }
+
+  void DrainOnSignals() {
+    signals_.add(SIGTERM);
+    signals_.add(SIGINT);
+    signals_.async_wait([this](error_code, int) {
+      spdlog::info("Finishing accepted requests; signal again to stop at once");
+      signals_.async_wait([](error_code, int signal) { std::_Exit(128 + signal); });
+      Drain();
+    });
+  }
+
+  void Drain() {
+    for (Door& door : doors_) {
+      // Those in the backlog believe that they are connected.
+      AcceptClients(door, asio::socket_base::max_listen_connections);
+      door.acceptor.close();
+    }
+    context.draining = true;
+    for (const auto& connection :
+         std::set(context.connections.begin(), context.connections.end())) {
+      connection->CloseIfIdle();
+    }
+    context.StopIfDrained();
+  }
+
+  HttpContext context;
+  std::string host;
+  uint16_t port = 0;
+  bool loopback = true;
+
+ private:
+  // So that a flood of connections does not keep the I/O thread from those that it has.
+  static constexpr int kAcceptsPerTurn = 16;
+
+  struct Door {
+    tcp::acceptor acceptor;
+    asio::steady_timer pause;
+  };
+
+  Status CannotListen(error_code error) const {
+    return Fail(ErrorCode::kIo,
+                fmt::format("cannot listen on {} port {}: {}", host, port, error.message()));
+  }
+
+  error_code BindAddress(const asio::ip::address& address) {
+    const tcp::endpoint endpoint(address, port);
+    tcp::acceptor acceptor(context.io);
+    error_code error;
+    if (acceptor.open(endpoint.protocol(), error) ||
+        acceptor.set_option(tcp::acceptor::reuse_address(true), error) ||
+        acceptor.non_blocking(true, error) || acceptor.bind(endpoint, error)) {
+      return error;
+    }
+    port = acceptor.local_endpoint().port();
+    loopback = loopback && address.is_loopback();
+    doors_.push_back({std::move(acceptor), asio::steady_timer(context.io)});
+    return {};
+  }
+
+  // Returns false if it had to leave clients waiting.
+  bool AcceptClients(Door& door, int most) {
+    for (int i = 0; i < most; ++i) {
+      error_code error;
+      tcp::socket socket = door.acceptor.accept(error);
+      if (error) return error == asio::error::would_block;
+      std::make_shared<HttpConnection>(context, std::move(socket))->Start();
+    }
+    return true;
+  }
+
+  void AwaitClients(Door& door) {
+    if (context.draining) return;
+    door.acceptor.async_wait(asio::socket_base::wait_read, [this, &door](error_code) {
+      if (context.draining || AcceptClients(door, kAcceptsPerTurn)) return AwaitClients(door);
+      if (!std::exchange(warned_, true)) {
+        spdlog::warn("Clients must wait to connect; the limit on open files may be too low");
+      }
+      // The socket stays readable, so trying again at once would spin.
+      door.pause.expires_after(std::chrono::milliseconds(50));
+      door.pause.async_wait([this, &door](error_code) { AwaitClients(door); });
+    });
+  }
+
+  std::list<Door> doors_;
+  asio::signal_set signals_{context.io};
+  bool warned_ = false;
+};
+
+Result<std::unique_ptr<HttpServer>> HttpServer::Bind(const std::string& host, uint16_t port,
+                                                     const HttpLimits& limits) {
+  auto listener = std::make_unique<Listener>(limits);
+  if (Status bound = listener->Bind(host, port); !bound) return Fail(bound.error());
+  return std::unique_ptr<HttpServer>(new HttpServer(std::move(listener)));
+}
+
+HttpServer::HttpServer(std::unique_ptr<Listener> listener) : listener_(std::move(listener)) {}
+
+HttpServer::~HttpServer() = default;
+
+uint16_t HttpServer::port() const { return listener_->port; }
+
+bool HttpServer::is_loopback() const { return listener_->loopback; }
+
+std::string HttpServer::url() const {
+  const std::string& host = listener_->host;
+  const bool ipv6 = host.find(':') != std::string::npos;
+  return fmt::format("http://{}:{}", ipv6 ? "[" + host + "]" : host, port());
+}
+
+void HttpServer::set_origin_policy(OriginPolicy policy) {
+  listener_->context.origin_policy = std::move(policy);
+}
+
+Status HttpServer::Listen(HttpService service) {
+  listener_->context.Serve(std::move(service));
+  return listener_->Listen();
+}
+
+void HttpServer::DrainOnSignals() { listener_->DrainOnSignals(); }
+
+void HttpServer::Run() {
+  listener_->context.io.run();
+  listener_->context.workers->Stop();
+}
+
+void HttpServer::Drain() {
+  asio::post(listener_->context.io, [this] { listener_->Drain(); });
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,65 @@
+// An asynchronous HTTP/1.1 server: one I/O thread for all connections, and a WorkerPool for slow
+// handlers. It must outlive every Responder that it hands out.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "kvkeep/result.h"
+#include "server/http/http.h"
+#include "server/http/origin_policy.h"
+
+namespace kvkeep {
+
+struct HttpLimits {
+  int32_t max_connections = 4096;  // That belong to a tenant. See TenantShares.
+  // Besides: those whose last request had no key, or is yet to come. The oldest makes way.
+  int32_t max_keyless_connections = 4096;
+  int64_t max_header_bytes = 32 << 10;
+  int64_t max_body_bytes = 16 << 20;
+  int64_t max_total_body_bytes = 256 << 20;  // Of all requests that no handler has finished with.
+  // A body this small is never refused for that total. With no key, none may be larger.
+  int64_t small_body_bytes = 32 << 10;
+  int64_t max_unsent_event_bytes = 4 << 20;           // For one stream.
+  std::chrono::milliseconds idle_timeout{75'000};     // Between requests.
+  std::chrono::milliseconds request_timeout{60'000};  // From a request's first byte to its last.
+  std::chrono::milliseconds write_timeout{60'000};    // While the client accepts no bytes.
+  std::chrono::milliseconds heartbeat{5'000};         // The longest silence in a stream.
+};
+
+class HttpServer {
+ public:
+  // Takes the port on each address of `host`, but accepts nobody yet. Port 0 picks a free one.
+  static Result<std::unique_ptr<HttpServer>> Bind(const std::string& host, uint16_t port,
+                                                  const HttpLimits& limits = {});
+  ~HttpServer();
+
+  uint16_t port() const;
+  std::string url() const;
+  bool is_loopback() const;  // Only this machine can connect.
+
+  void set_origin_policy(OriginPolicy policy);  // Before Listen.
+
+  // From now on clients can connect. They are answered during Run.
+  Status Listen(HttpService service);
+
+  // Makes SIGTERM and SIGINT call Drain, and a second one end the process. Call it before Run.
+  void DrainOnSignals();
+
+  // Makes this the I/O thread. Returns once a drain is complete and no handler is running.
+  void Run();
+
+  // Stops accepting, closes idle connections and lets the others finish. Safe from any thread.
+  void Drain();
+
+ private:
+  class Listener;
+
+  explicit HttpServer(std::unique_ptr<Listener> listener);
+
+  std::unique_ptr<Listener> listener_;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,35 @@
+// libllama's grammar sampler, following one reply. It borrows the vocabulary. Use it from one
+// thread at a time.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kvkeep/result.h"
+#include "kvkeep/token.h"
+#include "server/llama/vocabulary.h"
+
+struct llama_sampler;  // NOLINT(readability-identifier-naming): libllama's.
+
+namespace kvkeep {
+
+class GrammarSampler {
+ public:
+  // The grammar starts at its rule `root`. libllama prints one that it cannot parse.
+  static Result<GrammarSampler> Create(const Vocabulary& vocabulary, const std::string& gbnf);
+
+  // Removes the tokens whose text cannot come next. An end token can once the grammar is complete.
+  void Filter(std::vector<Token>& tokens) const;
+
+  // `token` has passed the filter. After a failure, the sampler is of no more use.
+  Status Accept(Token token);
+
+ private:
+  GrammarSampler(const Vocabulary& vocabulary, llama_sampler* sampler);
+
+  const Vocabulary* vocabulary_;
+  std::unique_ptr<llama_sampler, void (*)(llama_sampler*)> sampler_;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,277 @@
+#include "server/llama/llama_executor.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+
+#include "lib/attention/calibration_text.h"
+#include "lib/attention/kv_constants.h"
+#include "lib/attention/numerics.h"
+#include "lib/attention/paged_sequences.h"
+#include "server/llama/block_rating.h"
+#include "server/llama/claims.h"
+#include "server/llama/kv_samples.h"
+#include "server/llama/model_file.h"
+#include "server/llama/model_info.h"
+#include "server/llama/node_check.h"
+#include "server/llama/operations.h"
+#include "server/llama/rope_factors.h"
+#include "server/llama/scratch_sequence.h"
+#include "server/llama/step_context.h"
+#include "server/llama/tensors.h"
+#include "server/matmul/self_test.h"
+
+namespace kvkeep {
+namespace {
+
+using Logits = std::vector<std::span<const float>>;
+
+// The checks at load run a sequence of this length beside a sequence of one token.
+constexpr int32_t kTrialTokens = 4;
+
+// Calibration takes this much of its text, in steps of this size.
+constexpr int32_t kMaxCalibrationTokens = 768;
+constexpr int32_t kCalibrationStepTokens = 128;
+
+// The model's layout with every layer at 16 bits.
+Layout ExactLayout(const PreparedModel& prepared, const ModelInfo& info) {
+  return Layout::Create(prepared.survey.layers, info.layout.block_tokens()).value();
+}
+
+class LlamaExecutor final : public Executor {
+ public:
+  LlamaExecutor(const PreparedModel& prepared, ModelInfo info, RopeFactors rope_factors,
+                std::unique_ptr<StepContext> context, int32_t threads)
+      : prepared_(prepared),
+        info_(std::move(info)),
+        rope_factors_(std::move(rope_factors)),
+        operations_(info_, prepared.survey, prepared.weights, threads),
+        claims_(operations_, prepared.survey.cache_nodes),
+        context_(std::move(context)) {
+    operations_.StoreAs(ExactLayout(prepared, info_), transforms_);
+  }
+
+  const ModelInfo& info() const override { return info_; }
+
+  // Until this is called, KV is stored at 16 bits.
+  Status AdoptKvConstants(std::string_view constants) override {
+    return kernels::KvTransforms::Parse(constants, info_.layout, covered_tokens_)
+        .map([&](kernels::KvTransforms transforms) {
+          info_.kv_constants = constants;
+          StoreWith(std::move(transforms));
+        });
+  }
+
+  Result<Logits> Execute(std::span<const StepSequence> step) override {
+    if (step.empty()) return Logits();
+    return Validate(step).and_then([&] { return Run(step); });
+  }
+
+  Status SequenceStatus(size_t index) const override { return statuses_.at(index); }
+
+  std::vector<float> RateBlocks(std::span<const PageTable> page_tables) override {
+    CoverPositions(std::ssize(page_tables.front()) * info_.layout.block_tokens());
+    return RateByValues(info_.layout, page_tables, operations_.layers());
+  }
+
+  // Call it once for a model, before any step: it needs a graph whose nodes are not claimed yet,
+  // and the original matrices, which it has `weights` pack.
+  Status CheckAgainstGgml(WeightStore& weights) {
+    const ScratchSequence first = Trial(300);
+    const ScratchSequence second = Trial(1000);
+    std::array step = {second.Chunk(0, 1), first.Chunk(0, kTrialTokens)};
+    for (StepSequence& sequence : step) {  // So that every row of every node matters.
+      sequence.wants_logits = true;
+      sequence.logit_rows = static_cast<int32_t>(sequence.tokens.size());
+    }
+    NodeCheck check(operations_, weights);
+    return Decode(step, {.before = [&](ggml_tensor* node) { return check.Before(node); },
+                         .after = [&](ggml_tensor* node) { check.After(node); }})
+        .and_then([&] { return check.Finish(); });
+  }
+
+  // The nodes that are left to ggml must treat each token by itself.
+  Status CheckBatchInvariance() {
+    const ScratchSequence first = Trial(300);
+    const ScratchSequence second = Trial(1000);
+    Result<Logits> logits = Run(std::array{second.Chunk(0, 1), first.Chunk(0, kTrialTokens)});
+    if (!logits) return Fail(logits.error());
+    const std::vector<float> batched(logits->front().begin(), logits->front().end());
+    logits = Run(std::array{first.Chunk(0, kTrialTokens - 1)}).and_then([&](const Logits&) {
+      return Run(std::array{first.Chunk(kTrialTokens - 1, kTrialTokens)});
+    });
+    if (!logits) return Fail(logits.error());
+    if (std::ranges::equal(batched, logits->front())) return {};
+    return Fail(ErrorCode::kUnsupported, "its logits depend on how tokens are batched");
+  }
+
+  // Call it before any step, and take none afterwards.
+  Result<std::string> Calibrate(std::vector<Token> tokens) {
+    const ScratchSequence sequence(info_.layout, std::move(tokens));
+    KvSamples samples(prepared_.survey);
+    operations_.SampleInto(samples);
+    for (int32_t begin = 0; begin < sequence.size(); begin += kCalibrationStepTokens) {
+      samples.BeginStep(begin);
+      const int32_t end = std::min(begin + kCalibrationStepTokens, sequence.size());
+      const Status ran = Run(std::array{sequence.Chunk(begin, end)}).and_then([&](const Logits&) {
+        return SequenceStatus(0);
+      });
+      if (!ran) return Fail(ran.error().code, "in calibration, " + ran.error().message);
+    }
+    return samples.Constants();
+  }
+
+  int64_t working_bytes() const { return context_->reserved_bytes() + operations_.scratch_bytes(); }
+
+ private:
+  void StoreWith(kernels::KvTransforms transforms) {
+    transforms_ = std::move(transforms);
+    operations_.StoreAs(info_.layout, transforms_);
+  }
+
+  // The transforms have entries for each position, and a context may be millions of tokens.
+  void CoverPositions(int64_t tokens) {
+    if (info_.kv_constants.empty() || tokens <= covered_tokens_) return;
+    covered_tokens_ = static_cast<int32_t>(std::min<int64_t>(2 * tokens, info_.max_bounded_len));
+    StoreWith(
+        kernels::KvTransforms::Parse(info_.kv_constants, info_.layout, covered_tokens_).value());
+  }
+
+  ScratchSequence Trial(Token first) const {
+    std::vector<Token> tokens(kTrialTokens);
+    for (Token index = 0; index < kTrialTokens; ++index) {
+      tokens[index] = (first + 97 * index) % info_.vocab_size;
+    }
+    return {info_.layout, std::move(tokens)};
+  }
+
+  // llama.cpp aborts on some of these, such as a position past a table of learned positions.
+  Status Validate(std::span<const StepSequence> step) const {
+    int64_t tokens = 0;
+    for (const StepSequence& sequence : step) {
+      const int64_t end = sequence.first_position + std::ssize(sequence.tokens);
+      if (sequence.tokens.empty() || sequence.first_position < 0 || end > info_.max_bounded_len) {
+        return Fail(ErrorCode::kInvalidArgument, "a sequence is empty or outside the context");
+      }
+      if (sequence.logit_rows < 1 || sequence.logit_rows > std::ssize(sequence.tokens)) {
+        return Fail(ErrorCode::kInvalidArgument, "a sequence wants logits of tokens that it lacks");
+      }
+      const auto covers = [&](PageTable table) {
+        return std::ssize(table) >= info_.layout.BlocksFor(static_cast<int32_t>(end));
+      };
+      if (sequence.page_tables.size() != info_.layout.groups().size() ||
+          !std::ranges::all_of(sequence.page_tables, covers)) {
+        return Fail(ErrorCode::kInvalidArgument, "a sequence's page tables do not cover it");
+      }
+      tokens += std::ssize(sequence.tokens);
+    }
+    if (tokens > info_.max_step_tokens || std::ssize(step) > info_.max_step_sequences) {
+      return Fail(ErrorCode::kInvalidArgument, "the step has too many tokens or sequences");
+    }
+    return {};
+  }
+
+  Result<Logits> Run(std::span<const StepSequence> step) {
+    for (const StepSequence& sequence : step) {
+      CoverPositions(sequence.first_position + std::ssize(sequence.tokens));
+    }
+    claims_.BeginStep();
+    const auto claim = [this](ggml_tensor* node) {
+      // libllama has zeroed a cache of its own, which no claimed node uses.
+      if (statuses_.empty() && IsAppend(node)) ReleasePages(Root(node));
+      rope_factors_.Visit(node);
+      claims_.Visit(node);
+      return false;  // The graph runs in one piece.
+    };
+    return Decode(step, {.before = claim}).and_then([&] { return claims_.EndStep(); }).map([&] {
+      statuses_ = OverflowsBySequence(step, operations_.overflowed());
+      return context_->Logits();
+    });
+  }
+
+  Status Decode(std::span<const StepSequence> step, const StepContext::Observer& observer) {
+    llama_memory_clear(context_->memory(), /*data=*/false);
+    operations_.BeginStep(step);
+    return context_->Decode(step, observer);
+  }
+
+  const PreparedModel& prepared_;
+  ModelInfo info_;
+  RopeFactors rope_factors_;
+  kernels::KvTransforms transforms_;
+  int32_t covered_tokens_ = 0;  // The positions that `transforms_` serves.
+  Operations operations_;
+  Claims claims_;
+  std::unique_ptr<StepContext> context_;
+  std::vector<Status> statuses_;  // [sequence of the last step] Empty before the first.
+};
+
+// In an executor of its own, so that the constants do not depend on the served limits.
+Result<std::string> CalibrateModel(const PreparedModel& prepared, ModelInfo info,
+                                   const RopeFactors& factors, int32_t threads) {
+  llama_model* model = prepared.model.get();
+  Result<std::vector<Token>> tokens =
+      Vocabulary(model).Tokenize(kCalibrationText, /*add_special=*/true);
+  if (!tokens) return Fail(tokens.error());
+  info.layout = ExactLayout(prepared, info);
+  info.max_model_len = std::min({static_cast<int32_t>(tokens->size()), kMaxCalibrationTokens,
+                                 llama_model_n_ctx_train(model)});
+  info.max_bounded_len = info.max_model_len;
+  tokens->resize(info.max_model_len);
+  auto context = StepContext::Create(
+      model, {.tokens = kCalibrationStepTokens, .sequences = 1, .threads = threads});
+  if (!context) return Fail(context.error());
+  return LlamaExecutor(prepared, std::move(info), factors, std::move(*context), threads)
+      .Calibrate(*std::move(tokens));
+}
+
+}  // namespace
+
+Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, const ExecutorOptions& options,
+                                            CalibrationMemory& calibrations) {
+  llama_model* model = prepared.model.get();
+  if (llama_model_n_ctx_train(model) < kTrialTokens) {
+    return Fail(Refusal(model, "its context is too short"));
+  }
+  Result<ModelInfo> info = DescribeModel(prepared, options);
+  if (!info) return Fail(info.error());
+  // By the context that was asked for, and not by what the pool holds, which must change no answer.
+  const RopeFactors factors(prepared.rope_factors.For(info->max_bounded_len));
+  info->identity = ModelIdentity(prepared, factors.values());
+
+  const int32_t sequences = std::max(options.max_step_sequences, 2);
+  auto context = StepContext::Create(
+      model, {.tokens = std::max({options.max_step_tokens, sequences, kTrialTokens + 1}),
+              .sequences = sequences,
+              .threads = options.threads});
+  if (!context) return Fail(Refusal(model, context.error().message));
+  auto executor = std::make_unique<LlamaExecutor>(prepared, std::move(*info), factors,
+                                                  std::move(*context), options.threads);
+  if (!prepared.node_check) prepared.node_check = executor->CheckAgainstGgml(prepared.weights);
+  const Status checked =
+      prepared.node_check->and_then([&] { return executor->CheckBatchInvariance(); });
+  if (!checked) return Fail(Refusal(model, checked.error().message));
+  const bool quantised = executor->info().layout.quantised();
+  if (quantised) {
+    const auto calibrate = [&]() -> Result<std::string> {
+      if (!options.numerics_id.empty()) return Fail(ErrorCode::kUnavailable, "no KV constants");
+      return CalibrateModel(prepared, executor->info(), factors, options.threads);
+    };
+    const Status calibrated =
+        calibrations.Get(executor->info(), calibrate).and_then([&](const std::string& constants) {
+          return executor->AdoptKvConstants(constants);
+        });
+    if (!calibrated) return Fail(Refusal(model, calibrated.error().message));
+  }
+  if (!kernels::BatchesAgreeWithSingleTokens(quantised, prepared.weights.has_low_bit_weights())) {
+    return Fail(
+        ErrorCode::kInternal,
+        fmt::format("kvkeep's kernels fail their self-test on {}; try another instruction set",
+                    kernels::TargetName()));
+  }
+  const int64_t working_bytes = executor->working_bytes();
+  return CheckedExecutor{std::move(executor), working_bytes};
+}
+
+}  // namespace kvkeep

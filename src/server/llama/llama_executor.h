@@ -1,0 +1,41 @@
+// The Executor for GGUF models: libllama builds and runs each step's graph, in which kvkeep has
+// replaced the cache, attention and products.
+#pragma once
+
+#include <llama-cpp.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kvkeep/executor.h"
+#include "server/llama/calibration_memory.h"
+#include "server/llama/model.h"
+#include "server/llama/rope_factors.h"
+#include "server/llama/survey.h"
+#include "server/llama/weight_store.h"
+
+namespace kvkeep {
+
+// What all executors of a model share, none of which lies in a file. Making the first executor
+// packs the weights, and from then on it is immutable.
+struct PreparedModel {
+  llama_model_ptr model;
+  std::vector<std::string> digests;  // [file]
+  RopeFactorSets rope_factors;
+  Survey survey;
+  WeightStore weights;
+  std::optional<Status> node_check;  // The first executor's, which cannot be repeated.
+};
+
+struct CheckedExecutor {
+  std::unique_ptr<Executor> executor;
+  int64_t working_bytes = 0;  // Reserved for a step's tensors, logits and scratch.
+};
+
+// The executor borrows `prepared`.
+Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, const ExecutorOptions& options,
+                                            CalibrationMemory& calibrations);
+
+}  // namespace kvkeep

@@ -1,0 +1,141 @@
+#include "server/llama/model_file.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstdlib>
+#include <utility>
+
+#include "server/llama/file_digest.h"
+#include "server/llama/runtime.h"
+
+namespace kvkeep {
+namespace {
+
+const char* UnservableKind(const llama_model* model) {
+  if (llama_model_is_hybrid(model)) return "it is a hybrid of attention and recurrent layers";
+  if (llama_model_is_recurrent(model)) return "it is a recurrent model, with no KV cache";
+  if (llama_model_is_diffusion(model)) return "it is a diffusion model";
+  if (llama_model_has_encoder(model)) return "it is an encoder model";
+  if (ArchitectureValue(model, "pooling_type").value_or("0") != "0") {
+    return "it is an embedding model";
+  }
+  if (ArchitectureValue(model, "attention.causal") == "false") return "its attention is non-causal";
+  if (llama_vocab_type(llama_model_get_vocab(model)) == LLAMA_VOCAB_TYPE_NONE) {
+    return "it has no tokenizer";
+  }
+  return nullptr;
+}
+
+// Parts are named PREFIX-00001-of-00003.gguf and so on.
+std::vector<std::filesystem::path> PartsByName(const std::filesystem::path& gguf) {
+  const std::string stem = gguf.stem();
+  const std::string digits = stem.substr(stem.rfind('-') + 1);
+  const auto count = static_cast<uint16_t>(std::strtoul(digits.c_str(), nullptr, 10));
+  std::array<char, PATH_MAX> prefix{};
+  if (count <= 1 || llama_split_prefix(prefix.data(), prefix.size(), gguf.c_str(), 0, count) == 0) {
+    return {gguf};
+  }
+  std::vector<std::filesystem::path> parts;
+  for (int index = 0; index < count; ++index) {
+    std::array<char, PATH_MAX> path{};
+    llama_split_path(path.data(), path.size(), prefix.data(), index, count);
+    parts.emplace_back(path.data());
+  }
+  return parts;
+}
+
+Result<llama_model_ptr> OpenGguf(const ModelFiles& files, bool vocabulary_only) {
+  const std::filesystem::path& gguf = files.name();
+  if (const Status ready = InitializeLlama(); !ready) return Fail(ready.error());
+  const auto cannot_load = [&](ErrorCode code, const std::string& reason) {
+    return Fail(code, fmt::format("cannot load {}: {}", gguf.string(), reason));
+  };
+  std::error_code error;
+  if (!std::filesystem::is_regular_file(gguf, error)) {
+    return cannot_load(ErrorCode::kIo, error ? error.message() : "it is not a file");
+  }
+
+  std::array<ggml_backend_dev_t, 1> no_devices{};
+  llama_model_params params = llama_model_default_params();
+  params.devices = no_devices.data();
+  params.vocab_only = vocabulary_only;
+  params.n_gpu_layers = 0;
+  // A mapping would follow writes to the file, and raise SIGBUS once that is cut short.
+  params.use_mmap = false;
+  params.use_direct_io = false;
+  params.use_extra_bufts = false;
+  std::vector<const char*> paths;
+  for (const std::filesystem::path& path : files.paths()) paths.push_back(path.c_str());
+  llama_model_ptr model;
+  const Status loaded = CallLlama(ErrorCode::kInvalidArgument, [&] {
+    model.reset(llama_model_load_from_splits(paths.data(), paths.size(), params));
+    return model != nullptr;
+  });
+  if (!loaded) return cannot_load(loaded.error().code, loaded.error().message);
+  return model;
+}
+
+}  // namespace
+
+ModelFiles::ModelFiles(std::filesystem::path gguf)
+    : name_(std::move(gguf)), paths_(PartsByName(name_)) {
+  for (std::filesystem::path& path : paths_) {
+    std::error_code error;  // Opening the model names a part that is missing.
+    if (auto resolved = std::filesystem::canonical(path, error); !error) path = std::move(resolved);
+    states_.push_back(FileState(path));
+    if (const uintmax_t size = std::filesystem::file_size(path, error); !error) bytes_ += size;
+  }
+}
+
+std::span<const std::filesystem::path> ModelFiles::PartsOf(const llama_model* model) const {
+  const std::string count = MetadataValue(model, "split.count").value_or("1");
+  return paths().first(
+      std::clamp<size_t>(std::strtoul(count.c_str(), nullptr, 10), 1, paths_.size()));
+}
+
+Status ModelFiles::CheckUnchanged() const {
+  for (size_t index = 0; index < paths_.size(); ++index) {
+    if (FileState(paths_[index]) == states_[index]) continue;
+    return Fail(ErrorCode::kIo,
+                fmt::format("{} changed while it was being loaded", paths_[index].string()));
+  }
+  return {};
+}
+
+Result<llama_model_ptr> OpenModel(const ModelFiles& files) {
+  Result<llama_model_ptr> model = OpenGguf(files, /*vocabulary_only=*/false);
+  if (const char* kind = model ? UnservableKind(model->get()) : nullptr) {
+    return Fail(Refusal(model->get(), kind));
+  }
+  return model;
+}
+
+Result<llama_model_ptr> OpenVocabulary(const std::filesystem::path& gguf) {
+  return OpenGguf(ModelFiles(gguf), /*vocabulary_only=*/true);
+}
+
+std::optional<std::string> MetadataValue(const llama_model* model, const std::string& key) {
+  std::array<char, 128> text{};
+  if (llama_model_meta_val_str(model, key.c_str(), text.data(), text.size()) < 0) {
+    return std::nullopt;
+  }
+  return text.data();
+}
+
+std::string Architecture(const llama_model* model) {
+  return MetadataValue(model, "general.architecture").value_or("unnamed");
+}
+
+std::optional<std::string> ArchitectureValue(const llama_model* model, const std::string& key) {
+  return MetadataValue(model, Architecture(model) + "." + key);
+}
+
+Error Refusal(const llama_model* model, const std::string& reason) {
+  return {ErrorCode::kUnsupported,
+          fmt::format("cannot serve this {} model: {}", Architecture(model), reason)};
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,50 @@
+// ggml's MUL_MAT and MUL_MAT_ID, with each output's bits independent of the other tokens and of the
+// thread count. Owns the scratch for them, so it runs one product at a time.
+#pragma once
+
+#include <ggml.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kvkeep/result.h"
+#include "lib/memory/buffer.h"
+#include "server/llama/operation.h"
+#include "server/llama/weight_store.h"
+#include "server/matmul/product.h"
+
+namespace kvkeep {
+
+class Products {
+ public:
+  // Borrows `weights`.
+  Products(const WeightStore& weights, int32_t threads) : weights_(weights), threads_(threads) {}
+
+  // Call it while no product runs. The operation borrows `node` and this object.
+  Result<Operation> Prepare(const ggml_tensor* node);
+
+  int64_t scratch_bytes() const { return std::ssize(scratch_.bytes()); }
+
+ private:
+  using Packed = std::span<const kernels::PackedWeights>;
+
+  void Multiply(const ggml_tensor* node, Packed packed, float* output, kernels::Worker worker);
+  void MultiplyByExperts(const ggml_tensor* node, Packed packed, float* output,
+                         kernels::Worker worker);
+  void Route(const ggml_tensor* node);
+  // `product` lacks its weights, which are matrix [i3][i2] of `matrices`.
+  void MultiplySlice(const ggml_tensor* matrices, Packed packed, int64_t i2, int64_t i3,
+                     kernels::Product product, kernels::Worker worker);
+
+  const WeightStore& weights_;
+  int32_t threads_;
+  kernels::Buffer scratch_;
+
+  // Each choice of an expert by a token, sorted by expert.
+  std::vector<int32_t> expert_ends_;  // [expert] Where its choices end.
+  std::vector<int32_t> input_rows_;   // [choice]
+  std::vector<int32_t> output_rows_;  // [choice]
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,158 @@
+#include "server/llama/row_operations.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <span>
+
+#include "server/llama/rope_settings.h"
+#include "server/llama/tensors.h"
+#include "server/matmul/rows.h"
+
+namespace kvkeep {
+namespace {
+
+struct RowIndex {
+  template <typename T = const float>
+  T* In(const ggml_tensor* tensor) const {
+    return RowAt<T>(tensor, i1, i2, i3);
+  }
+
+  int64_t i1;
+  int64_t i2;
+  int64_t i3;
+};
+
+// Each thread takes the same share of every node's rows, and so finds its inputs in its own cache.
+template <typename Body>
+void ForEachRow(const ggml_tensor* node, float* output, kernels::Worker worker, const Body& body) {
+  const int64_t* sizes = node->ne;
+  const auto [first, end] = worker.ShareOf(sizes[1] * sizes[2] * sizes[3]);
+  RowIndex row{first % sizes[1], first / sizes[1] % sizes[2], first / sizes[1] / sizes[2]};
+  for (int64_t left = end - first; left > 0; --left) {
+    body(row, output + (row.In(node) - RowAt<const float>(node, 0)));
+    if (++row.i1 < sizes[1]) continue;
+    row.i1 = 0;
+    if (++row.i2 < sizes[2]) continue;
+    row.i2 = 0;
+    ++row.i3;
+  }
+  worker.Barrier();
+}
+
+// The second operand may have fewer rows, which then repeat.
+Operation Binary(const ggml_tensor* node, decltype(&kernels::AddRows) kernel) {
+  const ggml_tensor* right = node->src[1];
+  if (right == nullptr || !HasFloatRows(right) || right->ne[0] != node->ne[0]) return {};
+  return [=](float* output, kernels::Worker worker) {
+    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+      const RowIndex other{row.i1 % right->ne[1], row.i2 % right->ne[2], row.i3 % right->ne[3]};
+      kernel(row.In(node->src[0]), other.In(right), node->ne[0], to);
+    });
+  };
+}
+
+// Without a second operand, gate and up are the halves of one row.
+Operation Glu(const ggml_tensor* node) {
+  if (ggml_get_glu_op(node) != GGML_GLU_OP_SWIGLU) return {};
+  if (node->src[1] != nullptr) return Binary(node, kernels::SwiGlu);
+  const int64_t size = node->ne[0];
+  const int64_t gate = node->op_params[1] != 0 ? size : 0;
+  return [=](float* output, kernels::Worker worker) {
+    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+      kernels::SwiGlu(row.In(node->src[0]) + gate, row.In(node->src[0]) + size - gate, size, to);
+    });
+  };
+}
+
+Operation Norm(const ggml_tensor* node) {
+  const auto epsilon = std::bit_cast<float>(node->op_params[0]);
+  return [=](float* output, kernels::Worker worker) {
+    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+      kernels::RmsNorm(row.In(node->src[0]), node->ne[0], epsilon, to);
+    });
+  };
+}
+
+}  // namespace
+
+void RowOperations::BeginStep() {
+  for (Turns& turns : turns_) turns.filled = false;
+}
+
+Operation RowOperations::For(const ggml_tensor* node) {
+  if (node->src[0] == nullptr || !HasFloatRows(node) || !HasFloatRows(node->src[0])) return {};
+  switch (node->op) {
+    case GGML_OP_ADD:
+      return Binary(node, kernels::AddRows);
+    case GGML_OP_MUL:
+      return Binary(node, kernels::MultiplyRows);
+    case GGML_OP_GLU:
+      return Glu(node);
+    case GGML_OP_RMS_NORM:
+      return Norm(node);
+    case GGML_OP_ROPE:
+      return Rope(node);
+    default:
+      return {};
+  }
+}
+
+// Rows are [token][head].
+Operation RowOperations::Rope(const ggml_tensor* node) {
+  const int32_t mode = node->op_params[2];
+  const bool by_the_steps_positions = node->src[1]->op == GGML_OP_NONE;
+  if (!by_the_steps_positions || (mode != GGML_ROPE_TYPE_NORMAL && mode != GGML_ROPE_TYPE_NEOX))
+    return {};
+  Turns& turns = TurnsOf(node);
+  const int64_t channels = 2 * std::ssize(turns.frequencies);
+  turns.table.resize(std::max<size_t>(turns.table.size(), node->ne[2] * 2 * channels));
+  return [=, &turns](float* output, kernels::Worker worker) {
+    if (!turns.filled) Fill(turns, node->src[1], worker);
+    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+      const float* from = row.In(node->src[0]);
+      const float* cosines = turns.table.data() + row.i2 * 2 * channels;
+      kernels::Rotate(from, cosines, cosines + channels, channels, turns.interleaved, to);
+      if (from != to) std::copy(from + channels, from + node->ne[0], to + channels);
+    });
+  };
+}
+
+RowOperations::Turns& RowOperations::TurnsOf(const ggml_tensor* rope) {
+  const std::span settings = rope->op_params;
+  std::span<const float> factors;
+  if (rope->src[2] != nullptr) factors = {RowAt<float>(rope->src[2], 0), size_t(settings[1] / 2)};
+  for (Turns& turns : turns_) {
+    if (std::ranges::equal(turns.settings, settings) &&
+        std::ranges::equal(std::as_bytes(std::span(turns.factors)), std::as_bytes(factors))) {
+      return turns;
+    }
+  }
+  return turns_.emplace_back(Turns{.settings = {settings.begin(), settings.end()},
+                                   .factors = {factors.begin(), factors.end()},
+                                   .frequencies = RopeFrequencies(rope),
+                                   .magnitude = RopeMagnitude(rope),
+                                   .interleaved = settings[2] == GGML_ROPE_TYPE_NORMAL});
+}
+
+void RowOperations::Fill(Turns& turns, const ggml_tensor* positions, kernels::Worker worker) {
+  const int64_t pairs = std::ssize(turns.frequencies);
+  const auto [first, end] = worker.ShareOf(positions->ne[0]);
+  for (int64_t token = first; token < end; ++token) {
+    const auto position = static_cast<float>(RowAt<int32_t>(positions, 0)[token]);
+    float* cosines = turns.table.data() + token * 4 * pairs;
+    float* sines = cosines + 2 * pairs;
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      const float angle = position * turns.frequencies[pair];
+      const int64_t low = turns.interleaved ? 2 * pair : pair;
+      const int64_t high = low + (turns.interleaved ? 1 : pairs);
+      cosines[low] = cosines[high] = std::cos(angle) * turns.magnitude;
+      sines[high] = std::sin(angle) * turns.magnitude;
+      sines[low] = -sines[high];
+    }
+  }
+  worker.Barrier();
+  if (worker.index() == 0) turns.filled = true;  // All have read it, and a barrier follows.
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,42 @@
+// The nodes that treat each row by itself: ADD, MUL, RMS_NORM, SwiGLU and ROPE. A ggml without
+// vector kernels spends a tenth of a prefill on them. Forms that are rare are left to ggml.
+#pragma once
+
+#include <ggml.h>
+
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "server/llama/operation.h"
+
+namespace kvkeep {
+
+class RowOperations {
+ public:
+  // Operations, those made earlier too, then work on this step's positions.
+  void BeginStep();
+
+  // Empty for any other node. Call it while no operation runs. Borrows `node` and this object.
+  Operation For(const ggml_tensor* node);
+
+ private:
+  // The angles of a step's tokens, which all layers with the same settings share.
+  struct Turns {
+    std::vector<int32_t> settings;  // The node's parameters.
+    std::vector<float> factors;     // That divide the frequencies.
+    std::vector<float> frequencies;
+    float magnitude = 1;
+    bool interleaved = false;
+    std::vector<float> table;  // [token][cosines, sines][channel]
+    bool filled = false;
+  };
+
+  Operation Rope(const ggml_tensor* node);
+  Turns& TurnsOf(const ggml_tensor* rope);
+  static void Fill(Turns& turns, const ggml_tensor* positions, kernels::Worker worker);
+
+  std::deque<Turns> turns_;
+};
+
+}  // namespace kvkeep

@@ -1,0 +1,96 @@
+#include "server/llama/step_context.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "server/llama/runtime.h"
+
+namespace kvkeep {
+
+Result<std::unique_ptr<StepContext>> StepContext::Create(llama_model* model,
+                                                         const Options& options) {
+  std::unique_ptr<StepContext> self(new StepContext());
+  llama_context_params params = llama_context_default_params();
+  params.n_ctx = params.n_batch = params.n_ubatch = options.tokens;
+  params.n_seq_max = options.sequences;
+  params.n_threads = params.n_threads_batch = options.threads;
+  params.kv_unified = true;
+  params.swa_full = true;
+  params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+  params.type_k = params.type_v = GGML_TYPE_F16;
+  params.offload_kqv = params.op_offload = false;
+  params.no_perf = true;
+  params.cb_eval = OnNode;
+  params.cb_eval_user_data = self.get();
+  const Status created = CallLlama(ErrorCode::kUnsupported, [&] {
+    self->context_.reset(llama_init_from_model(model, params));
+    return self->context_ != nullptr;
+  });
+  if (!created) return Fail(created.error());
+
+  // Without a pool, a ggml that was built without OpenMP starts new threads for every step.
+  ggml_threadpool_params pool = ggml_threadpool_params_default(options.threads);
+  self->threads_ = {KVKEEP_GGML_CPU_FUNCTION(ggml_threadpool_new)(&pool),
+                    KVKEEP_GGML_CPU_FUNCTION(ggml_threadpool_free)};
+  llama_attach_threadpool(self->context_.get(), self->threads_.get(), self->threads_.get());
+
+  self->vocab_size_ = llama_vocab_n_tokens(llama_model_get_vocab(model));
+  self->sequence_ids_.resize(options.sequences);
+  std::iota(self->sequence_ids_.begin(), self->sequence_ids_.end(), 0);
+  self->ones_.assign(options.tokens, 1);
+  return self;
+}
+
+Status StepContext::Decode(std::span<const StepSequence> step, const Observer& observer) {
+  tokens_.clear();
+  positions_.clear();
+  row_sequences_.clear();
+  wants_logits_.clear();
+  for (size_t index = 0; index < step.size(); ++index) {
+    llama_pos position = step[index].first_position;
+    for (const Token token : step[index].tokens) {
+      tokens_.push_back(token);
+      positions_.push_back(position++);
+      row_sequences_.push_back(&sequence_ids_[index]);
+      wants_logits_.push_back(0);
+    }
+    if (step[index].wants_logits) std::fill_n(wants_logits_.rbegin(), step[index].logit_rows, 1);
+  }
+  const llama_batch batch{.n_tokens = static_cast<int32_t>(tokens_.size()),
+                          .token = tokens_.data(),
+                          .pos = positions_.data(),
+                          .n_seq_id = ones_.data(),
+                          .seq_id = row_sequences_.data(),
+                          .logits = wants_logits_.data()};
+  observer_ = &observer;
+  Status status = ComputeWithLlama([&] { return llama_decode(context_.get(), batch) == 0; });
+  observer_ = nullptr;
+  return status;
+}
+
+std::vector<std::span<const float>> StepContext::Logits() const {
+  std::vector<std::span<const float>> logits;
+  for (int32_t row = 0; row < std::ssize(wants_logits_); ++row) {
+    if (wants_logits_[row] == 0) continue;
+    logits.emplace_back(llama_get_logits_ith(context_.get(), row), vocab_size_);
+  }
+  return logits;
+}
+
+int64_t StepContext::reserved_bytes() const {
+  return compute_bytes_ + std::ssize(sequence_ids_) * vocab_size_ * int64_t{sizeof(float)};
+}
+
+bool StepContext::OnNode(ggml_tensor* node, bool ask, void* self) {
+  auto& context = *static_cast<StepContext*>(self);
+  if (!ask) {
+    context.observer_->after(node);
+    return true;
+  }
+  if (context.compute_bytes_ == 0 && node->view_src == nullptr) {
+    context.compute_bytes_ = static_cast<int64_t>(ggml_backend_buffer_get_size(node->buffer));
+  }
+  return context.observer_->before(node);
+}
+
+}  // namespace kvkeep

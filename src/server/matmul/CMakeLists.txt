@@ -1,0 +1,1 @@
+kvkeep_kernel_library(matmul PUBLIC kvkeep_attention)

@@ -1,0 +1,63 @@
+// The kernel for a panel of F32, F16 or BF16 weights, as strip-inl.h describes one. Compiled once
+// for each instruction set.
+#if defined(KVKEEP_KERNELS_FLOAT_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KVKEEP_KERNELS_FLOAT_PANEL_INL_H
+#undef KVKEEP_KERNELS_FLOAT_PANEL_INL_H
+#else
+#define KVKEEP_KERNELS_FLOAT_PANEL_INL_H
+#endif
+
+#include <algorithm>
+#include <cstring>
+
+#include "server/matmul/strip-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kvkeep::kernels::HWY_NAMESPACE {
+
+template <typename T>
+class FloatPanel {
+ public:
+  static constexpr int kPanels = 1;
+  static constexpr int kTokens = kTileRows;
+
+  struct Input {
+    float values[kInputColumns];
+  };
+
+  static void Encode(const InputRuns<Input>& runs) {
+    for (const auto& [from, count, input] : runs) {
+      if (count == kInputColumns) {
+        std::memcpy(input->values, from, sizeof(Input));  // A constant size is inlined.
+      } else {
+        std::copy_n(from, count, input->values);
+      }
+    }
+  }
+
+  FloatPanel(const Strip& strip, int64_t columns, int64_t /*tokens*/, std::byte* /*workspace*/)
+      : weights_(strip.Panel<T>(0)), columns_(columns) {}
+
+  template <int kRows>
+  HWY_NOINLINE void Multiply(const Input* inputs, float* sums) const {
+    Tile<kRows> tile;
+    for (int64_t column = 0; column < columns_; column += kInputColumns, inputs += kTileRows) {
+      const T* weights = weights_ + column * kPanelRows;
+      tile.template Accumulate<kInputColumns, 1>(
+          reinterpret_cast<const float*>(inputs), weights, kPanelRows,
+          std::min(kInputColumns, columns_ - column), weights + kWeightsAhead);
+    }
+    tile.Store(sums, kPanelRows);
+  }
+
+ private:
+  static constexpr int64_t kWeightsAhead = kPrefetchBytes / sizeof(T);
+
+  const T* weights_;
+  int64_t columns_;
+};
+
+}  // namespace kvkeep::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

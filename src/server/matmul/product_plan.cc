@@ -1,0 +1,71 @@
+#include "server/matmul/product_plan.h"
+
+#include <hwy/base.h>
+
+#include <algorithm>
+
+#include "lib/base/check.h"
+#include "server/matmul/panel.h"
+#include "server/matmul/product.h"
+
+namespace kvkeep::kernels {
+namespace {
+
+// Each task restarts the stream of weights, so few tokens want few tasks. More tasks let a thread
+// that falls behind be helped.
+constexpr int64_t kTaskWork = int64_t{1} << 19;  // Weights times tokens.
+constexpr int64_t kMaxTasksPerThread = 18;
+constexpr int64_t kMinOwnTokens = 96;
+constexpr int64_t kMaxTaskTokens = 264;  // Their inputs stay in the second-level cache.
+
+int64_t Bytes(int64_t count, int64_t columns, int64_t element_bytes) {
+  return count * hwy::RoundUpTo(columns, kInputColumns) * element_bytes;
+}
+
+int64_t SharedBytes(int64_t columns) { return Bytes(kBatchTokens, columns, sizeof(float)); }
+int64_t OwnInputBytes(int64_t columns) { return Bytes(kGroupTokens, columns, sizeof(float)); }
+int64_t ThreadBytes(int64_t columns) {
+  return OwnInputBytes(columns) + Bytes(kMaxStripPanels * kPanelRows, columns, sizeof(int16_t));
+}
+
+}  // namespace
+
+int64_t ProductScratchBytes(int64_t max_columns, int32_t threads) {
+  return SharedBytes(max_columns) + threads * ThreadBytes(max_columns);
+}
+
+ProductScratch CarveProductScratch(std::span<std::byte> scratch, int64_t columns, Worker worker) {
+  KVKEEP_CHECK(scratch.size() >= ProductScratchBytes(columns, worker.count()));
+  std::byte* own = scratch.data() + SharedBytes(columns) + worker.index() * ThreadBytes(columns);
+  return {scratch.data(), own, own + OwnInputBytes(columns)};
+}
+
+ProductPlan::ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t tokens,
+                         int32_t threads)
+    : panels_(hwy::DivCeil(shape.rows, kPanelRows)),
+      strip_panels_(strip_panels),
+      strips_(hwy::DivCeil(panels_, strip_panels)),
+      tokens_(tokens) {
+  const int64_t work = shape.rows * shape.columns * tokens;
+  const int64_t per_thread = std::clamp<int64_t>(work / threads / kTaskWork, 1, kMaxTasksPerThread);
+  // A thread that keeps to its own tokens takes no inputs from another core's cache, but it reads
+  // and unpacks all the weights for them.
+  token_parts_ = std::max(std::min<int64_t>(threads, tokens / kMinOwnTokens),
+                          hwy::DivCeil(tokens, kMaxTaskTokens));
+  panel_parts_ = std::min(strips_, hwy::DivCeil(threads * per_thread, token_parts_));
+  // Tokens are divided further when there are too few panels to go round.
+  const int64_t enough = hwy::DivCeil(threads * std::min<int64_t>(per_thread, 4), panel_parts_);
+  token_parts_ = std::min(hwy::DivCeil(tokens, kGroupTokens), std::max(token_parts_, enough));
+}
+
+ProductTask ProductPlan::Task(int64_t index) const {
+  const int64_t panel_part = index % panel_parts_;
+  const int64_t token_part = index / panel_parts_;
+  const int64_t groups = hwy::DivCeil(tokens_, kGroupTokens);
+  return {strips_ * panel_part / panel_parts_ * strip_panels_,
+          std::min(panels_, strips_ * (panel_part + 1) / panel_parts_ * strip_panels_),
+          groups * token_part / token_parts_ * kGroupTokens,
+          std::min(tokens_, groups * (token_part + 1) / token_parts_ * kGroupTokens)};
+}
+
+}  // namespace kvkeep::kernels

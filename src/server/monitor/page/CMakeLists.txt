@@ -1,0 +1,14 @@
+# The page's files become string literals. They are read while configuring, so that clang-tidy needs
+# no build, and editing one configures again.
+set(files chart.js format.js history.js icon.svg index.html main.js scrape.js style.css view.js)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
+
+set(entries "")
+foreach(name IN LISTS files)
+  file(READ ${name} text)
+  string(APPEND entries "PageFile{\"${name}\", R\"page_file(${text})page_file\"},\n")
+endforeach()
+file(CONFIGURE OUTPUT page_files.inc CONTENT "@entries@" @ONLY)
+
+kvkeep_library(page PUBLIC kvkeep_http)
+target_include_directories(kvkeep_page PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

@@ -1,0 +1,95 @@
+#include "server/monitor/request_log.h"
+
+#include <spdlog/async.h>
+#include <spdlog/sinks/basic_file_sink.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "lib/json/json.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr int kFormatVersion = 1;
+constexpr size_t kMaxUnwrittenLines = 8192;
+
+Json ToJson(std::optional<Seconds> time) {
+  return time ? Json(std::round(time->count() * 1e6) / 1e6) : Json();
+}
+
+Json CachedByTier(const RequestRecord& record) {
+  Json tiers = {{"response", 0}, {"pool", 0}, {"ram", 0}, {"disk", 0}, {"remote", 0}};
+  int64_t rest = record.cached_tokens;
+  for (const auto& [tier, tokens] : record.restored_tokens) {
+    tiers[tier] = tokens;
+    rest -= tokens;
+  }
+  tiers[record.from_response_cache ? "response" : "pool"] = rest;
+  return tiers;
+}
+
+Json PromptsOf(const RequestRecord& record) {
+  Json prompts = Json::array();
+  for (const RequestRecord::Prompt& prompt : record.prompts) {
+    prompts.push_back({{"prompt_tokens", prompt.prompt_tokens},
+                       {"completion_tokens", prompt.completion_tokens},
+                       {"block_ids", prompt.block_ids}});
+  }
+  return prompts;
+}
+
+}  // namespace
+
+struct RequestLog::Writer {
+  int32_t block_tokens = 0;
+  std::shared_ptr<spdlog::details::thread_pool> thread;
+  std::shared_ptr<spdlog::async_logger> logger;
+};
+
+Result<std::unique_ptr<RequestLog>> RequestLog::Open(const std::filesystem::path& file,
+                                                     int32_t block_tokens) {
+  auto writer = std::make_unique<Writer>();
+  writer->block_tokens = block_tokens;
+  writer->thread = std::make_shared<spdlog::details::thread_pool>(kMaxUnwrittenLines, 1);
+  try {
+    writer->logger = std::make_shared<spdlog::async_logger>(
+        "requests", std::make_shared<spdlog::sinks::basic_file_sink_st>(file), writer->thread,
+        spdlog::async_overflow_policy::overrun_oldest);
+  } catch (const spdlog::spdlog_ex& error) {
+    return Fail(ErrorCode::kIo, error.what());
+  }
+  writer->logger->set_pattern("%v");
+  writer->logger->flush_on(spdlog::level::info);
+  return std::unique_ptr<RequestLog>(new RequestLog(std::move(writer)));
+}
+
+RequestLog::RequestLog(std::unique_ptr<Writer> writer) : writer_(std::move(writer)) {}
+
+RequestLog::~RequestLog() = default;
+
+void RequestLog::Write(const RequestRecord& record) const {
+  const Seconds now = std::chrono::system_clock::now().time_since_epoch();
+  writer_->logger->info(ToText({{"version", kFormatVersion},
+                                {"received_at", ToJson(now - record.ended_after)},
+                                {"id", record.id},
+                                {"route", record.route},
+                                {"tenant", record.tenant},
+                                {"priority", record.priority},
+                                {"finish_reason", NameOf(std::ranges::max(record.reasons))},
+                                {"prompt_tokens", record.prompt_tokens},
+                                {"cached_tokens", record.cached_tokens},
+                                {"cached_tokens_by_tier", CachedByTier(record)},
+                                {"completion_tokens", record.completion_tokens},
+                                {"preemptions", record.preemptions},
+                                {"queue_seconds", ToJson(record.admitted_after)},
+                                {"ttft_seconds", ToJson(record.first_token_after)},
+                                {"total_seconds", ToJson(record.ended_after)},
+                                {"block_size", writer_->block_tokens},
+                                {"prompts", PromptsOf(record)}}));
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,3 @@
+kvkeep_library(quality
+  PUBLIC kvkeep_layout kvkeep_memory
+  PRIVATE kvkeep_json)

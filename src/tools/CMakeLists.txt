@@ -1,0 +1,13 @@
+find_package(Boost 1.81 CONFIG REQUIRED)
+find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(spdlog REQUIRED)
+
+add_subdirectory(report)
+add_subdirectory(client)
+add_subdirectory(pull)
+add_subdirectory(plan)
+add_subdirectory(quality)
+add_subdirectory(bench)
+add_subdirectory(replay)
+add_subdirectory(gate)
+add_subdirectory(lint)

@@ -1,0 +1,188 @@
+#include "tools/gate/gate.h"
+
+#include <fmt/format.h>
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "server/http/responses.h"
+#include "tools/gate/upstream.h"
+
+namespace kvkeep {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// After this much of a reply, no more is read until the client's socket has taken it.
+constexpr size_t kWindowBytes = 64 << 10;
+constexpr int64_t kMaxUnqueuedBytes = 256 << 20;
+constexpr std::string_view kFull = "Too many requests are waiting. Try again later.";
+constexpr std::string_view kLate = "The request waited too long for its turn. Try again later.";
+
+std::chrono::milliseconds Until(Instant deadline, Instant now) {
+  const Instant soon = std::clamp(deadline, now, now + std::chrono::minutes(1));
+  return std::chrono::ceil<std::chrono::milliseconds>(soon - now);
+}
+
+}  // namespace
+
+Gate::Gate(const GateOptions& options, std::vector<HttpCall> gauge_places)
+    : queue_(options.admission, options.max_num_seqs),
+      poller_(client_, std::move(gauge_places), options.metrics_interval,
+              [this](const std::optional<GaugeReading>& reading) { queue_.Observe(reading); }),
+      unqueued_bytes_(kMaxUnqueuedBytes, /*has_several_tenants=*/true) {}
+
+void Gate::Submit(GateRequest request) {
+  Post([this, request = std::move(request)]() mutable { Accept(std::move(request)); });
+}
+
+void Gate::Report(std::function<void(const GateStats&)> callback) {
+  Post([this, callback = std::move(callback)] {
+    GateStats stats = counters_;
+    stats.usage = queue_.meter().last_usage();
+    stats.is_readable = queue_.meter().is_readable();
+    stats.running = queue_.running();
+    stats.waiting = queue_.waiting();
+    callback(stats);
+  });
+}
+
+void Gate::Run(const std::stop_token& stop) {
+  const std::stop_callback wake(stop, [this] { client_.Wake(); });
+  while (!stop.stop_requested()) {
+    RunPosted();
+    const Instant now = Clock::now();
+    Decide(now);
+    poller_.StartIfDue(now);
+    client_.Poll(Until(std::min(poller_.due_at(), queue_.NextDeadline(now)), now));
+  }
+}
+
+void Gate::Post(std::function<void()> task) {
+  const std::scoped_lock lock(mutex_);
+  posted_.push_back(std::move(task));
+  if (posted_.size() == 1) client_.Wake();
+}
+
+void Gate::RunPosted() {
+  std::vector<std::function<void()>> tasks;
+  {
+    const std::scoped_lock lock(mutex_);
+    tasks.swap(posted_);
+  }
+  for (const auto& task : tasks) task();
+}
+
+void Gate::Accept(GateRequest request) {
+  const RequestId id{++num_accepted_};
+  request.responder.OnAbandoned([this, id] { Post([this, id] { Forget(id); }); });
+  Passage arrived{std::move(request.call), request.responder, std::move(request.tenant)};
+  Passage& passage = passages_.emplace(id, std::move(arrived)).first->second;
+  if (request.priority) return Queue(id, *request.priority, request.sequences);
+  passage.unqueued_bytes = std::ssize(passage.call.body);
+  if (!unqueued_bytes_.Take(passage.tenant, passage.unqueued_bytes) && passage.unqueued_bytes > 0) {
+    return Refuse(id, kFull, "queue_full", counters_.overflowed);
+  }
+  Start(id);
+}
+
+void Gate::Queue(RequestId id, int32_t priority, int64_t sequences) {
+  const Passage& passage = passages_.at(id);
+  if (const int32_t most = queue_.MaxSequences(priority); sequences > most) {
+    passage.responder.Send(ErrorResponse(
+        400,
+        fmt::format("The request's prompts and choices make {} sequences, and at its priority the "
+                    "gate runs at most {} at once. Send it in smaller parts.",
+                    sequences, most),
+        {}, "too_many_sequences"));
+    return Forget(id);
+  }
+  const Instant now = Clock::now();
+  queue_.Add({.id = id,
+              .priority = priority,
+              .tenant = passage.tenant,
+              .arrived_at = now,
+              .count = static_cast<int32_t>(sequences)},
+             std::ssize(passage.call.body));
+  Decide(now);
+}
+
+void Gate::Decide(Instant now) {
+  const GateQueue::Decisions decisions = queue_.Decide(now);
+  for (const RequestId id : decisions.started) Start(id);
+  for (const RequestId id : decisions.overflowed)
+    Refuse(id, kFull, "queue_full", counters_.overflowed);
+  for (const RequestId id : decisions.timed_out)
+    Refuse(id, kLate, "queue_timeout", counters_.timed_out);
+}
+
+void Gate::Refuse(RequestId id, std::string_view message, std::string_view code, int64_t& count) {
+  ++count;
+  passages_.at(id).responder.Send(ErrorResponse(429, message, {}, code));
+  Forget(id);
+}
+
+void Gate::Start(RequestId id) {
+  Passage& passage = passages_.at(id);
+  passage.upstream_id = client_.Start(
+      std::move(passage.call),
+      {.on_head = [this, &passage](const HttpHead& head) { RelayHead(passage, head); },
+       .on_data =
+           [this, id](int /*status*/, std::string_view bytes) {
+             RelayBytes(id, bytes);
+             return true;
+           },
+       .on_end = [this, id](const HttpOutcome& outcome) { Finish(id, outcome); }});
+}
+
+void Gate::RelayHead(Passage& passage, const HttpHead& head) {
+  passage.has_head = true;
+  if (head.status >= 500) ++counters_.server_errors;
+  passage.responder.BeginRelay(head.status, RelayedHeaders(head), IsEventStream(head));
+}
+
+void Gate::RelayBytes(RequestId id, std::string_view bytes) {
+  Passage& passage = passages_.at(id);
+  passage.responder.Relay(std::string(bytes));
+  passage.unflushed_bytes += bytes.size();
+  if (passage.unflushed_bytes < kWindowBytes) return;
+  passage.unflushed_bytes = 0;
+  Post([this, id] { PauseUntilFlushed(id); });  // The client cannot be used from its own handler.
+}
+
+void Gate::PauseUntilFlushed(RequestId id) {
+  const auto found = passages_.find(id);
+  if (found == passages_.end()) return;
+  const HttpCallId call = *found->second.upstream_id;
+  client_.SetPaused(call, true);
+  found->second.responder.OnceFlushed(
+      [this, call] { Post([this, call] { client_.SetPaused(call, false); }); });
+}
+
+void Gate::Finish(RequestId id, const HttpOutcome& outcome) {
+  const Passage& passage = passages_.at(id);
+  const bool failed = outcome.end != HttpEnd::kComplete || !passage.has_head;
+  if (failed) ++(passage.has_head ? counters_.broken : counters_.unanswered);
+  // Only the first of a series. The cause names the upstream's address, so tenants do not get it.
+  if (failed && !upstream_is_failing_) spdlog::warn("An upstream call failed: {}", outcome.message);
+  upstream_is_failing_ = failed;
+  if (passage.has_head) {
+    passage.responder.EndRelay(/*is_whole=*/!failed);
+  } else {
+    passage.responder.Send(
+        ErrorResponse(502, "The upstream server did not answer.", {}, "upstream_unavailable"));
+  }
+  Forget(id);
+}
+
+void Gate::Forget(RequestId id) {
+  const auto node = passages_.extract(id);
+  if (!node) return;
+  const Passage& passage = node.mapped();
+  if (passage.upstream_id) client_.Cancel(*passage.upstream_id);
+  unqueued_bytes_.Release(passage.tenant, passage.unqueued_bytes);
+  queue_.Remove(id);
+}
+
+}  // namespace kvkeep

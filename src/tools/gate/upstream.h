@@ -1,0 +1,48 @@
+// The engine behind the gate: its addresses, and which headers and keys cross in each direction.
+// Immutable.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kvkeep/result.h"
+#include "server/http/http.h"
+#include "tools/client/http_client.h"
+
+namespace kvkeep {
+
+struct UpstreamOptions {
+  std::string url;
+  std::string api_key;
+  std::string metrics_url;  // Empty to look in the usual places.
+  std::string ca_file;
+};
+
+class Upstream {
+ public:
+  // Callers' keys are passed on only if they are not the gate's own, and no key is set here.
+  static Result<Upstream> Create(UpstreamOptions options, bool gate_has_keys);
+
+  const std::string& url() const { return options_.url; }
+
+  // The same route as `request`'s, with `body`.
+  HttpCall Forward(const HttpRequest& request, std::string body) const;
+
+  // Where the gauge may be.
+  std::vector<HttpCall> GaugePlaces() const;
+
+ private:
+  Upstream(UpstreamOptions options, bool gate_has_keys);
+
+  HttpCall CallTo(std::string url) const;
+
+  UpstreamOptions options_;  // Its URL is the root of the API, which usually ends in /v1.
+  std::string server_root_;  // Without that ending.
+  bool passes_caller_key_;
+};
+
+// Those of a reply's headers that its client gets.
+HttpHeaders RelayedHeaders(const HttpHead& head);
+bool IsEventStream(const HttpHead& head);
+
+}  // namespace kvkeep

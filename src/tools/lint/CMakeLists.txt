@@ -1,0 +1,3 @@
+kvkeep_library(lint
+  PUBLIC kvkeep_api
+  PRIVATE kvkeep_report)

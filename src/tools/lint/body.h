@@ -1,0 +1,50 @@
+// Reads the JSON of a request that has been checked already.
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "lib/json/json.h"
+#include "tools/lint/hash.h"
+
+namespace kvkeep::lint {
+
+// Null if the member is absent, or `object` is no object.
+inline const Json& Member(const Json& object, std::string_view key) {
+  static const Json kAbsent;
+  const auto member = object.find(key);
+  return member == object.end() ? kAbsent : *member;
+}
+
+inline bool HasRole(const Json& message, const char* role) {
+  return Member(message, "role") == role;
+}
+
+inline bool IsInstruction(const Json& message) {
+  return HasRole(message, "system") || HasRole(message, "developer");
+}
+
+// OpenAI wraps a tool's name, description and schema, and Anthropic does not.
+template <typename MaybeConstJson>
+MaybeConstJson& FunctionOf(MaybeConstJson& tool) {
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): no caller passes a temporary.
+  return Member(tool, "function").is_object() ? tool["function"] : tool;
+}
+
+// Equal for values that differ only in the order of their keys, or in members that are null.
+inline uint64_t HashOf(const Json& value) {
+  if (value.is_string()) return Chain(1, value.get_ref<const std::string&>());
+  if (value.is_primitive()) return Chain(2, ToText(value));
+  uint64_t hash = 3;
+  if (value.is_array()) {
+    for (const Json& item : value) hash = Chain(hash, HashOf(item));
+    return hash;
+  }
+  for (const auto& [key, member] : value.get_ref<const Json::object_t&>()) {
+    if (!member.is_null()) hash += Chain(HashOf(member), key);
+  }
+  return hash;
+}
+
+}  // namespace kvkeep::lint

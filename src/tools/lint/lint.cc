@@ -1,0 +1,233 @@
+// One fault can hide another that comes later in the prompt. So every suspect is mended at once,
+// and each is then put back in turn: those that cost nothing were no faults.
+#include "tools/lint/lint.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <set>
+#include <utility>
+
+#include "lib/base/trim.h"
+#include "server/api/request_prompts.h"
+#include "server/text/utf8.h"
+#include "tools/lint/body.h"
+#include "tools/lint/repair.h"
+
+namespace kvkeep::lint {
+namespace {
+
+constexpr size_t kMaxSuspects = 64;
+// A fault costs at least this in each request that has it, on average.
+constexpr int64_t kLeastTokensLost = 32;
+constexpr double kLeastShareLost = 0.005;  // Of the log's tokens. Less may be chance.
+constexpr size_t kRequestsThatNameAKind = 9;
+constexpr size_t kFindingExcerptBytes = 60;
+constexpr int64_t kMemoBytes = int64_t{64} << 20;
+
+using Suspect = std::pair<int32_t, uint64_t>;  // A sighting's grade and place.
+using Suspects = std::set<Suspect>;
+using Prompts = std::vector<Blocks>;  // Of one request.
+
+Suspect SuspectOf(const Sighting& sighting) { return {sighting.grade, sighting.place}; }
+
+Suspects Without(Suspects all, const Suspects& some) {
+  for (const Suspect& suspect : some) all.erase(suspect);
+  return all;
+}
+
+class Linter {
+ public:
+  Linter(const PromptBuilder& prompts, int32_t block_tokens)
+      : prompts_(prompts.WithMemo(std::make_shared<WordMemo>(kMemoBytes))),
+        block_tokens_(block_tokens) {}
+
+  Status Read(std::span<const FiledRequest> log, Results& results) {
+    HitCounter hits(block_tokens_);
+    ReplyCounter replies(prompts_.vocabulary(), block_tokens_);
+    for (const FiledRequest& filed : log) {
+      Json body = ParseJson(filed.body).value();
+      const Result<GenerationRequest> request =
+          ReadAnyRequest(Field(body, "The request"), prompts_);
+      if (!request) {
+        if (request.error().code == ErrorCode::kUnavailable) return Fail(request.error());
+        if (results.skipped++ == 0) results.first_skipped = {filed.line, request.error()};
+        continue;
+      }
+      uint64_t scope = 0;
+      for (const char* key : {"model", "tenant", "cache_salt"}) {
+        scope = Chain(scope, HashOf(Member(body, key)));
+      }
+      for (const auto& repair : repairs_) repair->Learn({entries_.size(), scope, body});
+      Entry& entry = entries_.emplace_back(Entry{&filed, scope});
+      for (const std::vector<Token>& prompt : request->prompts) {
+        const Blocks& blocks = entry.as_sent.emplace_back(scope, prompt, block_tokens_);
+        replies.Add(prompt, blocks, hits.Add(blocks));
+      }
+    }
+    results.requests = std::ssize(entries_);
+    results.with_replies = results.as_sent = hits.usage();
+    results.with_replies.cached_tokens += replies.extra_cached_tokens();
+    return {};
+  }
+
+  Status Find(Results& results) {
+    Suspects faults = FindSuspects();
+    Usage best = Measure(faults);
+    const std::vector<Suspect> doubtful_first(faults.rbegin(), faults.rend());
+    for (const Suspect& suspect : doubtful_first) {
+      const Usage without = Measure(Without(faults, {suspect}));
+      const int64_t lost = without.missed_tokens() - best.missed_tokens();
+      if (lost >= kLeastTokensLost * std::ssize(RequestsWith({suspect}))) continue;
+      faults.erase(suspect);
+      best = without;
+    }
+
+    std::map<uint64_t, Suspects> by_place;
+    for (const Suspect& fault : faults) by_place[fault.second].insert(fault);
+    std::erase_if(by_place, [&](const auto& place) {
+      Suspects others = Without(faults, place.second);
+      const Usage without = Measure(others);
+      const int64_t lost = without.missed_tokens() - best.missed_tokens();
+      if (lost >= kLeastShareLost * results.as_sent.prompt_tokens) return false;
+      faults = std::move(others);
+      best = without;
+      return true;
+    });
+    results.if_fixed = best;
+    for (const auto& [place, parts] : by_place) {
+      Finding finding = Describe(parts);
+      finding.tokens_lost = Measure(Without(faults, parts)).missed_tokens() - best.missed_tokens();
+      finding.if_fixed = Measure(parts);
+      results.findings.push_back(std::move(finding));
+    }
+    std::ranges::stable_sort(results.findings, std::greater(), &Finding::tokens_lost);
+    return status_;
+  }
+
+ private:
+  struct Entry {
+    const FiledRequest* filed = nullptr;
+    uint64_t scope = 0;
+    Prompts as_sent;
+    Suspects suspects;
+    std::map<Suspects, Prompts> mended;  // By what was mended.
+  };
+
+  Json Rewrite(size_t index, const Judge& judge) const {
+    Json body = ParseJson(entries_[index].filed->body).value();
+    for (const auto& repair : repairs_) repair->Apply({index, entries_[index].scope, body}, judge);
+    return body;
+  }
+
+  // Keeps those that most requests have.
+  Suspects FindSuspects() {
+    std::map<Suspect, int64_t> requests;
+    for (size_t index = 0; index < entries_.size(); ++index) {
+      Rewrite(index, [&](const Sighting& sighting) {
+        const Suspect suspect = SuspectOf(sighting);
+        if (entries_[index].suspects.insert(suspect).second) ++requests[suspect];
+        return false;
+      });
+    }
+    std::vector<std::pair<Suspect, int64_t>> ranked(requests.begin(), requests.end());
+    std::ranges::stable_sort(ranked, std::greater(), &std::pair<Suspect, int64_t>::second);
+    ranked.resize(std::min(ranked.size(), kMaxSuspects));
+    Suspects suspects;
+    for (const auto& [suspect, count] : ranked) suspects.insert(suspect);
+    return suspects;
+  }
+
+  Suspects Among(const Suspects& suspects, size_t index) const {
+    Suspects common;
+    std::ranges::set_intersection(entries_[index].suspects, suspects,
+                                  std::inserter(common, common.end()));
+    return common;
+  }
+
+  std::vector<size_t> RequestsWith(const Suspects& suspects) const {
+    std::vector<size_t> indexes;
+    for (size_t index = 0; index < entries_.size(); ++index) {
+      if (!Among(suspects, index).empty()) indexes.push_back(index);
+    }
+    return indexes;
+  }
+
+  // A request stays as it was if the template, or the context, cannot take its mended form.
+  const Prompts& Mended(size_t index, const Suspects& suspects) {
+    Entry& entry = entries_[index];
+    if (suspects.empty() || !status_) return entry.as_sent;
+    const auto [found, is_new] = entry.mended.try_emplace(suspects);
+    Prompts& mended = found->second;
+    if (!is_new) return mended;
+    const Json body =
+        Rewrite(index, [&](const Sighting& each) { return suspects.contains(SuspectOf(each)); });
+    const Result<GenerationRequest> request = ReadAnyRequest(Field(body), prompts_);
+    if (!request) {
+      if (request.error().code == ErrorCode::kUnavailable) status_ = Fail(request.error());
+      return mended = entry.as_sent;
+    }
+    for (const auto& prompt : request->prompts)
+      mended.emplace_back(entry.scope, prompt, block_tokens_);
+    return mended;
+  }
+
+  Usage Measure(const Suspects& mended) {
+    HitCounter hits(block_tokens_);
+    for (size_t index = 0; index < entries_.size(); ++index) {
+      for (const Blocks& prompt : Mended(index, Among(mended, index))) hits.Add(prompt);
+    }
+    return hits.usage();
+  }
+
+  Finding DescribeOne(size_t index, const Suspects& parts) const {
+    Finding finding{.line = entries_[index].filed->line};
+    std::string text;
+    Rewrite(index, [&](const Sighting& sighting) {
+      if (!parts.contains(SuspectOf(sighting))) return false;
+      if (finding.field.empty()) {
+        finding.kind = sighting.kind;
+        finding.field = sighting.field;
+        finding.character = sighting.character;
+      }
+      text += sighting.text;
+      return false;
+    });
+    if (finding.kind == Kind::kVariableText) finding.kind = KindOfText(text);
+    const std::string_view start = Trim(text).substr(0, kFindingExcerptBytes);
+    finding.excerpt = start.substr(0, WholeCharactersLength(start));
+    return finding;
+  }
+
+  // By the first request that shows the commonest kind.
+  Finding Describe(const Suspects& parts) const {
+    const std::vector<size_t> indexes = RequestsWith(parts);
+    std::vector<Finding> samples(std::min(indexes.size(), kRequestsThatNameAKind));
+    for (size_t i = 0; i < samples.size(); ++i) samples[i] = DescribeOne(indexes[i], parts);
+    Finding finding = *std::ranges::max_element(samples, {}, [&](const Finding& sample) {
+      return std::ranges::count(samples, sample.kind, &Finding::kind);
+    });
+    finding.requests = std::ssize(indexes);
+    return finding;
+  }
+
+  const PromptBuilder prompts_;
+  const int32_t block_tokens_;
+  const std::array<std::unique_ptr<Repair>, 3> repairs_{MakeHistoryRepair(), MakeTextRepair(),
+                                                        MakeToolRepair()};
+  std::vector<Entry> entries_;
+  Status status_;
+};
+
+}  // namespace
+
+Result<Results> Lint(std::span<const FiledRequest> log, const PromptBuilder& prompts,
+                     int32_t block_tokens) {
+  Linter linter(prompts, block_tokens);
+  Results results;
+  return linter.Read(log, results).and_then([&] { return linter.Find(results); }).map([&] {
+    return std::move(results);
+  });
+}
+
+}  // namespace kvkeep::lint

@@ -1,0 +1,123 @@
+#include "tools/plan/find_spec.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <filesystem>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <string_view>
+#include <vector>
+
+#include "lib/base/home.h"
+#include "lib/base/to_lower.h"
+#include "lib/json/field.h"
+#include "lib/plan/config.h"
+#include "lib/plan/gguf_spec.h"
+#include "lib/plan/known_models.h"
+#include "server/chat/python_process.h"
+#include "server/llama/gguf_header.h"
+#include "tools/pull/pull.h"
+
+namespace kvkeep {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool Exists(const fs::path& path) {
+  std::error_code ignored;  // Reading reports it.
+  return fs::status(path, ignored).type() != fs::file_type::not_found;
+}
+
+// By its content, since some tools keep models under their digests. A pipe is never one.
+bool IsGguf(const fs::path& path) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(path, ignored)) return false;
+  std::array<char, 4> magic = {};
+  std::ifstream(path, std::ios::binary).read(magic.data(), magic.size());
+  return std::string_view(magic.data(), magic.size()) == "GGUF" ||
+         ToLower(path.extension().string()) == ".gguf";
+}
+
+Result<plan::ModelSpec> SpecOfGguf(const fs::path& path) {
+  const Result<GgufHeader> header = ReadGgufHeader(path);
+  if (!header) return Fail(header.error());
+  Result<plan::ModelSpec> model = plan::SpecFromGguf(header->metadata);
+  if (!model) return Fail(model.error().code, path.string() + ": " + model.error().message);
+  const auto count = [&](const char* key) {
+    return Field(header->metadata)[model->architecture + key].Integer(1, INT32_MAX).value_or(1);
+  };
+  const double idle_share =
+      std::max(0.0, 1 - 1.0 * count(".expert_used_count") / count(".expert_count"));
+  model->weights = plan::Weights{
+      .parameters = header->parameters,
+      .active_parameters =
+          header->parameters - static_cast<int64_t>(idle_share * header->expert_parameters),
+      .bytes = header->weight_bytes};
+  return model;
+}
+
+bool HasGgufs(const fs::path& folder) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; entry != end; entry.increment(error)) {
+    if (ToLower(entry->path().extension().string()) == ".gguf") return true;
+  }
+  return false;
+}
+
+// The other half of the exchange is python/kvkeep/_jobs/pull/config_job.py.
+Result<plan::ModelSpec> SpecFromHub(const std::string& name) {
+  const Result<fs::path> home = HomeDirectory();
+  if (!home) return Fail(home.error());
+  const Result<fs::path> state = FindStateDirectory();
+  if (!state) return Fail(state.error());
+  const auto job = PythonProcess::Start("pull.config_job");
+  if (!job) {
+    return Fail(job.error().code, fmt::format("{} is not a path here, and the hub needs Python: {}",
+                                              name, job.error().message));
+  }
+  return (*job)
+      ->Call({{"name", name}, {"home", home->string()}, {"state", state->string()}})
+      .and_then([](const Json& reply) { return plan::ReadConfig(reply.value("path", "")); });
+}
+
+}  // namespace
+
+Result<plan::ModelSpec> FindSpec(const std::string& name) {
+  if (IsGguf(name)) return SpecOfGguf(name);
+  if (Exists(name)) {
+    // Among a folder's GGUF files, the one that `serve` would take.
+    if (!Exists(fs::path(name) / "config.json") && HasGgufs(name)) {
+      return PullModel(name).and_then(SpecOfGguf);
+    }
+    return plan::ReadConfig(name);
+  }
+  if (const plan::KnownModel* known = plan::FindKnownModel(name)) return plan::SpecOf(*known);
+  if (name.ends_with(".json") || name.ends_with(".gguf") || name.starts_with('/') ||
+      name.starts_with('.') || std::ranges::count(name, '/') > 1) {
+    return plan::ReadConfig(name);  // Says that there is no such file.
+  }
+  if (name.find('/') != std::string::npos) return SpecFromHub(name);
+  std::vector<std::string_view> names;
+  for (const plan::KnownModel& known : plan::KnownModels()) names.push_back(known.name);
+  return Fail(ErrorCode::kInvalidArgument,
+              fmt::format("{:?} is not a file, a folder, a hub name of the form owner/name, or one "
+                          "of {}",
+                          name, fmt::join(names, ", ")));
+}
+
+std::string NameToServe(const std::string& name) {
+  if (!Exists(name)) {
+    const plan::KnownModel* known = plan::FindKnownModel(name);
+    return known != nullptr ? std::string(known->hub_name) : name;
+  }
+  std::error_code ignored;
+  if (IsGguf(name) || fs::is_directory(name, ignored)) return name;
+  const fs::path path = name;
+  if (path.filename() != "config.json") return "MODEL";
+  return path.has_parent_path() ? path.parent_path().string() : ".";
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,1 @@
+kvkeep_library(quality_tool PUBLIC kvkeep_quality PRIVATE kvkeep_json kvkeep_report)

@@ -1,0 +1,95 @@
+#include "tools/replay/hit_rates.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <memory>
+
+#include "lib/cache/block_pool.h"
+#include "tools/replay/optimal_policy.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr int kDefaultCapacityCount = 8;
+
+std::unique_ptr<EvictionPolicy> MakeReplayPolicy(ReplayPolicy policy, const Trace& trace) {
+  if (policy == ReplayPolicy::kOptimal) return std::make_unique<OptimalPolicy>(trace);
+  return policy == ReplayPolicy::kLru ? MakeLruPolicy() : MakeLearnedPolicy();
+}
+
+// A block's number stands for its whole prefix already, so it needs no hashing.
+BlockKey KeyOfTraceBlock(TraceBlock block) {
+  BlockKey key{};
+  std::memcpy(key.data(), &block, sizeof block);
+  return key;
+}
+
+// Of a request that finds the blocks that `has` accepts.
+template <typename Has>
+int64_t HitTokensOf(const Trace& trace, const TraceRequest& request, const Has& has) {
+  int64_t blocks = std::ranges::find_if_not(request.blocks, has) - request.blocks.begin();
+  // A server computes a prompt's last token, and so the whole block that holds it.
+  if (trace.from_request_log) {
+    blocks = std::min<int64_t>(blocks, std::max(request.input_tokens - 1, 0) / trace.block_tokens);
+  }
+  return std::min<int64_t>(blocks * trace.block_tokens, request.input_tokens);
+}
+
+}  // namespace
+
+int64_t ReplayHitTokens(const Trace& trace, ReplayPolicy policy, int64_t capacity_blocks) {
+  NoBlockMemory memory;
+  BlockPool pool({1}, static_cast<int64_t>(trace.num_blocks), memory,
+                 MakeReplayPolicy(policy, trace));
+  int64_t hit_tokens = 0;
+  std::vector<BlockLease> table;
+  for (const TraceRequest& request : trace.requests) {
+    hit_tokens += HitTokensOf(trace, request, [&](TraceBlock block) {
+      return pool.Find(KeyOfTraceBlock(block)).has_value();
+    });
+    for (const TraceBlock block : request.blocks) {
+      const BlockKey key = KeyOfTraceBlock(block);
+      if (const std::optional<BlockId> id = pool.Find(key)) {
+        table.push_back(pool.Acquire(*id));
+      } else {
+        pool.Publish(table.emplace_back(pool.Allocate(0)), key, {});
+      }
+    }
+    {
+      const BlockPool::ChainRelease chain(pool);
+      while (!table.empty()) table.pop_back();
+    }
+    pool.EvictDownTo(capacity_blocks);
+  }
+  return hit_tokens;
+}
+
+HitRates ReplayHitRates(const Trace& trace, std::span<const ReplayPolicy> policies,
+                        std::span<const int64_t> capacities) {
+  HitRates rates{.policies = {policies.begin(), policies.end()}};
+  std::vector<bool> seen(trace.num_blocks);
+  for (const TraceRequest& request : trace.requests) {
+    rates.input_tokens += request.input_tokens;
+    rates.unlimited_hit_tokens +=
+        HitTokensOf(trace, request, [&](TraceBlock block) -> bool { return seen[block]; });
+    for (const TraceBlock block : request.blocks) seen[block] = true;
+  }
+  for (const int64_t capacity : capacities) {
+    for (const ReplayPolicy policy : policies) {
+      rates.results.push_back({policy, capacity, ReplayHitTokens(trace, policy, capacity)});
+    }
+  }
+  return rates;
+}
+
+std::vector<int64_t> DefaultCapacities(const Trace& trace) {
+  std::vector<int64_t> capacities;
+  for (auto capacity = static_cast<int64_t>(std::bit_floor(std::max<size_t>(trace.num_blocks, 1)));
+       capacity > 0 && capacities.size() < kDefaultCapacityCount; capacity /= 2) {
+    capacities.insert(capacities.begin(), capacity);
+  }
+  return capacities;
+}
+
+}  // namespace kvkeep

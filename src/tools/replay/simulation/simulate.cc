@@ -1,0 +1,219 @@
+#include "tools/replay/simulation/simulate.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <deque>
+#include <limits>
+#include <memory>
+#include <utility>
+
+#include "lib/base/units.h"
+#include "tools/replay/simulation/replica.h"
+
+namespace kvkeep::sim {
+namespace {
+
+constexpr double kForEver = std::numeric_limits<double>::infinity();
+constexpr double kSearchPrecision = 1.03;
+constexpr std::chrono::years kMaxTraceTime{10};
+
+// Rows of blocks that hold every request of the trace at once, with its prefixes shared.
+int64_t RowsForEverything(const Trace& trace, const Deployment& deployment) {
+  int64_t tokens = std::ssize(trace.requests) * 2 * deployment.layout.block_tokens() +
+                   static_cast<int64_t>(trace.num_blocks) * trace.block_tokens;
+  for (const TraceRequest& request : trace.requests) {
+    tokens += std::min(request.output_tokens, deployment.max_context);
+  }
+  return tokens / deployment.layout.block_tokens();
+}
+
+Status CheckSize(const Trace& trace, const Deployment& deployment, const Miniature& miniature) {
+  if (deployment.pool_bytes < deployment.pool_row_bytes) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("the memory for KV is less than one block, of {}",
+                            FormatByteSize(deployment.pool_row_bytes)));
+  }
+  const int64_t most_bytes =
+      std::min(RowsForEverything(trace, deployment), kMaxSimulationBytes / kBlockAlignmentBytes) *
+      miniature.layout().RowBytes();
+  const auto tier = [&](int64_t bytes) { return std::min(miniature.InTier(bytes), most_bytes); };
+  const int64_t replica_bytes = std::min(miniature.InPool(deployment.pool_bytes), most_bytes) +
+                                tier(deployment.ram_bytes) + tier(deployment.disk_bytes);
+  if (deployment.replicas * replica_bytes + tier(deployment.shared_bytes) >= kMaxSimulationBytes) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("simulating so many blocks would take over the limit of {} of memory; "
+                            "give a larger --kv-block-size, smaller caches or a part of the trace",
+                            FormatByteSize(kMaxSimulationBytes)));
+  }
+  const double seconds =
+      std::ranges::max_element(trace.requests, {}, &TraceRequest::arrival_seconds)->arrival_seconds;
+  if (Seconds(seconds / deployment.rate_scale) > kMaxTraceTime) {
+    return Fail(ErrorCode::kInvalidArgument, "the trace lasts over the limit of ten years");
+  }
+  return {};
+}
+
+class Player {
+ public:
+  // It stops early once more than a twentieth of the requests have waited longer than `target`.
+  Player(const Trace& trace, const Deployment& deployment, Routing routing, Seconds target)
+      : trace_(trace),
+        deployment_(deployment),
+        target_(target),
+        router_(routing, deployment.replicas, trace) {
+    for (const TraceRequest& request : trace.requests) {
+      if (request.input_tokens < deployment.max_context) arrivals_.push_back(&request);
+    }
+    std::ranges::stable_sort(arrivals_, {}, &TraceRequest::arrival_seconds);
+    run_.too_long = std::ssize(trace.requests) - std::ssize(arrivals_);
+  }
+
+  Result<Run> Play() {
+    if (const Status started = StartReplicas(); !started) return Fail(started.error());
+    for (size_t index = 0; index < arrivals_.size() && !missed_target(); ++index) {
+      const Seconds offset(arrivals_[index]->arrival_seconds / deployment_.rate_scale);
+      const Instant at = kTraceStart + std::chrono::round<Instant::duration>(offset);
+      RunUntil(at);
+      Send(index, at);
+    }
+    RunUntil(Instant::max());
+    for (const Replica& replica : replicas_) run_.preemptions += replica.preemptions();
+    return run_;
+  }
+
+  bool missed_target() const { return 20 * late_ > std::ssize(arrivals_); }
+
+ private:
+  // Says the tokens that the trace has for its reply.
+  class Caller final : public Decoder {
+   public:
+    Caller(Player& player, size_t index, int32_t replica, Instant sent_at)
+        : player_(player),
+          index_(index),
+          replica_(replica),
+          sent_at_(sent_at),
+          position_(player.arrivals_[index]->input_tokens) {}
+
+    void Prefilled(int32_t /*cached_tokens*/) override {
+      player_.RecordWait(Seconds(player_.replicas_[replica_].now() - sent_at_).count());
+    }
+
+    Choice Next(std::span<const float> /*logits*/) override {
+      return {.token = player_.TokenAt(index_, position_++)};
+    }
+
+    void Finish(const Outcome& outcome) override {
+      if (outcome.reason != FinishReason::kCancelled) player_.RecordEnd(replica_, outcome);
+    }
+
+   private:
+    Player& player_;
+    const size_t index_;
+    const int32_t replica_;
+    const Instant sent_at_;
+    int32_t position_;
+  };
+
+  Status StartReplicas() {
+    if (arrivals_.empty()) {
+      return Fail(ErrorCode::kInvalidArgument,
+                  fmt::format("no request of the trace fits the model's context of {} tokens",
+                              deployment_.max_context));
+    }
+    const Miniature miniature(deployment_);
+    Status status = CheckSize(trace_, deployment_, miniature);
+    const std::shared_ptr<Shelf> shared =
+        deployment_.shared_bytes > 0 ? MakeShelf(miniature.InTier(deployment_.shared_bytes))
+                                     : nullptr;
+    while (status && std::ssize(replicas_) < deployment_.replicas) {
+      status = replicas_.emplace_back(deployment_, miniature).Start(shared);
+    }
+    return status;
+  }
+
+  // Each token of a block is the block's id. Past the ids, a request's tokens are its own.
+  Token TokenAt(size_t index, int32_t position) const {
+    const std::vector<TraceBlock>& blocks = arrivals_[index]->blocks;
+    const size_t block = position / trace_.block_tokens;
+    return static_cast<Token>(block < blocks.size() ? blocks[block] : trace_.num_blocks + index);
+  }
+
+  void Send(size_t index, Instant at) {
+    const TraceRequest& traced = *arrivals_[index];
+    const int32_t replica = router_.Route(traced);
+    Request request{.prompt = std::vector<Token>(std::max(traced.input_tokens, 1)),
+                    .max_tokens = std::max(traced.output_tokens, 1),
+                    .priority = traced.priority,
+                    .decoder = std::make_unique<Caller>(*this, index, replica, at)};
+    for (int32_t position = 0; Token& token : request.prompt) token = TokenAt(index, position++);
+    if (!replicas_[replica].Submit(std::move(request), at)) RecordEnd(replica, {});
+  }
+
+  // In order of time over all replicas, which may share a tier.
+  void RunUntil(Instant end) {
+    while (!missed_target()) {
+      Replica& next = *std::ranges::min_element(replicas_, {}, &Replica::NextEvent);
+      if (next.NextEvent() >= end) return;
+      next.Advance();
+    }
+  }
+
+  void RecordWait(double seconds) {
+    run_.ttft_seconds.push_back(seconds);
+    if (seconds > target_.count()) ++late_;
+  }
+
+  void RecordEnd(int32_t replica, const Outcome& outcome) {
+    router_.Close(replica);
+    if (outcome.completion_tokens == 0) {
+      ++run_.refused;
+      return RecordWait(kForEver);
+    }
+    run_.tokens.input += outcome.prompt_tokens;
+    run_.tokens.cached += outcome.cached_tokens;
+    run_.tokens.output += outcome.completion_tokens;
+  }
+
+  const Trace& trace_;
+  const Deployment& deployment_;
+  const Seconds target_;
+  Router router_;
+  std::vector<const TraceRequest*> arrivals_;
+  Run run_;
+  int64_t late_ = 0;
+  std::deque<Replica> replicas_;  // Last, as they cancel what is left.
+};
+
+}  // namespace
+
+Result<Run> Simulate(const Trace& trace, const Deployment& deployment, Routing routing) {
+  return Player(trace, deployment, routing, Seconds(kForEver)).Play();
+}
+
+Result<std::optional<int64_t>> SmallestPoolBytes(const Trace& trace, Deployment deployment,
+                                                 Routing routing, Seconds target) {
+  // Twice, so that the watermark and the growth that admission expects never come into play.
+  const int64_t most_rows = 2 * RowsForEverything(trace, deployment);
+  int64_t too_few = 0;
+  std::optional<int64_t> enough;
+  int64_t rows =
+      std::clamp<int64_t>(deployment.pool_bytes / deployment.pool_row_bytes, 1, most_rows);
+  while (rows > too_few && rows != enough) {
+    deployment.pool_bytes = rows * deployment.pool_row_bytes;
+    Player player(trace, deployment, routing, target);
+    if (const Result<Run> run = player.Play(); !run) return Fail(run.error());
+    if (player.missed_target()) {
+      too_few = rows;
+    } else {
+      enough = rows;
+    }
+    if (enough && static_cast<double>(*enough) <= kSearchPrecision * too_few) break;
+    rows = enough ? (too_few + *enough) / 2 : std::min(2 * rows, most_rows);
+  }
+  return enough ? std::optional(*enough * deployment.pool_row_bytes) : std::nullopt;
+}
+
+}  // namespace kvkeep::sim

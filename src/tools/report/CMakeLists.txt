@@ -1,0 +1,1 @@
+kvkeep_library(report PUBLIC kvkeep_base)

@@ -1,0 +1,64 @@
+// Charts as inline SVG, for a Page, whose style sheet gives them their colours. All strings are
+// plain text. Values that a scale cannot show are left out.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tools/report/scale.h"
+
+namespace kvkeep::report {
+
+struct Axis {
+  std::string title;
+  Spacing spacing = Spacing::kLinear;
+};
+
+struct Point {
+  double x = 0;
+  double y = 0;
+};
+
+struct Series {
+  std::string name;
+  size_t color = 0;  // Its place in the palette, which repeats.
+  std::vector<Point> points;
+  bool has_line = true;
+  bool has_dots = true;
+  bool is_secondary = false;  // A dashed line and hollow dots.
+};
+
+// A labelled vertical line.
+struct Marker {
+  std::string label;
+  size_t color = 0;
+  double x = 0;
+};
+
+struct LineChart {
+  std::string title;
+  Axis x;
+  Axis y;
+  std::vector<Series> series;
+  std::vector<Marker> markers;
+};
+
+struct Bars {
+  std::string name;
+  size_t color = 0;
+  std::vector<std::optional<double>> values;  // One for each category.
+};
+
+struct BarChart {
+  std::string title;
+  std::vector<std::string> categories;  // A few characters each.
+  std::vector<Bars> series;
+  double full_scale = 0;  // The bars' scale reaches at least this, so that charts can share one.
+};
+
+// A `figure` element, or nothing if there is nothing to draw.
+std::string RenderHtml(const LineChart& chart);
+std::string RenderHtml(const BarChart& chart);
+
+}  // namespace kvkeep::report

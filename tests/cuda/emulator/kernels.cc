@@ -1,4 +1,0 @@
-// The kernels' very source, for a C++ compiler.
-#include "cuda/append.cu"
-#include "cuda/attention.cu"
-#include "cuda/block_copy.cu"

@@ -1,0 +1,1 @@
+kvkeep_test(base LIBRARIES kvkeep_base)

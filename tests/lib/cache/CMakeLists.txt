@@ -1,0 +1,1 @@
+kvkeep_test(cache LIBRARIES kvkeep_cache kvkeep_fakes)

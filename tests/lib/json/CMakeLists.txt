@@ -1,0 +1,1 @@
+kvkeep_test(json LIBRARIES kvkeep_json)

@@ -1,0 +1,1 @@
+kvkeep_test(layout LIBRARIES kvkeep_layout)

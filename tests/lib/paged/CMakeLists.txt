@@ -1,0 +1,1 @@
+kvkeep_test(paged LIBRARIES kvkeep_paged)

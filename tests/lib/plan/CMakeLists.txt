@@ -1,0 +1,1 @@
+kvkeep_test(plan LIBRARIES kvkeep_plan kvkeep_fakes)

@@ -1,0 +1,1 @@
+kvkeep_test(schedule LIBRARIES kvkeep_schedule kvkeep_fakes)

@@ -1,0 +1,4 @@
+add_subdirectory(disk)
+add_subdirectory(remote)
+
+kvkeep_test(store LIBRARIES kvkeep_store)

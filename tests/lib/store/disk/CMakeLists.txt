@@ -1,0 +1,1 @@
+kvkeep_test(disk_store LIBRARIES kvkeep_disk_store kvkeep_memory)

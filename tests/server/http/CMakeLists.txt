@@ -1,0 +1,1 @@
+kvkeep_test(http LIBRARIES kvkeep_http)

@@ -1,0 +1,214 @@
+// A hit never changes the answer: through the real engine, every way of reaching a position gives
+// the same bytes of logits.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <optional>
+#include <random>
+
+#include "kvkeep/engine.h"
+#include "server/llama/test_models.h"
+#include "support/greedy_decoder.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr int32_t kOutputTokens = 20;
+constexpr int64_t kRoomyBytes = int64_t{64} << 20;
+
+struct Recording {
+  std::vector<float> logits;  // [position][token]
+  std::optional<Outcome> outcome;
+};
+
+class Recorder final : public Decoder {
+ public:
+  explicit Recorder(Recording& reply) : reply_(reply) {}
+
+  Choice Next(std::span<const float> logits) override {
+    reply_.logits.insert(reply_.logits.end(), logits.begin(), logits.end());
+    return {.token = static_cast<Token>(std::ranges::max_element(logits) - logits.begin())};
+  }
+  void Finish(const Outcome& outcome) override { reply_.outcome = outcome; }
+
+ private:
+  Recording& reply_;
+};
+
+class ExactnessTest : public ModelTest {
+ protected:
+  void Start(Executor& executor, const EngineOptions& options) {
+    engine = Must(Engine::Create(executor, options));
+  }
+
+  // Submits the prompts with these indices together, and compares each reply with the cold one.
+  // A prompt's first reply is the cold one.
+  std::vector<Outcome> Serve(const std::vector<size_t>& indices) {
+    std::deque<Recording> replies;
+    for (const size_t index : indices) {
+      Must(engine->Submit({.prompt = prompts[index],
+                           .max_tokens = kOutputTokens,
+                           .decoder = std::make_unique<Recorder>(replies.emplace_back())}));
+    }
+    while (engine->Step(Engine::Clock::now())) {
+    }
+    std::vector<Outcome> outcomes;
+    for (const Recording& reply : replies) {
+      std::vector<float>& expected = cold[indices[outcomes.size()]];
+      if (expected.empty()) expected = reply.logits;
+      EXPECT_EQ(reply.logits.size(), size_t{kOutputTokens} * model->vocabulary().size());
+      EXPECT_TRUE(
+          reply.logits.size() == expected.size() &&
+          std::memcmp(reply.logits.data(), expected.data(), expected.size() * sizeof(float)) == 0)
+          << "prompt " << indices[outcomes.size()];
+      outcomes.push_back(reply.outcome.value());
+    }
+    return outcomes;
+  }
+
+  void ServeCold(Executor& executor) {
+    Start(executor, {.kv_cache_bytes = kRoomyBytes, .enable_prefix_caching = false});
+    for (size_t index = 0; index < prompts.size(); ++index) {
+      EXPECT_EQ(Serve({index})[0].cached_tokens, 0);
+    }
+    EXPECT_EQ(engine->stats().steps, 3 * kOutputTokens);  // Each prompt took one step.
+    EXPECT_NE(cold[0], cold[1]);
+  }
+
+  void ServeWarm(Executor& executor) {
+    SCOPED_TRACE("warm");
+    Start(executor, {.kv_cache_bytes = kRoomyBytes});
+    EXPECT_EQ(Serve({0})[0].cached_tokens, 0);
+    EXPECT_EQ(Serve({0})[0].cached_tokens, 48);
+    EXPECT_EQ(Serve({1})[0].cached_tokens, 32);
+  }
+
+  void ServeBatched(Executor& executor) {
+    SCOPED_TRACE("batched");
+    Start(executor, {.kv_cache_bytes = kRoomyBytes, .enable_prefix_caching = false});
+    Serve({2, 0, 1});
+    EXPECT_EQ(engine->stats().steps, kOutputTokens);
+  }
+
+  void ServeInRandomChunks(Executor& executor) {
+    std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
+    for (int round = 0; round < 2; ++round) {
+      const auto step_tokens = static_cast<int32_t>(3 + random() % 24);
+      SCOPED_TRACE("steps of " + std::to_string(step_tokens));
+      Start(executor, {.kv_cache_bytes = kRoomyBytes,
+                       .max_num_seqs = 3,
+                       .max_num_batched_tokens = step_tokens,
+                       .enable_prefix_caching = false});
+      Serve({1, 2, 0});
+      EXPECT_GE(engine->stats().steps, kOutputTokens + 2);
+      EXPECT_LT(engine->stats().steps, 3 * kOutputTokens + 50);
+    }
+  }
+
+  void ServePreempted(Executor& executor) {
+    SCOPED_TRACE("preempted");
+    // Each request grows from one block to three, and there is room for four.
+    Start(executor, {.kv_cache_bytes = 4 * executor.info().layout.PeakBytes(1, 1),
+                     .enable_prefix_caching = false});
+    const std::vector<Outcome> outcomes = Serve({2, 2});
+    EXPECT_GT(outcomes[0].preemptions + outcomes[1].preemptions, 0);
+    EXPECT_GT(engine->stats().computed_tokens, 2 * (prompts[2].size() + kOutputTokens));
+  }
+
+  static std::vector<std::vector<Token>> Prompts() {
+    std::vector<std::vector<Token>> prompts = {SomeTokens(53, 1), SomeTokens(47, 1),
+                                               SomeTokens(14, 2)};
+    prompts[1][40] += 1;  // It shares two blocks with the first.
+    return prompts;
+  }
+
+  const std::vector<std::vector<Token>> prompts = Prompts();
+  std::vector<std::vector<float>> cold{prompts.size()};
+  std::unique_ptr<Engine> engine;
+};
+
+TEST_P(ExactnessTest, EveryPathGivesTheColdLogits) {
+  const auto one_thread = Must(model->CreateExecutor({.kv_cache_bytes = kRoomyBytes}));
+  const auto two_threads =
+      Must(model->CreateExecutor({.threads = 2, .kv_cache_bytes = kRoomyBytes}));
+  ServeCold(*one_thread);
+  ServeWarm(*two_threads);
+  ServeBatched(*two_threads);
+  ServeInRandomChunks(*two_threads);
+  ServePreempted(*two_threads);
+  engine.reset();
+}
+
+TEST_P(ExactnessTest, SoItDoesWithEveryKvTypeAmongTheLayers) {
+  if (GetParam() == "F16") return;  // Slow, and no different here from Q8_0.
+  const size_t layers = Must(model->CreateExecutor(kRoomyOptions))->info().layout.layers().size();
+  ExecutorOptions options{.kv_cache_bytes = kRoomyBytes};
+  for (size_t layer = 0; layer < layers; ++layer) {
+    options.kv_formats.push_back(
+        {static_cast<KvType>(3 - layer % 4), static_cast<KvType>((layer + 1) % 4)});
+  }
+  const auto one_thread = Must(model->CreateExecutor(options));
+  options.threads = 2;
+  const auto two_threads = Must(model->CreateExecutor(options));
+  ServeCold(*one_thread);
+  ServeWarm(*two_threads);
+  ServeInRandomChunks(*two_threads);
+  engine.reset();
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, ExactnessTest, testing::ValuesIn(AllModels()), ModelTest::Name);
+
+// Tests that compare only generated text rely on this.
+TEST(GeneratedLlamaTest, GreedyOutputDependsOnEveryBlockOfThePrompt) {
+  const auto model = Must(Model::Load(ModelPath("llama")));
+  const auto executor = Must(model->CreateExecutor(kRoomyOptions));
+  const auto engine = Must(Engine::Create(*executor, {.kv_cache_bytes = kRoomyBytes}));
+  const auto answer = [&](const std::vector<Token>& prompt) {
+    const auto reply = std::make_shared<Reply>();
+    Must(engine->Submit({.prompt = prompt,
+                         .max_tokens = kOutputTokens,
+                         .decoder = std::make_unique<GreedyDecoder>(reply)}));
+    while (engine->Step(Engine::Clock::now())) {
+    }
+    return reply->tokens;
+  };
+  const std::vector<Token> prompt = SomeTokens(640, 1);
+  const std::vector<Token> original = answer(prompt);
+  for (size_t start = 0; start < prompt.size(); start += kDefaultBlockTokens) {
+    std::vector<Token> changed = prompt;
+    for (Token& token : std::span(changed).subspan(start, kDefaultBlockTokens)) ++token;
+    EXPECT_NE(answer(changed), original) << start;
+  }
+}
+
+class LongExactnessTest : public ModelTest {};
+
+TEST_P(LongExactnessTest, ChunksThreadsAndBlockSizeDoNotMatterFarIntoTheContext) {
+  const std::vector<Token> tokens = SomeTokens(1000, 3);
+  const Logits expected =
+      RunInChunks(*Must(model->CreateExecutor(kRoomyOptions)), tokens, 512).back();
+  const auto other = Must(
+      model->CreateExecutor({.threads = 2, .block_tokens = 64, .kv_cache_bytes = kRoomyBytes}));
+  const Logits actual = RunInChunks(*other, tokens, 111).back();  // The last chunk is one token.
+  EXPECT_EQ(std::memcmp(actual.data(), expected.data(), expected.size() * sizeof(float)), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Models, LongExactnessTest, testing::ValuesIn(GeneratedModels()),
+                         ModelTest::Name);
+
+// One thread may still be in an operation when another starts the next. It takes many steps to
+// show.
+TEST(ChainedOperationsTest, ExpertsGiveTheLogitsOfOneThread) {
+  const auto model = Must(Model::Load(ModelPath("qwen3moe")));
+  const auto logits_on = [&](int32_t threads) {
+    ExecutorOptions options = kRoomyOptions;
+    options.threads = threads;
+    return RunInChunks(*Must(model->CreateExecutor(options)), SomeTokens(3000, 1), 1);
+  };
+  EXPECT_TRUE(logits_on(2) == logits_on(1));
+}
+
+}  // namespace
+}  // namespace kvkeep

@@ -1,0 +1,59 @@
+// The models that tests run on, and a way to drive an executor without an engine.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "kvkeep/executor.h"
+#include "server/llama/model.h"
+
+namespace kvkeep {
+
+using Logits = std::vector<float>;
+
+// Names of generated models that kvkeep serves.
+std::vector<std::string> GeneratedModels();
+// Those, and "Q8_0" and "F16" for the real model.
+std::vector<std::string> AllModels();
+
+// Empty for the real model, if the environment does not name it.
+std::filesystem::path ModelPath(const std::string& name);
+
+// Throws the error's message, which fails the test.
+template <typename T>
+T Must(Result<T> result) {
+  if (!result) throw std::runtime_error(result.error().message);
+  return std::move(*result);
+}
+
+inline constexpr ExecutorOptions kRoomyOptions = {.kv_cache_bytes = int64_t{1} << 40};
+
+// A test that runs once for each model in a list.
+class ModelTest : public testing::TestWithParam<std::string> {
+ public:
+  static std::string Name(const testing::TestParamInfo<std::string>& info);
+
+ protected:
+  void SetUp() override;
+
+  std::unique_ptr<Model> model;
+};
+
+// Ordinary tokens of every test model, the same on every machine.
+std::vector<Token> SomeTokens(int32_t count, uint32_t seed);
+
+// Runs one sequence in chunks of `chunk_tokens`, and returns the logits after each chunk.
+std::vector<Logits> RunInChunks(Executor& executor, std::span<const Token> tokens,
+                                int32_t chunk_tokens);
+
+// A folder of the running test's own, which is empty at first.
+std::filesystem::path ScratchFolder();
+
+}  // namespace kvkeep

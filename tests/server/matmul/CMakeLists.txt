@@ -1,0 +1,1 @@
+kvkeep_test(matmul LIBRARIES kvkeep_matmul kvkeep_highway)

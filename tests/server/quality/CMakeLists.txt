@@ -1,0 +1,1 @@
+kvkeep_test(quality LIBRARIES kvkeep_quality)

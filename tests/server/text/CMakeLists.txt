@@ -1,0 +1,1 @@
+kvkeep_test(text LIBRARIES kvkeep_llama_support kvkeep_text)

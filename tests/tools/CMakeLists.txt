@@ -1,0 +1,5 @@
+add_subdirectory(report)
+add_subdirectory(client)
+add_subdirectory(bench)
+add_subdirectory(replay)
+add_subdirectory(gate)

@@ -1,0 +1,1 @@
+kvkeep_test(client LIBRARIES kvkeep_client)

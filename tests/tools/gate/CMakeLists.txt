@@ -1,0 +1,1 @@
+kvkeep_test(gate LIBRARIES kvkeep_gate)

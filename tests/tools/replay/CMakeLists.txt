@@ -1,0 +1,1 @@
+kvkeep_test(replay LIBRARIES kvkeep_replay kvkeep_simulation)

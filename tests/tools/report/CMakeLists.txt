@@ -1,0 +1,1 @@
+kvkeep_test(report LIBRARIES kvkeep_report)
