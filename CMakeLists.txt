@@ -18,6 +18,9 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Cuda.cmake)
+if(KVKEEP_BUILD_TESTS)
+  include(cmake/Precompile.cmake)
+endif()
 
 # Each level depends only on those before it, as docs/architecture.md has them.
 add_subdirectory(src/lib)

@@ -9,7 +9,9 @@ dependencies:
   - ninja=1.13.2
   - patchelf=0.19.2
   - clang-tools=22.1.0
-  - clang-22=22.1.5 # For the compiler headers that clang-tidy needs.
+  - clang-22=22.1.5 # For clang-tidy, the sanitizers and libFuzzer.
+  - compiler-rt22=22.1.5
+  - lld=22.1.6
   # Libraries
   - llama.cpp=9222=cpu*
   - libboost-devel=1.90.0
@@ -42,6 +44,7 @@ dependencies:
   - openai=2.29.0
   - anthropic=1.4.0
   - pytest=9.1.1
+  - pytest-xdist=3.8.0
   - pyyaml=6.0.3
   - valkey-server=9.1.0
   - ruff=0.16.9

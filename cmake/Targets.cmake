@@ -9,6 +9,16 @@ function(kvkeep_set_flags target)
                              ${PROJECT_SOURCE_DIR}/src)
 endfunction()
 
+# Makes `target` start from the headers that cmake/Precompile.cmake compiled as `headers`, if any.
+function(kvkeep_use_precompiled target headers)
+  if(TARGET ${headers})
+    target_precompile_headers(${target} REUSE_FROM ${headers})
+    # The flags must be those of the headers, so a program is compiled as a library is.
+    set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+    target_compile_options(${target} PRIVATE -fPIC -pthread)
+  endif()
+endfunction()
+
 # Sets `sources` to the SOURCES that were named, or else to all of this folder and of its FOLDERS.
 macro(kvkeep_find_sources)
   set(sources ${arg_SOURCES})
@@ -24,7 +34,17 @@ function(kvkeep_library name)
   kvkeep_find_sources()
   add_library(kvkeep_${name} STATIC ${sources})
   kvkeep_set_flags(kvkeep_${name})
+  kvkeep_use_precompiled(kvkeep_${name} product_headers)
   target_link_libraries(kvkeep_${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+endfunction()
+
+# kvkeep_program(NAME SOURCES ... LIBRARIES ...) makes the program NAME.
+function(kvkeep_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  add_executable(${name} ${arg_SOURCES})
+  kvkeep_set_flags(${name})
+  kvkeep_use_precompiled(${name} product_headers)
+  target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
 endfunction()
 
 # For code that no request waits on: it then compiles in about two thirds of the time.
@@ -42,6 +62,7 @@ function(kvkeep_test name)
   kvkeep_find_sources()
   add_executable(${name}_test ${sources})
   kvkeep_set_flags(${name}_test)
+  kvkeep_use_precompiled(${name}_test test_headers)
   # Test bodies are mostly GoogleTest's macros, which take longer to optimise than to run.
   target_compile_options(${name}_test PRIVATE -O0)
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)

@@ -21,7 +21,7 @@ target_compile_definitions(kvkeep_highway INTERFACE "HWY_DISABLED_TARGETS=(${ski
 function(kvkeep_kernel_library name)
   kvkeep_library(${name} ${ARGN} PRIVATE kvkeep_highway)
   # Highway includes each source again for each instruction set.
-  set_target_properties(kvkeep_${name} PROPERTIES UNITY_BUILD OFF)
+  set_target_properties(kvkeep_${name} PROPERTIES UNITY_BUILD OFF DISABLE_PRECOMPILE_HEADERS ON)
   # Unoptimised or under ThreadSanitizer, they would be too slow to test anything else with.
   target_compile_options(kvkeep_${name} PRIVATE -O2 -fno-sanitize=thread)
 endfunction()

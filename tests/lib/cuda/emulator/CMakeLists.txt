@@ -10,4 +10,4 @@ kvkeep_library(emulated_cuda
 target_include_directories(kvkeep_emulated_cuda BEFORE PUBLIC .)
 target_compile_options(kvkeep_emulated_cuda PUBLIC -Wno-unknown-pragmas -fno-strict-aliasing)
 set_source_files_properties(kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-set_target_properties(kvkeep_emulated_cuda PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+set_target_properties(kvkeep_emulated_cuda PROPERTIES UNITY_BUILD_BATCH_SIZE 0 DISABLE_PRECOMPILE_HEADERS ON)
