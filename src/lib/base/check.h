@@ -1,9 +1,15 @@
-// Invariant checks, which stay on in release builds.
+// Invariant checks, which stay on in release builds: a cache that is wrong must stop, not answer.
 #pragma once
+
+#include <cstdio>
+#include <cstdlib>
 
 namespace kvkeep {
 
-[[noreturn]] void CheckFailed(const char* condition, const char* file, int line);
+[[noreturn, gnu::cold]] inline void CheckFailed(const char* condition, const char* file, int line) {
+  std::fprintf(stderr, "kvkeep: %s:%d: broken invariant: %s\n", file, line, condition);
+  std::abort();
+}
 
 }  // namespace kvkeep
 

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -75,6 +76,8 @@ Status MakePrivateFolder(const std::filesystem::path& folder) {
 Status WritePrivateFile(const std::filesystem::path& path, std::string_view content,
                         IfPresent if_present) {
   std::ignore = MakePrivateFolder(path.parent_path());  // Making the file reports it.
+  // The content is durable before it has its name, so a crash leaves the old file or the new. Where
+  // rename replaces a file, link fails, so that of two writers at once the first wins.
   std::string draft = path.string() + ".XXXXXX";
   const int descriptor = mkostemp(draft.data(), O_CLOEXEC);
   if (descriptor < 0) return SystemError("write", path);
@@ -89,6 +92,19 @@ Status WritePrivateFile(const std::filesystem::path& path, std::string_view cont
                     Sync(File(std::fopen(path.parent_path().c_str(), "re")));
   Status status = done ? Status() : SystemError("write", path);
   unlink(draft.c_str());
+  return status;
+}
+
+Status WithFileLock(const std::filesystem::path& file, const std::function<Status()>& work) {
+  if (Status made = MakePrivateFolder(file.parent_path()); !made) return made;
+  // NFS locks only a file that is open for writing.
+  const int descriptor = open(file.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR);
+  bool locked = descriptor >= 0;
+  while (locked && flock(descriptor, LOCK_EX) != 0) locked = errno == EINTR;
+  Status status = locked ? work() : SystemError("lock", file);
+  // A child that was forked meanwhile would keep the lock past a mere close.
+  if (locked) flock(descriptor, LOCK_UN);
+  if (descriptor >= 0) close(descriptor);
   return status;
 }
 

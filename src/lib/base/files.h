@@ -1,8 +1,9 @@
-// Small files, read and written whole.
+// Small files, read and written whole, and locks on files.
 #pragma once
 
 #include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,5 +26,9 @@ enum class IfPresent { kKeep, kReplace };
 // Atomic and durable, with mode 0600. Makes the file's folder if need be.
 Status WritePrivateFile(const std::filesystem::path& path, std::string_view content,
                         IfPresent if_present);
+
+// Waits for the lock on `file`, which it makes if need be, and holds it during `work`. It keeps out
+// other threads as well as other processes, and ends with its holder, even one that is killed.
+Status WithFileLock(const std::filesystem::path& file, const std::function<Status()>& work);
 
 }  // namespace kvkeep

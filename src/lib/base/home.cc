@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "lib/base/digest.h"
-#include "lib/base/file_lock.h"
 #include "lib/base/files.h"
 
 namespace kvkeep {

@@ -4,8 +4,7 @@
 #include <array>
 #include <utility>
 
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 namespace {

@@ -9,7 +9,7 @@
 #include <system_error>
 
 #include "lib/base/files.h"
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 #include "lib/store/cipher.h"
 
 namespace kvkeep {
@@ -19,7 +19,6 @@ constexpr size_t kMinFileBytes = 32;
 constexpr size_t kMaxFileBytes = 4096;
 // Fewer than kMinFileBytes, since 32 random bytes may hold a few that look like spaces.
 constexpr size_t kMinKeyBytes = 24;
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 }  // namespace
 

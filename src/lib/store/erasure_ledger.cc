@@ -7,7 +7,6 @@
 #include <tuple>
 #include <utility>
 
-#include "lib/base/file_lock.h"
 #include "lib/base/files.h"
 
 namespace kvkeep {

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <optional>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep::remote {
 namespace {

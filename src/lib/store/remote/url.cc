@@ -6,9 +6,7 @@
 #include <cctype>
 #include <charconv>
 
-#include "lib/base/percent_decode.h"
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep::remote {
 namespace {

@@ -1,15 +1,17 @@
-// Reads a part of a URL.
-#pragma once
+#include "lib/base/strings.h"
 
+#include <cctype>
 #include <charconv>
-#include <optional>
-#include <string>
-#include <string_view>
 
 namespace kvkeep {
 
-// Nothing if a `%` is not followed by two hexadecimal digits.
-inline std::optional<std::string> PercentDecode(std::string_view text) {
+std::string ToLower(std::string_view text) {
+  std::string lower(text.size(), '\0');
+  std::ranges::transform(text, lower.begin(), [](unsigned char c) { return std::tolower(c); });
+  return lower;
+}
+
+std::optional<std::string> PercentDecode(std::string_view text) {
   std::string decoded;
   for (size_t i = 0; i < text.size(); ++i) {
     auto byte = static_cast<unsigned char>(text[i]);
