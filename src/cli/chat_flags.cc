@@ -6,9 +6,8 @@
 #include <string_view>
 #include <utility>
 
-#include "lib/base/byte_order_mark.h"
 #include "lib/base/files.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "server/chat/chat_template.h"
 #include "server/text/utf8.h"
 

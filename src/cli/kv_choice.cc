@@ -11,8 +11,7 @@
 
 #include "cli/quality_text.h"
 #include "lib/base/instant.h"
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "server/quality/assess.h"
 
 namespace kvkeep {

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "lib/base/byte_order_mark.h"
 #include "lib/base/files.h"
+#include "lib/base/strings.h"
 #include "server/text/utf8.h"
 
 namespace kvkeep {

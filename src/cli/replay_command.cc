@@ -14,8 +14,7 @@
 #include "cli/output.h"
 #include "cli/price_flags.h"
 #include "cli/simulation_flags.h"
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "tools/replay/simulation/replay_report.h"
 
 namespace kvkeep {

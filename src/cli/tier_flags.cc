@@ -2,7 +2,7 @@
 
 #include <spdlog/spdlog.h>
 
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 #include "lib/base/units.h"
 #include "lib/store/remote/remote_store.h"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <string>
 
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep::plan {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep::plan {
 

@@ -6,7 +6,7 @@
 #include <array>
 #include <cctype>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "lib/plan/name_regex.h"
 
 namespace kvkeep::plan {

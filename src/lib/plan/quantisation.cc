@@ -9,8 +9,7 @@
 #include <string_view>
 #include <utility>
 
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "lib/json/field.h"
 #include "lib/plan/config_fields.h"
 

@@ -9,7 +9,7 @@
 #include <system_error>
 #include <utility>
 
-#include "lib/base/byte_order_mark.h"
+#include "lib/base/strings.h"
 #include "lib/base/units.h"
 #include "lib/json/json.h"
 #include "server/http/http_server.h"

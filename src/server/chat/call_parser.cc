@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <string_view>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "lib/json/json.h"
 
 namespace kvkeep {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <utility>
 
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 #include "server/generation/generation.h"
 #include "server/generation/response_cache.h"
 

@@ -8,7 +8,7 @@
 #include <boost/beast/http/string_body.hpp>
 #include <utility>
 
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 namespace {

@@ -8,8 +8,7 @@
 #include <utility>
 
 #include "lib/base/loopback.h"
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "lib/base/files.h"
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 #include "lib/base/units.h"
 #include "lib/json/field.h"
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 namespace {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "tools/client/api_root.h"
 #include "tools/report/text.h"
 

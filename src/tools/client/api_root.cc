@@ -2,8 +2,7 @@
 
 #include <fmt/format.h>
 
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 

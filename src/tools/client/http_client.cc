@@ -7,8 +7,7 @@
 
 #include "lib/base/check.h"
 #include "lib/base/loopback.h"
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 namespace {

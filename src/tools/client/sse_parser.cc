@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "lib/base/byte_order_mark.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 

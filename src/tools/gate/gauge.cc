@@ -5,7 +5,7 @@
 #include <cmath>
 #include <initializer_list>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 
 namespace kvkeep {
 namespace {

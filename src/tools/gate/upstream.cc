@@ -6,8 +6,7 @@
 #include <array>
 #include <utility>
 
-#include "lib/base/to_lower.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "tools/client/api_root.h"
 
 namespace kvkeep {

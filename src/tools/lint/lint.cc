@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "server/api/request_prompts.h"
 #include "server/text/utf8.h"
 #include "tools/lint/body.h"

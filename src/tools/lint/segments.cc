@@ -6,7 +6,7 @@
 #include <string_view>
 #include <utility>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "tools/lint/body.h"
 
 namespace kvkeep::lint {

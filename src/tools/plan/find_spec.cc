@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "lib/base/home.h"
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 #include "lib/json/field.h"
 #include "lib/plan/config.h"
 #include "lib/plan/gguf_spec.h"

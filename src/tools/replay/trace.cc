@@ -12,8 +12,7 @@
 #include <system_error>
 #include <utility>
 
-#include "lib/base/byte_order_mark.h"
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "tools/replay/trace_line.h"
 
 namespace kvkeep {

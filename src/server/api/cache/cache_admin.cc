@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "lib/base/to_lower.h"
+#include "lib/base/strings.h"
 #include "server/api/endpoints.h"
 #include "server/generation/response_cache.h"
 #include "server/http/responses.h"

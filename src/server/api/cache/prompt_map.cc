@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "server/text/utf8.h"
 
 namespace kvkeep {

@@ -6,7 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <string>
 
-#include "lib/base/percent_decode.h"
+#include "lib/base/strings.h"
 #include "server/http/access.h"
 #include "server/http/responses.h"
 

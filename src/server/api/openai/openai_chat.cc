@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "lib/base/trim.h"
+#include "lib/base/strings.h"
 #include "server/api/chat_request.h"
 
 namespace kvkeep {
