@@ -1,15 +1,9 @@
-// Invariant checks, which stay on in release builds: a cache that is wrong must stop, not answer.
+// Invariant checks, which stay on in release builds.
 #pragma once
-
-#include <cstdio>
-#include <cstdlib>
 
 namespace kvkeep {
 
-[[noreturn, gnu::cold]] inline void CheckFailed(const char* condition, const char* file, int line) {
-  std::fprintf(stderr, "kvkeep: %s:%d: broken invariant: %s\n", file, line, condition);
-  std::abort();
-}
+[[noreturn]] void CheckFailed(const char* condition, const char* file, int line);
 
 }  // namespace kvkeep
 
