@@ -40,7 +40,7 @@ def test_every_alert_has_cases_that_fire_and_do_not_and_is_documented():
     tests = yaml.safe_load((DEPLOY / "alerts_test.yml").read_text())["tests"]
     cases = {(c["alertname"], bool(c["exp_alerts"])) for t in tests for c in t["alert_rule_test"]}
     assert cases == {(alert, fires) for alert in alerts for fires in (True, False)}
-    manual = (DEPLOY.parent / "docs/monitoring.md").read_text()
+    manual = (DEPLOY.parent / "docs/operating.md").read_text()
     assert [alert for alert in alerts if f"`{alert}`" not in manual] == []
 
 
