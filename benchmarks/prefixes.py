@@ -28,7 +28,7 @@ def _timed(server: Server, path: str, body: Body) -> tuple[float, Body]:
 
 def _text(server: Server, skipped_characters: int, tokens: int) -> str:
     """So many tokens of this project's manual."""
-    manual = "".join(path.read_text() for path in sorted(DOCS.glob("*.md")))
+    manual = "".join(path.read_text() for path in sorted(DOCS.rglob("*.md")))
     text = manual[skipped_characters:][: 6 * tokens]
     _, reply = _timed(server, "/tokenize", {"prompt": text, "return_token_strs": True})
     return "".join(reply["token_strs"][:tokens])

@@ -11,4 +11,4 @@ kvkeep_test(remote_store
           remote_store_test.cc
   LIBRARIES kvkeep_valkey_server)
 target_compile_definitions(remote_store_test
-  PRIVATE KVKEEP_REMOTE_FORMAT_PAGE="${PROJECT_SOURCE_DIR}/docs/remote-format.md")
+  PRIVATE KVKEEP_REMOTE_FORMAT_PAGE="${PROJECT_SOURCE_DIR}/docs/internals/remote-tier.md")
