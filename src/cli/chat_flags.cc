@@ -2,7 +2,6 @@
 
 #include <fmt/format.h>
 
-#include <array>
 #include <string_view>
 #include <utility>
 
@@ -15,7 +14,12 @@ namespace kvkeep {
 namespace {
 
 constexpr size_t kMaxTemplateBytes = 1 << 20;
-constexpr std::array<std::string_view, 3> kToolCallParsers = {"auto", "hermes", "llama3_json"};
+
+std::vector<std::string_view> ToolCallParsers() {
+  std::vector<std::string_view> names = {"auto"};
+  for (const ToolFormat* format : ToolFormats()) names.push_back(format->name());
+  return names;
+}
 
 // Jinja itself reads any kind of line end as "\n".
 Result<std::string> ReadTemplate(const std::string& file) {
@@ -45,6 +49,7 @@ Result<std::string> ReadTemplate(const std::string& file) {
 }  // namespace
 
 std::vector<Argument> ChatArguments(ChatFlags& flags) {
+  static const std::vector<std::string_view> kToolCallParsers = ToolCallParsers();
   return {
       {"--chat-template", &flags.template_file, "A Jinja file to use in place of the model's own"},
       {"--tool-call-parser", ChoiceValue{&flags.tool_call_parser, kToolCallParsers},
@@ -56,8 +61,9 @@ std::vector<Argument> ChatArguments(ChatFlags& flags) {
 
 Result<ChatOptions> LoadChatOptions(const ChatFlags& flags) {
   ChatOptions options{.keep_billing_header = flags.keep_billing_header};
-  if (flags.tool_call_parser == "hermes") options.tool_format = ToolFormat::kHermes;
-  if (flags.tool_call_parser == "llama3_json") options.tool_format = ToolFormat::kLlama3;
+  for (const ToolFormat* format : ToolFormats()) {
+    if (format->name() == flags.tool_call_parser) options.tool_format = format;
+  }
   if (flags.template_file.empty()) return options;
   return ReadTemplate(flags.template_file).map([&](std::string source) {
     options.template_source = std::move(source);

@@ -1,4 +1,4 @@
-kvkeep_library(chat PUBLIC kvkeep_grammar)
+kvkeep_library(chat FOLDERS tool_formats PUBLIC kvkeep_grammar)
 
 # Python is optional at build time: completions from a local GGUF run without it.
 find_package(Python3 3.12 COMPONENTS Interpreter)

@@ -11,44 +11,6 @@
 namespace kvkeep {
 namespace {
 
-// Hermes's own template needs a list of tools, and a description and parameters for each.
-void FillTools(Json& tools) {
-  if (tools.is_null()) tools = Json::array();
-  for (Json& tool : tools) {
-    Json& function = tool["function"];
-    if (function["description"].is_null()) function["description"] = "";
-    if (function["parameters"].is_null()) function["parameters"] = Json::object();
-  }
-}
-
-// Llama's and gpt-oss's templates take one call in a message, so each gets one, and then its
-// result.
-Json OneCallAtATime(const Json& messages) {
-  Json parted = Json::array();
-  for (auto next = messages.begin(); next != messages.end();) {
-    const Json& message = *next++;
-    if (!message.contains("tool_calls") || message["tool_calls"].size() < 2) {
-      parted.push_back(message);
-      continue;
-    }
-    std::multimap<Json, const Json*> results;
-    for (; next != messages.end() && (*next)["role"] == "tool"; ++next) {
-      results.emplace(next->value("tool_call_id", ""), &*next);
-    }
-    Json content = message["content"];
-    for (const Json& call : message["tool_calls"]) {
-      parted.push_back({{"role", "assistant"},
-                        {"content", std::exchange(content, "")},
-                        {"tool_calls", Json::array({call})}});
-      const Json id = call.value("id", "");
-      if (results.contains(id))
-        parted.push_back(*results.extract(results.lower_bound(id)).mapped());
-    }
-    for (const auto& [id, result] : results) parted.push_back(*result);
-  }
-  return parted;
-}
-
 // Llama's templates pass over an assistant's text beside a call, so it gets a message of its own.
 Json TextApartFromCalls(const Json& messages) {
   Json parted = Json::array();
@@ -106,14 +68,15 @@ Json NoSystemMessage(const Json& messages) {
   return moved;
 }
 
-struct Mend {
+struct Rewrite {
   std::string_view dropped;  // As python/kvkeep/_jobs/chat_probes.py names it.
   Json (*apply)(const Json& messages);
 };
 
-constexpr std::array kMends = {
-    Mend{"a system message", OneSystemMessage}, Mend{"a system message", NoSystemMessage},
-    Mend{"an assistant's call", OneCallAtATime}, Mend{"text beside a call", TextApartFromCalls}};
+constexpr std::array kRewrites = {Rewrite{"a system message", OneSystemMessage},
+                                  Rewrite{"a system message", NoSystemMessage},
+                                  Rewrite{"an assistant's call", OneCallAtATime},
+                                  Rewrite{"text beside a call", TextApartFromCalls}};
 
 }  // namespace
 
@@ -123,12 +86,9 @@ ChatDialect ChatDialect::Of(std::string_view template_source) {
   };
   ChatDialect dialect{.reasons = has(kReasoningOpen) || has(kReasoningClose),
                       .takes_effort = has("reasoning_effort") || has("enable_thinking")};
-  // Some models put XML between the same marks.
-  if (!has("tools") || has("<function=") || has("<arg_key>")) return dialect;
-  if (has(kCallOpen)) {
-    dialect.tool_format = ToolFormat::kHermes;
-  } else if (has(kPythonTag) || (has("ipython") && has("parameters"))) {
-    dialect.tool_format = ToolFormat::kLlama3;  // `ipython` is its role for a tool's result.
+  for (const ToolFormat* format : ToolFormats()) {
+    if (dialect.tool_format == nullptr && format->Detect(template_source))
+      dialect.tool_format = format;
   }
   return dialect;
 }
@@ -141,15 +101,39 @@ ReplySyntax::Reasoning ChatDialect::ReasoningAfter(std::string_view prompt) cons
 
 std::optional<Json> ChatDialect::Adapt(const Json& variables) const {
   Json adapted = variables;
-  if (tool_format == ToolFormat::kHermes) FillTools(adapted["tools"]);
-  if (tool_format == ToolFormat::kLlama3)
-    adapted["messages"] = OneCallAtATime(variables["messages"]);
+  if (tool_format != nullptr) tool_format->AdaptChat(adapted);
   if (adapted == variables) return std::nullopt;
   return adapted;
 }
 
+Json OneCallAtATime(const Json& messages) {
+  Json parted = Json::array();
+  for (auto next = messages.begin(); next != messages.end();) {
+    const Json& message = *next++;
+    if (!message.contains("tool_calls") || message["tool_calls"].size() < 2) {
+      parted.push_back(message);
+      continue;
+    }
+    std::multimap<Json, const Json*> results;
+    for (; next != messages.end() && (*next)["role"] == "tool"; ++next) {
+      results.emplace(next->value("tool_call_id", ""), &*next);
+    }
+    Json content = message["content"];
+    for (const Json& call : message["tool_calls"]) {
+      parted.push_back({{"role", "assistant"},
+                        {"content", std::exchange(content, "")},
+                        {"tool_calls", Json::array({call})}});
+      const Json id = call.value("id", "");
+      if (results.contains(id))
+        parted.push_back(*results.extract(results.lower_bound(id)).mapped());
+    }
+    for (const auto& [id, result] : results) parted.push_back(*result);
+  }
+  return parted;
+}
+
 std::optional<Json> WithDroppedPartMoved(Json variables, std::string_view complaint) {
-  for (const auto& [dropped, apply] : kMends) {
+  for (const auto& [dropped, apply] : kRewrites) {
     if (complaint.find(dropped) == std::string_view::npos) continue;
     Json messages = apply(variables["messages"]);
     if (messages == variables["messages"]) continue;

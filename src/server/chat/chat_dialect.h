@@ -7,13 +7,13 @@
 #include <string_view>
 
 #include "lib/json/json.h"
-#include "server/chat/reply_syntax.h"
+#include "server/chat/tool_formats/tool_format.h"
 
 namespace kvkeep {
 
 struct ChatOptions {
   std::optional<std::string> template_source;  // In place of the model's own.
-  std::optional<ToolFormat> tool_format;       // In place of what the template shows.
+  const ToolFormat* tool_format = nullptr;     // In place of what the template shows.
   bool keep_billing_header = false;
 };
 
@@ -27,10 +27,14 @@ struct ChatDialect {
   // templates take, if that differs.
   std::optional<Json> Adapt(const Json& variables) const;
 
-  ToolFormat tool_format = ToolFormat::kNone;
+  const ToolFormat* tool_format = nullptr;  // Null if it has none that is known.
   bool reasons = false;
   bool takes_effort = false;  // It reads `reasoning_effort` or `enable_thinking`.
 };
+
+// The same messages, with one for each call and then that call's result. Llama's and gpt-oss's
+// templates take no more.
+Json OneCallAtATime(const Json& messages);
 
 // The same chat, with the part that `complaint` says a template drops in a place where it may not.
 // Nothing if there is no other place, so calls on its own results come to an end.

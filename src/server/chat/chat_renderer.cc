@@ -1,7 +1,6 @@
 #include "server/chat/chat_renderer.h"
 
 #include <algorithm>
-#include <array>
 #include <cctype>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -11,8 +10,11 @@
 namespace kvkeep {
 namespace {
 
-constexpr std::array kMarksOfReplies = {kReasoningOpen, kReasoningClose, kCallOpen, kCallClose,
-                                        kPythonTag};
+// In any format, since a model's vocabulary may have marks that its template does not use.
+bool IsReplyMark(std::string_view spelling) {
+  return spelling == kReasoningOpen || spelling == kReasoningClose ||
+         std::ranges::any_of(ToolFormats(), [&](auto* format) { return format->IsMark(spelling); });
+}
 
 // Some models add words or runs of white space as tokens, and any template has those too.
 bool IsPlainByte(char byte) {
@@ -26,8 +28,7 @@ bool GivesStructure(std::string_view spelling, std::string_view templates) {
   const bool is_tag =
       spelling.starts_with('<') || spelling.starts_with('[') || spelling.starts_with("◁");
   return is_tag && spelling.size() > 2 &&
-         (std::ranges::count(kMarksOfReplies, spelling) > 0 ||
-          templates.find(spelling) != std::string_view::npos);
+         (IsReplyMark(spelling) || templates.find(spelling) != std::string_view::npos);
 }
 
 TemplateTokens ListTemplateTokens(const Vocabulary& vocabulary, const ChatOptions& options,
@@ -46,7 +47,7 @@ TemplateTokens ListTemplateTokens(const Vocabulary& vocabulary, const ChatOption
     reserved.push_back(token);
     tokens.reserved.push_back(spelling);
     if (ends_reply) continue;
-    if (std::ranges::count(kMarksOfReplies, spelling) > 0) tokens.reply_marks.push_back(spelling);
+    if (IsReplyMark(spelling)) tokens.reply_marks.push_back(spelling);
     (is_control ? tokens.hidden : tokens.shown).push_back(spelling);
   }
   return tokens;
@@ -62,7 +63,7 @@ bool UsesTools(const Json& variables) {
 
 ChatRenderer::ChatRenderer(const Vocabulary& vocabulary, const ChatOptions& options)
     : keeps_billing_header_(options.keep_billing_header),
-      promises_tools_(options.tool_format.has_value()) {
+      promises_tools_(options.tool_format != nullptr) {
   const TemplateTokens tokens = ListTemplateTokens(vocabulary, options, reserved_tokens_);
   const auto add = [&](const std::optional<std::string>& source) -> std::unique_ptr<ChatTemplate> {
     if (!source) return nullptr;
@@ -73,7 +74,7 @@ ChatRenderer::ChatRenderer(const Vocabulary& vocabulary, const ChatOptions& opti
   };
   template_ = add(options.template_source ? options.template_source : vocabulary.chat_template());
   if (!options.template_source) tool_template_ = add(vocabulary.chat_template("tool_use"));
-  dialect_.tool_format = options.tool_format.value_or(dialect_.tool_format);
+  if (promises_tools_) dialect_.tool_format = options.tool_format;
 }
 
 Status ChatRenderer::Prepare() const {

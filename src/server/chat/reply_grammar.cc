@@ -8,20 +8,13 @@
 #include <string_view>
 #include <vector>
 
-#include "server/grammar/gbnf.h"
+#include "server/chat/tool_formats/tool_format.h"
 
 namespace kvkeep {
 namespace {
 
 constexpr int64_t kMaxQuickWidth = 64;
 constexpr size_t kClassBytesPerWidth = 256;
-
-// The schemas' rules, and those of the outlines that stand in for some.
-struct Schemas {
-  SchemaGrammar whole{"s"};
-  SchemaGrammar outlines{"o"};
-  int64_t names_width = 0;
-};
 
 // An object's required members, and the types of those that it lists.
 Json OutlineOf(const Json& schema) {
@@ -38,14 +31,6 @@ Json OutlineOf(const Json& schema) {
   return outline;
 }
 
-// The model sees a tool's schema in its prompt, so for one that is not strict an outline will do.
-Result<std::string> Arguments(const JsonSchema& parameters, Schemas& schemas) {
-  Result<std::string> rule = schemas.whole.Add(parameters, /*must_be_object=*/true);
-  if (rule || parameters.strict) return rule;
-  const Json outline = OutlineOf(*parameters.schema);
-  return schemas.outlines.Add({&outline, parameters.path}, /*must_be_object=*/true);
-}
-
 // libllama tries each stack in turn, and each range of a class, which is written with no space.
 bool IsSlow(std::string_view gbnf, int64_t width) {
   size_t longest = 0;
@@ -57,59 +42,9 @@ bool IsSlow(std::string_view gbnf, int64_t width) {
   return width * static_cast<int64_t>(1 + longest / kClassBytesPerWidth) > kMaxQuickWidth;
 }
 
-// Any text without `mark`, whose first character occurs in it only once.
-std::string TextWithout(std::string_view mark, Gbnf& gbnf) {
-  std::vector<std::string> after(mark.size());  // [how much of the mark has just come]
-  for (std::string& name : after) name = gbnf.NewName();
-  const auto first = static_cast<char32_t>(mark[0]);
-  for (size_t i = 0; i < mark.size(); ++i) {
-    const auto next = static_cast<char32_t>(mark[i]);
-    std::string body = fmt::format(R"("" | {} {} | {} {})",
-                                   GbnfClass(Complement(Normalize({{first, first}, {next, next}}))),
-                                   after[0], GbnfLiteral(mark.substr(0, 1)), after[1]);
-    if (i > 0 && i + 1 < mark.size()) {
-      body += fmt::format(" | {} {}", GbnfLiteral(mark.substr(i, 1)), after[i + 1]);
-    }
-    gbnf.Define(after[i], body);
-  }
-  return after[0];
-}
-
-std::string Prose(const ReplySyntax& syntax, Gbnf& gbnf) {
-  if (syntax.tool_format == ToolFormat::kHermes) return TextWithout(kCallOpen, gbnf);
-  // Anything that opens neither an object nor a mark.
-  const std::string others =
-      GbnfClass(Complement({{'\t', '\n'}, {'\r', '\r'}, {' ', ' '}, {'<', '<'}, {'{', '{'}}));
-  return gbnf.Rule(fmt::format(R"([ \t\r\n]* (({} | "<" [^|t]) .*)?)", others));
-}
-
-Result<std::string> Calls(const ReplySyntax& syntax, const ReplyDemand& demand, Schemas& schemas,
-                          Gbnf& gbnf) {
-  const bool hermes = syntax.tool_format == ToolFormat::kHermes;
-  std::map<std::string, std::string> arguments_by_head;
-  // The strict ones go first, so that the others do not use up the limits.
-  for (const bool strict : {true, false}) {
-    for (const auto& [name, parameters] : demand.tools) {
-      if (parameters.strict != strict) continue;
-      const bool followed = strict || demand.calls == ReplyDemand::Calls::kRequired;
-      Result<std::string> rule = Arguments(followed ? parameters : JsonSchema{}, schemas);
-      if (!rule) return rule;
-      arguments_by_head[fmt::format(R"({{"name": "{}", "{}": )", name,
-                                    hermes ? "arguments" : "parameters")] = *rule;
-    }
-  }
-  const GbnfTerm heads = gbnf.OneOf(arguments_by_head);
-  schemas.names_width = heads.width;
-  const std::string object = heads.text + R"( "}")";
-  if (!hermes) return gbnf.Rule(GbnfLiteral(kPythonTag) + "? " + object);
-  const std::string call = gbnf.Rule(fmt::format(R"({} "\n" {} "\n" {})", GbnfLiteral(kCallOpen),
-                                                 object, GbnfLiteral(kCallClose)));
-  return demand.single_call ? call : gbnf.Rule(fmt::format(R"({0} ("\n" {0})*)", call));
-}
-
-std::string Reasoning(const ReplySyntax& syntax, Gbnf& gbnf) {
+std::string Reasoning(const ReplySyntax& syntax, GrammarWriter& writer) {
   if (syntax.reasoning == ReplySyntax::Reasoning::kNone) return R"("")";
-  std::string rest = fmt::format(R"({} {} "\n"{{0,2}})", TextWithout(kReasoningClose, gbnf),
+  std::string rest = fmt::format(R"({} {} "\n"{{0,2}})", writer.TextWithout(kReasoningClose),
                                  GbnfLiteral(kReasoningClose));
   if (syntax.reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) return rest;
   return fmt::format("({} {})?", GbnfLiteral(kReasoningOpen), rest);
@@ -123,30 +58,66 @@ bool ReplyDemand::NeedsGrammar() const {
   return std::ranges::any_of(tools, [](const auto& tool) { return tool.second.strict; });
 }
 
+std::string GrammarWriter::OneOf(const std::map<std::string, std::string>& terms_by_text) {
+  const GbnfTerm term = gbnf_.OneOf(terms_by_text);
+  width_ = std::max(width_, term.width);
+  return term.text;
+}
+
+std::string GrammarWriter::TextWithout(std::string_view mark) {
+  std::vector<std::string> after(mark.size());  // [how much of the mark has just come]
+  for (std::string& name : after) name = gbnf_.NewName();
+  const auto first = static_cast<char32_t>(mark[0]);
+  for (size_t i = 0; i < mark.size(); ++i) {
+    const auto next = static_cast<char32_t>(mark[i]);
+    std::string body = fmt::format(R"("" | {} {} | {} {})",
+                                   GbnfClass(Complement(Normalize({{first, first}, {next, next}}))),
+                                   after[0], GbnfLiteral(mark.substr(0, 1)), after[1]);
+    if (i > 0 && i + 1 < mark.size()) {
+      body += fmt::format(" | {} {}", GbnfLiteral(mark.substr(i, 1)), after[i + 1]);
+    }
+    gbnf_.Define(after[i], body);
+  }
+  return after[0];
+}
+
+Result<std::string> GrammarWriter::Value(const JsonSchema& schema) {
+  return schemas_.Add(schema, /*must_be_object=*/false);
+}
+
+// The model sees a tool's schema in its prompt, so for one that is not strict an outline will do.
+Result<std::string> GrammarWriter::Arguments(const JsonSchema& parameters) {
+  Result<std::string> rule = schemas_.Add(parameters, /*must_be_object=*/true);
+  if (rule || parameters.strict) return rule;
+  const Json outline = OutlineOf(*parameters.schema);
+  return outlines_.Add({&outline, parameters.path}, /*must_be_object=*/true);
+}
+
+Grammar GrammarWriter::Finish(std::string_view root) {
+  gbnf_.Define("root", root);
+  Grammar grammar{gbnf_.text() + schemas_.rules() + outlines_.rules()};
+  grammar.is_slow = IsSlow(grammar.gbnf, std::max({schemas_.width(), outlines_.width(), width_}));
+  return grammar;
+}
+
+// Whatever is not JSON concerns tools, so the syntax then has a format.
 Result<Grammar> ReplyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand) {
-  Gbnf gbnf("r");
-  Schemas schemas;
-  std::vector<std::string> bodies;
-  std::string before_calls;
+  GrammarWriter writer;
+  std::vector<std::string> answers;
+  std::string text;
   if (demand.calls != ReplyDemand::Calls::kRequired) {
-    Result<std::string> text = demand.json
-                                   ? schemas.whole.Add(*demand.json, /*must_be_object=*/false)
-                                   : Prose(syntax, gbnf);
-    if (!text) return Fail(text.error());
-    bodies.push_back(*text);
-    if (!demand.json && syntax.tool_format == ToolFormat::kHermes) before_calls = *text + " ";
+    if (!demand.json) text = syntax.tool_format->TextGrammar(writer);
+    Result<std::string> answer = demand.json ? writer.Value(*demand.json) : text;
+    if (!answer) return Fail(answer.error());
+    answers.push_back(*answer);
   }
   if (demand.calls != ReplyDemand::Calls::kNone) {
-    Result<std::string> calls = Calls(syntax, demand, schemas, gbnf);
+    Result<std::string> calls = syntax.tool_format->CallsGrammar(demand, text, writer);
     if (!calls) return Fail(calls.error());
-    bodies.push_back(before_calls + *calls);
+    answers.push_back(*calls);
   }
-  gbnf.Define("root", fmt::format("{} ({})", Reasoning(syntax, gbnf), fmt::join(bodies, " | ")));
-  Grammar grammar{gbnf.text() + schemas.whole.rules() + schemas.outlines.rules()};
-  grammar.is_slow =
-      IsSlow(grammar.gbnf,
-             std::max({schemas.whole.width(), schemas.outlines.width(), schemas.names_width}));
-  return grammar;
+  return writer.Finish(
+      fmt::format("{} ({})", Reasoning(syntax, writer), fmt::join(answers, " | ")));
 }
 
 }  // namespace kvkeep

@@ -5,146 +5,90 @@
 #include "lib/base/strings.h"
 
 namespace kvkeep {
-namespace {
 
-bool IsSpaceByte(char byte) { return Trim({&byte, 1}).empty(); }
+ReasoningParser::ReasoningParser(ReplySyntax::Reasoning reasoning) {
+  if (reasoning == ReplySyntax::Reasoning::kMayOpen) state_ = State::kBefore;
+  if (reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) state_ = State::kInside;
+}
 
-}  // namespace
+ReasoningParser::Parts ReasoningParser::Append(std::string_view text) {
+  Parts parts;
+  for (const char byte : text) Add(byte, parts);
+  return parts;
+}
+
+ReasoningParser::Parts ReasoningParser::Finish(std::string_view text) {
+  Parts parts = Append(text);
+  (is_open() ? parts.reasoning : parts.answer) += TakeHeld();
+  return parts;
+}
+
+void ReasoningParser::Add(char byte, Parts& parts) {
+  if (state_ == State::kInside) return AddInside(byte, parts);
+  if (state_ == State::kAfter && byte == '\n') return;
+  if (state_ == State::kBefore) {
+    (mark_.empty() && Trim({&byte, 1}).empty() ? space_ : mark_) += byte;
+    if (mark_ != kReasoningOpen && kReasoningOpen.starts_with(mark_)) return;
+    state_ = mark_ == kReasoningOpen ? State::kInside : State::kAnswer;
+    if (const std::string held = TakeHeld(); !is_open()) parts.answer += held;
+    return;
+  }
+  state_ = State::kAnswer;
+  parts.answer += byte;
+}
+
+void ReasoningParser::AddInside(char byte, Parts& parts) {
+  if (mark_.empty() && byte == '\n') {
+    if (has_reasoning_) space_ += byte;
+    return;
+  }
+  mark_ += byte;
+  if (mark_ == kReasoningClose) {
+    TakeHeld();
+    state_ = State::kAfter;
+  } else if (!kReasoningClose.starts_with(mark_)) {
+    // Only the first byte is known to be no mark. The rest may begin one.
+    has_reasoning_ = true;
+    const std::string rest = mark_.substr(1);
+    mark_.resize(1);
+    parts.reasoning += TakeHeld();
+    for (const char each : rest) AddInside(each, parts);
+  }
+}
+
+std::string ReasoningParser::TakeHeld() {
+  return std::exchange(space_, {}) + std::exchange(mark_, {});
+}
 
 ReplyParser::ReplyParser(const ReplySyntax& syntax, StopStrings stops)
-    : syntax_(syntax), reasoning_(syntax.reasoning), stops_(std::move(stops)) {
-  Enter(State::kBeforeText);
-}
+    : reasoning_(syntax.reasoning),
+      stops_(std::move(stops)),
+      answer_(syntax.tool_format != nullptr ? syntax.tool_format->NewParser(syntax)
+                                            : std::make_unique<AnswerParser>(syntax)) {}
 
 std::vector<ReplySpan> ReplyParser::Append(std::string_view text) {
   AddParts(reasoning_.Append(text));
-  return std::exchange(spans_, {});
+  return answer_->TakeSpans();
 }
 
 std::vector<ReplySpan> ReplyParser::AppendHidden(std::string_view piece) {
   if (is_reasoning()) return {};
+  // What was held back came before the token, and a stop string may span both.
   AddParts(reasoning_.Finish(""));
-  AddAnswer(stops_.AppendHidden(piece));
-  return std::exchange(spans_, {});
+  answer_->Append(stops_.AppendHidden(piece));
+  return answer_->TakeSpans();
 }
 
 std::vector<ReplySpan> ReplyParser::Finish(std::string_view text, bool cut_short) {
   AddParts(reasoning_.Finish(text));
-  AddAnswer(stops_.Flush());
-  if (state_ == State::kCall && !(cut_short ? call_->has_begun() : call_->is_whole())) GiveUpCall();
-  if (state_ == State::kText || (state_ == State::kBeforeText && !has_call_)) {
-    AppendSpan(spans_, ReplySpan::Kind::kText, space_ + mark_);
-  }
-  return std::exchange(spans_, {});
+  answer_->Append(stops_.Flush());
+  answer_->Finish(cut_short);
+  return answer_->TakeSpans();
 }
 
 void ReplyParser::AddParts(const ReasoningParser::Parts& parts) {
-  AppendSpan(spans_, ReplySpan::Kind::kReasoning, parts.reasoning);
-  AddAnswer(stops_.Append(parts.answer));
-}
-
-void ReplyParser::AddAnswer(std::string_view text) {
-  for (const char byte : text) Add(byte);
-}
-
-void ReplyParser::Add(char byte) {
-  switch (state_) {
-    case State::kBeforeText:
-      return AddBeforeText(byte);
-    case State::kText:
-      return AddToText(byte);
-    case State::kPlainText:
-      return AddToPlainText(byte);
-    case State::kCall:
-      return AddToCall(byte);
-    case State::kComplete:
-    case State::kTooDeep:
-      break;
-  }
-}
-
-void ReplyParser::AddBeforeText(char byte) {
-  const bool hermes = syntax_.tool_format == ToolFormat::kHermes;
-  const bool parts_calls = has_call_ && (hermes ? byte == '}' : byte == ';' || byte == ',');
-  if (mark_.empty() && (IsSpaceByte(byte) || parts_calls)) {
-    space_ += byte;
-    return;
-  }
-  if (!hermes && mark_.empty() && byte == '{') {
-    OpenCall();
-    return Add(byte);
-  }
-  mark_ += byte;
-  const std::string_view opening = hermes ? kCallOpen : kPythonTag;
-  const std::string_view closing = hermes && has_call_ ? kCallClose : "";
-  if (mark_ == closing) return Enter(syntax_.single_call ? State::kComplete : State::kBeforeText);
-  if (mark_ == opening) return hermes ? OpenCall() : Enter(State::kBeforeText);
-  if (!opening.starts_with(mark_) && !closing.starts_with(mark_)) Reread(TextState());
-}
-
-void ReplyParser::AddToText(char byte) {
-  if (mark_.empty() && byte == '\n') {
-    return AppendSpan(spans_, ReplySpan::Kind::kText, std::exchange(space_, "\n"));
-  }
-  mark_ += byte;
-  if (mark_ == kCallOpen) return OpenCall();
-  if (kCallOpen.starts_with(mark_)) return;
-  AppendSpan(spans_, ReplySpan::Kind::kText, std::exchange(space_, {}) + mark_[0]);
-  mark_.erase(0, 1);
-  Reread(state_);
-}
-
-void ReplyParser::AddToPlainText(char byte) {
-  AppendSpan(spans_, ReplySpan::Kind::kText, {&byte, 1});
-  if (syntax_.text_is_json) text_nesting_.Add(byte);
-  if (text_nesting_.depth() > kMaxReplyJsonDepth) Enter(State::kTooDeep);
-}
-
-void ReplyParser::AddToCall(char byte) {
-  if (!call_->Add(byte, spans_)) {
-    if (call_->is_whole()) {
-      has_call_ = true;
-      Enter(State::kBeforeText);
-    } else {
-      GiveUpCall();
-    }
-    return Add(byte);
-  }
-  if (call_->nesting().depth() > kMaxReplyJsonDepth) {
-    if (!call_->has_begun()) GiveUpCall();
-    Enter(State::kTooDeep);
-  }
-}
-
-void ReplyParser::OpenCall() {
-  if (has_call_ && syntax_.single_call) return Enter(State::kComplete);
-  call_.emplace(syntax_);
-  state_ = State::kCall;  // What is held back stays so, in case this is no call.
-}
-
-void ReplyParser::GiveUpCall() {
-  if (call_->has_begun()) AppendSpan(spans_, ReplySpan::Kind::kRetraction, {});
-  AppendSpan(spans_, ReplySpan::Kind::kText, space_ + mark_ + call_->written());
-  if (syntax_.text_is_json) text_nesting_ = call_->nesting();
-  Enter(TextState());
-}
-
-void ReplyParser::Reread(State state) {
-  const std::string held = space_ + mark_;
-  Enter(state);
-  AddAnswer(held);
-}
-
-void ReplyParser::Enter(State state) {
-  const bool can_call = syntax_.tool_format != ToolFormat::kNone;
-  state_ = state == State::kBeforeText && !can_call ? State::kPlainText : state;
-  space_.clear();
-  mark_.clear();
-}
-
-ReplyParser::State ReplyParser::TextState() const {
-  return syntax_.tool_format == ToolFormat::kHermes && !syntax_.text_is_json ? State::kText
-                                                                             : State::kPlainText;
+  answer_->Emit(ReplySpan::Kind::kReasoning, parts.reasoning);
+  answer_->Append(stops_.Append(parts.answer));
 }
 
 }  // namespace kvkeep

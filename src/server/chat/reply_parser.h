@@ -6,18 +6,47 @@
 // is sent back is rendered as it was generated.
 #pragma once
 
-#include <optional>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "server/chat/call_parser.h"
-#include "server/chat/reasoning_parser.h"
-#include "server/chat/reply_span.h"
 #include "server/chat/reply_syntax.h"
+#include "server/chat/tool_formats/tool_format.h"
 #include "server/text/stop_strings.h"
 
 namespace kvkeep {
+
+// Parts a leading <think> block from the answer that follows.
+class ReasoningParser {
+ public:
+  struct Parts {
+    std::string reasoning;
+    std::string answer;
+  };
+
+  explicit ReasoningParser(ReplySyntax::Reasoning reasoning);
+
+  // `text` is valid UTF-8. Returns what has become certain.
+  Parts Append(std::string_view text);
+
+  // Takes the last text, and also returns all that was held back.
+  Parts Finish(std::string_view text);
+
+  bool is_open() const { return state_ == State::kInside; }
+
+ private:
+  enum class State { kBefore, kInside, kAfter, kAnswer };
+
+  void Add(char byte, Parts& parts);
+  void AddInside(char byte, Parts& parts);
+  std::string TakeHeld();
+
+  State state_ = State::kAnswer;
+  std::string space_;  // Held back, until it is known whether a mark follows.
+  std::string mark_;   // What may be the start of one, after `space_`.
+  bool has_reasoning_ = false;
+};
 
 class ReplyParser {
  public:
@@ -38,44 +67,16 @@ class ReplyParser {
   const std::string& stop_string() const { return stops_.stop_string(); }
 
   // The one call that is allowed has been made.
-  bool complete() const { return state_ == State::kComplete; }
-  bool too_deep() const { return state_ == State::kTooDeep; }
+  bool complete() const { return answer_->stop() == AnswerParser::Stop::kComplete; }
+  bool too_deep() const { return answer_->stop() == AnswerParser::Stop::kTooDeep; }
 
  private:
-  enum class State {
-    kBeforeText,  // Or after a call.
-    kText,
-    kPlainText,  // No call can follow.
-    kCall,
-    kComplete,
-    kTooDeep,
-  };
-
   void AddParts(const ReasoningParser::Parts& parts);
-  void AddAnswer(std::string_view text);
-  void Add(char byte);
-  void AddBeforeText(char byte);
-  void AddToText(char byte);
-  void AddToPlainText(char byte);
-  void AddToCall(char byte);
 
-  void OpenCall();
-  void GiveUpCall();
-  // Reads what was held back again, in another state.
-  void Reread(State state);
-  void Enter(State state);
-  State TextState() const;
-
-  const ReplySyntax& syntax_;
+  // The text passes through these in turn.
   ReasoningParser reasoning_;
   StopMatcher stops_;
-  State state_ = State::kBeforeText;
-  std::string space_;  // Held back, until it is known whether a mark follows.
-  std::string mark_;   // What may be the start of one, after `space_`.
-  std::optional<CallParser> call_;
-  JsonNesting text_nesting_;
-  bool has_call_ = false;
-  std::vector<ReplySpan> spans_;
+  std::unique_ptr<AnswerParser> answer_;
 };
 
 }  // namespace kvkeep

@@ -1,4 +1,4 @@
-// The marks with which models set their reasoning and their calls apart from their text.
+// What a reply may hold besides text, and the spans that it is parsed into.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +11,10 @@
 
 namespace kvkeep {
 
-enum class ToolFormat {
-  kNone,
-  kHermes,  // Also Qwen's: {"name": ..., "arguments": ...} between marks, anywhere in the reply.
-  kLlama3,  // The reply is {"name": ..., "parameters": ...}, perhaps after a tag.
-};
+class ToolFormat;
 
 inline constexpr std::string_view kReasoningOpen = "<think>";
 inline constexpr std::string_view kReasoningClose = "</think>";
-inline constexpr std::string_view kCallOpen = "<tool_call>";
-inline constexpr std::string_view kCallClose = "</tool_call>";
-inline constexpr std::string_view kPythonTag = "<|python_tag|>";
 
 // A reply is cut short beyond this, so that it still fits in a request when it is sent back.
 inline constexpr int32_t kMaxReplyJsonDepth = 48;
@@ -31,7 +24,7 @@ struct ReplySyntax {
   enum class Reasoning { kNone, kMayOpen, kOpenedByPrompt };
 
   Reasoning reasoning = Reasoning::kNone;
-  ToolFormat tool_format = ToolFormat::kNone;
+  const ToolFormat* tool_format = nullptr;  // Null if it can have no calls.
   std::set<std::string> tool_names;
   bool single_call = false;
   bool text_is_json = false;
@@ -40,11 +33,39 @@ struct ReplySyntax {
   std::vector<Token> reasoning_end;
 
   // A mark can be a control token, which would otherwise be hidden.
-  bool IsMark(std::string_view piece) const {
-    if (piece == kReasoningOpen || piece == kReasoningClose) return reasoning != Reasoning::kNone;
-    if (piece == kCallOpen || piece == kCallClose) return tool_format == ToolFormat::kHermes;
-    return piece == kPythonTag && tool_format == ToolFormat::kLlama3;
-  }
+  bool IsMark(std::string_view piece) const;
 };
+
+struct ReplySpan {
+  enum class Kind {
+    kText,
+    kReasoning,
+    kCall,       // Begins a call. The text is the tool's name.
+    kArguments,  // More of the last call's. When they are whole, they are a JSON object.
+    // The last call's arguments will never be whole, and what the model wrote for it follows as
+    // text.
+    kRetraction,
+  };
+
+  Kind kind = Kind::kText;
+  std::string text;  // Valid UTF-8.
+
+  bool operator==(const ReplySpan&) const = default;
+};
+
+// Lengthens the last span, if it is of the same kind. A retraction takes its call out if that is
+// here, so only a stream that has sent the call already sees one.
+inline void AppendSpan(std::vector<ReplySpan>& spans, ReplySpan::Kind kind, std::string_view text) {
+  if (kind == ReplySpan::Kind::kRetraction) {
+    if (!spans.empty() && spans.back().kind == ReplySpan::Kind::kArguments) spans.pop_back();
+    if (spans.empty()) return spans.push_back({kind});
+    return spans.pop_back();
+  }
+  if (text.empty()) return;
+  if (spans.empty() || spans.back().kind != kind || kind == ReplySpan::Kind::kCall) {
+    spans.push_back({kind});
+  }
+  spans.back().text += text;
+}
 
 }  // namespace kvkeep

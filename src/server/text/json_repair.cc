@@ -36,6 +36,19 @@ bool IsDriveAndBackslash(std::string_view text) {
 
 }  // namespace
 
+void JsonNesting::Add(char byte) {
+  if (in_string_) {
+    in_string_ = escaped_ || byte != '"';
+    escaped_ = !escaped_ && byte == '\\';
+  } else if (byte == '"') {
+    in_string_ = true;
+  } else if (byte == '{' || byte == '[') {
+    ++depth_;
+  } else if (byte == '}' || byte == ']') {
+    --depth_;
+  }
+}
+
 bool JsonRepair::Add(char byte, std::string& json) {
   if (quote_ != 0) {
     const bool in_head = head_.size() < 3;

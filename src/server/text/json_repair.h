@@ -6,11 +6,26 @@
 // missing comma, quote or bracket, nor at whether `src\main\test` has a tab.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
 
 namespace kvkeep {
+
+// Follows the strings and brackets of JSON, valid or not.
+class JsonNesting {
+ public:
+  void Add(char byte);
+
+  int32_t depth() const { return depth_; }
+  bool in_string() const { return in_string_; }
+
+ private:
+  int32_t depth_ = 0;
+  bool in_string_ = false;
+  bool escaped_ = false;
+};
 
 class JsonRepair {
  public:

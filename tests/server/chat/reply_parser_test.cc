@@ -11,8 +11,8 @@ namespace kvkeep {
 namespace {
 
 const ReplySyntax kHermesSyntax{.reasoning = ReplySyntax::Reasoning::kMayOpen,
-                                .tool_format = ToolFormat::kHermes};
-const ReplySyntax kLlamaSyntax{.tool_format = ToolFormat::kLlama3, .tool_names = {"f", "g"}};
+                                .tool_format = &HermesFormat()};
+const ReplySyntax kLlamaSyntax{.tool_format = &Llama3JsonFormat(), .tool_names = {"f", "g"}};
 
 // Each span as its kind's letter, and its text in brackets.
 std::string ParseInPieces(const ReplySyntax& syntax, std::string_view text, size_t first,
@@ -139,16 +139,16 @@ TEST(ReplyParserTest, StopsAtArgumentsTooDeepToSendBack) {
 
 TEST(ChatDialectTest, TheTemplateShowsTheToolFormat) {
   const auto format = [](std::string_view source) { return ChatDialect::Of(source).tool_format; };
-  EXPECT_EQ(format("{{ tools }}<tool_call>"), ToolFormat::kHermes);
-  EXPECT_EQ(format(R"({{ tools }}ipython {"parameters": y})"), ToolFormat::kLlama3);
-  EXPECT_EQ(format("{{ tools }}<tool_call><function=f>"), ToolFormat::kNone);
-  EXPECT_EQ(format(R"({{ tools }}{"name": x, "parameters": y})"), ToolFormat::kNone);
-  EXPECT_EQ(format("{{ messages }}"), ToolFormat::kNone);
+  EXPECT_EQ(format("{{ tools }}<tool_call>"), &HermesFormat());
+  EXPECT_EQ(format(R"({{ tools }}ipython {"parameters": y})"), &Llama3JsonFormat());
+  EXPECT_EQ(format("{{ tools }}<tool_call><function=f>"), nullptr);
+  EXPECT_EQ(format(R"({{ tools }}{"name": x, "parameters": y})"), nullptr);
+  EXPECT_EQ(format("{{ messages }}"), nullptr);
 }
 
 TEST(ChatDialectTest, ForLlamaEachCallGetsAMessageAndThenItsResult) {
   using Json = nlohmann::ordered_json;
-  const auto adapted = ChatDialect{.tool_format = ToolFormat::kLlama3}.Adapt(Json::parse(
+  const auto adapted = ChatDialect{.tool_format = &Llama3JsonFormat()}.Adapt(Json::parse(
       R"({"messages": [{"role": "assistant", "content": "x", "tool_calls": [{"id": "1"}, {"id": "2"}]},
                        {"role": "tool", "tool_call_id": "2"}, {"role": "tool", "tool_call_id": "1"}]})"));
   EXPECT_EQ(adapted.value_or(Json())["messages"], Json::parse(R"([

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "server/chat/reply_grammar.h"
+#include "server/chat/tool_formats/tool_format.h"
 #include "server/llama/grammar_sampler.h"
 #include "server/llama/model.h"
 
@@ -144,7 +145,7 @@ TEST_F(SchemaGrammarTest, AForcedToolPastALimitKeepsItsOutline) {
   const auto schema = nlohmann::ordered_json::parse(
       R"({"required": ["a"], "properties": {"a": {"type": "array", "minItems": 2000000}}})");
   const Grammar grammar =
-      ReplyGrammar({.tool_format = ToolFormat::kLlama3},
+      ReplyGrammar({.tool_format = &Llama3JsonFormat()},
                    {.calls = ReplyDemand::Calls::kRequired, .tools = {{"f", {&schema}}}})
           .value();
   EXPECT_TRUE(Matches(grammar.gbnf, R"({"name": "f", "parameters": {"a": [1]}})"));
@@ -166,9 +167,8 @@ TEST_F(SchemaGrammarTest, ManyWaysToGoOnMakeAGrammarSlow) {
 
 TEST_F(SchemaGrammarTest, AForcedCallMayFollowReasoning) {
   const std::string grammar =
-      ReplyGrammar(
-          {.reasoning = ReplySyntax::Reasoning::kMayOpen, .tool_format = ToolFormat::kHermes},
-          {.calls = ReplyDemand::Calls::kRequired, .tools = {{"f", {}}}})
+      ReplyGrammar({.reasoning = ReplySyntax::Reasoning::kMayOpen, .tool_format = &HermesFormat()},
+                   {.calls = ReplyDemand::Calls::kRequired, .tools = {{"f", {}}}})
           .value()
           .gbnf;
   const std::string call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {}}\n</tool_call>";
