@@ -96,7 +96,7 @@ Result<quality::Formats> ChooseKvFormats(Model& model, const KvChoice& choice,
                 fmt::format("{} KV loses too much on this model: {}. The limit is {}. Use a wider "
                             "--kv-cache-dtype or fit, or insist with --kv-max-kl {:.2g}",
                             setting, DescribeLoss(measurement),
-                            max_kl.value_or(quality::kWreckingKl), 1.1 * measurement.kl));
+                            max_kl.value_or(quality::kRefusalKl), 1.1 * measurement.kl));
   }
   if (choice.is_fit()) {
     spdlog::info("KV fit for a KL divergence of up to {}: {}",

@@ -7,7 +7,6 @@
 #include "cli/command.h"
 #include "server/llama/model.h"
 #include "server/quality/formats.h"
-#include "server/quality/progress.h"
 
 namespace kvkeep {
 

@@ -47,6 +47,7 @@ class TaskRunner {
     }
   }
 
+  // Merges as it goes, unless the sequence is split: its partials are then left for Merge.
   void Attend() {
     PackQueries();
     const HeadTiles head(attention_.layer, task_.kv_head);
@@ -100,6 +101,7 @@ class TaskRunner {
     return end;
   }
 
+  // Scores come out in units of log 2, or of the soft cap, since the queries are scaled here.
   void PackQueries() {
     const PagedLayer& layer = attention_.layer;
     const int64_t dim = layer.key_dim;
@@ -190,6 +192,7 @@ class TaskRunner {
     NormalizerOf(partial, padded_dim_) = normalizer;
   }
 
+  // A sink is a first partial with no value, so it needs no case of its own in merging.
   Normalizer SinkOf(int32_t query) const {
     return attention_.sinks ? Normalizer{attention_.sinks[queries_[query].head] * kLog2E, 1}
                             : Normalizer{kMasked, 0};
@@ -218,6 +221,7 @@ class TaskRunner {
         hn::StoreU(hn::Mul(hn::LoadU(kFloats, merged + d), scale), kFloats, merged + d);
       }
       if (IsQuantised(attention_.layer, KvSide::kValues)) {
+        // The values' mean counts only for the weight that the sink did not take.
         const float weight = 1 - Exp2(SinkOf(i).max - total.max) / total.sum;
         FromStored(attention_.layer, KvSide::kValues, task_.kv_head, 0, weight, merged);
       }

@@ -27,6 +27,11 @@ struct Attention {
   HeadsView<float> outputs;                  // [row][head][value_dim]; must not overlap `queries`.
 };
 
+// Lets attention read a block once for many sequences that decode after it.
+// Reorders a step's sequences so that those with common pages are neighbours, and sets their
+// `shared_tokens`. Call it once a step for each layer group. Outputs are the same without it.
+void GroupSharers(std::span<PagedSequence> sequences, int32_t block_tokens);
+
 // Enough for any step of up to `threads` threads on sequences of up to `max_context_tokens`.
 int64_t AttentionScratchBytes(const PagedLayer& layer, int32_t heads, int32_t max_context_tokens,
                               int32_t threads);

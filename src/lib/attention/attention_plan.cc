@@ -36,6 +36,25 @@ int64_t VisibleTokens(const Attention& attention, const PagedSequence& sequence)
 
 }  // namespace
 
+void GroupSharers(std::span<PagedSequence> sequences, int32_t block_tokens) {
+  const auto decoding = std::span(
+      sequences.begin(), std::ranges::partition(sequences, [](const PagedSequence& sequence) {
+                           return sequence.tokens == 1;
+                         }).begin());
+  // In this order, the longest common prefix of any two is that of some neighbours between them.
+  std::ranges::sort(decoding, [](const PagedSequence& a, const PagedSequence& b) {
+    return std::ranges::lexicographical_compare(a.pages, b.pages);
+  });
+  for (size_t i = 1; i < decoding.size(); ++i) {
+    const PagedSequence& previous = decoding[i - 1];
+    PagedSequence& sequence = decoding[i];
+    const int64_t pages =
+        std::ranges::mismatch(sequence.pages, previous.pages).in1 - sequence.pages.begin();
+    sequence.shared_tokens = static_cast<int32_t>(std::min<int64_t>(
+        {pages * block_tokens, sequence.first_position, previous.first_position}));
+  }
+}
+
 int64_t AttentionScratchBytes(const PagedLayer& layer, int32_t heads, int32_t max_context_tokens,
                               int32_t threads) {
   const int64_t partials =
@@ -78,6 +97,7 @@ size_t AttentionPlan::CountSharers(size_t first) const {
   return count;
 }
 
+// A sequence whose partials do not fit in the scratch is left whole, which changes no bit.
 AttentionPlan::Share AttentionPlan::ShareAt(const Cursor& cursor) const {
   const PagedLayer& layer = attention_.layer;
   AttentionTask task{

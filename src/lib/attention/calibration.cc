@@ -61,6 +61,7 @@ LayerCalibration::LayerCalibration(const LayerShape& shape, const Rope& rope)
   frequencies_.resize(shape.key_dim / 2);
 }
 
+// Keys are turned back to position 0, since only there does a channel have one mean.
 void LayerCalibration::AddKeys(HeadsView<const float> keys, int32_t first_position,
                                int32_t tokens) {
   for (int32_t row = FirstSampledRow(first_position); row < tokens; ++row) {

@@ -7,7 +7,13 @@
 #include <cstdint>
 
 #include "kvkeep/kv_format.h"
-#include "lib/attention/host_device.h"
+
+// Marks code that the CPU and CUDA kernels share.
+#ifdef __CUDACC__
+#define KVKEEP_HOST_DEVICE __host__ __device__
+#else
+#define KVKEEP_HOST_DEVICE
+#endif
 
 namespace kvkeep::kernels {
 

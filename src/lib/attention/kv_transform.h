@@ -9,7 +9,6 @@
 #include <cmath>
 #include <cstdint>
 
-#include "lib/attention/host_device.h"
 #include "lib/attention/kv_codec.h"
 #include "lib/attention/page_tile.h"
 #include "lib/attention/paged_kv.h"

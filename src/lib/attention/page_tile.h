@@ -11,7 +11,6 @@
 #include <cstdint>
 #include <span>
 
-#include "lib/attention/host_device.h"
 #include "lib/attention/kv_codec.h"
 #include "lib/attention/paged_kv.h"
 

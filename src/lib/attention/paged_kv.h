@@ -47,7 +47,8 @@ struct PagedSequence {
   int32_t first_position = 0;
   int32_t tokens = 0;
   int32_t first_row = 0;
-  // How many leading positions lie in the same pages as those of the sequence before (sharing.h).
+  // How many leading positions lie in the same pages as those of the sequence before
+  // (GroupSharers).
   int32_t shared_tokens = 0;
 };
 

@@ -14,6 +14,7 @@ constexpr int64_t kOneBarrier = int64_t{1} << 32;
 
 }  // namespace
 
+// The last to arrive resets the count of tasks before it lets the others go on to the next ForEach.
 void Worker::Barrier() const {
   if (count_ == 1) return team_->tasks_taken_.store(0, std::memory_order_relaxed);
   NoteCpu();

@@ -1,7 +1,6 @@
-#include "lib/cuda/append.h"
-
 #include "lib/attention/kv_transform.h"
 #include "lib/cuda/elements.cuh"
+#include "lib/cuda/kernels.h"
 #include "lib/cuda/launch.cuh"
 
 namespace kvkeep::cuda {

@@ -115,6 +115,7 @@ bool Arena::Read(std::span<const Slot> slots, const Reader& reader) {
     LaunchGathered();
     gpu_.Check(Order(stream_.get(), out_stream_.get()));
   }
+  // The GPU copies the next few slots while the reader has one.
   std::deque<PinnedBuffers::Buffer> ahead;
   bool wanted = true;
   for (size_t next = 0; wanted && next < slots.size(); ++next) {

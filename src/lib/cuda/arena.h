@@ -1,4 +1,4 @@
-// The page arena in a GPU's memory. kernels/device_memory.h says what each call does.
+// The page arena in a GPU's memory. memory/device_memory.h says what each call does.
 //
 // It has three streams. On its own, copies and clears are gathered and run as one launch. Swaps go
 // through pinned buffers, on a stream for each direction, beside the kernels of steps that are
@@ -13,8 +13,7 @@
 #include <unordered_set>
 #include <vector>
 
-#include "lib/cuda/block_copy.h"
-#include "lib/cuda/pinned_buffers.h"
+#include "lib/cuda/kernels.h"
 #include "lib/cuda/runtime.h"
 #include "lib/cuda/slot_map.h"
 #include "lib/memory/device_memory.h"

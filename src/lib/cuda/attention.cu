@@ -1,7 +1,6 @@
-#include "lib/cuda/attention.h"
-
 #include <type_traits>
 
+#include "lib/cuda/kernels.h"
 #include "lib/cuda/vector_kernels.cuh"
 #include "lib/cuda/warp_attention.cuh"
 

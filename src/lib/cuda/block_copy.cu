@@ -1,7 +1,6 @@
-#include "lib/cuda/block_copy.h"
-
 #include <algorithm>
 
+#include "lib/cuda/kernels.h"
 #include "lib/cuda/launch.cuh"
 
 namespace kvkeep::cuda {

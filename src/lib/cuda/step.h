@@ -10,9 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include "lib/cuda/append.h"
 #include "lib/cuda/arena.h"
-#include "lib/cuda/attention.h"
+#include "lib/cuda/kernels.h"
 
 namespace kvkeep::cuda {
 

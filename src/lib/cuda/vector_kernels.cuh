@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "lib/cuda/attention_arguments.cuh"
+#include "lib/cuda/attention_state.cuh"
 #include "lib/cuda/elements.cuh"
 
 namespace kvkeep::cuda {

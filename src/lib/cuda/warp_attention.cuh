@@ -8,7 +8,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "lib/cuda/attention_arguments.cuh"
+#include "lib/cuda/attention_state.cuh"
 
 namespace kvkeep::cuda {
 

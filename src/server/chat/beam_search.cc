@@ -47,6 +47,7 @@ std::vector<Branch> BeamSearch::Next(std::span<const std::span<const float>> log
     if (options_.ignore_eos || !vocabulary_.EndsGeneration(chosen.token)) {
       live.push_back(Extend(live_[parent], offers[parent], chosen));
       branches.push_back({parent, chosen.token});
+      // An end counts only if it would have been among the beams itself.
     } else if (rank < width()) {
       best_.emplace_back(Extend(live_[parent], offers[parent], chosen)).ended = true;
     }

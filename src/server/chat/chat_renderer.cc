@@ -114,6 +114,8 @@ Result<RenderedChat> ChatRenderer::Render(const Json& variables,
                 "/v1/completions, or start the server with --chat-template.");
   }
   Result<RenderedChat> chat = chosen->Render(variables, stop);
+  // The chat is changed only if the template refuses it or drops a part, so that a template which
+  // takes it gives what transformers would.
   std::optional<Json> adapted;
   if (!chat && chat.error().code == ErrorCode::kInvalidArgument)
     adapted = dialect_.Adapt(variables);

@@ -50,20 +50,21 @@ ChatTemplate::ChatTemplate(std::string source, TemplateTokens tokens, ChatTempla
     : source_(std::move(source)), tokens_(std::move(tokens)), limits_(limits) {}
 
 Status ChatTemplate::Start() {
-  return StartWorker(ticket_).map([&](Worker worker) { Release(std::move(worker)); });
+  return StartWorker(slot_).map([&](Worker worker) { Release(std::move(worker)); });
 }
 
 Result<RenderedChat> ChatTemplate::Render(const Json& variables, const std::stop_token& stop) {
   Result<Worker> worker = Acquire(stop);
   if (!worker) return Fail(worker.error());
   Result<Json> reply = worker->process->Call(variables, steady_clock::now() + kWorkerTimeout, stop);
+  // After a failure of the process itself, the worker ends here.
   if (reply) Release(std::move(*worker));
   return Checked(std::move(reply)).and_then(JoinPieces);
 }
 
 Result<ChatTemplate::Worker> ChatTemplate::Acquire(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
-  const auto workers = [&] { return ticket_.use_count() - 1; };
+  const auto workers = [&] { return slot_.use_count() - 1; };
   while (!stop.stop_requested()) {
     released_.wait_for(lock, kWaitForWorker, [&] { return !idle_.empty() || workers() == 0; });
     if (!idle_.empty()) {
@@ -71,14 +72,15 @@ Result<ChatTemplate::Worker> ChatTemplate::Acquire(const std::stop_token& stop) 
       idle_.pop_back();
       if (!worker.process->HasExited()) return worker;
     } else if (workers() < limits_.max_workers) {
-      std::shared_ptr<const char> ticket = ticket_;
+      std::shared_ptr<const char> slot = slot_;
       lock.unlock();
-      return StartWorker(std::move(ticket));
+      return StartWorker(std::move(slot));
     }
   }
   return Abandoned();
 }
 
+// The most recent worker is used first, so those that a burst started grow old, and end one by one.
 void ChatTemplate::Release(Worker worker) {
   const Instant now = worker.idle_since = steady_clock::now();
   Worker spare;  // Ends after the lock is given up.
@@ -91,7 +93,7 @@ void ChatTemplate::Release(Worker worker) {
   released_.notify_one();
 }
 
-Result<ChatTemplate::Worker> ChatTemplate::StartWorker(std::shared_ptr<const char> ticket) const {
+Result<ChatTemplate::Worker> ChatTemplate::StartWorker(std::shared_ptr<const char> slot) const {
   auto process = PythonProcess::Start("chat_worker");
   if (!process) return TemplateFailure(process.error().code, process.error().message);
   const Json tokens = {{"bos", tokens_.bos},           {"eos", tokens_.eos},
@@ -104,7 +106,7 @@ Result<ChatTemplate::Worker> ChatTemplate::StartWorker(std::shared_ptr<const cha
                       {"max_output_bytes", limits_.max_output_bytes}};
   const Result<Json> ready = Checked((*process)->Call(setup, steady_clock::now() + kWorkerTimeout));
   if (!ready) return Fail(ready.error());
-  return Worker{.process = std::move(*process), .ticket = std::move(ticket)};
+  return Worker{.process = std::move(*process), .slot = std::move(slot)};
 }
 
 }  // namespace kvkeep

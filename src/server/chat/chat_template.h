@@ -70,13 +70,13 @@ class ChatTemplate {
  private:
   struct Worker {
     std::unique_ptr<PythonProcess> process;
-    std::shared_ptr<const char> ticket;
+    std::shared_ptr<const char> slot;
     Instant idle_since;
   };
 
   Result<Worker> Acquire(const std::stop_token& stop);
   void Release(Worker worker);
-  Result<Worker> StartWorker(std::shared_ptr<const char> ticket) const;
+  Result<Worker> StartWorker(std::shared_ptr<const char> slot) const;
 
   const std::string source_;
   const TemplateTokens tokens_;
@@ -86,7 +86,7 @@ class ChatTemplate {
   std::condition_variable released_;
   std::vector<Worker> idle_;  // The most recently used last.
   // Each worker holds a copy, so they are counted however they end.
-  const std::shared_ptr<const char> ticket_ = std::make_shared<char>();
+  const std::shared_ptr<const char> slot_ = std::make_shared<char>();
 };
 
 }  // namespace kvkeep

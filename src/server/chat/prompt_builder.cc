@@ -80,6 +80,7 @@ Result<std::vector<Token>> PromptBuilder::FromChat(const Json& variables, bool a
 }
 
 Status PromptBuilder::CheckTextSize(int64_t bytes) const {
+  // No token is longer than the longest piece, so this never refuses a text that fits.
   const int64_t fewest_tokens = bytes / longest_piece_bytes_;
   if (bytes <= kAlwaysCountedBytes || fewest_tokens < max_model_len_) return {};
   return TooLong(max_model_len_, fmt::format("at least {}", fewest_tokens));

@@ -14,7 +14,7 @@
 #include "server/chat/reply_parser.h"
 #include "server/llama/sampler.h"
 #include "server/llama/vocabulary.h"
-#include "server/text/reply_text.h"
+#include "server/text/utf8.h"
 
 namespace kvkeep {
 
@@ -68,7 +68,7 @@ class ReplyBuilder {
   const bool skip_special_tokens_;
   const bool wants_logprobs_;
   const std::shared_ptr<const ReplySyntax> syntax_;
-  ReplyText text_;
+  Utf8Decoder text_;
   ReplyParser parser_;
   bool saw_end_token_ = false;
   bool cut_short_ = false;

@@ -35,6 +35,7 @@ std::optional<Decoder::Choice> ReplyDecoder::NextBy(std::span<const float> logit
   }
   if (!constraint_->Choose(sampler_, logits, until)) return std::nullopt;
   if (const std::optional<Token> token = constraint_->chosen()) return Take(logits, *token);
+  // No token of the vocabulary can go on with the reply.
   builder_.CutShort();
   return Choice{.stop = true};
 }
@@ -45,6 +46,7 @@ void ReplyDecoder::Finish(const Outcome& outcome) {
                              .error = constraint_->status().error().message}});
 }
 
+// Once the tokens that end the reasoning have begun, all of them follow.
 std::optional<Token> ReplyDecoder::ForcedToken() {
   if (forced_tokens_ == syntax_->reasoning_end.size()) return std::nullopt;
   if (forced_tokens_ == 0 && (tokens_ < syntax_->reasoning_budget || !builder_.CanEndReasoning())) {

@@ -49,7 +49,7 @@ bool CountsAt(const AddedToken& added, std::string_view text, size_t at,
 
 // The end of a word costs nothing, since the pre-tokenizer cuts there anyway. 0 if there is no
 // place.
-size_t PlaceToCut(std::string_view spelling) {
+size_t CutOffset(std::string_view spelling) {
   for (size_t at = 1; at < spelling.size(); ++at) {
     if (EndsWord(spelling, at)) return at;
   }
@@ -122,7 +122,7 @@ std::vector<size_t> AddedTokens::CutsWithinSpellings(std::string_view text) cons
   std::vector<size_t> cuts;
   for (size_t at = 0; at < text.size(); ++at) {
     EachAt(text, at, [&](const AddedToken& added) {
-      if (const size_t place = PlaceToCut(added.spelling); place > 0) cuts.push_back(at + place);
+      if (const size_t place = CutOffset(added.spelling); place > 0) cuts.push_back(at + place);
     });
   }
   std::ranges::sort(cuts);

@@ -1,6 +1,7 @@
 #include "server/llama/file_digest.h"
 
 #include <fmt/format.h>
+#include <ggml-cpp.h>
 #include <sys/stat.h>
 #include <xxhash.h>
 
@@ -8,11 +9,13 @@
 #include <cstdint>
 #include <fstream>
 #include <optional>
+#include <string_view>
 #include <system_error>
 #include <vector>
 
 #include "lib/base/digest.h"
 #include "lib/base/home.h"
+#include "server/llama/runtime.h"
 
 namespace kvkeep {
 namespace {
@@ -94,6 +97,34 @@ void Remember(const fs::path& path, const Stamp& stamp, const Record& record) {
                                      record.checksum, Seal(stamp, record));
 }
 
+constexpr const char* kAddedKeys = "kvkeep.added_keys";
+
+bool HasNoBearingOnKv(std::string_view key) {
+  return key.starts_with("general.sampling.") || key.starts_with("tokenizer.") ||
+         key.starts_with("kvkeep.");
+}
+
+FileHead RemoveAddedKeys(gguf_context* file) {
+  const int64_t list = gguf_find_key(file, kAddedKeys);
+  if (list < 0 || gguf_get_kv_type(file, list) != GGUF_TYPE_ARRAY ||
+      gguf_get_arr_type(file, list) != GGUF_TYPE_STRING ||
+      gguf_get_arr_n(file, list) > static_cast<size_t>(gguf_get_n_kv(file))) {
+    return {};
+  }
+  std::vector<std::string> keys = {kAddedKeys};
+  for (size_t i = 0; i < gguf_get_arr_n(file, list); ++i) {
+    keys.emplace_back(gguf_get_arr_str(file, list, i));
+  }
+  for (const std::string& key : keys) {
+    if (HasNoBearingOnKv(key)) gguf_remove_key(file, key.c_str());
+  }
+  // Tensors' offsets count from the end of the head's padding, so they stay as they are.
+  FileHead head{.content = std::string(gguf_get_meta_size(file), '\0'),
+                .replaced_bytes = static_cast<int64_t>(gguf_get_data_offset(file))};
+  gguf_get_meta_data(file, head.content.data());
+  return head;
+}
+
 }  // namespace
 
 Result<std::string> FileDigest(const fs::path& file, const FileHead& head) {
@@ -116,6 +147,21 @@ std::string FileState(const fs::path& file) {
   return StampOf(file)
       .map([](const Stamp& stamp) { return stamp.inode + "-" + stamp.state; })
       .value_or("");
+}
+
+Result<FileHead> HeadWithoutAddedKeys(const std::filesystem::path& gguf) {
+  FileHead head;
+  const Status read = InitializeLlama().and_then([&] {
+    return CallLlama(ErrorCode::kIo, [&] {
+      const gguf_context_ptr file(
+          gguf_init_from_file(gguf.c_str(), {.no_alloc = true, .ctx = nullptr}));
+      if (file) head = RemoveAddedKeys(file.get());
+      return file != nullptr;
+    });
+  });
+  if (read) return head;
+  return Fail(read.error().code,
+              fmt::format("cannot read {}: {}", gguf.string(), read.error().message));
 }
 
 }  // namespace kvkeep

@@ -36,6 +36,7 @@ void GrammarSampler::Filter(std::vector<Token>& tokens) const {
     llama_sampler_apply(sampler_.get(), &array);
     return true;
   });
+  // It sets the logit of a token that it refuses to minus infinity.
   for (const llama_token_data& candidate : candidates) {
     if (applied && candidate.logit == 0) tokens.push_back(candidate.id);
   }

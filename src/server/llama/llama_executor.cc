@@ -10,13 +10,12 @@
 #include "lib/attention/numerics.h"
 #include "lib/attention/paged_sequences.h"
 #include "server/llama/block_rating.h"
-#include "server/llama/claims.h"
-#include "server/llama/kv_samples.h"
+#include "server/llama/custom_ops.h"
+#include "server/llama/kv_calibration.h"
 #include "server/llama/model_file.h"
-#include "server/llama/model_info.h"
 #include "server/llama/node_check.h"
 #include "server/llama/operations.h"
-#include "server/llama/rope_factors.h"
+#include "server/llama/rope.h"
 #include "server/llama/scratch_sequence.h"
 #include "server/llama/step_context.h"
 #include "server/llama/tensors.h"
@@ -27,16 +26,13 @@ namespace {
 
 using Logits = std::vector<std::span<const float>>;
 
-// The checks at load run a sequence of this length beside a sequence of one token.
-constexpr int32_t kTrialTokens = 4;
-
 // Calibration takes this much of its text, in steps of this size.
 constexpr int32_t kMaxCalibrationTokens = 768;
 constexpr int32_t kCalibrationStepTokens = 128;
 
 // The model's layout with every layer at 16 bits.
 Layout ExactLayout(const PreparedModel& prepared, const ModelInfo& info) {
-  return Layout::Create(prepared.survey.layers, info.layout.block_tokens()).value();
+  return Layout::Create(prepared.graph.layers, info.layout.block_tokens()).value();
 }
 
 class LlamaExecutor final : public Executor {
@@ -46,8 +42,8 @@ class LlamaExecutor final : public Executor {
       : prepared_(prepared),
         info_(std::move(info)),
         rope_factors_(std::move(rope_factors)),
-        operations_(info_, prepared.survey, prepared.weights, threads),
-        claims_(operations_, prepared.survey.cache_nodes),
+        operations_(info_, prepared.graph, prepared.weights, threads),
+        custom_ops_(operations_, prepared.graph.cache_nodes),
         context_(std::move(context)) {
     operations_.StoreAs(ExactLayout(prepared, info_), transforms_);
   }
@@ -75,7 +71,7 @@ class LlamaExecutor final : public Executor {
     return RateByValues(info_.layout, page_tables, operations_.layers());
   }
 
-  // Call it once for a model, before any step: it needs a graph whose nodes are not claimed yet,
+  // Call it once for a model, before any step: it needs a graph whose nodes are not replaced yet,
   // and the original matrices, which it has `weights` pack.
   Status CheckAgainstGgml(WeightStore& weights) {
     const ScratchSequence first = Trial(300);
@@ -109,7 +105,7 @@ class LlamaExecutor final : public Executor {
   // Call it before any step, and take none afterwards.
   Result<std::string> Calibrate(std::vector<Token> tokens) {
     const ScratchSequence sequence(info_.layout, std::move(tokens));
-    KvSamples samples(prepared_.survey);
+    KvSamples samples(prepared_.graph);
     operations_.SampleInto(samples);
     for (int32_t begin = 0; begin < sequence.size(); begin += kCalibrationStepTokens) {
       samples.BeginStep(begin);
@@ -138,6 +134,7 @@ class LlamaExecutor final : public Executor {
         kernels::KvTransforms::Parse(info_.kv_constants, info_.layout, covered_tokens_).value());
   }
 
+  // Any tokens will do, if they differ and are in the vocabulary.
   ScratchSequence Trial(Token first) const {
     std::vector<Token> tokens(kTrialTokens);
     for (Token index = 0; index < kTrialTokens; ++index) {
@@ -176,21 +173,24 @@ class LlamaExecutor final : public Executor {
     for (const StepSequence& sequence : step) {
       CoverPositions(sequence.first_position + std::ssize(sequence.tokens));
     }
-    claims_.BeginStep();
-    const auto claim = [this](ggml_tensor* node) {
-      // libllama has zeroed a cache of its own, which no claimed node uses.
+    custom_ops_.BeginStep();
+    const auto replace = [this](ggml_tensor* node) {
+      // libllama has zeroed a cache of its own, which no replaced node uses.
       if (statuses_.empty() && IsAppend(node)) ReleasePages(Root(node));
       rope_factors_.Visit(node);
-      claims_.Visit(node);
+      custom_ops_.Visit(node);
       return false;  // The graph runs in one piece.
     };
-    return Decode(step, {.before = claim}).and_then([&] { return claims_.EndStep(); }).map([&] {
-      statuses_ = OverflowsBySequence(step, operations_.overflowed());
-      return context_->Logits();
-    });
+    return Decode(step, {.before = replace})
+        .and_then([&] { return custom_ops_.EndStep(); })
+        .map([&] {
+          statuses_ = OverflowsBySequence(step, operations_.overflowed());
+          return context_->Logits();
+        });
   }
 
   Status Decode(std::span<const StepSequence> step, const StepContext::Observer& observer) {
+    // libllama's cache holds nothing of use, and is only large enough for one step's cells.
     llama_memory_clear(context_->memory(), /*data=*/false);
     operations_.BeginStep(step);
     return context_->Decode(step, observer);
@@ -202,7 +202,7 @@ class LlamaExecutor final : public Executor {
   kernels::KvTransforms transforms_;
   int32_t covered_tokens_ = 0;  // The positions that `transforms_` serves.
   Operations operations_;
-  Claims claims_;
+  CustomOps custom_ops_;
   std::unique_ptr<StepContext> context_;
   std::vector<Status> statuses_;  // [sequence of the last step] Empty before the first.
 };
@@ -228,25 +228,21 @@ Result<std::string> CalibrateModel(const PreparedModel& prepared, ModelInfo info
 
 }  // namespace
 
-Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, const ExecutorOptions& options,
-                                            CalibrationMemory& calibrations) {
+Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, ModelInfo info,
+                                            const ExecutorOptions& options,
+                                            CalibrationCache& calibrations) {
   llama_model* model = prepared.model.get();
-  if (llama_model_n_ctx_train(model) < kTrialTokens) {
-    return Fail(Refusal(model, "its context is too short"));
-  }
-  Result<ModelInfo> info = DescribeModel(prepared, options);
-  if (!info) return Fail(info.error());
   // By the context that was asked for, and not by what the pool holds, which must change no answer.
-  const RopeFactors factors(prepared.rope_factors.For(info->max_bounded_len));
-  info->identity = ModelIdentity(prepared, factors.values());
+  const RopeFactors factors(prepared.rope_factors.For(info.max_bounded_len));
 
+  // The checks below need two sequences and a few tokens, however small the served steps are.
   const int32_t sequences = std::max(options.max_step_sequences, 2);
   auto context = StepContext::Create(
       model, {.tokens = std::max({options.max_step_tokens, sequences, kTrialTokens + 1}),
               .sequences = sequences,
               .threads = options.threads});
   if (!context) return Fail(Refusal(model, context.error().message));
-  auto executor = std::make_unique<LlamaExecutor>(prepared, std::move(*info), factors,
+  auto executor = std::make_unique<LlamaExecutor>(prepared, std::move(info), factors,
                                                   std::move(*context), options.threads);
   if (!prepared.node_check) prepared.node_check = executor->CheckAgainstGgml(prepared.weights);
   const Status checked =
@@ -255,6 +251,7 @@ Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, const Execu
   const bool quantised = executor->info().layout.quantised();
   if (quantised) {
     const auto calibrate = [&]() -> Result<std::string> {
+      // Constants made with this arithmetic must not be stored under another's fingerprint.
       if (!options.numerics_id.empty()) return Fail(ErrorCode::kUnavailable, "no KV constants");
       return CalibrateModel(prepared, executor->info(), factors, options.threads);
     };

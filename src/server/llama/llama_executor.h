@@ -10,13 +10,16 @@
 #include <vector>
 
 #include "kvkeep/executor.h"
-#include "server/llama/calibration_memory.h"
+#include "server/llama/graph_info.h"
+#include "server/llama/kv_calibration.h"
 #include "server/llama/model.h"
-#include "server/llama/rope_factors.h"
-#include "server/llama/survey.h"
+#include "server/llama/rope.h"
 #include "server/llama/weight_store.h"
 
 namespace kvkeep {
+
+// The checks at load run a sequence of this length beside a sequence of one token.
+inline constexpr int32_t kTrialTokens = 4;
 
 // What all executors of a model share, none of which lies in a file. Making the first executor
 // packs the weights, and from then on it is immutable.
@@ -24,7 +27,7 @@ struct PreparedModel {
   llama_model_ptr model;
   std::vector<std::string> digests;  // [file]
   RopeFactorSets rope_factors;
-  Survey survey;
+  GraphInfo graph;
   WeightStore weights;
   std::optional<Status> node_check;  // The first executor's, which cannot be repeated.
 };
@@ -35,7 +38,8 @@ struct CheckedExecutor {
 };
 
 // The executor borrows `prepared`.
-Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, const ExecutorOptions& options,
-                                            CalibrationMemory& calibrations);
+Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, ModelInfo info,
+                                            const ExecutorOptions& options,
+                                            CalibrationCache& calibrations);
 
 }  // namespace kvkeep

@@ -29,15 +29,20 @@ const char* UnservableKind(const llama_model* model) {
   return nullptr;
 }
 
-// Parts are named PREFIX-00001-of-00003.gguf and so on.
 std::vector<std::filesystem::path> PartsByName(const std::filesystem::path& gguf) {
   const std::string stem = gguf.stem();
   const std::string digits = stem.substr(stem.rfind('-') + 1);
   const auto count = static_cast<uint16_t>(std::strtoul(digits.c_str(), nullptr, 10));
+  std::vector<std::filesystem::path> parts = SplitPaths(gguf, count);
+  if (parts.empty()) parts.push_back(gguf);
+  return parts;
+}
+
+}  // namespace
+
+std::vector<std::filesystem::path> SplitPaths(const std::filesystem::path& first, int count) {
   std::array<char, PATH_MAX> prefix{};
-  if (count <= 1 || llama_split_prefix(prefix.data(), prefix.size(), gguf.c_str(), 0, count) == 0) {
-    return {gguf};
-  }
+  if (llama_split_prefix(prefix.data(), prefix.size(), first.c_str(), 0, count) == 0) return {};
   std::vector<std::filesystem::path> parts;
   for (int index = 0; index < count; ++index) {
     std::array<char, PATH_MAX> path{};
@@ -66,6 +71,7 @@ Result<llama_model_ptr> OpenGguf(const ModelFiles& files, bool vocabulary_only) 
   // A mapping would follow writes to the file, and raise SIGBUS once that is cut short.
   params.use_mmap = false;
   params.use_direct_io = false;
+  // ggml would repack weights for kernels of its own, whose bits depend on the batch.
   params.use_extra_bufts = false;
   std::vector<const char*> paths;
   for (const std::filesystem::path& path : files.paths()) paths.push_back(path.c_str());
@@ -77,8 +83,6 @@ Result<llama_model_ptr> OpenGguf(const ModelFiles& files, bool vocabulary_only) 
   if (!loaded) return cannot_load(loaded.error().code, loaded.error().message);
   return model;
 }
-
-}  // namespace
 
 ModelFiles::ModelFiles(std::filesystem::path gguf)
     : name_(std::move(gguf)), paths_(PartsByName(name_)) {
@@ -111,10 +115,6 @@ Result<llama_model_ptr> OpenModel(const ModelFiles& files) {
     return Fail(Refusal(model->get(), kind));
   }
   return model;
-}
-
-Result<llama_model_ptr> OpenVocabulary(const std::filesystem::path& gguf) {
-  return OpenGguf(ModelFiles(gguf), /*vocabulary_only=*/true);
 }
 
 std::optional<std::string> MetadataValue(const llama_model* model, const std::string& key) {

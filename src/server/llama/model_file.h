@@ -14,6 +14,10 @@
 
 namespace kvkeep {
 
+// PREFIX-00001-of-00003.gguf and so on. Empty unless `first` is named as the first of `count`
+// parts.
+std::vector<std::filesystem::path> SplitPaths(const std::filesystem::path& first, int count);
+
 // A model's files, as they were when this was made.
 class ModelFiles {
  public:
@@ -42,8 +46,8 @@ class ModelFiles {
 // cache cannot serve.
 Result<llama_model_ptr> OpenModel(const ModelFiles& files);
 
-// Reads only the metadata and the tokenizer.
-Result<llama_model_ptr> OpenVocabulary(const std::filesystem::path& gguf);
+// The same for any kind of model, and perhaps for only its metadata and its tokenizer.
+Result<llama_model_ptr> OpenGguf(const ModelFiles& files, bool vocabulary_only);
 
 // As text, of which only the start if it is long.
 std::optional<std::string> MetadataValue(const llama_model* model, const std::string& key);

@@ -5,7 +5,6 @@
 
 #include "lib/attention/attention.h"
 #include "lib/attention/paged_sequences.h"
-#include "lib/attention/sharing.h"
 #include "server/llama/tensors.h"
 
 namespace kvkeep {
@@ -28,10 +27,10 @@ std::vector<kernels::PagedSequence> RowsWithLogits(
 
 }  // namespace
 
-Operations::Operations(const ModelInfo& info, const Survey& survey, const WeightStore& weights,
+Operations::Operations(const ModelInfo& info, const GraphInfo& graph, const WeightStore& weights,
                        int32_t threads)
     : info_(info),
-      survey_(survey),
+      graph_(graph),
       weights_(weights),
       threads_(threads),
       products_(weights, threads) {}
@@ -110,13 +109,14 @@ Result<Operation> Operations::Attend(const ggml_tensor* node) {
       .sinks = sinks != nullptr ? RowAt<float>(sinks, 0) : nullptr,
       .queries = {RowAt<float>(queries, 0), FloatStride(queries, 1), FloatStride(queries, 2)},
       .outputs = {nullptr, FloatStride(node, 2), FloatStride(node, 1)}};
+  // Scratch grows while the graph is walked, since an operation may not allocate.
   const int64_t scratch_bytes =
       kernels::AttentionScratchBytes(layers_[layer], prepared.heads, info_.max_model_len, threads_);
   if (std::ssize(attention_scratch_.bytes()) < scratch_bytes) {
     attention_scratch_ = kernels::Buffer(scratch_bytes);
   }
   // No later node mixes tokens, so the last attention matters only to those that want logits.
-  const bool last = ++attentions_made_ == survey_.attention_nodes;
+  const bool last = ++attentions_made_ == graph_.attention_nodes;
   return [this, prepared, layer, last, group = placement.group](float* output,
                                                                 kernels::Worker worker) {
     kernels::Attention attention = prepared;
@@ -146,7 +146,7 @@ Operation Operations::LookUp(const ggml_tensor* node) const {
 }
 
 int32_t Operations::LayerOf(const ggml_tensor* cache) const {
-  return survey_.layer_of_cache.at(Root(cache)->name);
+  return graph_.layer_of_cache.at(Root(cache)->name);
 }
 
 }  // namespace kvkeep

@@ -14,18 +14,18 @@
 #include "lib/attention/kv_constants.h"
 #include "lib/attention/paged_kv.h"
 #include "lib/memory/buffer.h"
-#include "server/llama/kv_samples.h"
-#include "server/llama/operation.h"
+#include "server/llama/graph_info.h"
+#include "server/llama/kv_calibration.h"
 #include "server/llama/products.h"
 #include "server/llama/row_operations.h"
-#include "server/llama/survey.h"
+#include "server/llama/tensors.h"
 #include "server/llama/weight_store.h"
 
 namespace kvkeep {
 
 class Operations {
  public:
-  Operations(const ModelInfo& info, const Survey& survey, const WeightStore& weights,
+  Operations(const ModelInfo& info, const GraphInfo& graph, const WeightStore& weights,
              int32_t threads);
 
   // Operations, those made earlier too, then store KV as `layout` says, which has the groups of
@@ -59,7 +59,7 @@ class Operations {
   int32_t LayerOf(const ggml_tensor* cache) const;
 
   const ModelInfo& info_;
-  const Survey& survey_;
+  const GraphInfo& graph_;
   const WeightStore& weights_;
   int32_t threads_;
   Products products_;

@@ -10,7 +10,7 @@
 
 #include "kvkeep/result.h"
 #include "lib/memory/buffer.h"
-#include "server/llama/operation.h"
+#include "server/llama/tensors.h"
 #include "server/llama/weight_store.h"
 #include "server/matmul/product.h"
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <span>
 
-#include "server/llama/rope_settings.h"
+#include "server/llama/rope.h"
 #include "server/llama/tensors.h"
 #include "server/matmul/rows.h"
 
@@ -77,7 +77,7 @@ Operation Norm(const ggml_tensor* node) {
 }  // namespace
 
 void RowOperations::BeginStep() {
-  for (Turns& turns : turns_) turns.filled = false;
+  for (RopeAngles& angles : angles_) angles.filled = false;
 }
 
 Operation RowOperations::For(const ggml_tensor* node) {
@@ -104,55 +104,55 @@ Operation RowOperations::Rope(const ggml_tensor* node) {
   const bool by_the_steps_positions = node->src[1]->op == GGML_OP_NONE;
   if (!by_the_steps_positions || (mode != GGML_ROPE_TYPE_NORMAL && mode != GGML_ROPE_TYPE_NEOX))
     return {};
-  Turns& turns = TurnsOf(node);
-  const int64_t channels = 2 * std::ssize(turns.frequencies);
-  turns.table.resize(std::max<size_t>(turns.table.size(), node->ne[2] * 2 * channels));
-  return [=, &turns](float* output, kernels::Worker worker) {
-    if (!turns.filled) Fill(turns, node->src[1], worker);
+  RopeAngles& angles = AnglesOf(node);
+  const int64_t channels = 2 * std::ssize(angles.frequencies);
+  angles.table.resize(std::max<size_t>(angles.table.size(), node->ne[2] * 2 * channels));
+  return [=, &angles](float* output, kernels::Worker worker) {
+    if (!angles.filled) Fill(angles, node->src[1], worker);
     ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
       const float* from = row.In(node->src[0]);
-      const float* cosines = turns.table.data() + row.i2 * 2 * channels;
-      kernels::Rotate(from, cosines, cosines + channels, channels, turns.interleaved, to);
+      const float* cosines = angles.table.data() + row.i2 * 2 * channels;
+      kernels::Rotate(from, cosines, cosines + channels, channels, angles.interleaved, to);
       if (from != to) std::copy(from + channels, from + node->ne[0], to + channels);
     });
   };
 }
 
-RowOperations::Turns& RowOperations::TurnsOf(const ggml_tensor* rope) {
+RowOperations::RopeAngles& RowOperations::AnglesOf(const ggml_tensor* rope) {
   const std::span settings = rope->op_params;
   std::span<const float> factors;
   if (rope->src[2] != nullptr) factors = {RowAt<float>(rope->src[2], 0), size_t(settings[1] / 2)};
-  for (Turns& turns : turns_) {
-    if (std::ranges::equal(turns.settings, settings) &&
-        std::ranges::equal(std::as_bytes(std::span(turns.factors)), std::as_bytes(factors))) {
-      return turns;
+  for (RopeAngles& angles : angles_) {
+    if (std::ranges::equal(angles.settings, settings) &&
+        std::ranges::equal(std::as_bytes(std::span(angles.factors)), std::as_bytes(factors))) {
+      return angles;
     }
   }
-  return turns_.emplace_back(Turns{.settings = {settings.begin(), settings.end()},
-                                   .factors = {factors.begin(), factors.end()},
-                                   .frequencies = RopeFrequencies(rope),
-                                   .magnitude = RopeMagnitude(rope),
-                                   .interleaved = settings[2] == GGML_ROPE_TYPE_NORMAL});
+  return angles_.emplace_back(RopeAngles{.settings = {settings.begin(), settings.end()},
+                                         .factors = {factors.begin(), factors.end()},
+                                         .frequencies = RopeFrequencies(rope),
+                                         .magnitude = RopeMagnitude(rope),
+                                         .interleaved = settings[2] == GGML_ROPE_TYPE_NORMAL});
 }
 
-void RowOperations::Fill(Turns& turns, const ggml_tensor* positions, kernels::Worker worker) {
-  const int64_t pairs = std::ssize(turns.frequencies);
+void RowOperations::Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Worker worker) {
+  const int64_t pairs = std::ssize(angles.frequencies);
   const auto [first, end] = worker.ShareOf(positions->ne[0]);
   for (int64_t token = first; token < end; ++token) {
     const auto position = static_cast<float>(RowAt<int32_t>(positions, 0)[token]);
-    float* cosines = turns.table.data() + token * 4 * pairs;
+    float* cosines = angles.table.data() + token * 4 * pairs;
     float* sines = cosines + 2 * pairs;
     for (int64_t pair = 0; pair < pairs; ++pair) {
-      const float angle = position * turns.frequencies[pair];
-      const int64_t low = turns.interleaved ? 2 * pair : pair;
-      const int64_t high = low + (turns.interleaved ? 1 : pairs);
-      cosines[low] = cosines[high] = std::cos(angle) * turns.magnitude;
-      sines[high] = std::sin(angle) * turns.magnitude;
+      const float angle = position * angles.frequencies[pair];
+      const int64_t low = angles.interleaved ? 2 * pair : pair;
+      const int64_t high = low + (angles.interleaved ? 1 : pairs);
+      cosines[low] = cosines[high] = std::cos(angle) * angles.magnitude;
+      sines[high] = std::sin(angle) * angles.magnitude;
       sines[low] = -sines[high];
     }
   }
   worker.Barrier();
-  if (worker.index() == 0) turns.filled = true;  // All have read it, and a barrier follows.
+  if (worker.index() == 0) angles.filled = true;  // All have read it, and a barrier follows.
 }
 
 }  // namespace kvkeep

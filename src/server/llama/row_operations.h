@@ -8,7 +8,7 @@
 #include <deque>
 #include <vector>
 
-#include "server/llama/operation.h"
+#include "server/llama/tensors.h"
 
 namespace kvkeep {
 
@@ -22,7 +22,7 @@ class RowOperations {
 
  private:
   // The angles of a step's tokens, which all layers with the same settings share.
-  struct Turns {
+  struct RopeAngles {
     std::vector<int32_t> settings;  // The node's parameters.
     std::vector<float> factors;     // That divide the frequencies.
     std::vector<float> frequencies;
@@ -33,10 +33,10 @@ class RowOperations {
   };
 
   Operation Rope(const ggml_tensor* node);
-  Turns& TurnsOf(const ggml_tensor* rope);
-  static void Fill(Turns& turns, const ggml_tensor* positions, kernels::Worker worker);
+  RopeAngles& AnglesOf(const ggml_tensor* rope);
+  static void Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Worker worker);
 
-  std::deque<Turns> turns_;
+  std::deque<RopeAngles> angles_;
 };
 
 }  // namespace kvkeep

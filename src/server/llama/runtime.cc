@@ -15,37 +15,37 @@ namespace kvkeep {
 namespace {
 
 // What the calling thread does with llama.cpp's complaints.
-struct Listener {
+struct ErrorCapture {
   std::vector<std::string> errors;
   bool unwinds = false;
 };
 
-thread_local Listener* listener = nullptr;
+thread_local ErrorCapture* capture = nullptr;
 
 void OnLog(ggml_log_level level, const char* text, void* /*user_data*/) {
-  if (level != GGML_LOG_LEVEL_ERROR || listener == nullptr) return;
+  if (level != GGML_LOG_LEVEL_ERROR || capture == nullptr) return;
   const std::string_view line = text;
-  listener->errors.emplace_back(line.substr(0, line.find_last_not_of('\n') + 1));
+  capture->errors.emplace_back(line.substr(0, line.find_last_not_of('\n') + 1));
 }
 
 void OnFailedAssertion(const char* message) {
-  if (listener != nullptr && listener->unwinds) throw std::runtime_error(message);
+  if (capture != nullptr && capture->unwinds) throw std::runtime_error(message);
   fmt::print(stderr, "kvkeep: llama.cpp: {}\n", message);
 }
 
-Status Listen(bool unwinds, ErrorCode code, const std::function<bool()>& call) {
-  Listener heard{.unwinds = unwinds};
+Status Capture(bool unwinds, ErrorCode code, const std::function<bool()>& call) {
+  ErrorCapture captured{.unwinds = unwinds};
   bool succeeded = false;
-  listener = &heard;
+  capture = &captured;
   try {
     succeeded = call();
   } catch (const std::exception& exception) {
-    heard.errors.emplace_back(exception.what());
+    captured.errors.emplace_back(exception.what());
   }
-  listener = nullptr;
+  capture = nullptr;
   if (succeeded) return {};
   // The first complaint is the cause; later ones are its callers giving up.
-  return Fail(code, heard.errors.empty() ? "llama.cpp gave no reason" : heard.errors.front());
+  return Fail(code, captured.errors.empty() ? "llama.cpp gave no reason" : captured.errors.front());
 }
 
 ggml_backend_reg_t CpuBackend() { return ggml_backend_reg_by_name("CPU"); }
@@ -63,7 +63,7 @@ Status Initialize() {
     return Fail(ErrorCode::kUnavailable,
                 "llama.cpp found no CPU back end: set GGML_BACKEND_PATH to its libggml-cpu");
   }
-  // Any other back end, BLAS included, would take nodes away before they can be claimed.
+  // Any other back end, BLAS included, would take nodes away before they can be replaced.
   for (size_t index = ggml_backend_reg_count(); index-- > 0;) {
     ggml_backend_reg_t backend = ggml_backend_reg_get(index);
     if (backend != CpuBackend()) ggml_backend_unload(backend);
@@ -99,11 +99,11 @@ std::string GgmlBuild() {
 }
 
 Status CallLlama(ErrorCode code, const std::function<bool()>& call) {
-  return Listen(/*unwinds=*/true, code, call);
+  return Capture(/*unwinds=*/true, code, call);
 }
 
 Status ComputeWithLlama(const std::function<bool()>& call) {
-  return Listen(/*unwinds=*/false, ErrorCode::kInternal, call);
+  return Capture(/*unwinds=*/false, ErrorCode::kInternal, call);
 }
 
 }  // namespace kvkeep

@@ -1,14 +1,20 @@
 // Chooses tokens from logits, for one sequence. Use it from one thread at a time.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <random>
 #include <span>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "kvkeep/token.h"
+
+struct llama_sampler;     // NOLINT(readability-identifier-naming): libllama's.
+struct llama_token_data;  // NOLINT(readability-identifier-naming)
 
 namespace kvkeep {
 
@@ -36,13 +42,35 @@ struct Sample {
   std::vector<TokenLogprob> top;  // The likeliest first.
 };
 
+// The distribution over a whole vocabulary. It keeps one sum for each run of tokens, so a draw
+// walks only one run. It views the scores.
+class Softmax {
+ public:
+  // `highest` is the highest score, and `temperature` is above 0.
+  Softmax(std::span<const float> scores, float highest, float temperature);
+
+  // Of all tokens, where the likeliest weighs 1. It is 0 if `highest` is not finite.
+  double total_weight() const { return weights_before_.back(); }
+
+  // The token at which the weights, added in order, pass `share` of a total that is above 0.
+  // `share` is at least 0 and under 1. A token that weighs nothing is never the one.
+  Token At(double share) const;
+
+ private:
+  static constexpr size_t kRunTokens = 256;
+
+  std::span<const float> Run(size_t index) const;
+
+  std::span<const float> scores_;
+  float highest_;
+  float temperature_;
+  std::vector<double> weights_before_;  // Before each run, and then before the end.
+};
+
 class Sampler {
  public:
   // Every token of `prompt` is in the vocabulary.
   Sampler(const SamplingOptions& options, std::span<const Token> prompt);
-  ~Sampler();
-  Sampler(Sampler&&) noexcept;
-  Sampler& operator=(Sampler&&) noexcept;
 
   // A logit that is NaN counts as minus infinity. Log-probabilities are finite: at least -9999.
   Sample Next(std::span<const float> logits);
@@ -54,9 +82,16 @@ class Sampler {
   Sample Take(std::span<const float> logits, Token token);
 
  private:
-  class State;
+  std::span<const float> Penalize(std::span<const float> logits) const;
+  Token Draw(std::span<const float> scores, float highest);
+  std::span<llama_token_data> Candidates(std::span<const float> scores, float highest,
+                                         float lowest) const;
 
-  std::unique_ptr<State> state_;
+  SamplingOptions options_;
+  std::mt19937_64 random_;
+  std::vector<std::unique_ptr<llama_sampler, void (*)(llama_sampler*)>> filters_;
+  std::unordered_map<Token, int32_t> times_generated_;  // 0 for a token only in the prompt.
+  std::vector<Token> prompt_;  // Until the first token: a request may be queued for long.
 };
 
 }  // namespace kvkeep

@@ -14,8 +14,10 @@ Result<std::unique_ptr<StepContext>> StepContext::Create(llama_model* model,
   params.n_ctx = params.n_batch = params.n_ubatch = options.tokens;
   params.n_seq_max = options.sequences;
   params.n_threads = params.n_threads_batch = options.threads;
+  // One cache for all sequences, or libllama would split a step and so reorder its rows.
   params.kv_unified = true;
   params.swa_full = true;
+  // Attention is then a single node, which kvkeep can replace.
   params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
   params.type_k = params.type_v = GGML_TYPE_F16;
   params.offload_kqv = params.op_offload = false;
@@ -81,6 +83,7 @@ int64_t StepContext::reserved_bytes() const {
   return compute_bytes_ + std::ssize(sequence_ids_) * vocab_size_ * int64_t{sizeof(float)};
 }
 
+// ggml's scheduler asks before each node whether to pause after it, and calls again when it does.
 bool StepContext::OnNode(ggml_tensor* node, bool ask, void* self) {
   auto& context = *static_cast<StepContext*>(self);
   if (!ask) {

@@ -1,13 +1,16 @@
-// Small questions about the tensors of libllama's graphs. They own nothing.
+// The nodes and tensors of libllama's graphs: small questions about them, and what replaces one.
 #pragma once
 
+#include <fmt/format.h>
 #include <ggml.h>
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <string_view>
 
 #include "kvkeep/result.h"
+#include "lib/attention/team.h"
 
 namespace kvkeep {
 
@@ -59,9 +62,16 @@ T* RowAt(const ggml_tensor* tensor, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) 
 }
 
 // The error for a graph that kvkeep cannot run: names `node`, then its `problem`.
-Error NodeError(const ggml_tensor* node, std::string_view problem);
+inline Error NodeError(const ggml_tensor* node, std::string_view problem) {
+  return {ErrorCode::kUnsupported,
+          fmt::format("its node {} ({}) {}", node->name, ggml_op_desc(node), problem)};
+}
 
-// Gives the whole pages of `tensor` back to the system. Its contents are lost.
-void ReleasePages(const ggml_tensor* tensor);
+// kvkeep's replacement for one node of a graph.
+//
+// Every thread of a team calls it. It reads the node's inputs, and writes what the node would to
+// `output`, which has the node's strides. It neither allocates nor throws. The next operation may
+// start at once, so after its last barrier it touches nothing that threads share.
+using Operation = std::function<void(float* output, kernels::Worker worker)>;
 
 }  // namespace kvkeep

@@ -6,8 +6,11 @@
 #include <unicode/utf8.h>
 
 #include <algorithm>
+#include <charconv>
 #include <functional>
 #include <limits>
+#include <string>
+#include <utility>
 
 #include "server/llama/model_file.h"
 #include "server/llama/runtime.h"
@@ -23,7 +26,7 @@ constexpr size_t kRunBytesForAnyStack = 512;
 // all earlier tokens for each character that has none of its own.
 constexpr size_t kChunkBytes = 4096;
 // No character, so SentencePiece joins it to nothing, and gives the token of that byte.
-constexpr char kLoneByte = '\x80';
+constexpr char kStrayByte = '\x80';
 
 size_t LongestRun(std::string_view text) {
   constexpr std::string_view kAsciiSpace = " \t\n\v\f\r";
@@ -90,8 +93,8 @@ Result<std::vector<Token>> TokenizeWithPatterns(const llama_vocab* vocab, std::s
 // llama.cpp puts a space ahead of the text, which must stand for the text's own or be taken off.
 Result<std::vector<Token>> TokenizeDespiteSpace(const llama_vocab* vocab, std::string_view text) {
   if (text.size() > 1 && text.front() == ' ') return TokenizeHere(vocab, text.substr(1));
-  return TokenizeHere(vocab, kLoneByte + std::string(text)).map([&](std::vector<Token> tokens) {
-    const size_t ahead = TokenizeHere(vocab, {&kLoneByte, 1})->size();
+  return TokenizeHere(vocab, kStrayByte + std::string(text)).map([&](std::vector<Token> tokens) {
+    const size_t ahead = TokenizeHere(vocab, {&kStrayByte, 1})->size();
     tokens.erase(tokens.begin(), tokens.begin() + ahead);
     return tokens;
   });
@@ -190,6 +193,7 @@ std::string Vocabulary::Piece(Token token) const {
                                 /*special=*/true);
   };
   std::string piece;
+  // With no room, it returns the size that it needs, negated.
   piece.resize(-fill(piece));
   fill(piece);
   return piece;
@@ -224,6 +228,17 @@ std::optional<std::string> Vocabulary::chat_template(const char* name) const {
   const char* text = llama_model_chat_template(model_, name);
   if (text == nullptr) return std::nullopt;
   return text;
+}
+
+Result<VocabularyFile> LoadVocabulary(const std::filesystem::path& gguf) {
+  Result<llama_model_ptr> model = OpenGguf(ModelFiles(gguf), /*vocabulary_only=*/true);
+  if (!model) return Fail(model.error());
+  // llama.cpp has not read the model's own settings.
+  const std::string text = ArchitectureValue(model->get(), "context_length").value_or("");
+  int32_t context = INT32_MAX;
+  std::from_chars(text.data(), text.data() + text.size(), context);
+  const Vocabulary vocabulary(model->get());
+  return VocabularyFile{std::move(*model), vocabulary, context};
 }
 
 }  // namespace kvkeep

@@ -5,6 +5,7 @@
 #include <bitset>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <stop_token>
@@ -57,7 +58,7 @@ class Vocabulary {
   bool IsMatchedWhole(Token token) const;
   bool EndsGeneration(Token token) const;
 
-  // Whether, but for tokens that span the place, text before a lone space has no bearing on the
+  // Whether, but for tokens that span the place, text before a single space has no bearing on the
   // tokens from there on, nor the reverse. False if that is not known.
   bool ReadsWordsApart() const { return reads_words_apart_; }
 
@@ -82,5 +83,15 @@ class Vocabulary {
   // For SentencePiece. [first * 256 + second]: whether some token has the two bytes side by side.
   std::bitset<size_t{256} * 256> joined_bytes_;
 };
+
+// A GGUF model's tokenizer and chat template, loaded without its weights.
+struct VocabularyFile {
+  std::shared_ptr<const llama_model> model;  // Which `vocabulary` borrows.
+  Vocabulary vocabulary;
+  int32_t trained_context = 0;  // In tokens.
+};
+
+// It takes models that kvkeep cannot serve, too.
+Result<VocabularyFile> LoadVocabulary(const std::filesystem::path& gguf);
 
 }  // namespace kvkeep

@@ -1,6 +1,11 @@
 #include "server/llama/weight_store.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
+#include <map>
+#include <memory>
 #include <optional>
 #include <utility>
 
@@ -10,30 +15,13 @@ namespace kvkeep {
 namespace {
 
 std::optional<kernels::WeightFormat> PackedFormat(ggml_type type) {
-  switch (type) {
-    case GGML_TYPE_F32:
-      return kernels::WeightFormat::kF32;
-    case GGML_TYPE_F16:
-      return kernels::WeightFormat::kF16;
-    case GGML_TYPE_BF16:
-      return kernels::WeightFormat::kBF16;
-    case GGML_TYPE_Q8_0:
-      return kernels::WeightFormat::kQ8_0;
-    case GGML_TYPE_Q4_0:
-      return kernels::WeightFormat::kQ4_0;
-    case GGML_TYPE_Q5_0:
-      return kernels::WeightFormat::kQ5_0;
-    case GGML_TYPE_Q4_K:
-      return kernels::WeightFormat::kQ4_K;
-    case GGML_TYPE_Q5_K:
-      return kernels::WeightFormat::kQ5_K;
-    case GGML_TYPE_Q6_K:
-      return kernels::WeightFormat::kQ6_K;
-    case GGML_TYPE_MXFP4:
-      return kernels::WeightFormat::kMxfp4;
-    default:
-      return std::nullopt;
-  }
+  using enum kernels::WeightFormat;
+  static const std::map<ggml_type, kernels::WeightFormat> kFormats = {
+      {GGML_TYPE_F32, kF32},    {GGML_TYPE_F16, kF16},   {GGML_TYPE_BF16, kBF16},
+      {GGML_TYPE_Q8_0, kQ8_0},  {GGML_TYPE_Q4_0, kQ4_0}, {GGML_TYPE_Q5_0, kQ5_0},
+      {GGML_TYPE_Q4_K, kQ4_K},  {GGML_TYPE_Q5_K, kQ5_K}, {GGML_TYPE_Q6_K, kQ6_K},
+      {GGML_TYPE_MXFP4, kMxfp4}};
+  return kFormats.contains(type) ? std::optional(kFormats.at(type)) : std::nullopt;
 }
 
 kernels::WeightShape ShapeOf(const ggml_tensor* matrix) {
@@ -42,11 +30,11 @@ kernels::WeightShape ShapeOf(const ggml_tensor* matrix) {
 
 }  // namespace
 
-WeightStore::WeightStore(const Survey& survey) {
+WeightStore::WeightStore(const GraphInfo& graph) {
   int64_t total_bytes = 0;
-  for (const ggml_tensor* original : survey.matrices) {
+  for (const ggml_tensor* original : graph.matrices) {
     if (!PackedFormat(original->type) || original->ne[3] != 1) continue;
-    const Matrix matrix{original, survey.readers.at(original->data), total_bytes};
+    const Matrix matrix{original, graph.readers.at(original->data), total_bytes};
     if (!matrices_.try_emplace(original->data, matrix).second) continue;
     total_bytes += kernels::PackedBytes(ShapeOf(original)) * original->ne[2];
   }
@@ -93,6 +81,17 @@ void WeightStore::Fill(Matrix& matrix) {
     kernels::PackWeights(shape, RowAt<void>(matrix.original, 0, slice), matrix.original->nb[1],
                          first + slice * kernels::PackedBytes(shape));
   }
+}
+
+void ReleasePages(const ggml_tensor* tensor) {
+  const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  void* start = tensor->data;
+  size_t size_bytes = ggml_nbytes(tensor);
+  if (std::align(page_bytes, page_bytes, start, size_bytes) == nullptr) return;
+  size_bytes -= size_bytes % page_bytes;
+  // Or the system could make huge pages around the neighbours that stay, and so fill this in again.
+  madvise(start, size_bytes, MADV_NOHUGEPAGE);
+  madvise(start, size_bytes, MADV_DONTNEED);
 }
 
 }  // namespace kvkeep

@@ -10,15 +10,15 @@
 #include <vector>
 
 #include "lib/memory/buffer.h"
-#include "server/llama/survey.h"
+#include "server/llama/graph_info.h"
 #include "server/matmul/packed_weights.h"
 
 namespace kvkeep {
 
 class WeightStore {
  public:
-  // Only sets memory aside. It borrows the model that `survey` points into.
-  explicit WeightStore(const Survey& survey);
+  // Only sets memory aside. It borrows the model that `graph` points into.
+  explicit WeightStore(const GraphInfo& graph);
 
   bool has_low_bit_weights() const;
 
@@ -46,5 +46,8 @@ class WeightStore {
   // By the original's address, which tied input and output embeddings share.
   std::unordered_map<const void*, Matrix> matrices_;
 };
+
+// Gives the whole pages of `tensor` back to the system. Its contents are lost.
+void ReleasePages(const ggml_tensor* tensor);
 
 }  // namespace kvkeep

@@ -14,7 +14,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "server/matmul/slabs.h"
+#include "server/matmul/panel.h"
 #include "server/matmul/strip-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -291,7 +291,7 @@ class BytePanel {
 
   template <int kRows>
   HWY_NOINLINE void MultiplyWide(const Input* inputs, float* to) {
-    const std::byte* ahead = strip_.NextToFetch();
+    const std::byte* ahead = strip_.NextToPrefetch();
     Sums<kRows, kStripVectors> sums;
     for (int64_t block = 0; block < blocks_; ++block, inputs += kTokens) {
       if (ahead) PrefetchBytes<kBlockBytes>(ahead + block * kBlockBytes);

@@ -2,6 +2,7 @@
 
 #include <hwy/base.h>
 
+#include <array>
 #include <cstring>
 
 #include "lib/base/check.h"
@@ -41,31 +42,14 @@ template <typename Slab>
 constexpr Codec kSlabCodec{Slab::kBlocks * kInputColumns, sizeof(Slab), PackSlabRow<Slab>,
                            UnpackSlabRow<Slab>};
 
-Codec CodecOf(WeightFormat format) {
-  switch (format) {
-    case WeightFormat::kF16:
-      return kFloatCodec<hwy::float16_t>;
-    case WeightFormat::kBF16:
-      return kFloatCodec<hwy::bfloat16_t>;
-    case WeightFormat::kQ8_0:
-      return kSlabCodec<Q8Slab>;
-    case WeightFormat::kQ4_0:
-      return kSlabCodec<PlainSlab<4>>;
-    case WeightFormat::kQ5_0:
-      return kSlabCodec<PlainSlab<5>>;
-    case WeightFormat::kMxfp4:
-      return kSlabCodec<Fp4Slab>;
-    case WeightFormat::kQ4_K:
-      return kSlabCodec<MinimumsSlab<4>>;
-    case WeightFormat::kQ5_K:
-      return kSlabCodec<MinimumsSlab<5>>;
-    case WeightFormat::kQ6_K:
-      return kSlabCodec<SixBitSlab>;
-    case WeightFormat::kF32:
-      break;
-  }
-  return kFloatCodec<float>;
-}
+// In the order of WeightFormat.
+constexpr std::array kCodecs = {kFloatCodec<float>,           kFloatCodec<hwy::float16_t>,
+                                kFloatCodec<hwy::bfloat16_t>, kSlabCodec<Q8Slab>,
+                                kSlabCodec<PlainSlab<4>>,     kSlabCodec<PlainSlab<5>>,
+                                kSlabCodec<MinimumsSlab<4>>,  kSlabCodec<MinimumsSlab<5>>,
+                                kSlabCodec<SixBitSlab>,       kSlabCodec<Fp4Slab>};
+
+Codec CodecOf(WeightFormat format) { return kCodecs.at(static_cast<size_t>(format)); }
 
 }  // namespace
 
@@ -84,6 +68,7 @@ PackedWeights PackWeights(const WeightShape& shape, const void* source, int64_t 
   const Codec codec = CodecOf(shape.format);
   const int64_t panel_bytes = PanelBytes(shape);
   const int64_t full_bytes = shape.rows / kPanelRows * panel_bytes;
+  // Kernels multiply whole panels, so the rows that pad the last must be finite.
   std::memset(destination + full_bytes, 0, PackedBytes(shape) - full_bytes);
   for (int64_t row = 0; row < shape.rows; ++row) {
     codec.pack(static_cast<const std::byte*>(source) + row * row_stride_bytes, shape.columns,

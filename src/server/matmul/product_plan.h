@@ -5,8 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "lib/attention/team.h"
-#include "server/matmul/packed_weights.h"
+#include "server/matmul/product.h"
 
 namespace kvkeep::kernels {
 

@@ -1,8 +1,9 @@
-// The small steps of a transformer layer, each on one row of floats and on the calling thread.
-// `output` may be one of the inputs, and overlaps them in no other way. Thread-safe.
+// Kernels over one row of floats, on the calling thread: the small steps of a transformer layer,
+// and sampling. `output` may be one of the inputs, and overlaps them in no other way. Thread-safe.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 namespace kvkeep::kernels {
 
@@ -19,5 +20,14 @@ void RmsNorm(const float* input, int64_t size, float epsilon, float* output);
 // sines[i]. Partners are neighbours if `interleaved`, and else half of `size` apart.
 void Rotate(const float* input, const float* cosines, const float* sines, int64_t size,
             bool interleaved, float* output);
+
+// A sampler's passes over the whole vocabulary. A logit that is NaN counts as minus infinity.
+
+// The first of the largest. `logits` is not empty.
+int64_t IndexOfLargest(std::span<const float> logits);
+
+// weights[i] = e^((logits[i] - highest) / temperature), or 0 if the difference is NaN. Returns
+// their sum. No logit is above `highest`, and `temperature` is above 0.
+float WeighLogits(std::span<const float> logits, float highest, float temperature, float* weights);
 
 }  // namespace kvkeep::kernels

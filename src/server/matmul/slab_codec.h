@@ -11,7 +11,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "server/matmul/slabs.h"
+#include "server/matmul/panel.h"
 
 namespace kvkeep::kernels {
 namespace slab_codec {

@@ -54,7 +54,7 @@ class Strip {
   }
 
   // Each panel of the next strip in turn, to be prefetched; then null.
-  const std::byte* NextToFetch() {
+  const std::byte* NextToPrefetch() {
     return fetched_ == panels_ ? nullptr : first_ + (panels_ + fetched_++) * panel_bytes_;
   }
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "kvkeep/executor.h"
+#include "server/quality/formats.h"
 #include "server/quality/loss.h"
-#include "server/quality/progress.h"
 #include "server/quality/text.h"
 
 namespace kvkeep::quality {

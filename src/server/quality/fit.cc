@@ -25,7 +25,7 @@ double ShareOf(double part, double whole) {
 }
 
 // Where the loss of int4 arises, in shares that sum to 1.
-struct Blame {
+struct LossShares {
   std::vector<double> layers;
   double keys = 0;  // The rest is the values'.
 };
@@ -34,17 +34,17 @@ struct Blame {
 // with the most loss is halved each time, which soon isolates a layer that is far worse than the
 // rest. Other layers stay at int8, not f16: with 8-bit weights any change to KV flips roundings,
 // and that floor must be in every figure for it to cancel.
-Result<Blame> FindBlame(int32_t layers, const Gauges& gauges) {
+Result<LossShares> AttributeLoss(int32_t layers, const Evaluators& evaluate) {
   struct Band {
     int32_t begin;
     int32_t end;
     double share;
   };
-  const Result<double> floor = gauges.rough(Formats(layers, kAllInt8));
+  const Result<double> floor = evaluate.rough(Formats(layers, kAllInt8));
   if (!floor) return Fail(floor.error());
-  const Result<double> whole = gauges.rough(Formats(layers, kAllInt4));
+  const Result<double> whole = evaluate.rough(Formats(layers, kAllInt4));
   if (!whole) return Fail(whole.error());
-  const Result<double> keys = gauges.rough(Formats(layers, {KvType::kInt4, KvType::kInt8}));
+  const Result<double> keys = evaluate.rough(Formats(layers, {KvType::kInt4, KvType::kInt8}));
   if (!keys) return Fail(keys.error());
 
   std::vector<Band> bands = {{0, layers, 1}};
@@ -54,20 +54,20 @@ Result<Blame> FindBlame(int32_t layers, const Gauges& gauges) {
     const int32_t middle = (worst.begin + worst.end) / 2;
     Formats formats(layers, kAllInt8);
     std::fill(formats.begin() + worst.begin, formats.begin() + middle, kAllInt4);
-    const Result<double> kl = gauges.rough(formats);
+    const Result<double> kl = evaluate.rough(formats);
     if (!kl) return Fail(kl.error());
     const double share = worst.share * ShareOf(*kl - *floor, worst.share * (*whole - *floor));
     const Band rest = {middle, worst.end, worst.share - share};
     worst = {worst.begin, middle, share};
     bands.push_back(rest);
   }
-  Blame blame{.layers = std::vector<double>(layers),
-              .keys = ShareOf(*keys - *floor, *whole - *floor)};
+  LossShares shares{.layers = std::vector<double>(layers),
+                    .keys = ShareOf(*keys - *floor, *whole - *floor)};
   for (const Band& band : bands) {
-    std::fill(blame.layers.begin() + band.begin, blame.layers.begin() + band.end,
+    std::fill(shares.layers.begin() + band.begin, shares.layers.begin() + band.end,
               band.share / (band.end - band.begin));
   }
-  return blame;
+  return shares;
 }
 
 // One layer's keys or values, or both where they are the same bytes, go up by one type.
@@ -81,7 +81,7 @@ struct Upgrade {
 };
 
 // Those that buy the most for a byte come first.
-std::vector<Upgrade> RankUpgrades(const std::vector<LayerShape>& layers, const Blame& blame,
+std::vector<Upgrade> RankUpgrades(const std::vector<LayerShape>& layers, const LossShares& shares,
                                   bool up_to_f16) {
   std::vector<Upgrade> upgrades;
   for (int32_t layer = 0; layer < std::ssize(layers); ++layer) {
@@ -91,7 +91,7 @@ std::vector<Upgrade> RankUpgrades(const std::vector<LayerShape>& layers, const B
       const auto bytes = [&](KvType type) {
         return shape.kv_heads * VectorBytes(type, keys ? shape.key_dim : shape.value_dim);
       };
-      const double loss = blame.layers[layer] * share;
+      const double loss = shares.layers[layer] * share;
       upgrades.push_back({layer, keys, values, kInt8, loss, bytes(kInt8) - bytes(kInt4)});
       if (!up_to_f16) return;
       upgrades.push_back(
@@ -100,8 +100,8 @@ std::vector<Upgrade> RankUpgrades(const std::vector<LayerShape>& layers, const B
     if (shape.value_in_key) {
       add(true, true, 1);
     } else {
-      add(true, false, blame.keys);
-      add(false, true, 1 - blame.keys);
+      add(true, false, shares.keys);
+      add(false, true, 1 - shares.keys);
     }
   }
   std::ranges::stable_sort(upgrades, std::greater(),
@@ -140,24 +140,26 @@ size_t Interpolate(std::span<const Upgrade> upgrades, Trial miss, Trial hit, dou
 }  // namespace
 
 Result<Formats> FitFormats(const std::vector<LayerShape>& layers, double max_kl,
-                           const Gauges& gauges) {
-  const Result<double> int4 = gauges.full(Formats(layers.size(), kAllInt4));
+                           const Evaluators& evaluate) {
+  const Result<double> int4 = evaluate.full(Formats(layers.size(), kAllInt4));
   if (!int4) return Fail(int4.error());
   if (*int4 <= max_kl) return Formats(layers.size(), kAllInt4);
-  const Result<double> int8 = gauges.full(Formats(layers.size(), kAllInt8));
+  const Result<double> int8 = evaluate.full(Formats(layers.size(), kAllInt8));
   if (!int8) return Fail(int8.error());
-  const Result<Blame> blame = FindBlame(static_cast<int32_t>(layers.size()), gauges);
-  if (!blame) return Fail(blame.error());
+  const Result<LossShares> shares = AttributeLoss(static_cast<int32_t>(layers.size()), evaluate);
+  if (!shares) return Fail(shares.error());
 
+  // The answer is some prefix of the upgrades. Trials narrow it down between one that missed the
+  // bound and one that met it.
   const bool int8_will_do = *int8 <= max_kl;
-  const std::vector<Upgrade> upgrades = RankUpgrades(layers, *blame, !int8_will_do);
+  const std::vector<Upgrade> upgrades = RankUpgrades(layers, *shares, !int8_will_do);
   Trial miss = {0, *int4};
   Trial hit = {upgrades.size(), int8_will_do ? *int8 : 0};
   double target = max_kl;
   for (int32_t trial = 0; trial < kMaxTrials; ++trial) {
     if (hit.count - miss.count == 1 || hit.kl >= kNearEnough * max_kl) break;
     const size_t count = Interpolate(upgrades, miss, hit, target);
-    const Result<double> kl = gauges.full(Upgraded(layers.size(), {upgrades.data(), count}));
+    const Result<double> kl = evaluate.full(Upgraded(layers.size(), {upgrades.data(), count}));
     if (!kl) return Fail(kl.error());
     const bool within = *kl <= max_kl;
     (within ? hit : miss) = Trial{count, *kl};

@@ -1,9 +1,10 @@
-// A KV setting, as the formats of a model's layers.
+// A KV setting, as the formats of a model's layers, and what any measurement of one is given.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kvkeep/executor.h"
@@ -23,5 +24,9 @@ Formats FormatsOf(const Layout& layout);
 
 // Such as "int4", or "int8 in layers 0-2, 7; int4 in layers 3-6".
 std::string Describe(const Formats& formats);
+
+// How a long measurement says where it is. Called at every step of the model, so most calls are
+// best ignored.
+using Progress = std::function<void(std::string_view)>;
 
 }  // namespace kvkeep::quality

@@ -49,6 +49,8 @@ void JsonNesting::Add(char byte) {
   }
 }
 
+// A string with both a real escape and a backslash that escapes nothing has two readings, and so
+// fails.
 bool JsonRepair::Add(char byte, std::string& json) {
   if (quote_ != 0) {
     const bool in_head = head_.size() < 3;
@@ -147,6 +149,7 @@ void JsonRepair::AddToEscape(char byte, std::string& json) {
   for (const char each : rest) AddToString(each, json);
 }
 
+// In what began like a path, the backslashes before this one were text too, so it is read again.
 void JsonRepair::TakeBackslashAsText(std::string& json) {
   has_stray_backslash_ = true;
   is_path_ = !path_.empty();

@@ -34,6 +34,7 @@ std::vector<int32_t> FindResumePoints(const Vocabulary& vocabulary, std::span<co
   std::vector<int32_t> points;
   for (int32_t position = 0; position < std::ssize(prompt); ++position) {
     if (!vocabulary.EndsGeneration(prompt[position])) continue;
+    // The first turn's end stays, since new chats with the same opening part there.
     if (points.size() > kLastTurns) points.erase(points.begin() + 1);
     points.push_back(position + 1);
   }

@@ -41,6 +41,7 @@ std::string StopMatcher::Add(std::string_view text, bool hidden) {
     held_.resize(start);
     return Flush();
   }
+  // All may go but the longest start of a stop string, in either view of the text.
   Matched longest;
   for (const auto& [shown, written] : matched_) {
     longest = {std::max(longest.shown, shown), std::max(longest.written, written)};

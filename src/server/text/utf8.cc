@@ -39,4 +39,13 @@ char32_t TakeCharacter(std::string_view& valid_utf8) {
   return character;
 }
 
+std::string Utf8Decoder::Append(std::string_view bytes) {
+  const std::string pending = unfinished_character_ + std::string(bytes);
+  const size_t whole = WholeCharactersLength(pending);
+  unfinished_character_ = pending.substr(whole);
+  std::string text = ToValidUtf8(std::string_view(pending).substr(0, whole));
+  characters_ += CountCharacters(text);
+  return text;
+}
+
 }  // namespace kvkeep

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace kvkeep {
 
@@ -17,5 +18,22 @@ int64_t CountCharacters(std::string_view valid_utf8);
 
 // Removes the first character of a text that has one.
 char32_t TakeCharacter(std::string_view& valid_utf8);
+
+// Turns the bytes of generated tokens into text, which does not depend on how they were split.
+class Utf8Decoder {
+ public:
+  // An unfinished character is held back.
+  std::string Append(std::string_view bytes);
+
+  // Call it last.
+  std::string Flush() { return ToValidUtf8(std::exchange(unfinished_character_, {})); }
+
+  bool is_whole() const { return unfinished_character_.empty(); }
+  int64_t characters() const { return characters_; }  // Whole ones so far.
+
+ private:
+  std::string unfinished_character_;
+  int64_t characters_ = 0;
+};
 
 }  // namespace kvkeep

@@ -56,6 +56,7 @@ int64_t WordMemo::bytes() const {
 // A cut is before a space that has visible ASCII on both sides.
 WordTokenizer::WordTokenizer(const Vocabulary& vocabulary) : vocabulary_(vocabulary) {
   if (!vocabulary.ReadsWordsApart()) return;
+  // Then any byte that some token has before a space is ruled out, since that token spans the cut.
   for (uint8_t byte = '!'; byte <= '~'; ++byte) may_end_[byte] = may_begin_[byte] = true;
   for (Token token = 0; token < vocabulary.size(); ++token) {
     const std::string piece = vocabulary.Piece(token);

@@ -8,7 +8,6 @@
 #include "lib/attention/attention_plan.h"
 #include "lib/attention/paged_model.h"
 #include "lib/attention/run_team.h"
-#include "lib/attention/sharing.h"
 #include "lib/attention/support.h"
 #include "lib/memory/buffer.h"
 

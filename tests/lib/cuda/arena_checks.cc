@@ -9,7 +9,7 @@
 
 #include "check.h"
 #include "lib/cuda/arena.h"
-#include "lib/cuda/block_copy.h"
+#include "lib/cuda/kernels.h"
 #include "lib/cuda/slot_map.h"
 
 namespace kvkeep::cuda {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "lib/cuda/attention.h"
+#include "lib/cuda/kernels.h"
 
 namespace kvkeep::cuda {
 

@@ -1,10 +1,10 @@
-#include "server/chat/token_search.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cmath>
 #include <functional>
+
+#include "server/chat/reply_constraint.h"
 
 namespace kvkeep {
 namespace {

@@ -1,9 +1,9 @@
-#include "server/llama/softmax.h"
-
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <vector>
+
+#include "server/llama/sampler.h"
 
 namespace kvkeep {
 namespace {

@@ -1,5 +1,3 @@
-#include "server/matmul/logits.h"
-
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -8,6 +6,7 @@
 #include <vector>
 
 #include "lib/attention/support.h"
+#include "server/matmul/rows.h"
 
 namespace kvkeep::kernels {
 namespace {

@@ -12,12 +12,21 @@ from gguf import GGMLQuantizationType, LlamaFileType
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from kvkeep._jobs.convert.added_keys import mark_added_keys
 from kvkeep._jobs.convert.architecture import EMBEDDING, HEAD, Architecture, TensorSpec, read_config
 from kvkeep._jobs.convert.generation import GenerationDefaults
 from kvkeep._jobs.convert.safetensors import read_tensors, weight_files
 from kvkeep._jobs.convert.tokenizer import Tokenizer
 from kvkeep.errors import ModelError
+
+_WITHOUT_BEARING_ON_KV = ("general.sampling.", "tokenizer.", "kvkeep.")
+_NAMED_TEMPLATES = ("tokenizer.chat_template.", "tokenizer.chat_templates")
+_OF_VERSION_1 = {
+    "tokenizer.chat_template",
+    *(f"tokenizer.ggml.{name}" for name in ("model", "pre", "tokens", "token_type")),
+    *(f"tokenizer.ggml.{name}" for name in ("scores", "merges")),
+    *(f"tokenizer.ggml.add_{name}" for name in ("space_prefix", "bos_token", "eos_token")),
+    *(f"tokenizer.ggml.{x}_token_id" for x in ("bos", "unknown", "padding", "eos", "eot", "eom")),
+}
 
 
 def file_type(weight_type: str) -> LlamaFileType:
@@ -104,7 +113,7 @@ class Checkpoint:
         if names := writer.kv_data[0].get(gguf.Keys.Tokenizer.CHAT_TEMPLATES):
             names.value.sort()
         self._generation.write(writer)
-        mark_added_keys(writer, has_template_files=self._has_template_files)
+        _mark_added_keys(writer, has_template_files=self._has_template_files)
 
     def _encode(self, spec: TensorSpec, kind: GGMLQuantizationType) -> Iterator[NDArray[Any]]:
         head_dim = self._architecture.head_dim
@@ -135,3 +144,21 @@ def _declare(
     size_bytes = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
     writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, raw_dtype=kind)
     return size_bytes
+
+
+def _mark_added_keys(writer: gguf.GGUFWriter, *, has_template_files: bool) -> None:
+    """Lists the metadata that the file's digest leaves out (src/server/llama/file_digest.h).
+
+    Conversions of version 1 lack these keys, none of which bears on KV. So a model has the same
+    digest in both, and keeps its stored blocks. Version 1 had named templates from
+    tokenizer_config.json, and none from their own files.
+    """
+    added = [
+        key
+        for key in writer.kv_data[0]
+        if key.startswith(_WITHOUT_BEARING_ON_KV)
+        and key not in _OF_VERSION_1
+        and (has_template_files or not key.startswith(_NAMED_TEMPLATES))
+    ]
+    if added:
+        writer.add_array("kvkeep.added_keys", added)

@@ -76,6 +76,7 @@ void JsonCall::AddJson(char byte, std::vector<ReplySpan>& spans) {
     return;
   }
   held_ += byte;
+  // Until the object is known to be a call, this notes where its first key and its arguments are.
   if (in_string && !nesting_.in_string()) ++strings_;
   if (nesting_.depth() == 2 && nested_begin_ == 0) TryBeginEarly(spans);
   if (depth == 2 && nesting_.depth() == 1 && nested_end_ == 0) nested_end_ = held_.size();
@@ -131,6 +132,7 @@ void JsonCallsParser::Add(char byte) {
     stop_ = Stop::kTooDeep;
     return;
   }
+  // The byte is not the call's, so it is read again once the call is settled.
   if (call_->is_whole()) {
     has_call_ = true;
     in_text_ = false;

@@ -1,19 +1,19 @@
-// The kernel for a panel of Q8_0 weights without VNNI, as strip-inl.h describes one. Compiled once
-// for each instruction set.
+// The product for Q8_0 weights. With VNNI it runs on bytes, as the smaller formats do.
 //
-// A pair of products of full bytes overflows 16 bits, so bytes are no quicker here than shorts.
-// Activations are therefore rounded to 16 bits, with a scale for each 32. A block's sum is exact.
-#if defined(KVKEEP_KERNELS_SHORT_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KVKEEP_KERNELS_SHORT_PANEL_INL_H
-#undef KVKEEP_KERNELS_SHORT_PANEL_INL_H
-#else
-#define KVKEEP_KERNELS_SHORT_PANEL_INL_H
-#endif
-
+// Without VNNI a pair of products of full bytes overflows 16 bits, so bytes are no quicker than
+// shorts. Activations are then rounded to 16 bits, with a scale for each 32. A block's sum is
+// exact.
 #include <algorithm>
+#include <type_traits>
 
-#include "server/matmul/slabs.h"
-#include "server/matmul/strip-inl.h"
+#include "server/matmul/product_plan.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "server/matmul/product_q8.cc"
+#include <hwy/foreach_target.h>
+
+#include "server/matmul/batch-inl.h"
+#include "server/matmul/byte_panel-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
@@ -122,7 +122,7 @@ class ShortPanel {
   HWY_NOINLINE void AddWide(const Input* inputs, float* sums) {
     const Q8Slab* panels[kPanels];
     for (int panel = 0; panel < kPanels; ++panel) panels[panel] = strip_.Panel<Q8Slab>(panel);
-    const std::byte* ahead = strip_.NextToFetch();
+    const std::byte* ahead = strip_.NextToPrefetch();
     const int16_t* quants = wide_;
     for (int64_t block = 0; block < blocks_; ++block, inputs += kTokens) {
       if (ahead) PrefetchBytes<sizeof(Q8Slab)>(ahead + block * sizeof(Q8Slab));
@@ -185,7 +185,8 @@ class ShortPanel {
   int16_t* wide_ = nullptr;
 };
 
+template void RunBatches<std::conditional_t<kHasVnni, BytePanel<Q8Slab>, ShortPanel>>(
+    const Product&, std::span<std::byte>, Worker);
+
 }  // namespace kvkeep::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,4 +1,4 @@
-#include "server/llama/survey.h"
+#include "server/llama/graph_info.h"
 
 #include <algorithm>
 #include <bit>
@@ -49,19 +49,19 @@ int32_t CountVisible(const ggml_tensor* mask, int64_t row) {
   return visible;
 }
 
-class Surveyor {
+class GraphInspector {
  public:
-  Surveyor(llama_model* model, StepContext& context) : model_(model), context_(context) {}
+  GraphInspector(llama_model* model, StepContext& context) : model_(model), context_(context) {}
 
-  Result<Survey> Run() {
+  Result<GraphInfo> Run() {
     if (context_.memory() == nullptr) return Fail(ErrorCode::kUnsupported, "it has no KV cache");
     return Walk(0, kKeptTokens, [this](ggml_tensor* node) { return ReadNode(node); })
         .and_then([this] { return ReadSpans(); })
-        .and_then([this]() -> Result<Survey> {
-          if (survey_.layers.empty() || written_.size() != survey_.layer_of_cache.size()) {
+        .and_then([this]() -> Result<GraphInfo> {
+          if (graph_.layers.empty() || written_.size() != graph_.layer_of_cache.size()) {
             return Fail(ErrorCode::kUnsupported, "its cache is not read by flash attention");
           }
-          return std::move(survey_);
+          return std::move(graph_);
         });
   }
 
@@ -73,6 +73,7 @@ class Surveyor {
     Status visited;
     const auto before = [&](ggml_tensor* node) {
       if (visited) visited = visit(node);
+      // ggml then skips the node, so a walk costs no arithmetic.
       node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
       return false;
     };
@@ -85,7 +86,7 @@ class Surveyor {
     CountReads(node);
     if (node->op == GGML_OP_FLASH_ATTN_EXT) return ReadAttention(node);
     if (IsAppend(node)) {
-      ++survey_.cache_nodes;
+      ++graph_.cache_nodes;
       if (written_.emplace(Root(node)->name).second) return {};
       return Fail(NodeError(node, "writes to a cache for the second time"));
     }
@@ -94,13 +95,13 @@ class Surveyor {
         return Fail(NodeError(node, "uses the KV cache outside flash attention"));
       }
     }
-    if (IsProduct(node) && IsWeight(node->src[0])) survey_.matrices.push_back(node->src[0]);
+    if (IsProduct(node) && IsWeight(node->src[0])) graph_.matrices.push_back(node->src[0]);
     return {};
   }
 
   void CountReads(const ggml_tensor* node) {
     for (const ggml_tensor* source : node->src) {
-      if (source != nullptr && IsWeight(Root(source))) ++survey_.readers[Root(source)->data];
+      if (source != nullptr && IsWeight(Root(source))) ++graph_.readers[Root(source)->data];
     }
   }
 
@@ -113,15 +114,16 @@ class Surveyor {
       }
     }
     if (InputMask(node) == nullptr) return Fail(NodeError(node, "has no fixed causal mask"));
-    ++survey_.cache_nodes;
-    ++survey_.attention_nodes;
-    const auto layer = static_cast<int32_t>(survey_.layers.size());
-    if (!survey_.layer_of_cache.emplace(Root(keys)->name, layer).second) return {};
-    survey_.layer_of_cache.emplace(Root(values)->name, layer);
-    survey_.layers.push_back({.kv_heads = static_cast<int32_t>(keys->ne[2]),
-                              .key_dim = static_cast<int32_t>(keys->ne[0]),
-                              .value_dim = static_cast<int32_t>(values->ne[0]),
-                              .value_in_key = Root(keys) == Root(values)});
+    ++graph_.cache_nodes;
+    ++graph_.attention_nodes;
+    const auto layer = static_cast<int32_t>(graph_.layers.size());
+    // A layer that reads an earlier layer's cache stores nothing of its own.
+    if (!graph_.layer_of_cache.emplace(Root(keys)->name, layer).second) return {};
+    graph_.layer_of_cache.emplace(Root(values)->name, layer);
+    graph_.layers.push_back({.kv_heads = static_cast<int32_t>(keys->ne[2]),
+                             .key_dim = static_cast<int32_t>(keys->ne[0]),
+                             .value_dim = static_cast<int32_t>(values->ne[0]),
+                             .value_in_key = Root(keys) == Root(values)});
     return {};
   }
 
@@ -145,9 +147,9 @@ class Surveyor {
     std::set<int32_t> layers_read;
     return Walk(boundary - 1, 2, [&](ggml_tensor* node) -> Status {
       if (node->op != GGML_OP_FLASH_ATTN_EXT) return {};
-      const int32_t layer = survey_.layer_of_cache.at(Root(node->src[1])->name);
+      const int32_t layer = graph_.layer_of_cache.at(Root(node->src[1])->name);
       const std::optional<AttentionSpan> span = MatchSpan(InputMask(node), boundary, held);
-      AttentionSpan& known = survey_.layers[layer].span;
+      AttentionSpan& known = graph_.layers[layer].span;
       if (!span || (!layers_read.insert(layer).second && known != *span)) {
         return Fail(NodeError(node, "has a mask that is not causal, sliding or chunked"));
       }
@@ -176,15 +178,15 @@ class Surveyor {
 
   llama_model* model_;
   StepContext& context_;
-  Survey survey_;
+  GraphInfo graph_;
   std::set<std::string> written_;  // Names of cache tensors.
 };
 
 }  // namespace
 
-Result<Survey> SurveyGraph(llama_model* model) {
+Result<GraphInfo> InspectGraph(llama_model* model) {
   return StepContext::Create(model, {.tokens = kContextTokens, .sequences = 1, .threads = 1})
-      .and_then([&](const auto& context) { return Surveyor(model, *context).Run(); });
+      .and_then([&](const auto& context) { return GraphInspector(model, *context).Run(); });
 }
 
 }  // namespace kvkeep

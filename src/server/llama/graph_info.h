@@ -15,7 +15,7 @@
 
 namespace kvkeep {
 
-struct Survey {
+struct GraphInfo {
   // Those that store keys. Several attention nodes may read one of them.
   std::vector<LayerShape> layers;
   std::map<std::string, int32_t, std::less<>> layer_of_cache;  // By the name of libllama's tensor.
@@ -26,6 +26,6 @@ struct Survey {
 };
 
 // Fails, with the reason, for a graph that uses its cache in any way that kvkeep cannot replace.
-Result<Survey> SurveyGraph(llama_model* model);
+Result<GraphInfo> InspectGraph(llama_model* model);
 
 }  // namespace kvkeep

@@ -1,16 +1,14 @@
-// The kernel for a panel of F32, F16 or BF16 weights, as strip-inl.h describes one. Compiled once
-// for each instruction set.
-#if defined(KVKEEP_KERNELS_FLOAT_PANEL_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef KVKEEP_KERNELS_FLOAT_PANEL_INL_H
-#undef KVKEEP_KERNELS_FLOAT_PANEL_INL_H
-#else
-#define KVKEEP_KERNELS_FLOAT_PANEL_INL_H
-#endif
-
+// The product for F32, F16 and BF16 weights.
 #include <algorithm>
 #include <cstring>
 
-#include "server/matmul/strip-inl.h"
+#include "server/matmul/product_plan.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "server/matmul/product_float.cc"
+#include <hwy/foreach_target.h>
+
+#include "server/matmul/batch-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
@@ -57,7 +55,9 @@ class FloatPanel {
   int64_t columns_;
 };
 
+template void RunBatches<FloatPanel<float>>(const Product&, std::span<std::byte>, Worker);
+template void RunBatches<FloatPanel<hwy::float16_t>>(const Product&, std::span<std::byte>, Worker);
+template void RunBatches<FloatPanel<hwy::bfloat16_t>>(const Product&, std::span<std::byte>, Worker);
+
 }  // namespace kvkeep::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#endif

@@ -1,5 +1,5 @@
-// The state of a softmax over part of a context, and how two are merged. Scores are in units of
-// log 2.
+// What attention's kernels share: their arguments, the state of a softmax over part of a context,
+// and how two of those are merged. Scores are in units of log 2.
 #pragma once
 
 #include <bit>
@@ -8,7 +8,9 @@
 #include <limits>
 #include <numbers>
 
+#include "lib/cuda/kernels.h"
 #include "lib/cuda/ptx.cuh"
+#include "lib/cuda/tile_reader.cuh"
 
 namespace kvkeep::cuda {
 
@@ -46,5 +48,29 @@ __device__ inline MergeWeights Merge(Normalizer& total, Normalizer next) {
   total = {max, weights(total.sum, next.sum)};
   return weights;
 }
+
+// What attention's kernels are given, and hand on to each other. A vector is one head of one row.
+struct alignas(8) QueryFactors {
+  float scale;  // Turns a product of the query's halves into a score.
+  float alibi_slope;
+};
+
+struct AttentionScratch {
+  float* partial_values;            // [partial][head][value_dim]
+  uint16_t* queries;                // [vector][key_dim] In the stored keys' basis.
+  float* mean_terms;                // [vector][key_dim] Only if HasTurningMeans.
+  Normalizer* partial_normalizers;  // [partial][head]
+  QueryFactors* factors;            // [vector]
+};
+
+struct AttentionArguments {
+  Attention attention;
+  std::byte* const* pages;
+  const float* sinks;
+  const RowPartials* rows;
+  const AttentionTask* tasks;  // Those of the kernel that is launched.
+  AttentionScratch scratch;
+  TileLayout tile_layout;
+};
 
 }  // namespace kvkeep::cuda

@@ -1,17 +1,16 @@
-#include "server/llama/gguf_header.h"
+#include "server/llama/gguf_file.h"
 
 #include <fmt/format.h>
 #include <ggml-cpp.h>
 #include <llama.h>
 
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <cstring>
 #include <stdexcept>
 #include <string>
 #include <string_view>
 
+#include "server/llama/model_file.h"
 #include "server/llama/runtime.h"
 
 namespace kvkeep {
@@ -65,6 +64,7 @@ Metadata ValueOf(const gguf_context* file, int64_t key) {
   return list;
 }
 
+// Saturates, since the sizes are whatever a file says.
 void AddUp(int64_t& total, uint64_t more) {
   total = std::min<int64_t>(total + std::min<uint64_t>(more, kMaxTotal), kMaxTotal);
 }
@@ -107,19 +107,25 @@ Result<GgufHeader> ReadGgufHeader(const std::filesystem::path& gguf) {
   Status status = InitializeLlama().and_then([&] { return AddPart(gguf, true, header); });
   const Metadata parts = header.metadata.value("split.count", Metadata());
   const int count = parts.is_number_integer() ? parts.get<uint16_t>() : 1;
-  std::array<char, PATH_MAX> prefix{};
-  if (status && count > 1 &&
-      llama_split_prefix(prefix.data(), prefix.size(), gguf.c_str(), 0, count) == 0) {
+  const std::vector<std::filesystem::path> paths = SplitPaths(gguf, count);
+  if (status && count > 1 && paths.empty()) {
     return Fail(
         ErrorCode::kInvalidArgument,
         fmt::format("{} is one of {} parts, and is not named as the first", gguf.string(), count));
   }
-  for (int index = 1; status && index < count; ++index) {
-    std::array<char, PATH_MAX> path{};
-    llama_split_path(path.data(), path.size(), prefix.data(), index, count);
-    status = AddPart(path.data(), false, header);
-  }
+  for (int part = 1; status && part < count; ++part) status = AddPart(paths[part], false, header);
   return status.map([&] { return std::move(header); });
+}
+
+Status Quantize(const std::filesystem::path& source, const std::filesystem::path& destination,
+                int file_type) {
+  llama_model_quantize_params params = llama_model_quantize_default_params();
+  params.ftype = static_cast<llama_ftype>(file_type);
+  return InitializeLlama().and_then([&] {
+    return CallLlama(ErrorCode::kIo, [&] {
+      return llama_model_quantize(source.c_str(), destination.c_str(), &params) == 0;
+    });
+  });
 }
 
 }  // namespace kvkeep

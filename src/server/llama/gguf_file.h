@@ -1,4 +1,4 @@
-// Reads what a GGUF file says of itself, and none of its weights, which need not even be there.
+// What is done with a GGUF file without loading its model. Thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,13 @@ struct GgufHeader {
   int64_t expert_parameters = 0;  // Those of `parameters` among which a router chooses.
 };
 
-// For a split model, `gguf` is the first part, and the others' headers are read too.
+// Reads none of the weights, which need not even be there. For a split model, `gguf` is the first
+// part, and the others' headers are read too.
 Result<GgufHeader> ReadGgufHeader(const std::filesystem::path& gguf);
+
+// Rewrites a file with llama.cpp's quantiser. `file_type` is a value of GGUF's `general.file_type`.
+// A failure may leave part of `destination`.
+Status Quantize(const std::filesystem::path& source, const std::filesystem::path& destination,
+                int file_type);
 
 }  // namespace kvkeep

@@ -1,11 +1,10 @@
-#include "server/text/reply_text.h"
+#include "server/text/stop_strings.h"
 
 #include <gtest/gtest.h>
 
 #include <array>
 #include <random>
 
-#include "server/text/stop_strings.h"
 #include "server/text/utf8.h"
 
 namespace kvkeep {
@@ -18,8 +17,8 @@ TEST(Utf8Test, ReplacesEachIllFormedSequenceOnce) {
   EXPECT_EQ(ToValidUtf8("\xED\xA0\x80"), "\uFFFD\uFFFD\uFFFD");  // A surrogate.
 }
 
-TEST(ReplyTextTest, HoldsACharacterUntilItIsWhole) {
-  ReplyText text;
+TEST(Utf8DecoderTest, HoldsACharacterUntilItIsWhole) {
+  Utf8Decoder text;
   EXPECT_EQ(text.Append("a\xE2"), "a");
   EXPECT_EQ(text.Append("\x82"), "");
   EXPECT_EQ(text.Append("\xAC\xF0\x9F"), "€");
@@ -63,7 +62,7 @@ std::string CutAtStop(const std::string& text, const std::vector<std::string>& s
   return text;
 }
 
-TEST(ReplyTextTest, AnySplitOfAnyBytesGivesTheTextOfTheWhole) {
+TEST(Utf8DecoderTest, AnySplitOfAnyBytesGivesTheTextOfTheWhole) {
   constexpr std::array kPieces = {"a",  "a",    "b",    "é",        "€",
                                   "😀", "\xE2", "\x82", "\xF0\x9F", "\xFF"};
   constexpr size_t kValidPieces = 6;
@@ -79,7 +78,7 @@ TEST(ReplyTextTest, AnySplitOfAnyBytesGivesTheTextOfTheWhole) {
     for (std::string& stop : stops) stop = draw(1 + random() % 4, kValidPieces);
     const std::string bytes = draw(30, kPieces.size());
 
-    ReplyText text;
+    Utf8Decoder text;
     StopMatcher matcher{StopStrings(stops)};
     std::string shown;
     for (size_t at = 0, size = 0; at < bytes.size(); at += size) {

@@ -1,7 +1,7 @@
-// Some models (Phi-3) have two sets of RoPE factors, and libllama picks one by the size of its
-// context, which here is one step. This puts in the set that the model's context calls for.
+// How a graph rotates queries and keys. A node must be read before kvkeep replaces it.
 #pragma once
 
+#include <ggml.h>
 #include <llama.h>
 
 #include <cstdint>
@@ -10,9 +10,21 @@
 #include <vector>
 
 #include "kvkeep/result.h"
+#include "lib/attention/calibration.h"
 
 namespace kvkeep {
 
+// Radians for each position, of each pair of channels that a ROPE node rotates.
+std::vector<float> RopeFrequencies(const ggml_tensor* rope);
+
+// What it multiplies those channels by.
+float RopeMagnitude(const ggml_tensor* rope);
+
+// `keys` is what a node appends to the cache. The result is empty if they come from no RoPE node.
+kernels::Rope RopeOfKeys(const ggml_tensor* keys, int32_t key_dim);
+
+// Some models (Phi-3) have two sets of factors, and libllama picks one by the size of its context,
+// which here is one step.
 struct RopeFactorSets {
   static Result<RopeFactorSets> Read(const llama_model* model,
                                      std::span<const std::filesystem::path> files);
@@ -27,13 +39,12 @@ struct RopeFactorSets {
   std::vector<float> long_factors;
 };
 
-// Graphs that it has changed borrow it. Use it from one thread at a time.
+// Puts into a graph the set that the served context calls for. Graphs that it has changed borrow
+// it. Use it from one thread at a time.
 class RopeFactors {
  public:
+  // `values` is empty if the model has no choice of factors.
   explicit RopeFactors(std::span<const float> values) : values_(values.begin(), values.end()) {}
-
-  // Empty if the model has no choice of factors.
-  std::span<const float> values() const { return values_; }
 
   // Call it for every node, before the graph runs.
   void Visit(ggml_tensor* node);
