@@ -234,7 +234,7 @@ std::vector<float> PagedModel::Run(const std::vector<Chunk>& chunks, const RunOp
                             View(step_queries, layer.heads, layer.key_dim),
                             {strided.data(), stride, stride * rows}};
   const Buffer scratch(AttentionScratchBytes(paged, layer.heads, layer.tokens, run.threads));
-  std::ranges::fill(scratch.bytes(), kPoison);
+  Poison(scratch.bytes());
   RunTeam(run.threads, [&](Worker worker) {
     AppendKeys(paged, history, View(keys, layer.kv_heads, layer.key_dim), worker);
     AppendValues(paged, history, View(values, layer.kv_heads, layer.value_dim), worker);

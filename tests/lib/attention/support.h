@@ -5,6 +5,7 @@
 #include <hwy/targets.h>
 
 #include <algorithm>
+#include <cstring>
 #include <functional>
 #include <random>
 #include <span>
@@ -38,8 +39,12 @@ inline std::vector<float> RandomFloats(int64_t count, uint32_t seed) {
 }
 
 inline bool SameBits(std::span<const float> a, std::span<const float> b) {
-  return std::ranges::equal(std::as_bytes(a), std::as_bytes(b));
+  return a.size() == b.size() && std::memcmp(a.data(), b.data(), a.size_bytes()) == 0;
 }
+
+// Sets every byte to 0xFF, of which any float or half is a NaN. Tests are not optimised, so a loop
+// would take longer than the kernels.
+inline void Poison(std::span<std::byte> bytes) { std::memset(bytes.data(), 0xFF, bytes.size()); }
 
 // FNV-1a, to record outputs by.
 inline uint32_t HashBits(std::span<const float> values) {

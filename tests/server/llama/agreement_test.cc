@@ -36,8 +36,10 @@ double RelativeError(const std::vector<Logits>& actual, const std::vector<Logits
     double error = 0;
     double norm = 0;
     for (size_t token = 0; token < expected[row].size(); ++token) {
-      error += std::pow(actual.at(row).at(token) - expected[row][token], 2);
-      norm += std::pow(expected[row][token], 2);
+      const double wanted = expected[row][token];
+      const double difference = actual.at(row).at(token) - wanted;
+      error += difference * difference;
+      norm += wanted * wanted;
     }
     EXPECT_TRUE(std::isfinite(error));
     errors.push_back(std::sqrt(error / norm));
@@ -54,11 +56,11 @@ TEST_P(AgreementTest, LogitsAgreeWithStockLlamaCpp) {
                                            "deepseek2-q8_0", "qwen3moe-q4_1",  "Q8_0"};
   const double tolerance = quantized.contains(GetParam()) ? 0.08 : 0.01;
   const auto executor = Must(model->CreateExecutor(kRoomyOptions));
-  const bool is_small = model->weight_bytes() < 10'000'000;
-  const std::vector<Token> tokens = SomeTokens(is_small ? 180 : 27, 1);
-  const double error =
-      RelativeError(RunInChunks(*executor, tokens, 9),
-                    StockLogits(ModelPath(GetParam()), executor->info().max_model_len, tokens, 9));
+  const int32_t chunk = IsReal(GetParam()) ? 3 : 9;  // ggml's own kernels are slow.
+  const std::vector<Token> tokens = SomeTokens(chunk * (IsReal(GetParam()) ? 3 : 20), 1);
+  const double error = RelativeError(
+      RunInChunks(*executor, tokens, chunk),
+      StockLogits(ModelPath(GetParam()), executor->info().max_model_len, tokens, chunk));
   RecordProperty("relative_error", std::to_string(error));
   EXPECT_LT(error, tolerance);
 }

@@ -2,7 +2,6 @@
 // the same bytes of logits.
 #include <gtest/gtest.h>
 
-#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <optional>
@@ -10,6 +9,7 @@
 
 #include "kvkeep/engine.h"
 #include "server/llama/test_models.h"
+#include "server/matmul/rows.h"
 #include "support/greedy_decoder.h"
 
 namespace kvkeep {
@@ -28,8 +28,8 @@ class Recorder final : public Decoder {
   explicit Recorder(Recording& reply) : reply_(reply) {}
 
   Choice Next(std::span<const float> logits) override {
-    reply_.logits.insert(reply_.logits.end(), logits.begin(), logits.end());
-    return {.token = static_cast<Token>(std::ranges::max_element(logits) - logits.begin())};
+    reply_.logits.insert(reply_.logits.end(), logits.data(), logits.data() + logits.size());
+    return {.token = static_cast<Token>(kernels::IndexOfLargest(logits))};
   }
   void Finish(const Outcome& outcome) override { reply_.outcome = outcome; }
 
@@ -44,12 +44,12 @@ class ExactnessTest : public ModelTest {
   }
 
   // Submits the prompts with these indices together, and compares each reply with the cold one.
-  // A prompt's first reply is the cold one.
-  std::vector<Outcome> Serve(const std::vector<size_t>& indices) {
+  // A prompt's first reply is the cold one, and no later one is longer.
+  std::vector<Outcome> Serve(const std::vector<size_t>& indices, int32_t tokens) {
     std::deque<Recording> replies;
     for (const size_t index : indices) {
       Must(engine->Submit({.prompt = prompts[index],
-                           .max_tokens = kOutputTokens,
+                           .max_tokens = tokens,
                            .decoder = std::make_unique<Recorder>(replies.emplace_back())}));
     }
     while (engine->Step(Engine::Clock::now())) {
@@ -58,10 +58,10 @@ class ExactnessTest : public ModelTest {
     for (const Recording& reply : replies) {
       std::vector<float>& expected = cold[indices[outcomes.size()]];
       if (expected.empty()) expected = reply.logits;
-      EXPECT_EQ(reply.logits.size(), size_t{kOutputTokens} * model->vocabulary().size());
-      EXPECT_TRUE(
-          reply.logits.size() == expected.size() &&
-          std::memcmp(reply.logits.data(), expected.data(), expected.size() * sizeof(float)) == 0)
+      EXPECT_EQ(reply.logits.size(), static_cast<size_t>(tokens) * model->vocabulary().size());
+      EXPECT_TRUE(reply.logits.size() <= expected.size() &&
+                  std::memcmp(reply.logits.data(), expected.data(),
+                              reply.logits.size() * sizeof(float)) == 0)
           << "prompt " << indices[outcomes.size()];
       outcomes.push_back(reply.outcome.value());
     }
@@ -71,25 +71,26 @@ class ExactnessTest : public ModelTest {
   void ServeCold(Executor& executor) {
     Start(executor, {.kv_cache_bytes = kRoomyBytes, .enable_prefix_caching = false});
     for (size_t index = 0; index < prompts.size(); ++index) {
-      EXPECT_EQ(Serve({index})[0].cached_tokens, 0);
+      EXPECT_EQ(Serve({index}, index == 2 ? kOutputTokens : output_tokens)[0].cached_tokens, 0);
     }
-    EXPECT_EQ(engine->stats().steps, 3 * kOutputTokens);  // Each prompt took one step.
+    EXPECT_EQ(engine->stats().steps,
+              2 * output_tokens + kOutputTokens);  // Each prompt took one step.
     EXPECT_NE(cold[0], cold[1]);
   }
 
   void ServeWarm(Executor& executor) {
     SCOPED_TRACE("warm");
     Start(executor, {.kv_cache_bytes = kRoomyBytes});
-    EXPECT_EQ(Serve({0})[0].cached_tokens, 0);
-    EXPECT_EQ(Serve({0})[0].cached_tokens, 48);
-    EXPECT_EQ(Serve({1})[0].cached_tokens, 32);
+    EXPECT_EQ(Serve({0}, output_tokens)[0].cached_tokens, 0);
+    EXPECT_EQ(Serve({0}, output_tokens)[0].cached_tokens, 48);
+    EXPECT_EQ(Serve({1}, output_tokens)[0].cached_tokens, 32);
   }
 
   void ServeBatched(Executor& executor) {
     SCOPED_TRACE("batched");
     Start(executor, {.kv_cache_bytes = kRoomyBytes, .enable_prefix_caching = false});
-    Serve({2, 0, 1});
-    EXPECT_EQ(engine->stats().steps, kOutputTokens);
+    Serve({2, 0, 1}, output_tokens);
+    EXPECT_EQ(engine->stats().steps, output_tokens);
   }
 
   void ServeInRandomChunks(Executor& executor) {
@@ -101,9 +102,9 @@ class ExactnessTest : public ModelTest {
                        .max_num_seqs = 3,
                        .max_num_batched_tokens = step_tokens,
                        .enable_prefix_caching = false});
-      Serve({1, 2, 0});
-      EXPECT_GE(engine->stats().steps, kOutputTokens + 2);
-      EXPECT_LT(engine->stats().steps, 3 * kOutputTokens + 50);
+      Serve({1, 2, 0}, output_tokens);
+      EXPECT_GE(engine->stats().steps, output_tokens + 2);
+      EXPECT_LT(engine->stats().steps, 3 * output_tokens + 50);
     }
   }
 
@@ -112,7 +113,7 @@ class ExactnessTest : public ModelTest {
     // Each request grows from one block to three, and there is room for four.
     Start(executor, {.kv_cache_bytes = 4 * executor.info().layout.PeakBytes(1, 1),
                      .enable_prefix_caching = false});
-    const std::vector<Outcome> outcomes = Serve({2, 2});
+    const std::vector<Outcome> outcomes = Serve({2, 2}, kOutputTokens);
     EXPECT_GT(outcomes[0].preemptions + outcomes[1].preemptions, 0);
     EXPECT_GT(engine->stats().computed_tokens, 2 * (prompts[2].size() + kOutputTokens));
   }
@@ -124,6 +125,8 @@ class ExactnessTest : public ModelTest {
     return prompts;
   }
 
+  // A step of the real model is slow. Three still take the second prompt into a new block.
+  const int32_t output_tokens = IsReal(GetParam()) ? 3 : kOutputTokens;
   const std::vector<std::vector<Token>> prompts = Prompts();
   std::vector<std::vector<float>> cold{prompts.size()};
   std::unique_ptr<Engine> engine;
@@ -201,13 +204,13 @@ INSTANTIATE_TEST_SUITE_P(Models, LongExactnessTest, testing::ValuesIn(GeneratedM
 // One thread may still be in an operation when another starts the next. It takes many steps to
 // show.
 TEST(ChainedOperationsTest, ExpertsGiveTheLogitsOfOneThread) {
-  const auto model = Must(Model::Load(ModelPath("qwen3moe")));
-  const auto logits_on = [&](int32_t threads) {
+  const auto logits_on = [](int32_t threads, int32_t chunk_tokens) {
     ExecutorOptions options = kRoomyOptions;
     options.threads = threads;
-    return RunInChunks(*Must(model->CreateExecutor(options)), SomeTokens(3000, 1), 1);
+    return RunInChunks(*Must(SharedModel("qwen3moe").CreateExecutor(options)), SomeTokens(3000, 1),
+                       chunk_tokens, /*after_each_token=*/true);
   };
-  EXPECT_TRUE(logits_on(2) == logits_on(1));
+  EXPECT_TRUE(logits_on(2, 1) == logits_on(1, 500));
 }
 
 }  // namespace

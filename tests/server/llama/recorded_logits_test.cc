@@ -2,7 +2,6 @@
 #include <gmock/gmock.h>
 #include <hwy/targets.h>
 
-#include <array>
 #include <cmath>
 #include <utility>
 
@@ -11,36 +10,37 @@
 #include "server/llama/runtime.h"
 #include "server/llama/test_models.h"
 
+// The last bits of libm's float functions vary with its version and with the CPU. These take their
+// place throughout this program, ggml included. The double functions vary too, but by far too
+// little to show in a float. NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+float sinf(float x) noexcept { return static_cast<float>(std::sin(double{x})); }
+float cosf(float x) noexcept { return static_cast<float>(std::cos(double{x})); }
+float expf(float x) noexcept { return static_cast<float>(std::exp(double{x})); }
+float logf(float x) noexcept { return static_cast<float>(std::log(double{x})); }
+float tanhf(float x) noexcept { return static_cast<float>(std::tanh(double{x})); }
+float powf(float x, float y) noexcept { return static_cast<float>(std::pow(double{x}, double{y})); }
+void sincosf(float x, float* sine, float* cosine) noexcept {
+  *sine = sinf(x);
+  *cosine = cosf(x);
+}
+}
+// NOLINTEND(readability-identifier-naming)
+
 namespace kvkeep {
 namespace {
 
-// After a deliberate change, raise a version in kernels/numerics.h and copy the new values from the
-// failure. Never record new logits for old versions.
+// After a deliberate change, raise a version in lib/attention/numerics.h and copy the new values
+// from the failure. Never record new logits for old versions.
 constexpr std::pair kRecordedVersions = {1, 2};
-constexpr std::string_view kRecordedPlatform = "bb5d4d2ee5e44d22";
-constexpr std::string_view kRecordedLogits = "25d1261d37e496aa";
-
-std::string Short(Hasher& hasher) { return ToHex(hasher.Finish()).substr(0, 16); }
-
-// All that the logits depend on besides kvkeep's code: ggml, and the parts of libm that it calls.
-std::string Platform() {
-  Hasher hasher;
-  hasher.Add("instruction set", kernels::TargetName()).Add("ggml", GgmlBuild());
-  for (int step = 1; step <= 100'000; ++step) {
-    const float x = static_cast<float>(step) / 12'500;
-    const std::array values = {std::sin(70 * x), std::cos(70 * x), std::exp(x - 4),
-                               std::tanh(x - 4), std::log(x),      std::pow(10'000.0F, -x / 8)};
-    hasher.Add("libm", std::as_bytes(std::span(values)));
-  }
-  return Short(hasher);
-}
+constexpr std::string_view kRecordedLogits = "3445bf2843714e5f";
 
 std::string NumericsId() {
-  const auto model = Must(Model::Load(ModelPath("llama")));
-  return Must(model->CreateExecutor(kRoomyOptions))->info().numerics_id;
+  return Must(SharedModel("llama").CreateExecutor(kRoomyOptions))->info().numerics_id;
 }
 
-// Nearly every x86 machine has AVX2, so one record serves them all.
+// The kernels are held to AVX2, and the ggml of environment.yml has one code path for every x86-64
+// CPU. So one record serves every machine that has AVX2.
 class RecordedLogitsTest : public testing::Test {
  protected:
   RecordedLogitsTest() {
@@ -50,23 +50,21 @@ class RecordedLogitsTest : public testing::Test {
 };
 
 TEST_F(RecordedLogitsTest, ArithmeticChangesOnlyWithTheKernelVersion) {
+  if (kernels::TargetName() != "AVX2") GTEST_SKIP() << "this CPU or this build has no AVX2 kernels";
   ASSERT_TRUE(InitializeLlama());
   Hasher logits;
   for (const std::string& name : GeneratedModels()) {
-    const auto model = Must(Model::Load(ModelPath(name)));
-    const auto executor = Must(model->CreateExecutor(kRoomyOptions));
+    const auto executor = Must(SharedModel(name).CreateExecutor(kRoomyOptions));
     const int32_t tokens = name == "llama" ? 1200 : 60;  // Long contexts are summed in parts.
     for (const Logits& row : RunInChunks(*executor, SomeTokens(tokens, 1), 50)) {
       logits.Add(name, std::as_bytes(std::span(row)));
     }
   }
-  const std::string digest = Short(logits);
-  if (const std::string platform = Platform(); platform != kRecordedPlatform) {
-    GTEST_SKIP() << "no record for platform " << platform << ", whose logits are " << digest;
-  }
+  const std::string digest = ToHex(logits.Finish()).substr(0, 16);
   EXPECT_EQ(std::pair(kernels::kKernelVersion, kernels::kModelKernelVersion), kRecordedVersions)
       << "record the logits " << digest;
-  EXPECT_EQ(digest, kRecordedLogits) << "raise a version, unless the test models changed";
+  EXPECT_EQ(digest, kRecordedLogits)
+      << "raise a version, unless the test models or ggml changed; ggml is " << GgmlBuild();
 }
 
 TEST_F(RecordedLogitsTest, TheFingerprintFollowsTheInstructionSet) {

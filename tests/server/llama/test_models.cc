@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <random>
 
 #include "server/llama/scratch_sequence.h"
@@ -13,8 +14,6 @@ const std::filesystem::path kScratch = KVKEEP_TEST_SCRATCH;
 
 // Keeps remembered digests out of the user's own home.
 const int kHomeIsSet = setenv("KVKEEP_HOME", (kScratch / "home").c_str(), /*overwrite=*/1);
-
-bool IsReal(const std::string& name) { return name == "Q8_0" || name == "F16"; }
 
 }  // namespace
 
@@ -32,10 +31,19 @@ std::vector<std::string> AllModels() {
   return names;
 }
 
+bool IsReal(const std::string& name) { return name == "Q8_0" || name == "F16"; }
+
 std::filesystem::path ModelPath(const std::string& name) {
   if (!IsReal(name)) return std::filesystem::path(KVKEEP_TEST_MODELS) / (name + ".gguf");
   const char* path = std::getenv(("KVKEEP_TEST_MODEL_" + name).c_str());
   return path != nullptr ? path : "";
+}
+
+Model& SharedModel(const std::string& name) {
+  static std::map<std::string, std::unique_ptr<Model>> models;
+  std::unique_ptr<Model>& model = models[name];
+  if (!model) model = Must(Model::Load(ModelPath(name)));
+  return *model;
 }
 
 std::string ModelTest::Name(const testing::TestParamInfo<std::string>& info) {
@@ -47,7 +55,7 @@ std::string ModelTest::Name(const testing::TestParamInfo<std::string>& info) {
 void ModelTest::SetUp() {
   const std::filesystem::path path = ModelPath(GetParam());
   if (path.empty()) GTEST_SKIP() << "KVKEEP_TEST_MODEL_" << GetParam() << " is not set";
-  model = Must(Model::Load(path));
+  model = &SharedModel(GetParam());
 }
 
 std::vector<Token> SomeTokens(int32_t count, uint32_t seed) {
@@ -58,15 +66,17 @@ std::vector<Token> SomeTokens(int32_t count, uint32_t seed) {
 }
 
 std::vector<Logits> RunInChunks(Executor& executor, std::span<const Token> tokens,
-                                int32_t chunk_tokens) {
+                                int32_t chunk_tokens, bool after_each_token) {
   const ScratchSequence sequence(executor.info().layout, {tokens.begin(), tokens.end()});
   std::vector<Logits> logits;
   for (int32_t position = 0; position < sequence.size(); position += chunk_tokens) {
     StepSequence chunk =
         sequence.Chunk(position, std::min(position + chunk_tokens, sequence.size()));
     chunk.wants_logits = true;
-    const std::span<const float> row = Must(executor.Execute({&chunk, 1})).at(0);
-    logits.emplace_back(row.begin(), row.end());
+    if (after_each_token) chunk.logit_rows = static_cast<int32_t>(chunk.tokens.size());
+    for (const std::span<const float> row : Must(executor.Execute({&chunk, 1}))) {
+      logits.emplace_back(row.begin(), row.end());
+    }
   }
   return logits;
 }

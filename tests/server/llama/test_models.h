@@ -23,6 +23,8 @@ std::vector<std::string> GeneratedModels();
 // Those, and "Q8_0" and "F16" for the real model.
 std::vector<std::string> AllModels();
 
+bool IsReal(const std::string& name);
+
 // Empty for the real model, if the environment does not name it.
 std::filesystem::path ModelPath(const std::string& name);
 
@@ -35,6 +37,9 @@ T Must(Result<T> result) {
 
 inline constexpr ExecutorOptions kRoomyOptions = {.kv_cache_bytes = int64_t{1} << 40};
 
+// Loaded once for all of the program's tests.
+Model& SharedModel(const std::string& name);
+
 // A test that runs once for each model in a list.
 class ModelTest : public testing::TestWithParam<std::string> {
  public:
@@ -43,15 +48,16 @@ class ModelTest : public testing::TestWithParam<std::string> {
  protected:
   void SetUp() override;
 
-  std::unique_ptr<Model> model;
+  Model* model = nullptr;  // Shared.
 };
 
 // Ordinary tokens of every test model, the same on every machine.
 std::vector<Token> SomeTokens(int32_t count, uint32_t seed);
 
-// Runs one sequence in chunks of `chunk_tokens`, and returns the logits after each chunk.
+// Runs one sequence in chunks of `chunk_tokens`, and returns the logits after each chunk, or
+// after each token.
 std::vector<Logits> RunInChunks(Executor& executor, std::span<const Token> tokens,
-                                int32_t chunk_tokens);
+                                int32_t chunk_tokens, bool after_each_token = false);
 
 // A folder of the running test's own, which is empty at first.
 std::filesystem::path ScratchFolder();

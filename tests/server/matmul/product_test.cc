@@ -52,7 +52,7 @@ class Matrix {
       }
       if ((i + 1) % shape.columns == 0) Put<char>(0);  // Rows may be strided and unaligned.
     }
-    std::ranges::fill(memory_.bytes(), std::byte{0xFF});
+    Poison(memory_.bytes());
     packed_ = PackWeights(shape, rows_.data(), rows_.size() / shape.rows, memory_.bytes().data());
     for (int64_t row = 0; row < shape.rows && IsLowBit(shape.format); ++row) {
       UnpackRow(packed_, row, &values_[row * shape.columns]);
@@ -75,7 +75,7 @@ class Matrix {
                           {inputs.data(), columns, gather},
                           {outputs.data(), rows, gather}};
     const Buffer scratch(ProductScratchBytes(columns, threads));
-    std::ranges::fill(scratch.bytes(), std::byte{0xFF});
+    Poison(scratch.bytes());
     RunTeam(threads, [&](Worker worker) { Multiply(product, scratch.bytes(), worker); });
     return outputs;
   }
