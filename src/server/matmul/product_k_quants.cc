@@ -8,7 +8,6 @@
 #include "server/matmul/batch-inl.h"
 #include "server/matmul/byte_panel-inl.h"
 
-HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
 
 template void RunBatches<BytePanel<MinimumsSlab<4>>>(const Product&, std::span<std::byte>, Worker);
@@ -16,4 +15,3 @@ template void RunBatches<BytePanel<MinimumsSlab<5>>>(const Product&, std::span<s
 template void RunBatches<BytePanel<SixBitSlab>>(const Product&, std::span<std::byte>, Worker);
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();

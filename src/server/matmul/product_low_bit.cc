@@ -8,7 +8,6 @@
 #include "server/matmul/batch-inl.h"
 #include "server/matmul/byte_panel-inl.h"
 
-HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
 
 template void RunBatches<BytePanel<PlainSlab<4>>>(const Product&, std::span<std::byte>, Worker);
@@ -16,4 +15,3 @@ template void RunBatches<BytePanel<PlainSlab<5>>>(const Product&, std::span<std:
 template void RunBatches<BytePanel<Fp4Slab>>(const Product&, std::span<std::byte>, Worker);
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
