@@ -15,7 +15,6 @@
 #include "lib/attention/attention.h"
 #include "lib/attention/numerics.h"
 #include "lib/attention/run_team.h"
-#include "lib/attention/sharing.h"
 #include "lib/memory/buffer.h"
 #include "machine_limits.h"
 #include "server/matmul/product.h"

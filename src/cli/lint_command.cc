@@ -8,7 +8,7 @@
 #include "cli/command.h"
 #include "cli/output.h"
 #include "kvkeep/layout.h"
-#include "server/llama/vocabulary_file.h"
+#include "server/llama/vocabulary.h"
 #include "tools/lint/lint.h"
 #include "tools/pull/pull.h"
 #include "tools/report/text.h"

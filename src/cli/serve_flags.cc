@@ -56,7 +56,7 @@ std::vector<Argument> ModelArguments(ServeFlags& flags) {
       MaxKlArgument(flags.kv.max_kl,
                     fmt::format("The most KL divergence from f16 that KV may cause (default: {} "
                                 "for fit; other settings are refused above {})",
-                                quality::kDefaultFitKl, quality::kWreckingKl)),
+                                quality::kDefaultFitKl, quality::kRefusalKl)),
       {"--max-model-len", IntegerValue{&flags.max_model_len, 2, INT32_MAX},
        "The most tokens in a prompt and its reply (default: the model's context)"},
       {"--max-num-seqs", IntegerValue{&flags.engine.max_num_seqs, 1, 256},

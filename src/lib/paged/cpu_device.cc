@@ -7,7 +7,6 @@
 #include "lib/attention/kv_constants.h"
 #include "lib/attention/numerics.h"
 #include "lib/attention/paged_sequences.h"
-#include "lib/attention/sharing.h"
 #include "lib/base/digest.h"
 #include "lib/cache/kv_cache.h"
 #include "lib/memory/buffer.h"

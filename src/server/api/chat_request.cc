@@ -21,7 +21,7 @@ constexpr size_t kMaxGrammarBytesInAll = 2 << 20;
 ReplySyntax SyntaxFor(const ChatDialect& dialect, std::string_view prompt,
                       const ReplyDemand& demand) {
   ReplySyntax syntax{.reasoning = dialect.ReasoningAfter(prompt),
-                     .tool_format = demand.tools.empty() ? ToolFormat::kNone : dialect.tool_format,
+                     .tool_format = demand.tools.empty() ? nullptr : dialect.tool_format,
                      .single_call = demand.single_call,
                      .text_is_json = demand.json.has_value()};
   if (demand.calls == ReplyDemand::Calls::kNone) return syntax;
@@ -73,7 +73,7 @@ std::vector<Field> ListTools(const Field& body, const ChatDialect& dialect) {
 }
 
 void RequireTools(const Field& field, const ChatDialect& dialect) {
-  if (dialect.tool_format != ToolFormat::kNone) return;
+  if (dialect.tool_format != nullptr) return;
   field.Reject(
       "needs a chat template with Hermes's or Llama 3's tool format, and this model's has neither. "
       "Start the server with --chat-template or --tool-call-parser",

@@ -32,10 +32,11 @@ Digest ResponseKey(const ServedModel& model, const GenerationRequest& request, c
   for (const auto& stop : request.reply.stop_strings.patterns()) hasher.Add("stop", stop.text);
   const ReplySyntax& syntax = *request.reply.syntax;
   if (request.reply.grammar) hasher.Add("grammar", request.reply.grammar->gbnf);
+  if (syntax.tool_format != nullptr) hasher.Add("tool format", syntax.tool_format->name());
   for (const std::string& name : syntax.tool_names) hasher.Add("tool", name);
-  for (const int64_t number : std::initializer_list<int64_t>{
-           static_cast<int64_t>(syntax.reasoning), static_cast<int64_t>(syntax.tool_format),
-           syntax.single_call, syntax.text_is_json, request.reasoning_budget.value_or(-1)}) {
+  for (const int64_t number :
+       std::initializer_list<int64_t>{static_cast<int64_t>(syntax.reasoning), syntax.single_call,
+                                      syntax.text_is_json, request.reasoning_budget.value_or(-1)}) {
     hasher.Add("syntax", number);
   }
   for (const auto& [token, bias] : sampling.logit_bias) {

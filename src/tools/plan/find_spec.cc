@@ -18,7 +18,7 @@
 #include "lib/plan/gguf_spec.h"
 #include "lib/plan/known_models.h"
 #include "server/chat/python_process.h"
-#include "server/llama/gguf_header.h"
+#include "server/llama/gguf_file.h"
 #include "tools/pull/pull.h"
 
 namespace kvkeep {

@@ -12,7 +12,7 @@
 #include "lib/base/home.h"
 #include "lib/json/json.h"
 #include "server/chat/python_process.h"
-#include "server/llama/quantize.h"
+#include "server/llama/gguf_file.h"
 
 namespace kvkeep {
 namespace {
