@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from statistics import median
 
-import chart
+import readme_chart
+from models import SHAPES, generate
 from servers import Server, concurrently, percentile, poisson_waits, prompt
 from setting import CONTEXT_TOKENS, Setting, print_table
-from shapes import SHAPES, generate
 
 DECODE_TOKENS = 64
 LOAD_RATES = (1, 2, 4, 8)
@@ -103,9 +103,9 @@ def load(setting: Setting) -> None:
     for label, starting in _servers(setting, 2 * CONTEXT_TOKENS):
         with starting as server:
             concurrently(lambda _: server.complete(prompt("system", 2049), 32), range(4), 4)
-            waits[label] = [_p95_at(server, rate) for rate in LOAD_RATES]
+            waits[label] = {rate: _p95_at(server, rate) for rate in LOAD_RATES}
     columns = [f"{rate} a second" for rate in LOAD_RATES]
-    print_table("p95 TTFT, s", columns, [[label, *found] for label, found in waits.items()])
+    print_table("p95 TTFT, s", columns, [[label, *waits[label].values()] for label in waits])
     if setting.chart:
-        title = "p95 time to first token, after a shared 2,048-token system prompt"
-        setting.chart.write_text(chart.render(title, LOAD_RATES, waits))
+        title = "Time to first token, after a shared 2,048-token system prompt"
+        setting.chart.write_text(readme_chart.export(title, waits, setting.scratch))

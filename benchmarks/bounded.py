@@ -1,12 +1,10 @@
 """What windows and budgets lose, and what sliding layers hold."""
 
-import json
 import random
 import subprocess
 import sys
-from typing import Any
 
-from servers import GREEDY_STREAM, Server, prompt, running
+from servers import GREEDY_STREAM, prompt, running
 from setting import BUILD, Setting, print_table
 
 MAKE_MODELS = BUILD.parent / "tests" / "support" / "make_models.py"
@@ -22,11 +20,6 @@ NAMES = ["Tariq", "Ingrid", "Mateo", "Yuki", "Amara", "Pavel", "Leila", "Oskar"]
 THINGS = ["anchor", "biscuit", "canyon", "ferret", "harbour", "meadow", "parrot", "tulip", "zebra"]
 GEMMA_WINDOW = 1024
 GEMMA_LAYER_BYTES = 256  # Of one token.
-
-
-def _post(server: Server, path: str, **body: object) -> Any:
-    with server.request(path, body) as response:
-        return json.load(response)
 
 
 def _facts(generator: random.Random) -> list[tuple[str, str]]:
@@ -57,14 +50,14 @@ def planted(setting: Setting) -> None:
     with setting.kvkeep(2 * CONTEXT_TOKENS) as server:
         for seed in range(TEXTS):
             generator = random.Random(seed)
-            split = _post(server, "/tokenize", prompt=rest[:20_000], return_token_strs=True)
+            split = server.post("/tokenize", {"prompt": rest[:20_000], "return_token_strs": True})
             size = len("".join(split["token_strs"][: CONTEXT_TOKENS - 72]))
             facts = _facts(generator)
             text, rest = _plant(rest[:size], facts, generator), rest[size:]
             for label, bound in BOUNDS.items():
                 body = bound | {"temperature": 0, "max_tokens": 8, "cache_salt": label}
                 for part, (cue, answer) in enumerate(facts):
-                    reply = _post(server, "/v1/completions", prompt=f"{text}\n{cue}", **body)
+                    reply = server.post("/v1/completions", body | {"prompt": f"{text}\n{cue}"})
                     found[label][part == 3] += reply["choices"][0]["text"].startswith(answer)
     print_table(
         "Facts found",

@@ -11,10 +11,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from servers import Server, percentile, prompt
-from setting import BUILD, CONTEXT_TOKENS, MIB, Setting, print_table
+from setting import CONTEXT_TOKENS, MIB, TOOL_TEMPLATE, Setting, print_table
 
 CHAT = "/v1/chat/completions"
-TOOL_TEMPLATE = BUILD.parent / "tests/e2e/templates/hermes.jinja"
 CLIENTS = 4
 SECONDS = 12
 
@@ -165,12 +164,10 @@ def _cost(setting: Setting, path: str, body: Body) -> tuple[float, float]:
     costs = []
     for _ in range(3):
         with setting.kvkeep(CONTEXT_TOKENS, "--chat-template", TOOL_TEMPLATE) as server:
-            with server.request(CHAT, _chat(max_tokens=1)) as response:
-                response.read()
+            server.post(CHAT, _chat(max_tokens=1))
             server.reset_peak_memory()
             seconds, peak = server.cpu_seconds(), server.peak_memory_bytes()
-            with server.request(path, body) as response:
-                response.read()
+            server.post(path, body)
             costs.append((server.cpu_seconds() - seconds, server.peak_memory_bytes() - peak))
     return 1000 * min(cost[0] for cost in costs), min(cost[1] for cost in costs) / MIB
 

@@ -5,17 +5,12 @@ import re
 import subprocess
 from pathlib import Path
 
-import gpt2
-import outliers
-from setting import BUILD, MODEL, Setting, print_table
+import models
+from setting import BUILD, MODEL, Setting, output_of, print_table, pull
 
+F16_MODEL = MODEL.replace(":Q8_0", ":F16")
 DTYPES = "fp8,int8,int8/int4,int4"
 PEER_TYPES = ("q8_0", "q4_0")
-
-
-def f16_model() -> Path:
-    name = MODEL.replace(":Q8_0", ":F16")
-    return Path(subprocess.check_output([BUILD / "kvkeep", "pull", name], text=True).strip())
 
 
 def kvkeep_rows(setting: Setting, model: Path, chunks: int, tokens: int) -> list[list[object]]:
@@ -30,7 +25,7 @@ def kvkeep_rows(setting: Setting, model: Path, chunks: int, tokens: int) -> list
             f"{row['top_token_agreement']:.1%}",
             f"{row['perplexity']:.2f}",
         ]
-        for row in json.loads(subprocess.check_output(list(map(str, command))))["settings"]
+        for row in json.loads(output_of(*command))["settings"]
     ]
 
 
@@ -67,25 +62,25 @@ def compare(setting: Setting, title: str, model: Path, chunks: int = 4, tokens: 
 
 def quality(setting: Setting) -> None:
     """Each KV setting against f16, on four chunks of 1,024 tokens of --text."""
-    compare(setting, "SmolLM2", f16_model())
+    compare(setting, "SmolLM2", pull(F16_MODEL))
 
 
 def quality_outliers(setting: Setting) -> None:
     """The same, with four key channels of each head 16 times as large."""
     model = setting.scratch / "outliers.gguf"
-    outliers.plant(f16_model(), model)
+    models.plant_outliers(pull(F16_MODEL), model)
     compare(setting, "SmolLM2 with outliers", model)
 
 
 def quality_long(setting: Setting) -> None:
     """The same, on one chunk of 8,000 tokens."""
-    compare(setting, "SmolLM2 at 8,000 tokens", f16_model(), chunks=1, tokens=8000)
+    compare(setting, "SmolLM2 at 8,000 tokens", pull(F16_MODEL), chunks=1, tokens=8000)
 
 
 def quality_gpt2(setting: Setting) -> None:
     """The same, on GPT-2."""
     model = setting.scratch / "gpt2.gguf"
-    gpt2.convert(model)
+    models.convert_gpt2(model)
     compare(setting, "GPT-2", model)
 
 

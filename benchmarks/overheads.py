@@ -1,12 +1,11 @@
 """What the engine costs beside the model, and what a server costs when it has nothing to do."""
 
 import json
-import subprocess
 import time
 from pathlib import Path
 
 from servers import Server, prompt
-from setting import BUILD, Setting, print_table
+from setting import BUILD, Setting, output_of, print_table
 from tiering import disk_flags, settle, valkey
 
 IDLE_SECONDS = 4  # Two rounds of the tiers' upkeep.
@@ -14,7 +13,7 @@ IDLE_SECONDS = 4  # Two rounds of the tiers' upkeep.
 
 def _engine_shares(setting: Setting) -> None:
     command = [BUILD / "benchmarks/overheads_benchmark", setting.model, setting.threads]
-    found = json.loads(subprocess.check_output([str(word) for word in command]))
+    found = json.loads(output_of(*command))
 
     def row(label: str, name: str, *parts: str) -> list[object]:
         total = found[name]["total_s"]

@@ -1,6 +1,5 @@
 """An agent's long static prefix: what warming it saves, and what is left to do on a hit."""
 
-import json
 import shutil
 import statistics
 import time
@@ -11,18 +10,16 @@ from typing import Any
 import gguf
 
 from servers import Server, percentile
-from setting import BUILD, CONTEXT_TOKENS, Setting, print_table
+from setting import BUILD, CONTEXT_TOKENS, TOOL_TEMPLATE, Setting, print_table
 
 QUESTION_TOKENS = 180
 DOCS = BUILD.parent / "docs"
-TOOL_TEMPLATE = BUILD.parent / "tests/e2e/templates/hermes.jinja"
 Body = dict[str, Any]
 
 
 def _timed(server: Server, path: str, body: Body) -> tuple[float, Body]:
     start = time.perf_counter()
-    with server.request(path, body) as response:
-        reply = json.load(response)
+    reply = server.post(path, body)
     return time.perf_counter() - start, reply
 
 
@@ -30,7 +27,7 @@ def _text(server: Server, skipped_characters: int, tokens: int) -> str:
     """So many tokens of this project's manual."""
     manual = "".join(path.read_text() for path in sorted(DOCS.rglob("*.md")))
     text = manual[skipped_characters:][: 6 * tokens]
-    _, reply = _timed(server, "/tokenize", {"prompt": text, "return_token_strs": True})
+    reply = server.post("/tokenize", {"prompt": text, "return_token_strs": True})
     return "".join(reply["token_strs"][:tokens])
 
 

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import pressure
 import serving
 import simulation
 import tiering
-from setting import BUILD, MODEL, Setting
+from setting import BUILD, MODEL, Setting, pull
 
 NEED_TEXT = [*kv_quality.SCENARIOS, bounded.planted]
 SCENARIOS = {
@@ -82,7 +81,7 @@ def main() -> None:
     if not set(flags.scenarios) <= set(possible):
         parser.error("planted and the quality scenarios need --text")
 
-    model = Path(subprocess.check_output([BUILD / "kvkeep", "pull", MODEL], text=True).strip())
+    model = pull(MODEL)
     with tempfile.TemporaryDirectory(dir=flags.folder) as scratch:
         os.environ["KVKEEP_HOME"] = str(Path(scratch, "home"))
         os.environ.pop("XDG_STATE_HOME", None)

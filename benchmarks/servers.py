@@ -89,6 +89,10 @@ class Server:
                 raise ConnectionError(f"{path} gave {response.status}: {response.read()!r}")
             yield response
 
+    def post(self, path: str, body: object) -> Any:
+        with self.request(path, body) as response:
+            return json.load(response)
+
     def complete(self, tokens: list[int], count: int, **extra: Any) -> Reply:
         """Streams exactly `count` greedy tokens, or raises."""
         body = GREEDY_STREAM | {"prompt": tokens, "max_tokens": count} | extra

@@ -1,6 +1,7 @@
 """What every scenario runs on, and how it reports."""
 
 import shlex
+import subprocess
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from servers import Server, running
 
 BUILD = Path(__file__).resolve().parents[1] / "build"
+TOOL_TEMPLATE = BUILD.parent / "tests/e2e/templates/hermes.jinja"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 KV_BYTES_PER_TOKEN = 23_040
 CONTEXT_TOKENS = 8192
@@ -41,6 +43,14 @@ class Setting:
     def peer(self, label: str) -> AbstractContextManager[Server]:
         words = shlex.split(self.peers[label])
         return running([word.replace("{model}", str(self.model)) for word in words])
+
+
+def output_of(*command: object) -> str:
+    return subprocess.check_output(list(map(str, command)), text=True)
+
+
+def pull(name: str) -> Path:
+    return Path(output_of(BUILD / "kvkeep", "pull", name).strip())
 
 
 def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:

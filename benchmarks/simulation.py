@@ -4,11 +4,10 @@ import itertools
 import json
 import random
 import statistics
-import subprocess
 import time
 
 from servers import Server, concurrently, percentile, prompt
-from setting import BUILD, KV_BYTES_PER_TOKEN, Setting, print_table
+from setting import BUILD, KV_BYTES_PER_TOKEN, Setting, output_of, print_table
 
 DOCUMENTS = 4
 DOCUMENT_TOKENS = 320
@@ -71,7 +70,7 @@ def simulated(setting: Setting) -> None:
         command = [BUILD / "kvkeep", "replay", log, "--model", setting.model, "--json"]
         command += ["--kv-cache-memory", pool_tokens * KV_BYTES_PER_TOKEN]
         command += _speed_flags(before + timings)
-        report = json.loads(subprocess.check_output(list(map(str, command))))
+        report = json.loads(output_of(*command))
         result = report["simulation"]["results"][0]
         hits = metrics("vllm:prefix_cache_hits_total") / metrics("vllm:prefix_cache_queries_total")
         measured = [1000 * percentile(waits, share) for share in (0.5, 0.95)]

@@ -1,6 +1,7 @@
 """`kvkeep bench`. Measured times get only lower bounds, which a mock's delay guarantees."""
 
 import contextlib
+import importlib
 import json
 import os
 import pty
@@ -11,10 +12,11 @@ import subprocess
 import threading
 import time
 from html.parser import HTMLParser
+from xml.etree import ElementTree
 
 import pytest
 from bench_mock import FINISH, ROLE, Mock, token, usage
-from harness import PATIENCE_S, PROGRAM, pool, run, wait_for
+from harness import BUILD, PATIENCE_S, PROGRAM, pool, run, wait_for
 
 SMALL = ("--prefix-tokens", 50, "--question-tokens", 5, "--output-tokens", 3, "--requests", 6)
 STEPS = ("--sweep-values", "1,2")
@@ -340,6 +342,15 @@ def test_the_page_overlays_runs_and_keeps_their_words_as_text(mock, tmp_path):
     assert run("bench", *saved, *saved, "--html", path).returncode == 0
     assert "before (2), warm" in Page(path).text
     assert len(server.bodies) == 24
+
+
+def test_the_readme_chart_is_exported_from_a_page(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(BUILD.parent / "benchmarks")
+    waits = {"ours": {1: 0.2, 2: 0.4}, "<theirs>": {1: 3.0, 2: 45.0}}
+    image = importlib.import_module("readme_chart").export("A title", waits, tmp_path)
+    figure = ElementTree.fromstring(image).find(".//{*}figure")
+    assert {"A title", "ours, p95", "<theirs>, p95", "2; 45,000"} <= set(figure.itertext())
+    assert len(figure.findall("{http://www.w3.org/2000/svg}svg//{*}polyline")) == 2
 
 
 @pytest.mark.parametrize("api", [(), ("--completions",)])

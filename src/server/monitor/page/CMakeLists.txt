@@ -1,6 +1,6 @@
 # The page's files become string literals. They are read while configuring, so that clang-tidy needs
 # no build, and editing one configures again.
-set(files chart.js format.js history.js icon.svg index.html main.js scrape.js style.css view.js)
+set(files chart.js history.js icon.svg index.html main.js scrape.js style.css view.js)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${files})
 
 set(entries "")

@@ -1,4 +1,6 @@
-// Small time charts, drawn afresh into an <svg> at its size on screen.
+// The page's moving traces, drawn afresh into an <svg> at its size on screen. Their history is only
+// in the browser, and they must go on while the server is away, so src/tools/report, which draws
+// every chart that is saved, cannot draw these.
 
 import { HISTORY_SECONDS } from "./history.js";
 

@@ -1,8 +1,28 @@
 // Fills in the page. Whatever comes from the server is set as text, never as markup.
 
 import { drawChart } from "./chart.js";
-import { bytes, clock, duration, number, percent, plural } from "./format.js";
 import { WINDOW_SECONDS } from "./history.js";
+
+// Numbers as short text. A figure that does not exist, such as 0 / 0, is the empty string.
+const threeDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });
+const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+
+const ifFinite = (format) => (value) => (Number.isFinite(value) ? format(value) : "");
+
+const number = ifFinite((value) => (value < 100 ? threeDigits : whole).format(value));
+const percent = ifFinite((share) => `${whole.format(100 * share)}%`);
+const duration = ifFinite((seconds) =>
+  seconds > 0 && seconds < 1 ? `${number(1000 * seconds)} ms` : `${number(seconds)} s`,
+);
+
+function bytes(count) {
+  const units = ["B", "KiB", "MiB", "GiB", "TiB"];
+  const power = units.findLastIndex((_, i) => i === 0 || count >= 1024 ** i);
+  return `${number(count / 1024 ** power)} ${units[power]}`;
+}
+
+const plural = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const clock = (time) => new Date(1000 * time).toLocaleTimeString();
 
 const byId = (id) => document.getElementById(id);
 

@@ -1,12 +1,39 @@
-"""Random Q4_K_M weights in the shapes of real models. Speed depends on nothing else about them."""
+"""Models that are made for a benchmark, as GGUF files."""
 
-from contextlib import closing
+import contextlib
+import re
+import shutil
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
+from huggingface_hub import snapshot_download
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "python"))
+
+from kvkeep._jobs.convert.safetensors import read_tensors
+from kvkeep._jobs.convert.settings import Settings
+from kvkeep._jobs.convert.tokenizer import Tokenizer
+
+GPT2 = "openai-community/gpt2"
+GPT2_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+GPT2_MODULES = {
+    "wte": "token_embd",
+    "wpe": "position_embd",
+    "ln_f": "output_norm",
+    "ln_1": "attn_norm",
+    "attn.c_attn": "attn_qkv",
+    "attn.c_proj": "attn_output",
+    "ln_2": "ffn_norm",
+    "mlp.c_fc": "ffn_up",
+    "mlp.c_proj": "ffn_down",
+}
+OUTLIER_FACTOR = 16.0
+OUTLIER_CHANNELS = 4  # In a `llama` GGUF a pair is two neighbours, and the slowest come last.
 
 
 @dataclass(frozen=True)
@@ -31,6 +58,15 @@ SHAPES = {
     "Llama-3.2-1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128_256),
     "Qwen3-0.6B": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151_936),
 }
+
+
+@contextlib.contextmanager
+def _writing(path: Path, architecture: str) -> Iterator[gguf.GGUFWriter]:
+    with contextlib.closing(gguf.GGUFWriter(path, architecture)) as writer:
+        yield writer
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def _add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
@@ -90,8 +126,9 @@ def _norms(shape: Shape) -> dict[str, int]:
 
 
 def generate(shape: Shape, tokenizer_donor: Path, path: Path) -> None:
+    """Random Q4_K_M weights in a real model's shape. Speed depends on nothing else about them."""
     generator = np.random.default_rng(1)
-    with closing(gguf.GGUFWriter(path, shape.architecture)) as writer:
+    with _writing(path, shape.architecture) as writer:
         _add_settings(writer, shape)
         _add_tokenizer(writer, tokenizer_donor, shape.vocabulary)
         for name, size in _norms(shape).items():
@@ -107,6 +144,51 @@ def generate(shape: Shape, tokenizer_donor: Path, path: Path) -> None:
             else:
                 blocks[..., -2:] = np.array([2e-5], "<f2").view("u1")
             writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+
+
+def convert_gpt2(target: Path) -> None:
+    """With F16 weights. `kvkeep pull` does not convert GPT-2."""
+    folder = Path(snapshot_download(GPT2, allow_patterns=GPT2_FILES))
+    config = Settings.read(folder / "config.json")
+    with _writing(target, "gpt2") as writer:
+        writer.add_block_count(config.get("n_layer", int))
+        writer.add_context_length(config.get("n_positions", int))
+        writer.add_embedding_length(config.get("n_embd", int))
+        writer.add_feed_forward_length(4 * config.get("n_embd", int))
+        writer.add_head_count(config.get("n_head", int))
+        writer.add_layer_norm_eps(config.get("layer_norm_epsilon", float))
+        Tokenizer(folder, config).write(writer)
+        for name, stored in read_tensors(folder, config).items():
+            _, layer, module, part = re.split(r"^(?:h\.(\d+)\.)?(.+)\.(\w+)$", name)[:4]
+            if module == "attn":  # The causal mask.
+                continue
+            values = np.concatenate(list(stored.chunks(1)))
+            if values.ndim == 2 and module != "wpe":
+                # A layer's matrices are stored with a row for each input.
+                values = (values.T if layer else values).astype(np.float16, order="C")
+            prefix = f"blk.{layer}." if layer else ""
+            writer.add_tensor(f"{prefix}{GPT2_MODULES[module]}.{part}", values)
+
+
+def plant_outliers(source: Path, target: Path) -> None:
+    """Plants the huge key channels that wreck 4-bit KV on some real models.
+
+    In every head, the two slowest RoPE pairs of the keys are multiplied by 16, and those of the
+    queries divided by 16, so the model computes the same function. `source` is a `llama` model with
+    F16 or F32 weights and no attention biases.
+    """
+    fields = gguf.GGUFReader(source).fields
+    if fields["general.architecture"].contents() != "llama":
+        raise ValueError(f"{source} is not a llama model")
+    shutil.copyfile(source, target)
+    for tensor in gguf.GGUFReader(target, "r+").tensors:
+        if tensor.name.endswith("attn_k.weight"):
+            heads, factor = fields["llama.attention.head_count_kv"].contents(), OUTLIER_FACTOR
+        elif tensor.name.endswith("attn_q.weight"):
+            heads, factor = fields["llama.attention.head_count"].contents(), 1 / OUTLIER_FACTOR
+        else:
+            continue
+        if tensor.data.dtype.kind != "f":
+            target.unlink()
+            raise ValueError(f"{source} has {tensor.tensor_type.name} weights, not F16 or F32")
+        tensor.data.reshape(heads, -1, tensor.data.shape[-1])[:, -OUTLIER_CHANNELS:] *= factor
