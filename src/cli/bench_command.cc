@@ -1,28 +1,72 @@
 // kvkeep bench
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <functional>
+#include <indicators/progress_bar.hpp>
 #include <iostream>
 #include <map>
 #include <memory>
+#include <optional>
 #include <random>
 
-#include "cli/bench_progress.h"
 #include "cli/command.h"
 #include "cli/output.h"
 #include "cli/resources.h"
-#include "tools/bench/html_report.h"
-#include "tools/bench/measure.h"
+#include "tools/bench/load.h"
+#include "tools/bench/report.h"
 #include "tools/bench/run_file.h"
-#include "tools/bench/text_report.h"
 
 namespace kvkeep {
 namespace {
 
+namespace option = indicators::option;
+
+// A progress bar for each step, on standard error.
+class StepBars {
+ public:
+  explicit StepBars(bench::SweepKind sweep) : sweep_(sweep) {}
+  StepBars(const StepBars&) = delete;
+  StepBars& operator=(const StepBars&) = delete;
+  ~StepBars() {
+    if (bar_ && !bar_->is_completed()) std::cerr << '\n';
+  }
+
+  void Show(const bench::Progress& progress) {
+    const double value = bench::SweptValue(sweep_, progress.load);
+    if (!bar_ || value != value_) Begin(value, progress.load.requests);
+    if (bar_->is_completed()) return;
+    bar_->set_option(option::PostfixText(
+        fmt::format("{}/{}, {} failed", progress.ended, progress.load.requests, progress.failed)));
+    bar_->set_progress(progress.ended);
+  }
+
+ private:
+  void Begin(double value, int32_t requests) {
+    value_ = value;
+    const std::string_view name = bench::kSweepNames[static_cast<size_t>(sweep_)];
+    bar_.emplace(option::Stream(std::cerr), option::BarWidth(24), option::MaxProgress(requests),
+                 option::ShowElapsedTime(true),
+                 option::PrefixText(value > 0 ? fmt::format("{} {:<5} ", name, value) : ""));
+  }
+
+  bench::SweepKind sweep_;
+  double value_ = 0;
+  std::optional<indicators::ProgressBar> bar_;
+};
+
+// Only on a terminal. The last line is ended when the function is destroyed.
+std::function<void(const bench::Progress&)> ProgressDisplay(bench::SweepKind sweep) {
+  if (isatty(STDERR_FILENO) == 0) return [](const bench::Progress&) {};
+  return [bars = std::make_shared<StepBars>(sweep)](const bench::Progress& progress) {
+    bars->Show(progress);
+  };
+}
+
 namespace fs = std::filesystem;
-using bench::Run;
 
 struct BenchFlags {
   bench::EndpointOptions endpoint;
@@ -48,8 +92,6 @@ void StopOnSignals() {
   sigaction(SIGTERM, &action, nullptr);
 }
 
-Status Refuse(std::string message) { return Fail(ErrorCode::kInvalidArgument, std::move(message)); }
-
 // In `--json URL` and `--compare FILE URL`, the flag has taken the URL for a file.
 void RecoverUrl(BenchFlags& flags) {
   const auto is_url = [](const auto& text) { return text.find("://") != std::string::npos; };
@@ -64,7 +106,7 @@ void RecoverUrl(BenchFlags& flags) {
 }
 
 // Fills in what the flags leave open.
-Status Complete(BenchFlags& flags) {
+Status CompleteBenchFlags(BenchFlags& flags) {
   const auto index = [](const auto& names, std::string_view name) {
     return std::ranges::find(names, name) - names.begin();
   };
@@ -75,15 +117,17 @@ Status Complete(BenchFlags& flags) {
   const char* key = std::getenv("OPENAI_API_KEY");
   if (flags.endpoint.api_key.empty() && key != nullptr) flags.endpoint.api_key = key;
   RecoverUrl(flags);
-  if (flags.endpoint.url.ends_with(".json")) return Refuse("put --compare before a saved run");
+  if (flags.endpoint.url.ends_with(".json")) return UsageError("put --compare before a saved run");
   if (!flags.endpoint.url.empty()) return {};
-  if (flags.saved_runs.empty()) return Refuse("give a server's URL, or saved runs with --compare");
+  if (flags.saved_runs.empty())
+    return UsageError("give a server's URL, or saved runs with --compare");
   if (!flags.json.empty() || !flags.label.empty()) {
-    return Refuse("--json and --label are for a new run, which needs a URL");
+    return UsageError("--json and --label are for a new run, which needs a URL");
   }
   return {};
 }
 
+// Before the load, so that a long run is not lost to a mistyped path.
 Status CheckOutputs(const BenchFlags& flags) {
   std::vector<std::string> outputs;
   if (flags.has_json_file()) outputs.push_back(flags.json);
@@ -97,17 +141,17 @@ Status CheckOutputs(const BenchFlags& flags) {
   for (const std::string& output : outputs) {
     if (Status status = CheckWritable(output); !status) return status;
     if (std::ranges::count(taken, resolve(output)) > 0) {
-      return Refuse(output + " is named twice, so one run or report would overwrite another");
+      return UsageError(output + " is named twice, so one run or report would overwrite another");
     }
     taken.push_back(resolve(output));
   }
   return {};
 }
 
-Result<std::vector<Run>> ReadSavedRuns(const BenchFlags& flags) {
-  std::vector<Run> runs;
+Result<std::vector<bench::Run>> ReadSavedRuns(const BenchFlags& flags) {
+  std::vector<bench::Run> runs;
   for (const fs::path path : flags.saved_runs) {
-    Result<Run> run = bench::ReadRun(path);
+    Result<bench::Run> run = bench::ReadRun(path);
     if (!run) return Fail(run.error());
     if (run->label.empty()) run->label = path.stem();
     runs.push_back(std::move(*run));
@@ -115,55 +159,40 @@ Result<std::vector<Run>> ReadSavedRuns(const BenchFlags& flags) {
   return runs;
 }
 
-Result<Run> MeasureNewRun(const BenchFlags& flags) {
+Result<bench::Run> MeasureNewRun(const BenchFlags& flags) {
   RaiseOpenFileLimit();
   StopOnSignals();
-  Result<Run> run = bench::Measure(flags.endpoint, flags.settings,
-                                   {&stop_requested, ProgressDisplay(flags.settings.sweep)});
+  Result<bench::Run> run = bench::Measure(flags.endpoint, flags.settings,
+                                          {&stop_requested, ProgressDisplay(flags.settings.sweep)});
   if (run) run->label = flags.label;
   return run;
 }
 
-Status SaveJson(const BenchFlags& flags, const Run& run) {
+Status SaveJson(const BenchFlags& flags, const bench::Run& run) {
   if (flags.json.empty()) return {};
   const std::string json = bench::ToJson(run);
   return flags.has_json_file() ? WriteOutput(flags.json, json) : Print(json);
 }
 
-Status Verdict(const Run& run) {
-  if (run.was_interrupted) return Fail(ErrorCode::kUnavailable, "interrupted");
-  const auto has_success = [](const bench::Step& step) { return step.summary.succeeded > 0; };
-  if (std::ranges::any_of(run.steps, has_success)) return {};
-  return Fail(ErrorCode::kUnavailable, "every request failed");
-}
-
-void NumberRepeatedLabels(std::vector<Run>& runs) {
-  std::map<std::string, int> counts;
-  for (Run& run : runs) {
-    const int count = ++counts[run.label];
-    if (count > 1) run.label += fmt::format(" ({})", count);
-  }
-}
-
 Status Bench(BenchFlags& flags) {
-  if (Status status = Complete(flags); !status) return status;
+  if (Status status = CompleteBenchFlags(flags); !status) return status;
   if (Status status = CheckOutputs(flags); !status) return status;
-  Result<std::vector<Run>> runs = ReadSavedRuns(flags);
+  Result<std::vector<bench::Run>> runs = ReadSavedRuns(flags);
   if (!runs) return Fail(runs.error());
 
   std::vector<Status> outcomes;  // One output that fails must not cost the others.
   Status verdict;
   if (!flags.endpoint.url.empty()) {
-    Result<Run> run = MeasureNewRun(flags);
+    Result<bench::Run> run = MeasureNewRun(flags);
     if (!run) return Fail(run.error());
     outcomes.push_back(SaveJson(flags, *run));
-    verdict = Verdict(*run);
+    verdict = bench::CheckSucceeded(*run);
     if (run->label.empty()) {
       run->label = flags.has_json_file() ? fs::path(flags.json).stem().string() : run->url;
     }
     runs->push_back(std::move(*run));
   }
-  NumberRepeatedLabels(*runs);
+  bench::NumberRepeatedLabels(*runs);
   if (!flags.html.empty()) outcomes.push_back(WriteOutput(flags.html, bench::RenderHtml(*runs)));
   if (flags.json == "-") {
     std::cerr << bench::RenderText(*runs);
@@ -174,7 +203,7 @@ Status Bench(BenchFlags& flags) {
   return failed == outcomes.end() ? verdict : *failed;
 }
 
-std::vector<Argument> Arguments(BenchFlags& flags) {
+std::vector<Argument> BenchArguments(BenchFlags& flags) {
   constexpr int32_t kMaxTokens = 1'000'000;
   bench::EndpointOptions& endpoint = flags.endpoint;
   bench::WorkloadSettings& workload = flags.settings.workload;
@@ -226,7 +255,7 @@ Command BenchCommand() {
   const auto flags = std::make_shared<BenchFlags>();
   return {.name = "bench",
           .help = "Measure cold and warm latency on any OpenAI-compatible server",
-          .arguments = Arguments(*flags),
+          .arguments = BenchArguments(*flags),
           .run = [flags] { return Bench(*flags); }};
 }
 

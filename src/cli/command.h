@@ -9,6 +9,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -69,6 +70,11 @@ inline std::vector<Argument> Concatenate(std::initializer_list<std::vector<Argum
   std::vector<Argument> all;
   for (const auto& group : groups) all.insert(all.end(), group.begin(), group.end());
   return all;
+}
+
+// For flags that parse, but ask for what cannot be done.
+inline tl::unexpected<Error> UsageError(std::string message) {
+  return Fail(ErrorCode::kInvalidArgument, std::move(message));
 }
 
 inline constexpr const char* kModelHelp =

@@ -19,6 +19,7 @@ namespace {
 constexpr int kFailure = 1;
 constexpr int kBadUsage = 2;
 
+// Each Declare adds one kind of Argument to CLI11.
 void Declare(CLI::App& app, const Argument& argument, std::string* target) {
   const std::string& name = argument.name;
   app.add_option(name.starts_with('[') ? name.substr(1, name.size() - 2) : name, *target,
@@ -83,22 +84,23 @@ void Declare(CLI::App& app, const Argument& argument, std::vector<T>* target) {
       ->take_all();
 }
 
-void Declare(CLI::App& app, const Argument& argument, ByteSizeValue value) {
-  const auto store = [name = argument.name, value](const std::string& text) {
-    const Result<int64_t> bytes = ParseByteSize(text);
-    if (!bytes) throw CLI::ValidationError(name, bytes.error().message);
-    *value.target = *bytes;
+// For a value with a unit, which `parse` reads.
+template <typename Target, typename Parse>
+CLI::Option* DeclareParsed(CLI::App& app, const Argument& argument, Target* target, Parse parse) {
+  const auto store = [name = argument.name, target, parse](const std::string& text) {
+    const auto value = parse(text);
+    if (!value) throw CLI::ValidationError(name, value.error().message);
+    *target = *value;
   };
-  app.add_option_function<std::string>(argument.name, store, argument.help)->type_name("SIZE");
+  return app.add_option_function<std::string>(argument.name, store, argument.help);
+}
+
+void Declare(CLI::App& app, const Argument& argument, ByteSizeValue value) {
+  DeclareParsed(app, argument, value.target, ParseByteSize)->type_name("SIZE");
 }
 
 void Declare(CLI::App& app, const Argument& argument, DurationValue value) {
-  const auto store = [name = argument.name, value](const std::string& text) {
-    const Result<std::chrono::milliseconds> time = ParseDuration(text);
-    if (!time) throw CLI::ValidationError(name, time.error().message);
-    *value.target = *time;
-  };
-  app.add_option_function<std::string>(argument.name, store, argument.help)
+  DeclareParsed(app, argument, value.target, ParseDuration)
       ->type_name("TIME")
       ->default_str(value.target->count() > 0 ? fmt::format("{}ms", value.target->count()) : "");
 }
@@ -126,6 +128,7 @@ int Main(int argc, char** argv) {
   CLI::App app("Serves language models on a paged, prefix-shared KV cache.", "kvkeep");
   app.set_version_flag("--version", "kvkeep " KVKEEP_VERSION);
   app.require_subcommand(0, 1);
+  // Of a repeated flag the last counts, so that a script can override a list of defaults.
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   for (const Command& command : commands) {
     CLI::App& subcommand = *app.add_subcommand(command.name, command.help);

@@ -32,6 +32,7 @@ Status CheckWritable(const fs::path& path) {
   if (fs::exists(path, ignored)) {
     return access(path.c_str(), W_OK) == 0 ? Status() : CannotWrite(path, errno);
   }
+  // Only making it tells. If the path is a dangling link, its target is what was made.
   if (!std::ofstream(path, std::ios::app)) return CannotWrite(path, errno);
   fs::remove(fs::canonical(path, ignored), ignored);
   return {};

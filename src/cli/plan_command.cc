@@ -28,6 +28,7 @@ struct PlanFlags {
   std::string html;
 };
 
+// A plan may read any of these files, whether the model is named by its folder or by its config.
 Status CheckHtmlSparesModel(const PlanFlags& flags) {
   const std::filesystem::path source = flags.model;
   Status status = CheckHtmlFile(flags.html, {source, source / "config.json"}, "the model");

@@ -2,26 +2,45 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <charconv>
+#include <chrono>
+#include <cmath>
 #include <filesystem>
 #include <iostream>
 #include <memory>
+#include <optional>
 #include <sstream>
 #include <string>
 #include <vector>
 
 #include "cli/command.h"
 #include "cli/output.h"
-#include "cli/price_flags.h"
-#include "cli/simulation_flags.h"
+#include "cli/sizing_flags.h"
 #include "lib/base/strings.h"
-#include "tools/replay/simulation/replay_report.h"
+#include "tools/plan/find_spec.h"
+#include "tools/replay/report.h"
 
 namespace kvkeep {
 namespace {
 
 constexpr int64_t kMaxCapacityBlocks = int64_t{1} << 40;
 constexpr int32_t kMaxTraceBlockTokens = 1 << 20;
+constexpr double kMaxPrice = 1e12;
+
+struct SimulationFlags {
+  std::string model;
+  SizingFlags sizing;
+  sim::DeploymentOptions options;
+  int32_t block_tokens = 0;
+  std::vector<double> speeds;
+  std::optional<int64_t> shared_bytes;
+  std::optional<int64_t> ram_rate;
+  std::optional<int64_t> disk_rate;
+  std::optional<int64_t> shared_rate;
+  std::chrono::milliseconds ttft_target{0};
+};
 
 struct ReplayFlags {
   std::string trace;
@@ -30,7 +49,7 @@ struct ReplayFlags {
   int32_t block_tokens = 0;
   bool json = false;
   std::string html;
-  PriceFlags prices;
+  Prices prices{-1, -1, -1};  // Negative where it was not given.
   SimulationFlags simulation;
 };
 
@@ -44,8 +63,7 @@ Result<std::vector<T>> ParseFlagList(std::string_view flag, const std::string& l
   for (std::string item; std::getline(items, item, ',');) {
     const std::optional<T> value = parse(Trim(item));
     if (!value) {
-      return Fail(ErrorCode::kInvalidArgument,
-                  fmt::format("{}: {:?} is not {}", flag, item, expected));
+      return UsageError(fmt::format("{}: {:?} is not {}", flag, item, expected));
     }
     if (std::ranges::find(values, *value) == values.end()) values.push_back(*value);
   }
@@ -67,6 +85,80 @@ std::optional<ReplayPolicy> ParseReplayPolicy(std::string_view text) {
   return static_cast<ReplayPolicy>(name - kReplayPolicyNames.begin());
 }
 
+// Nothing if no price was given.
+Result<std::optional<Prices>> ReadPrices(const Prices& given) {
+  if (std::max({given.input, given.cached, given.output}) < 0) return std::nullopt;
+  if (std::min(given.input, given.cached) < 0) {
+    return UsageError("a cost needs --input-price and --cached-price");
+  }
+  return Prices{given.input, given.cached, std::max(given.output, 0.0)};
+}
+
+Result<std::array<sim::Speed, 2>> ReadSpeeds(const std::vector<double>& numbers) {
+  const auto is_valid = [](double number) {
+    return number > 0 && number <= plan::kMaxContextTokens;
+  };
+  if (numbers.size() != 6 || !std::ranges::all_of(numbers, is_valid)) {
+    return UsageError(
+        "give --speed twice, each with a prompt's tokens and then prefill and decode in "
+        "tokens a second, such as --speed 512,580,97 --speed 4096,396,65");
+  }
+  const auto at = [&](size_t first) {
+    return sim::Speed{static_cast<int32_t>(std::ceil(numbers[first])), numbers[first + 1],
+                      numbers[first + 2]};
+  };
+  return std::array{at(0), at(3)};
+}
+
+bool AsksForSimulation(const sim::DeploymentOptions& options) {
+  const sim::DeploymentOptions defaults;
+  const plan::PlanOptions& sizing = options.sizing;
+  return sizing.hardware != defaults.sizing.hardware || sizing.format != defaults.sizing.format ||
+         sizing.step_tokens != defaults.sizing.step_tokens || sizing.ram_cache_bytes > 0 ||
+         sizing.disk_cache_bytes > 0 || options.speeds || options.replicas > 0 ||
+         options.max_num_seqs != defaults.max_num_seqs || options.rate_scale != defaults.rate_scale;
+}
+
+Result<sim::DeploymentOptions> DeploymentOptionsOf(const SimulationFlags& flags,
+                                                   const Trace& trace) {
+  sim::DeploymentOptions options = flags.options;
+  options.sizing.block_tokens =
+      flags.block_tokens > 0
+          ? flags.block_tokens
+          : std::clamp<int32_t>(std::bit_floor<uint32_t>(trace.block_tokens), 16, 256);
+  options.shared_cache_bytes = flags.shared_bytes.value_or(0);
+  sim::Bandwidths& rates = options.bandwidths;
+  rates = {flags.ram_rate.value_or(rates.ram_bytes_per_second),
+           flags.disk_rate.value_or(rates.disk_bytes_per_second),
+           flags.shared_rate.value_or(rates.shared_bytes_per_second)};
+  if (!flags.speeds.empty()) {
+    const auto speeds = ReadSpeeds(flags.speeds);
+    if (!speeds) return Fail(speeds.error());
+    options.speeds = *speeds;
+  }
+  return flags.sizing.Apply(options.sizing).map([&] { return options; });
+}
+
+// Nothing without --model. A flag that would then be ignored is an error.
+Result<std::optional<sim::Study>> SimulateIfAsked(const SimulationFlags& flags,
+                                                  const Trace& trace) {
+  const Result<sim::DeploymentOptions> options = DeploymentOptionsOf(flags, trace);
+  if (!options) return Fail(options.error());
+  if (flags.model.empty()) {
+    if (!AsksForSimulation(*options) && flags.ttft_target.count() == 0 && flags.block_tokens == 0 &&
+        !flags.shared_bytes && !flags.ram_rate && !flags.disk_rate && !flags.shared_rate) {
+      return std::nullopt;
+    }
+    return UsageError(
+        "the flags for hardware, tiers, scheduling, replicas and a target need --model");
+  }
+  const std::optional<Seconds> target =
+      flags.ttft_target.count() > 0 ? std::optional<Seconds>(flags.ttft_target) : std::nullopt;
+  return FindSpec(flags.model)
+      .and_then([&](const plan::ModelSpec& model) { return sim::MakeDeployment(model, *options); })
+      .and_then([&](const sim::Deployment& made) { return sim::RunStudy(trace, made, target); });
+}
+
 Status Replay(const ReplayFlags& flags) {
   const auto policies =
       ParseFlagList("--policy", flags.policies, ParseReplayPolicy, "lru, default or optimal");
@@ -74,7 +166,7 @@ Status Replay(const ReplayFlags& flags) {
   auto capacities = ParseFlagList("--capacity-blocks", flags.capacities, ParseCapacity,
                                   "a count from 1 to 2^40, with no thousands separator");
   if (!capacities) return Fail(capacities.error());
-  const Result<std::optional<Prices>> prices = flags.prices.Read();
+  const Result<std::optional<Prices>> prices = ReadPrices(flags.prices);
   if (!prices) return Fail(prices.error());
   Status writable = CheckHtmlFile(flags.html, {flags.trace}, "the trace");
   if (!writable) return writable;
@@ -84,7 +176,7 @@ Status Replay(const ReplayFlags& flags) {
   if (!trace) return Fail(trace.error());
   if (capacities->empty()) *capacities = DefaultCapacities(*trace);
 
-  Result<std::optional<sim::Study>> study = flags.simulation.Run(*trace);
+  Result<std::optional<sim::Study>> study = SimulateIfAsked(flags.simulation, *trace);
   if (!study) return Fail(study.error());
   const ReplayReport report{*trace, ReplayHitRates(*trace, *policies, *capacities), *prices,
                             std::move(*study)};
@@ -93,6 +185,43 @@ Status Replay(const ReplayFlags& flags) {
   if (flags.html.empty()) return {};
   const std::string name = std::filesystem::path(flags.trace).filename().string();
   return WriteOutput(flags.html, report.Html("Replay of " + name));
+}
+
+std::vector<Argument> PriceArguments(Prices& given) {
+  return {{"--input-price", NumberValue{&given.input, 0, kMaxPrice},
+           "For a million input tokens; gives the cost with and without a cache"},
+          {"--cached-price", NumberValue{&given.cached, 0, kMaxPrice},
+           "For a million input tokens that hit"},
+          {"--output-price", NumberValue{&given.output, 0, kMaxPrice},
+           "For a million output tokens (default: 0)"}};
+}
+
+std::vector<Argument> SimulationArguments(SimulationFlags& flags) {
+  return Concatenate(
+      {{{"--model", &flags.model, std::string("Simulate serving this model. ") + kSpecHelp}},
+       flags.sizing.Arguments(),
+       {{"--speed", &flags.speeds,
+         "TOKENS,PREFILL,DECODE: one user's measured tokens a second with a prompt of that length. "
+         "Give two, in place of the card's speed"},
+        {"--ttft-target", DurationValue{&flags.ttft_target},
+         "Also find the smallest memory for KV at which the p95 TTFT is within this"},
+        {"--replicas", IntegerValue{&flags.options.replicas, 1, sim::kMaxReplicas},
+         "Servers with that hardware, under random and prefix-aware routing"},
+        {"--shared-cache", ByteSizeValue{&flags.shared_bytes},
+         "The size of a tier that replicas share (default with several: four times their pools)"},
+        {"--ram-bandwidth", ByteSizeValue{&flags.ram_rate},
+         "Bytes a second between a card and the RAM cache (default: 10GB)"},
+        {"--disk-bandwidth", ByteSizeValue{&flags.disk_rate}, "For the disk cache (default: 3GB)"},
+        {"--shared-bandwidth", ByteSizeValue{&flags.shared_rate},
+         "Between a replica and the shared tier (default: 3GB)"},
+        {"--rate-scale", NumberValue{&flags.options.rate_scale, 1e-6, 1e6},
+         "Requests arrive this many times as fast as in the trace"},
+        {"--max-num-seqs", IntegerValue{&flags.options.max_num_seqs, 1, 1024},
+         "The most requests that run at once on a replica"},
+        {"--max-num-batched-tokens", IntegerValue{&flags.options.sizing.step_tokens, 1, 16384},
+         "The most tokens in one step"},
+        {"--kv-block-size", IntegerValue{&flags.block_tokens, 16, 256},
+         "Tokens in a simulated KV block (default: the trace's, up to 256)"}}});
 }
 
 }  // namespace
@@ -113,8 +242,8 @@ Command ReplayCommand() {
              "The tokens that one of the trace's ids stands for (default: found from the trace)"},
             {"--json", &flags->json, "Print JSON instead of a table"},
             {"--html", &flags->html, "Write a self-contained page of charts to this file"}},
-           flags->prices.Arguments(),
-           flags->simulation.Arguments()}),
+           PriceArguments(flags->prices),
+           SimulationArguments(flags->simulation)}),
       .run = [flags] { return Replay(*flags); }};
 }
 

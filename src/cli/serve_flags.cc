@@ -93,9 +93,9 @@ int64_t OtherCacheBytes(const ServeFlags& flags) {
 
 Status CheckMemory(const ServeFlags& flags, int64_t weight_bytes) {
   const int64_t bytes = weight_bytes + flags.kv_cache_bytes.value_or(0) + OtherCacheBytes(flags);
+  // Weights that do not fit by themselves are the loader's to report.
   if (bytes == weight_bytes || bytes <= UsableMemoryBytes()) return {};
-  return Fail(
-      ErrorCode::kInvalidArgument,
+  return UsageError(
       fmt::format("the weights, --kv-cache-memory, --ram-cache and --response-cache take {}, "
                   "which is more than the {} of memory that this process may use",
                   FormatByteSize(bytes), FormatByteSize(UsableMemoryBytes())));
@@ -103,20 +103,20 @@ Status CheckMemory(const ServeFlags& flags, int64_t weight_bytes) {
 
 Status CheckFlags(const ServeFlags& flags) {
   if (!std::has_single_bit(static_cast<uint32_t>(flags.block_tokens))) {
-    return Fail(ErrorCode::kInvalidArgument, "--block-size must be 16, 32, 64, 128 or 256");
+    return UsageError("--block-size must be 16, 32, 64, 128 or 256");
   }
   if (Status checked = CheckKvChoice(flags.kv); !checked) return checked;
   if (const Status valid = CheckContextBound(flags.engine.context_bound); !valid) {
-    return Fail(ErrorCode::kInvalidArgument, "--kv-budget cannot be met: " + valid.error().message);
+    return UsageError("--kv-budget cannot be met: " + valid.error().message);
   }
   const int64_t usable_bytes = UsableMemoryBytes();
   if (flags.kv_cache_bytes &&
       (*flags.kv_cache_bytes < kBlockAlignmentBytes || *flags.kv_cache_bytes > usable_bytes)) {
-    return Fail(ErrorCode::kInvalidArgument,
-                fmt::format("--kv-cache-memory is {}, but must be from {} to the {} of memory that "
-                            "this process may use",
-                            FormatByteSize(*flags.kv_cache_bytes),
-                            FormatByteSize(kBlockAlignmentBytes), FormatByteSize(usable_bytes)));
+    return UsageError(
+        fmt::format("--kv-cache-memory is {}, but must be from {} to the {} of memory that "
+                    "this process may use",
+                    FormatByteSize(*flags.kv_cache_bytes), FormatByteSize(kBlockAlignmentBytes),
+                    FormatByteSize(usable_bytes)));
   }
   return CheckMemory(flags, 0);
 }

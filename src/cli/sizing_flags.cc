@@ -32,8 +32,8 @@ std::vector<Argument> SizingFlags::Arguments() {
 Status SizingFlags::Apply(plan::PlanOptions& options) const {
   const std::optional<KvFormat> format = ParseKvFormat(kv_cache_dtype_);
   if (!format) {
-    return Fail(ErrorCode::kInvalidArgument,
-                fmt::format("--kv-cache-dtype {:?} is not {}", kv_cache_dtype_, kKvFormatSyntax));
+    return UsageError(
+        fmt::format("--kv-cache-dtype {:?} is not {}", kv_cache_dtype_, kKvFormatSyntax));
   }
   options.format = *format;
   options.hardware = hardware_;

@@ -20,6 +20,7 @@ class SizingFlags {
 
  private:
   plan::HardwareOptions hardware_;
+  // These two are negative unless they were given.
   double gpu_memory_utilization_ = -1;
   double headroom_ = -1;
   std::string kv_cache_dtype_ = "auto";

@@ -14,22 +14,20 @@ constexpr size_t kNumericsIdDigits = 12;
 Status CheckCombination(const TierFlags& flags, bool prefix_caching) {
   const bool disk = !flags.disk_directory.empty();
   const bool remote = !flags.remote_url.empty();
-  const auto refuse = [](const char* message) {
-    return Fail(ErrorCode::kInvalidArgument, message);
-  };
   if (disk != flags.disk_bytes.has_value()) {
-    return refuse("--disk-cache and --disk-cache-size go together");
+    return UsageError("--disk-cache and --disk-cache-size go together");
   }
   if (flags.disk_write_bytes_per_second && (!disk || flags.disk_write_bytes_per_second == 0)) {
-    return refuse("--disk-cache-write-rate needs --disk-cache, and a rate above zero");
+    return UsageError("--disk-cache-write-rate needs --disk-cache, and a rate above zero");
   }
   if (remote && flags.key_file.empty()) {
-    return refuse(
+    return UsageError(
         "--remote-cache needs --cache-key-file, with the same key on every server; "
         "`openssl rand -hex 32` prints one");
   }
   if (!prefix_caching && (disk || remote || flags.ram_bytes > 0)) {
-    return refuse("--no-enable-prefix-caching leaves a RAM, disk or remote cache nothing to keep");
+    return UsageError(
+        "--no-enable-prefix-caching leaves a RAM, disk or remote cache nothing to keep");
   }
   return {};
 }
@@ -66,8 +64,8 @@ Status ApplyTierFlags(const TierFlags& flags, EngineOptions& options) {
   if (!flags.numerics_id.empty() &&
       (flags.numerics_id.size() != kNumericsIdDigits ||
        options.numerics_id.find_first_not_of("0123456789abcdef") != std::string::npos)) {
-    return Fail(ErrorCode::kInvalidArgument,
-                "--numerics-id must be a fingerprint as start-up prints it: 12 hexadecimal digits");
+    return UsageError(
+        "--numerics-id must be a fingerprint as start-up prints it: 12 hexadecimal digits");
   }
   options.cache_ttl = flags.ttl;
   options.tiers = {.ram_bytes = flags.ram_bytes.value_or(0),

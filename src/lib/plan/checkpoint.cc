@@ -47,7 +47,7 @@ std::optional<int64_t> LoadedBytes(const fs::path& path) {
     if (offsets.size() != 2) return std::nullopt;
     const int64_t start = offsets[0].Integer(0, kMaxCheckpointBytes).value_or(0);
     const int64_t size = offsets[1].Integer(start, kMaxCheckpointBytes).value_or(0) - start;
-    // Scales keep their 32 bits.
+    // Servers load FP32 weights at 16 bits. Scales keep their 32 bits.
     bytes += tensor["dtype"].String() == "F32" && name.ends_with("weight") ? size / 2 : size;
     if (!tensor.status() || bytes > kMaxCheckpointBytes) return std::nullopt;
   }
@@ -75,6 +75,8 @@ struct Weighed {
 
 constexpr std::string_view kFromHeaders = "safetensors headers";
 
+// By the shards' own headers if they are all here. Otherwise by the index's total, which has no
+// types, so the parameters that were `counted` from the config tell whether it is of FP32.
 Result<Weighed> WeighIndex(const fs::path& folder, bool is_fp32, const Weights& counted) {
   const Result<Json> document =
       ReadSmallFile(folder / kCheckpointIndex, kMaxIndexBytes).and_then([](const auto& text) {

@@ -42,23 +42,16 @@ std::string WithoutPythonNumbers(std::string_view text) {
 
 // A model of an unknown type is read as a plain transformer only if nothing suggests otherwise.
 void RejectUnknownLayout(ConfigFields& config) {
-  constexpr auto kSigns = std::to_array<std::string_view>({"mamba",          "ssm",
-                                                           "state_size",     "linear_",
-                                                           "hybrid",         "recurren",
-                                                           "rwkv",           "conv",
-                                                           "cross_att",      "index_",
-                                                           "indexer",        "o_lora",
-                                                           "compress",       "attn_type",
-                                                           "attention_type", "attention_layers",
-                                                           "attn_config",    "attention_config",
-                                                           "block_config",   "block_type",
-                                                           "layer_pattern",  "swa",
-                                                           "window_size",    "local_att",
-                                                           "global_",        "kv_shar",
-                                                           "use_cla",        "loop",
-                                                           "cycles",         "mem_len",
-                                                           "kv_latent",      "per_layer",
-                                                           "multi_query_",   "heads_per_layer"});
+  // Parts of keys that other families use for state, windows or shared KV, all of which change the
+  // size.
+  // clang-format off
+  constexpr auto kSigns = std::to_array<std::string_view>({
+      "mamba", "ssm", "state_size", "linear_", "hybrid", "recurren", "rwkv", "conv", "cross_att",
+      "index_", "indexer", "o_lora", "compress", "attn_type", "attention_type", "attention_layers",
+      "attn_config", "attention_config", "block_config", "block_type", "layer_pattern", "swa",
+      "window_size", "local_att", "global_", "kv_shar", "use_cla", "loop", "cycles", "mem_len",
+      "kv_latent", "per_layer", "multi_query_", "heads_per_layer"});
+  // clang-format on
   if (config["is_encoder_decoder"].Bool() == true) {
     config["is_encoder_decoder"].Reject("is set, and only decoders can be planned",
                                         ErrorCode::kUnsupported);
@@ -102,6 +95,8 @@ std::vector<std::string> NotesOn(const ConfigFields& config) {
   return notes;
 }
 
+// A fault in the KV's shape fails the read. One in the weights is only kept in the spec, since a
+// plan with no cards does not need them.
 Result<ModelSpec> SpecFromConfig(const Json& document, const Json& side_file) {
   ConfigFields config(document);
   RejectUnknownLayout(config);

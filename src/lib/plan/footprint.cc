@@ -75,6 +75,7 @@ int64_t Footprint::ContentBytes(int32_t context_tokens) const {
   int64_t bytes = state_bytes_;
   for (const LayerPlacement& layer : layout_.layers()) {
     const int32_t visible = VisibleTokens(layer.shape.span, context_tokens);
+    // A sequence's first block stays at 16 bits, for as long as a window still sees it.
     const int32_t in_first_block =
         std::clamp(layout_.block_tokens() - (context_tokens - visible), 0, visible);
     bytes += in_first_block * layer.shape.first_block_bytes_per_token() +
@@ -119,6 +120,7 @@ int64_t Footprint::UsersThatFit(int64_t budget_bytes, Usage usage) const {
 
 int32_t Footprint::LongestContext(int64_t budget_bytes, int64_t users,
                                   int32_t shared_tokens) const {
+  // A longer context never needs less, so a bisection finds it.
   const auto shorter = std::views::iota(0, kMaxContextTokens);
   const auto end = std::ranges::partition_point(shorter, [&](int32_t tokens) {
     return BytesFor(users, {tokens + 1, shared_tokens}) <= budget_bytes;

@@ -53,6 +53,7 @@ class Footprint {
   int32_t LongestContext(int64_t budget_bytes, int64_t users, int32_t shared_tokens) const;
 
  private:
+  // What any number of users need: `once_bytes + users * each_bytes`.
   struct Need {
     int64_t once_bytes = 0;
     int64_t each_bytes = 0;

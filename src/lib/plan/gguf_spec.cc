@@ -43,6 +43,7 @@ constexpr int64_t kMaxSsmSize = 1 << 20;
 constexpr int64_t kGemma3nOwnLayers = 20;
 constexpr int64_t kExaone4LayersWithWindows = 64;
 
+// A fault is left in `root_`, and reading goes on with a harmless value.
 class GgufReader {
  public:
   explicit GgufReader(const Json& metadata)
@@ -59,6 +60,7 @@ class GgufReader {
     for (int64_t layer = 0, owners = LayersThatStore(); layer < owners; ++layer) {
       const int64_t heads = OfLayer(Key("attention.head_count").Required(), layer).value_or(0);
       const int64_t kv_heads = OfLayer(Key("attention.head_count_kv"), layer).value_or(heads);
+      // A hybrid's file gives its recurrent layers no KV heads, but Qwen's goes by an interval.
       const bool attends = heads > 0 && kv_heads > 0 && !IsLinear(layer);
       if (attends) {
         model.query_heads = static_cast<int32_t>(heads);
@@ -135,6 +137,7 @@ class GgufReader {
     const bool is_chunked = architecture_ == "llama4";
     int64_t tokens =
         Key("attention.sliding_window").Integer(0, INT32_MAX).value_or(pattern->default_tokens);
+    // llama.cpp reads only whether Llama 4 has chunks, and fixes their size.
     if (is_chunked && tokens > 0) tokens = pattern->default_tokens;
     if (tokens == 0 || !HasWindow(*pattern, layer)) return {};
     return {is_chunked ? AttentionSpan::Kind::kChunked : AttentionSpan::Kind::kSliding,

@@ -1,5 +1,4 @@
-#include "lib/plan/layer_kinds.h"
-
+// Which kind each layer is. A config lists them, or implies them by one of many families' rules.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "lib/base/strings.h"
+#include "lib/plan/layers.h"
 #include "lib/plan/model_spec.h"
 
 namespace kvkeep::plan {
@@ -99,6 +99,7 @@ KindRule ByWindowPattern(const Field& pattern) {
   return [=](int64_t layer) { return letters[layer % letters.size()] == 'g' ? kFull : kSliding; };
 }
 
+// A config gives the window's size, but often only transformers' code says which layers have it.
 KindRule ByWindow(ConfigFields& config, int64_t layers) {
   if (config["use_sliding_window"].Bool() == false ||
       config.Count("sliding_window", INT32_MAX, -1).value_or(0) <= 0) {
@@ -174,6 +175,7 @@ KindRule ByFamilysList(ConfigFields& config, int64_t layers) {
   return sparse.present() ? BySparseFlags(sparse, layers) : KindRule();
 }
 
+// The order matters: a hybrid's config may also have a window, which is the last thing to go by.
 KindRule ImpliedKinds(ConfigFields& config, int64_t layers) {
   if (KindRule rule = ByFamilysList(config, layers)) return rule;
   if (const auto period = config.Count("attn_layer_period", kMaxLayers)) {

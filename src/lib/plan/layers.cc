@@ -13,6 +13,7 @@ namespace {
 constexpr int64_t kMaxStateSize = 1 << 16;
 constexpr int64_t kMaxCompressRatio = 1 << 16;
 
+// Falcon and StarCoder say `multi_query` for one KV head; later Falcons set it and do not mean it.
 int64_t ReadKvHeads(ConfigFields& config, int64_t heads) {
   if (config["multi_query"].Bool() == true && config["new_decoder_architecture"].Bool() != true) {
     return 1;
@@ -40,6 +41,8 @@ int64_t ReadHeadDim(ConfigFields& config, int64_t heads) {
 }
 
 LayerShape ReadShape(ConfigFields& config, int64_t heads) {
+  // MLA stores one vector a token: the latent, which is also the value, and then the key's RoPE
+  // part.
   if (const auto rank = config.Count("kv_lora_rank", kMaxHeadDim)) {
     const int64_t rope_dim = config.RequiredCount("qk_rope_head_dim", kMaxHeadDim, 0);
     return {.kv_heads = 1,
@@ -86,6 +89,7 @@ void ApplyOverrides(ConfigFields& config, int64_t index, DecoderLayer& layer) {
   LayerShape& shape = layer.shape;
   if (layer.kind == LayerKind::kSliding) ApplyWindowOverrides(config, layer);
   if (const Field by_layer = config["per_layer_config"]; by_layer.present()) {
+    // The keys are layers' numbers, with any padding.
     for (size_t digits = 1; digits <= 4; ++digits) {
       const Field own = by_layer[fmt::format("{:0{}}", index, digits)];
       own.RejectOtherKeys({"num_attention_heads", "num_key_value_heads", "head_dim"});
@@ -124,6 +128,8 @@ RecurrentShape ReadDeltaAttentionShape(ConfigFields& config) {
           .matrix_elements = inner * dim};
 }
 
+// Gated DeltaNet convolves its queries, keys and values, and keeps a key-by-value matrix for each
+// value head. Mamba convolves its inner channels, and keeps `state` numbers for each.
 RecurrentShape ReadRecurrentShape(ConfigFields& config) {
   if (config.model_type() == "kimi_linear") return ReadDeltaAttentionShape(config);
   const auto size = [&](const char* key) { return config.RequiredCount(key, kMaxStateSize); };
@@ -158,6 +164,7 @@ bool SharesIndex(ConfigFields& config, int64_t layer) {
   return period > 1 && std::max<int64_t>(layer - offset + 1, 0) % period != 0;
 }
 
+// Sets the layer's compression and its indexer, if it has them.
 void ReadSparseAttention(ConfigFields& config, int64_t index, DecoderLayer& layer) {
   using enum LayerKind;
   if (layer.kind == kCompressed || layer.kind == kCompressedIndexed) {
@@ -211,6 +218,7 @@ void AddCaches(const DecoderLayer& layer, ModelSpec& model) {
   if (layer.borrows_kv) return;
   if (layer.kind == LayerKind::kRecurrent) {
     ++model.recurrent_layers;
+    // Capped just over the limit, so that the sum cannot overflow and CheckSpec still refuses it.
     model.state_bytes += std::min(layer.state.bytes(), kMaxStateBytes + 1);
   }
   if (!layer.attends()) return;

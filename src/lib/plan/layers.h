@@ -1,4 +1,4 @@
-// The attention or recurrence of each layer of a config.json, and its sizes.
+// What each layer of a config.json keeps from one token to the next, and its sizes.
 #pragma once
 
 #include <cstdint>
@@ -6,10 +6,24 @@
 
 #include "kvkeep/layout.h"
 #include "lib/plan/config_fields.h"
-#include "lib/plan/layer_kinds.h"
 #include "lib/plan/model_spec.h"
 
 namespace kvkeep::plan {
+
+enum class LayerKind {
+  kFull,
+  kSliding,
+  kChunked,
+  kIndexed,            // Keeps every token, and attends to those that an indexer picks.
+  kCompressed,         // A window, and one entry for each group of earlier tokens.
+  kCompressedIndexed,  // The same, with an indexer that picks among the entries.
+  kRecurrent,
+  kStateless,  // Has only a feed-forward part.
+  kExperts,    // The same, of experts.
+};
+
+// One for each layer. Faults are left in `config`.
+std::vector<LayerKind> ReadLayerKinds(ConfigFields& config);
 
 struct DecoderLayer {
   LayerKind kind = LayerKind::kFull;

@@ -76,8 +76,10 @@ constexpr auto kPartNames = std::to_array<PartNames>(
       .experts = "mixer.experts",
       .router = "mixer.gate",
       .shared = "mixer.shared_experts"},
+     // Matches any other, so the search always finds one.
      {.model_type = ""}});
 
+// Walks the layers as transformers would build them. A fault is left in the config.
 class MatrixLister {
  public:
   explicit MatrixLister(ConfigFields& config)
@@ -95,6 +97,7 @@ class MatrixLister {
         {"", "embed_tokens", MatrixRole::kEmbedding, vocabulary, width_, 1, head_is_tied ? 1 : 0});
     if (!head_is_tied) Add("lm_head", vocabulary, width_, MatrixRole::kHead);
     Add("norm", 1, width_, MatrixRole::kExact);
+    // Gemma 4 has a second embedding, with a slice for each layer.
     if (const double inputs = SizeOr("hidden_size_per_layer_input", 0) * std::ssize(layers);
         inputs > 0) {
       matrices_.push_back({"", "embed_tokens_per_layer", MatrixRole::kEmbedding,
@@ -134,6 +137,7 @@ class MatrixLister {
     const bool has_one_part = feed_forward_ == FeedForward::kOwnLayers;
     Enter("");
     Add("norms", has_one_part ? 1 : 2, width_, MatrixRole::kExact);
+    // DeepSeek-V4's hyper-connections, which mix several residual streams.
     if (const double streams = SizeOr("hc_mult", 0); streams > 0) {
       Add("hc", 2 * (2 + streams) * streams, streams * width_, MatrixRole::kExact);
     }
@@ -184,6 +188,7 @@ class MatrixLister {
     Add("o_proj", width_, heads * shape.value_dim);
   }
 
+  // The latent's size is `value_dim`, and that of the key's RoPE part is the rest of `key_dim`.
   void AddLatentAttention(const DecoderLayer& layer) {
     const LayerShape& shape = layer.shape;
     const double heads = layer.query_heads;
@@ -241,6 +246,7 @@ class MatrixLister {
     Enter(names_.recurrent);
     Add("in_proj", inner + state.conv_channels + SizeOr("mamba_num_heads", 0), width_);
     Add("out_proj", width_, inner);
+    // Mamba 2 takes B, C and the time step from in_proj. Mamba 1 has projections for them.
     if (Has("mamba_n_groups")) return;
     const double rank = std::ceil(width_ / 16);
     Add("x_proj", rank + 2 * state_size, inner);
@@ -333,6 +339,8 @@ class MatrixLister {
     if (shared > 0) AddFeedForward(width_, shared, names_.numbers_projections);
   }
 
+  // Of the current layer. Families say so by a list, by a period, or by the first layers that are
+  // dense.
   bool HasExperts() {
     if (SizeOr("num_local_experts", 1) <= 1 || config_["enable_moe_block"].Bool() == false) {
       return false;

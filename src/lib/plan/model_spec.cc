@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "lib/base/strings.h"
+
 namespace kvkeep::plan {
 namespace {
 
@@ -74,6 +76,12 @@ std::vector<std::string> DescribeLayers(const ModelSpec& model) {
     lines.push_back(fmt::format("{} layer{} with {}", count, count == 1 ? "" : "s", text));
   }
   return lines;
+}
+
+std::string LooseName(std::string_view name) {
+  std::string loose = ToLower(name);
+  std::erase_if(loose, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
+  return loose;
 }
 
 }  // namespace kvkeep::plan

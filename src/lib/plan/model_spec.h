@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kvkeep/layout.h"
@@ -73,5 +74,9 @@ Status CheckSpec(const ModelSpec& model);
 
 // Such as "80 layers of 8 KV heads of size 128 (GQA)", with a line for each kind of layer.
 std::vector<std::string> DescribeLayers(const ModelSpec& model);
+
+// For the names of models, cards and types, which people spell in many ways: in lower case, with no
+// spaces, hyphens or underscores.
+std::string LooseName(std::string_view name);
 
 }  // namespace kvkeep::plan

@@ -105,6 +105,8 @@ std::vector<std::string> ModulePatterns::Unused() const {
   return unused;
 }
 
+// Tries each run of whole parts of the path, and each of its prefixes that some pattern is as long
+// as.
 void ModulePatterns::LookUp(const std::string& path, std::vector<size_t>& found) {
   steps_left_ -= kStepsPerName;
   const auto look = [&](const Table& table, size_t start, size_t end) {

@@ -16,7 +16,7 @@ NameMatcher::NameMatcher(std::string_view name, int64_t& steps_left)
     : length_(name.size()), steps_left_(steps_left) {
   KVKEEP_CHECK(name.size() < any_letter_.size());
   for (size_t at = 0; at < name.size(); ++at) {
-    places_of_letter_.at(static_cast<unsigned char>(name[at])).set(at);
+    positions_of_letter_.at(static_cast<unsigned char>(name[at])).set(at);
     any_letter_.set(at);
   }
 }
@@ -29,10 +29,10 @@ std::optional<bool> NameMatcher::Matches(std::string_view pattern) {
   return matches;
 }
 
-NameMatcher::Places NameMatcher::Choice(Places from) {
-  Places ends;
+NameMatcher::Positions NameMatcher::Choice(Positions from) {
+  Positions ends;
   do {
-    Places at = from;
+    Positions at = from;
     while (!failed_ && !rest_.empty() && rest_.front() != '|' && rest_.front() != ')') {
       at = Repetition(at);
     }
@@ -41,15 +41,16 @@ NameMatcher::Places NameMatcher::Choice(Places from) {
   return ends;
 }
 
-NameMatcher::Places NameMatcher::Repetition(Places from) {
+// There is no compiled form, so each round reads the atom's text again.
+NameMatcher::Positions NameMatcher::Repetition(Positions from) {
   const std::string_view atom = rest_;
-  Places reached = Atom(from);
+  Positions reached = Atom(from);
   const auto [min, max] = Quantifier();
   const std::string_view after = rest_;
-  Places ends = min == 0 ? from : Places();
+  Positions ends = min == 0 ? from : Positions();
   for (int32_t count = 1; count <= max && reached.any() && !failed_; ++count) {
     if (count >= min) {
-      reached &= ~ends;  // Nothing new follows from a place that fewer rounds have reached.
+      reached &= ~ends;  // Nothing new follows from a position that fewer rounds have reached.
       ends |= reached;
     }
     if (count == max) break;
@@ -60,14 +61,14 @@ NameMatcher::Places NameMatcher::Repetition(Places from) {
   return ends;
 }
 
-NameMatcher::Places NameMatcher::Atom(Places from) {
+NameMatcher::Positions NameMatcher::Atom(Positions from) {
   switch (const char letter = Next()) {
     case '(':
       return Group(from);
     case '^':
-      return from & Places(1);
+      return from & Positions(1);
     case '$':
-      return from & Places().set(length_);
+      return from & Positions().set(length_);
     case '.':
       return (from & any_letter_) << 1;
     case '[':
@@ -84,8 +85,8 @@ NameMatcher::Places NameMatcher::Atom(Places from) {
   }
 }
 
-NameMatcher::Places NameMatcher::Group(Places from) {
-  Places ends;
+NameMatcher::Positions NameMatcher::Group(Positions from) {
+  Positions ends;
   if (++depth_ > kMaxGroupDepth) {
     GiveUp();
   } else if (const bool wanted = Take("?="); wanted || Take("?!")) {
@@ -99,20 +100,20 @@ NameMatcher::Places NameMatcher::Group(Places from) {
   return ends;
 }
 
-NameMatcher::Places NameMatcher::Lookahead(Places from, bool wanted) {
+NameMatcher::Positions NameMatcher::Lookahead(Positions from, bool wanted) {
   const std::string_view body = rest_;
-  Choice({});  // Reads past it, even if there is no place to try.
+  Choice({});  // Reads past it, even if there is no position to try.
   for (size_t at = 0; at <= length_ && !failed_; ++at) {
     if (!from[at]) continue;
     rest_ = body;
-    from[at] = Choice(Places().set(at)).any() == wanted;
+    from[at] = Choice(Positions().set(at)).any() == wanted;
   }
   return from;
 }
 
-NameMatcher::Places NameMatcher::Class() {
+NameMatcher::Positions NameMatcher::Class() {
   const bool is_negated = Take("^");
-  Places letters;
+  Positions letters;
   do {
     const char first = Next();
     if (first == '\\') {
@@ -124,21 +125,22 @@ NameMatcher::Places NameMatcher::Class() {
   return is_negated ? any_letter_ & ~letters : letters;
 }
 
-NameMatcher::Places NameMatcher::Escape() {
+NameMatcher::Positions NameMatcher::Escape() {
   const char letter = Next();
   if (std::isalnum(static_cast<unsigned char>(letter)) == 0) return Range(letter, letter);
   const int kind = std::tolower(letter);
   if (kind != 'd' && kind != 'w' && kind != 's') GiveUp();
-  Places letters = kind == 's' ? Range(' ', ' ') : Range('0', '9');
+  Positions letters = kind == 's' ? Range(' ', ' ') : Range('0', '9');
   if (kind == 'w') letters |= Range('a', 'z') | Range('A', 'Z') | Range('_', '_');
   return kind == letter ? letters : any_letter_ & ~letters;
 }
 
-NameMatcher::Places NameMatcher::Range(char first, char last) const {
-  Places letters;
+NameMatcher::Positions NameMatcher::Range(char first, char last) const {
+  Positions letters;
   for (size_t letter = static_cast<unsigned char>(first);
-       letter <= static_cast<unsigned char>(last) && letter < places_of_letter_.size(); ++letter) {
-    letters |= places_of_letter_[letter];
+       letter <= static_cast<unsigned char>(last) && letter < positions_of_letter_.size();
+       ++letter) {
+    letters |= positions_of_letter_[letter];
   }
   return letters;
 }

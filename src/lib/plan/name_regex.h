@@ -24,20 +24,21 @@ class NameMatcher {
   std::optional<bool> Matches(std::string_view pattern);
 
  private:
-  // Bit i stands for the place before letter i.
-  using Places = std::bitset<128>;
+  // Bit i stands for the position before letter i.
+  using Positions = std::bitset<128>;
 
-  // Each reads one part of the pattern, and gives the places where it can end if it starts `from`.
-  Places Choice(Places from);
-  Places Repetition(Places from);
-  Places Atom(Places from);
-  Places Group(Places from);
-  Places Lookahead(Places from, bool wanted);
+  // Each reads one part of the pattern, and gives the positions where it can end if it starts
+  // `from`.
+  Positions Choice(Positions from);
+  Positions Repetition(Positions from);
+  Positions Atom(Positions from);
+  Positions Group(Positions from);
+  Positions Lookahead(Positions from, bool wanted);
 
-  // Each gives the places of the letters that it stands for.
-  Places Class();
-  Places Escape();
-  Places Range(char first, char last) const;
+  // Each gives the positions of the letters that it stands for.
+  Positions Class();
+  Positions Escape();
+  Positions Range(char first, char last) const;
 
   std::pair<int32_t, int32_t> Quantifier();
   int32_t Number(int32_t otherwise);
@@ -45,8 +46,8 @@ class NameMatcher {
   char Next();
   void GiveUp();
 
-  std::array<Places, 128> places_of_letter_;
-  Places any_letter_;
+  std::array<Positions, 128> positions_of_letter_;
+  Positions any_letter_;
   size_t length_;
   int64_t& steps_left_;
   std::string_view rest_;  // Of the pattern.

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 #include <tuple>
+#include <utility>
 
-#include "lib/plan/alternatives.h"
 #include "lib/plan/footprint.h"
 
 namespace kvkeep::plan {
@@ -43,17 +43,13 @@ Status CheckPlanOptions(const PlanOptions& options) {
   return {};
 }
 
-Usage UsageOf(const PlanOptions& options) {
-  return {options.context_tokens, options.shared_prefix_tokens};
-}
-
 Capacity CapacityOf(const Plan& plan, const Footprint& card) {
   const PlanOptions& options = plan.options;
   const int64_t pool_bytes = *plan.hardware.pool_bytes;
   const int64_t replicas = plan.hardware.replicas;
   const int64_t watermark_bytes = std::llround(options.watermark * static_cast<double>(pool_bytes));
-  return {.max_users = replicas * card.UsersThatFit(pool_bytes, UsageOf(options)),
-          .users_at_watermark = replicas * card.UsersThatFit(watermark_bytes, UsageOf(options)),
+  return {.max_users = replicas * card.UsersThatFit(pool_bytes, options.usage()),
+          .users_at_watermark = replicas * card.UsersThatFit(watermark_bytes, options.usage()),
           .longest_context = card.LongestContext(
               pool_bytes, (options.users + replicas - 1) / replicas, options.shared_prefix_tokens)};
 }
@@ -70,7 +66,7 @@ CardsNeeded FewestCards(const Plan& plan, std::string_view gpu, int64_t card_byt
     const int64_t users =
         FootprintOf(plan, plan.options.format, cards)
             ->UsersThatFit(PoolBytes(options, card_bytes, *plan.hardware.weight_bytes, cards),
-                           UsageOf(plan.options));
+                           plan.options.usage());
     if (users == 0) continue;
     const int64_t replicas = (plan.options.users + users - 1) / users;
     if (best.cards() == 0 || cards * replicas < best.cards()) {
@@ -152,6 +148,78 @@ void AddNotes(Plan& plan, bool context_was_given) {
   }
 }
 
+// Where the options give no tier, one of this many times the memory for KV shows its use.
+constexpr int64_t kExampleRamPools = 2;
+constexpr int64_t kExampleDiskPools = 10;
+
+// The users that run with this format and usage, and no tier.
+Alternative Running(const Plan& plan, std::string id, std::string label, KvFormat format,
+                    Usage usage) {
+  const Footprint whole = FootprintOf(plan, format, 1).value();
+  Alternative alternative{.id = std::move(id),
+                          .label = std::move(label),
+                          .bytes_per_user = whole.BytesFor(1, usage) - whole.BytesFor(0, usage)};
+  if (const Hardware& hardware = plan.hardware; hardware.pool_bytes) {
+    alternative.running_users = alternative.kept_users =
+        hardware.replicas * FootprintOf(plan, format, hardware.tensor_parallel_size)
+                                ->UsersThatFit(*hardware.pool_bytes, usage);
+  }
+  return alternative;
+}
+
+// A block is in the pool or in RAM, never both. The disk has a copy of what is in either.
+void AddTiers(const Plan& plan, std::vector<Alternative>& all) {
+  const PlanOptions& options = plan.options;
+  const Hardware& hardware = plan.hardware;
+  const Usage usage = options.usage();
+  const Alternative base = Running(plan, "", "", options.format, usage);
+  if (base.running_users == 0) return;
+  const int64_t pools_bytes =
+      std::min(hardware.pool_bytes.value_or(0) * hardware.tensor_parallel_size * hardware.replicas,
+               INT64_MAX / 1024);
+  const auto add = [&](const char* id, const char* label, int64_t given_bytes, int64_t pools,
+                       const auto& users_kept_in) {
+    Alternative tier = base;
+    tier.id = id;
+    tier.label = label;
+    tier.is_example = given_bytes == 0;
+    tier.tier_bytes = tier.is_example ? pools * pools_bytes : given_bytes;
+    tier.kept_users = users_kept_in(tier.tier_bytes);
+    if (tier.tier_bytes > 0) all.push_back(std::move(tier));
+  };
+  const auto with_ram = [&](int64_t bytes) {
+    return base.running_users.value_or(0) + bytes / base.bytes_per_user;
+  };
+  add("ram_cache", "RAM cache", options.ram_cache_bytes, kExampleRamPools, with_ram);
+  add("disk_cache", "Disk cache", options.disk_cache_bytes, kExampleDiskPools, [&](int64_t bytes) {
+    return std::max(with_ram(options.ram_cache_bytes),
+                    FootprintOf(plan, options.format, 1)->UsersThatFit(bytes, usage));
+  });
+}
+
+// What paging, each KV type, a shared prefix and the tiers would add. `plan` has its hardware.
+std::vector<Alternative> ListAlternatives(const Plan& plan) {
+  const PlanOptions& options = plan.options;
+  // Without paging, each user reserves the longest context that it could reach.
+  const int32_t reserved = std::max(plan.model.max_context, options.context_tokens);
+  std::vector<Alternative> all = {Running(
+      plan, "unpaged", fmt::format("No paging, f16: {} tokens each", fmt::group_digits(reserved)),
+      KvFormat(), {reserved})};
+  for (const KvFormat format : FormatsToCompare(plan)) {
+    const std::string name = KvFormatName(format);
+    all.push_back(Running(plan, name, "Paged, " + name, format, {options.context_tokens}));
+  }
+
+  const bool is_example = options.shared_prefix_tokens == 0;
+  const int32_t shared = is_example ? options.context_tokens / 2 : options.shared_prefix_tokens;
+  all.push_back(Running(plan, "shared_prefix",
+                        fmt::format("Shared prefix of {} tokens", fmt::group_digits(shared)),
+                        options.format, {options.context_tokens, shared}));
+  all.back().is_example = is_example;
+  AddTiers(plan, all);
+  return all;
+}
+
 }  // namespace
 
 Result<Plan> MakePlan(const ModelSpec& model, const PlanOptions& options) {
@@ -173,7 +241,7 @@ Result<Plan> MakePlan(const ModelSpec& model, const PlanOptions& options) {
   plan.bytes_per_user = whole->ContentBytes(context);
   plan.bytes_per_token_per_gpu = card.BytesPerToken();
   plan.allocated_bytes_per_user = whole->HeldBytes(context);
-  plan.total_bytes = whole->BytesFor(options.users, UsageOf(plan.options));
+  plan.total_bytes = whole->BytesFor(options.users, plan.options.usage());
   if (plan.total_bytes == INT64_MAX) {
     return Fail(ErrorCode::kInvalidArgument,
                 "--users times --context needs more bytes than can be counted", "users");
@@ -183,6 +251,21 @@ Result<Plan> MakePlan(const ModelSpec& model, const PlanOptions& options) {
   plan.alternatives = ListAlternatives(plan);
   AddNotes(plan, options.context_tokens > 0);
   return plan;
+}
+
+Result<Footprint> FootprintOf(const Plan& plan, KvFormat format, int32_t cards) {
+  return Footprint::Create(plan.model, {.format = format,
+                                        .block_tokens = plan.options.block_tokens,
+                                        .step_tokens = plan.options.step_tokens,
+                                        .cards = cards});
+}
+
+std::vector<KvFormat> FormatsToCompare(const Plan& plan) {
+  using enum KvType;
+  std::vector<KvFormat> formats = {{kF16, kF16}, {kFp8, kFp8}, {kInt8, kInt8}, {kInt4, kInt4}};
+  if (std::ranges::count(formats, plan.options.format) == 0) formats.push_back(plan.options.format);
+  std::erase_if(formats, [&](KvFormat format) { return !FootprintOf(plan, format, 1); });
+  return formats;
 }
 
 }  // namespace kvkeep::plan

@@ -10,6 +10,7 @@
 #include "kvkeep/kv_format.h"
 #include "kvkeep/layout.h"
 #include "kvkeep/result.h"
+#include "lib/plan/footprint.h"
 #include "lib/plan/hardware.h"
 #include "lib/plan/model_spec.h"
 
@@ -29,6 +30,8 @@ struct PlanOptions {
   // Over all replicas.
   int64_t ram_cache_bytes = 0;
   int64_t disk_cache_bytes = 0;
+
+  Usage usage() const { return {context_tokens, shared_prefix_tokens}; }
 };
 
 // The fewest cards of one kind for the options' users.
@@ -83,5 +86,11 @@ struct Plan {
 };
 
 Result<Plan> MakePlan(const ModelSpec& model, const PlanOptions& options);
+
+// The plan's options, with `format`, on each of `cards`.
+Result<Footprint> FootprintOf(const Plan& plan, KvFormat format, int32_t cards);
+
+// Each KV type that the model's heads allow, and the plan's own pair of them.
+std::vector<KvFormat> FormatsToCompare(const Plan& plan);
 
 }  // namespace kvkeep::plan

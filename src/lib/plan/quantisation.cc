@@ -53,6 +53,7 @@ WeightFormat Grouped(std::string name, double bits, double scale_bits, int64_t g
   return {std::move(name), bits, scale_bits, 1, group};
 }
 
+// A group has a 16-bit scale, and a zero point of `zero_bits`.
 WeightFormat IntFormat(double bits, int64_t group, double zero_bits) {
   return Grouped(fmt::format("INT{:g}", bits), bits, 16 + zero_bits, group);
 }
@@ -97,6 +98,7 @@ WeightFormat GroupFormat(const Field& weights) {
   if (is_float && group > 0 && (bits < 8 || group == 32)) return Microscaled(bits, group);
   WeightFormat format = IntFormat(bits, group, weights["symmetric"].Bool() == false ? bits : 0);
   if (is_float) format.name = fmt::format("FP{:g}", bits);
+  // Reordered inputs each need the index of their group.
   if (weights["actorder"].Equals(R"("group")")) format.input_bits = 32;
   const bool has_rows = group > 0 || Word(weights["strategy"]) == "channel";
   return has_rows ? format : Tiled(format, weights["block_structure"]);
@@ -132,6 +134,7 @@ std::optional<Field> SettingsOf(const Json& config) {
 // ModelOpt's own file has them one level down.
 Field Unwrapped(const Field& settings) { return Either(settings["quantization"], settings); }
 
+// Turns any method's settings into patterns and formats. A fault is left in `settings`.
 class QuantisationReader {
  public:
   QuantisationReader(const Field& settings, bool has_fp4_experts)
@@ -158,12 +161,15 @@ class QuantisationReader {
   bool IsSet(const char* key) const { return settings_[key].Bool() == true; }
   QuantisationScheme& scheme() { return result_.schemes.back(); }
 
+  // With no format, the modules are left alone. The first pattern to name a module wins, so
+  // exclusions are assigned first.
   void Assign(std::string_view pattern, std::optional<WeightFormat> format,
               Reach reach = Reach::kSubtree) {
     scheme().patterns.Add(pattern, reach);
     scheme().formats.push_back(std::move(format));
   }
 
+  // The modules in these lists are not quantised.
   void Leave(std::initializer_list<const char*> lists, Reach reach = Reach::kSubtree) {
     for (const char* list : lists) {
       for (const Field& item : settings_[list].Items(SIZE_MAX)) {
@@ -195,6 +201,7 @@ class QuantisationReader {
     } else if (Has("quant_algo") || !Has("kv_cache_quant_algo")) {
       ReadGroups(Reach::kSubtree);
     }
+    // ModelOpt was run on an FP8 checkpoint, so what it left alone is still FP8.
     if (method_ == "fp8") {
       result_.schemes.emplace_back();
       Leave({"modules_to_not_convert", "ignored_layers"});
@@ -208,6 +215,7 @@ class QuantisationReader {
     if (!sparsity.empty() && sparsity != "dense") {
       result_.notes.emplace_back("Sparse matrices are counted in full.");
     }
+    // Only the KV is quantised, or the weights are only sparse.
     if (!Has("config_groups") && (Has("kv_cache_scheme") || Has("sparsity_config"))) return;
     ReadGroups(Reach::kModule);
     // The head is a Linear like any other here.

@@ -28,6 +28,7 @@ Result<WeightFormat> FormatOf(const Matrix& matrix, const ModuleNames& names,
   for (QuantisationScheme& scheme : quantisation.schemes) {
     const Result<std::optional<size_t>> pattern = scheme.patterns.Find(names);
     if (!pattern) return Fail(pattern.error());
+    // Only after the search, which marks the patterns that name this matrix as used.
     if (matrix.role == MatrixRole::kExact) continue;
     if (*pattern) {
       if (const auto& format = scheme.formats[**pattern]) return *format;
@@ -44,6 +45,7 @@ Result<SharesByFormat> Weigh(const Matrices& matrices, Quantisation& quantisatio
   });
   SharesByFormat shares;
   for (const Matrix& matrix : matrices.all) {
+    // One expert stands for all, unless a pattern names single ones.
     const int64_t alike = experts_differ ? 1 : matrix.copies;
     for (int64_t copy = 0; copy < matrix.copies; copy += alike) {
       const auto format = FormatOf(matrix, matrices.NamesOf(matrix, copy), quantisation);

@@ -24,6 +24,7 @@ struct Fetched {
   std::string body;
 };
 
+// One whole exchange, which `stop` can end.
 Result<Fetched> Fetch(const HttpCall& call, HttpClient& client, const std::atomic<bool>& stop) {
   const auto fetched = std::make_shared<Fetched>();  // If we stop, the client outlives this call.
   client.Start(call, {.on_data =
@@ -78,7 +79,7 @@ Result<Endpoint> Endpoint::Open(EndpointOptions options, HttpClient& client,
   }
   Endpoint endpoint(std::move(options));
   return endpoint.FindModel(client, stop)
-      .and_then([&] { return endpoint.Greet(client, stop); })
+      .and_then([&] { return endpoint.Probe(client, stop); })
       .map([&] { return std::move(endpoint); });
 }
 
@@ -108,6 +109,7 @@ std::string Endpoint::Quote(std::string_view text) const {
     masked.append(text.substr(0, at)).append("***");
     text.remove_prefix(at + key.size());
   }
+  // Through JSON and back, which leaves valid UTF-8.
   const std::string valid = Json::parse(Dump(Trim(masked.append(text))));
   return report::Printable(fmt::format("{:.300}", valid));
 }
@@ -141,15 +143,16 @@ Status Endpoint::FindModel(HttpClient& client, const std::atomic<bool>& stop) {
   return {};
 }
 
-Status Endpoint::Greet(HttpClient& client, const std::atomic<bool>& stop) {
+Status Endpoint::Probe(HttpClient& client, const std::atomic<bool>& stop) {
   const HttpCall call = Request(std::array{Message{"user", "Hello"}}, 1);
   const Result<Fetched> fetched = Fetch(call, client, stop);
   if (!fetched) return Fail(fetched.error());
   const HttpOutcome& outcome = fetched->outcome;
   if (!IsRefusal(outcome)) return {};
+  // It is no field of OpenAI's, and strict servers refuse it.
   if (options_.ignore_eos && (outcome.status == 400 || outcome.status == 422)) {
     options_.ignore_eos = false;
-    return Greet(client, stop);
+    return Probe(client, stop);
   }
   return Fail(Explain(call, HttpFailure(outcome, fetched->body).value(), ""));
 }

@@ -45,7 +45,7 @@ class Endpoint {
 
   HttpCall Call(std::string_view route, std::string body) const;
   Status FindModel(HttpClient& client, const std::atomic<bool>& stop);
-  Status Greet(HttpClient& client, const std::atomic<bool>& stop);
+  Status Probe(HttpClient& client, const std::atomic<bool>& stop);
   Error Explain(const HttpCall& call, const Failure& failure, std::string_view advice) const;
 
   EndpointOptions options_;

@@ -1,12 +1,11 @@
-#include "tools/bench/html_report.h"
-
+// The page of `kvkeep bench --html`.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <functional>
 #include <map>
 
-#include "tools/bench/text_report.h"
+#include "tools/bench/report.h"
 #include "tools/report/page.h"
 
 namespace kvkeep::bench {
@@ -57,9 +56,9 @@ std::vector<Point> Distribution(std::vector<Point> timeline) {
   return stairs;
 }
 
-class Report {
+class HtmlReport {
  public:
-  explicit Report(std::span<const Run> runs) : runs_(runs) {}
+  explicit HtmlReport(std::span<const Run> runs) : runs_(runs) {}
 
   std::string Render() && {
     page_.AddParagraph(
@@ -80,6 +79,7 @@ class Report {
   }
 
  private:
+  // A run has one colour in every chart.
   size_t Color(const Run* run) const { return run - runs_.data(); }
 
   void AddLoads(const Runs& runs) {
@@ -198,6 +198,6 @@ class Report {
 
 }  // namespace
 
-std::string RenderHtml(std::span<const Run> runs) { return Report(runs).Render(); }
+std::string RenderHtml(std::span<const Run> runs) { return HtmlReport(runs).Render(); }
 
 }  // namespace kvkeep::bench

@@ -1,12 +1,15 @@
 #include "tools/bench/load.h"
 
+#include <fmt/chrono.h>
+
 #include <algorithm>
 #include <chrono>
 #include <map>
 #include <memory>
 #include <unordered_map>
 
-#include "tools/bench/statistics.h"
+#include "tools/bench/sweep.h"
+#include "tools/client/http_client.h"
 
 namespace kvkeep::bench {
 namespace {
@@ -21,10 +24,13 @@ struct Exchange {
   Sample sample;
 };
 
-class Driver {
+// Runs one step. A request's times count from when it was due, not from when it could be sent, so a
+// stall is charged to every request that it held up (no coordinated omission). After a stop, the
+// client still has handlers that point here, and is fit only to be destroyed.
+class StepDriver {
  public:
-  Driver(const Endpoint& endpoint, HttpClient& client, const WorkloadSettings& workload,
-         const Load& load)
+  StepDriver(const Endpoint& endpoint, HttpClient& client, const WorkloadSettings& workload,
+             const Load& load)
       : endpoint_(endpoint),
         client_(client),
         output_tokens_(workload.output_tokens),
@@ -68,6 +74,7 @@ class Driver {
   }
 
   void Send() {
+    // Both handlers use it, after this call has returned.
     const auto exchange = std::make_shared<Exchange>(Exchange{.prompt = workload_.Next()});
     Sample& sample = exchange->sample;
     sample.due_ms = due_ms_[num_sent_++];
@@ -131,9 +138,33 @@ class Driver {
 
 }  // namespace
 
-Step RunStep(const Endpoint& endpoint, HttpClient& client, const WorkloadSettings& workload,
-             const Load& load, const Control& control) {
-  return Driver(endpoint, client, workload, load).Run(control);
+Result<Run> Measure(const EndpointOptions& options, const Settings& settings,
+                    const Control& control) {
+  if (const Status status = Check(settings); !status) return Fail(status.error());
+  HttpClient client;
+  const Result<Endpoint> endpoint = Endpoint::Open(options, client, *control.stop);
+  if (!endpoint) return Fail(endpoint.error());
+
+  const auto now = std::chrono::floor<std::chrono::seconds>(std::chrono::system_clock::now());
+  Run run = {.started_at = fmt::format("{:%FT%TZ}", now),
+             .url = endpoint->Quote(endpoint->options().url),
+             .model = endpoint->Quote(endpoint->options().model),
+             .uses_completions = options.uses_completions,
+             .ignore_eos = endpoint->options().ignore_eos,
+             .workload = settings.workload,
+             .sweep = settings.sweep};
+  std::optional<double> value = settings.sweep_values.empty() ? 0 : settings.sweep_values.front();
+  while (value) {
+    run.steps.push_back(
+        StepDriver(*endpoint, client, settings.workload, LoadAt(settings, *value)).Run(control));
+    // A search goes back to halve a gap, and the cliff is found among neighbours.
+    std::ranges::sort(run.steps, {},
+                      [&](const Step& step) { return SweptValue(run.sweep, step.load); });
+    run.was_interrupted = *control.stop;
+    value = run.was_interrupted ? std::nullopt : NextSweepValue(settings, run);
+  }
+  run.cliff = FindCliff(run);
+  return run;
 }
 
 }  // namespace kvkeep::bench

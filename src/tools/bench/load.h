@@ -1,12 +1,13 @@
-// Puts one step's load on a server, from the calling thread.
+// Puts a load on a server and measures it: one step, or the steps of a sweep. It all runs on the
+// calling thread, and blocks.
 #pragma once
 
 #include <atomic>
 #include <functional>
 
+#include "kvkeep/result.h"
 #include "tools/bench/endpoint.h"
 #include "tools/bench/run.h"
-#include "tools/client/http_client.h"
 
 namespace kvkeep::bench {
 
@@ -21,8 +22,8 @@ struct Control {
   std::function<void(const Progress&)> on_progress;  // At a step's start and end, and now and then.
 };
 
-// After a stop, `client` is fit only to be destroyed.
-Step RunStep(const Endpoint& endpoint, HttpClient& client, const WorkloadSettings& workload,
-             const Load& load, const Control& control);
+// Fails only before the load begins. From then on, failed requests are part of the result.
+Result<Run> Measure(const EndpointOptions& options, const Settings& settings,
+                    const Control& control);
 
 }  // namespace kvkeep::bench

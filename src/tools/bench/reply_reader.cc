@@ -102,6 +102,7 @@ void ReplyReader::ReadChoice(const Json& choice, double now_ms) {
   const std::string_view text =
       TextOf(delta.is_object() ? Member(delta, "content") : Member(choice, "text"));
   reply_.text += text;
+  // A chunk with only a role is no token, but reasoning and a tool call are.
   if (!text.empty() || !TextOf(Member(delta, "reasoning_content")).empty() ||
       !TextOf(Member(delta, "reasoning")).empty() || !Member(delta, "tool_calls").empty()) {
     if (reply_.first_token_ms) {
@@ -118,6 +119,7 @@ void ReplyReader::ReadChoice(const Json& choice, double now_ms) {
   }
 }
 
+// The most basic cause that applies.
 std::optional<Failure> ReplyReader::FindFailure(const HttpOutcome& outcome) const {
   if (std::optional<Failure> failure = HttpFailure(outcome, head_)) return failure;
   if (!has_events_) return Failure{"malformed_reply", "not an event stream: " + head_};

@@ -1,11 +1,14 @@
-// What a run measured. Plain values; an absent one was not measured, or not reported by the server.
+// What a run measured, and its statistics. Plain values; an absent one was not measured, or not
+// reported by the server.
 #pragma once
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "kvkeep/result.h"
 #include "tools/bench/settings.h"
 
 namespace kvkeep::bench {
@@ -90,5 +93,14 @@ struct Run {
   std::vector<Step> steps;  // One or more, by rising value of the swept setting.
   std::optional<Cliff> cliff;
 };
+
+// Fails if the run was interrupted, or none of its requests succeeded.
+Status CheckSucceeded(const Run& run);
+
+// By nearest rank, so each is a value that was measured.
+Percentiles PercentilesOf(std::vector<double> values);
+
+// Fills in all but `failures`, whose messages the samples do not have.
+Summary Summarize(std::span<const Sample> samples, double duration_s);
 
 }  // namespace kvkeep::bench

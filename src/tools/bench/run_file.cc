@@ -3,12 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cmath>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
-#include <system_error>
+
+#include "lib/base/files.h"
 
 namespace kvkeep::bench {
 namespace {
@@ -117,6 +116,7 @@ OrderedJson Write(const T& value) {
   } else if constexpr (std::is_enum_v<T>) {
     return NamesOf(value)[static_cast<size_t>(value)];
   } else if constexpr (std::is_floating_point_v<T>) {
+    // To six decimals, which keeps the file short.
     return std::round(value * 1e6) / 1e6;
   } else if constexpr (std::is_aggregate_v<T>) {
     OrderedJson object;
@@ -146,14 +146,15 @@ T ReadScalar(const Json& json, const std::string& path) {
   } else {
     Require(json.is_number(), path, "must be a number");
     const double number = json;
-    Require(number >= 0 && number <= std::min<double>(1e15, std::numeric_limits<T>::max()) &&
-                static_cast<T>(number) == number,
-            path, "is out of range");
+    constexpr double kMax = std::is_same_v<T, int32_t> ? INT32_MAX : 1e15;
+    Require(number >= 0 && number <= kMax && static_cast<T>(number) == number, path,
+            "is out of range");
   }
   return json.get<T>();
 }
 
 template <typename T>
+// `path` is the value's place in the file, for errors. Only an optional field may be missing.
 void Read(const Json& json, const std::string& path, T& value) {
   if constexpr (Optional<T>) {
     if (!json.is_null()) Read(json, path, value.emplace());
@@ -205,18 +206,13 @@ Result<Run> ParseRun(std::string_view text) try {
 }
 
 Result<Run> ReadRun(const std::filesystem::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  std::string text;
-  std::array<char, 1 << 16> buffer;
-  while (file && text.size() <= kMaxFileBytes) {
-    text.append(buffer.data(), file.read(buffer.data(), buffer.size()).gcount());
-  }
   const auto fail = [&](ErrorCode code, std::string_view cause) {
     return Fail(code, fmt::format("cannot read {}: {}", path.string(), cause));
   };
-  if (text.size() > kMaxFileBytes) return fail(ErrorCode::kIo, "it is larger than 512 MiB");
-  if (!file.eof()) return fail(ErrorCode::kIo, std::system_category().message(errno));
-  Result<Run> run = ParseRun(text);
+  const Result<std::string> text = ReadSmallFile(path, kMaxFileBytes);
+  if (!text && text.error().code == ErrorCode::kIo) return Fail(text.error());
+  if (!text) return fail(ErrorCode::kIo, "it is larger than 512 MiB");
+  Result<Run> run = ParseRun(*text);
   if (!run) return fail(run.error().code, run.error().message);
   return run;
 }

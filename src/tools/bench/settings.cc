@@ -68,6 +68,7 @@ Status Check(const Settings& settings) {
 
 Load LoadAt(const Settings& settings, double value) {
   Load load = settings.load;
+  // A search starts from the setting's own flag, or else from the least that can run.
   if (value == 0) value = SweptValue(settings.sweep, load);
   if (value == 0)
     value = settings.sweep == SweepKind::kWorkingSet ? std::max(1, load.concurrency) : 1;

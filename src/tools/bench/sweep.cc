@@ -21,6 +21,7 @@ bool CanRun(const Settings& settings, double value) {
   return Check(one_step).has_value();
 }
 
+// Halfway across the cliff, unless that is known or the gap is narrow enough.
 std::optional<double> Narrow(const Run& run, const Cliff& cliff) {
   double middle = (cliff.before + cliff.after) / 2;
   if (run.sweep != SweepKind::kRate) middle = std::floor(middle);
@@ -47,6 +48,7 @@ std::optional<Cliff> FindCliff(const Run& run) {
     p95s.push_back(*p95);
   }
   for (size_t i = 1; i < p95s.size(); ++i) {
+    // The best on each side, so that one noisy step neither makes a cliff nor hides one.
     const double best_before = *std::min_element(p95s.begin(), p95s.begin() + i);
     const double best_after = *std::min_element(p95s.begin() + i, p95s.end());
     if (best_before < kInfinity &&

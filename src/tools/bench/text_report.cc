@@ -1,10 +1,11 @@
-#include "tools/bench/text_report.h"
-
+// The words and tables of a run, which its page has too.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <map>
 
+#include "tools/bench/report.h"
 #include "tools/bench/sweep.h"
 #include "tools/report/text.h"
 
@@ -25,7 +26,7 @@ std::string Reported(const Summary& summary, std::optional<double> value) {
 }
 
 std::string Share(const Summary& summary, std::optional<double> share) {
-  return share ? fmt::format("{:.1f}%", *share * 100) : Missing(summary);
+  return share ? report::FormatPercent(*share) : Missing(summary);
 }
 
 std::string WorkingSetName(const Run& run) {
@@ -100,11 +101,11 @@ Table TotalsTable(const Summary& summary) {
 Table FailureTable(const Run& run) {
   Table table = {.header = {"Failure", "count", "first message"}, .is_numeric = false};
   for (const Step& step : run.steps) {
-    const std::string place = run.sweep == SweepKind::kNone
+    const std::string where = run.sweep == SweepKind::kNone
                                   ? ""
                                   : fmt::format(" at {}", SweptValue(run.sweep, step.load));
     for (const FailureCount& failure : step.summary.failures) {
-      table.rows.push_back({failure.cause + place, FormatNumber(failure.count), failure.message});
+      table.rows.push_back({failure.cause + where, FormatNumber(failure.count), failure.message});
     }
   }
   return table;
@@ -222,6 +223,14 @@ std::vector<Table> RunTables(const Run& run) {
     tables.push_back(std::move(failures));
   }
   return tables;
+}
+
+void NumberRepeatedLabels(std::span<Run> runs) {
+  std::map<std::string, int> counts;
+  for (Run& run : runs) {
+    const int count = ++counts[run.label];
+    if (count > 1) run.label += fmt::format(" ({})", count);
+  }
 }
 
 std::string RenderText(std::span<const Run> runs) {

@@ -92,6 +92,7 @@ std::vector<double> Workload::ArrivalTimesMs() const {
   Random random = MakeRandom(Seed(Stream::kArrivals, 0));
   std::vector<double> times_ms(load_.requests);
   for (size_t i = 1; i < times_ms.size(); ++i) {
+    // Exponential gaps, from 53 random bits each.
     const double uniform = std::ldexp(static_cast<double>(random() >> 11), -53);
     times_ms[i] = times_ms[i - 1] - std::log1p(-uniform) * 1000 / load_.rate;
   }
@@ -120,9 +121,11 @@ std::string Workload::Question(int32_t index, int32_t turn) const {
   return Text(Seed(Stream::kQuestion, index, turn), settings_.question_tokens);
 }
 
+// Each round is a new shuffle: a fixed cycle would be LRU's worst case, and hide a partial hit
+// rate.
 int32_t Workload::NextDocument() {
-  const int32_t place = num_issued_ % load_.working_set;
-  if (place == 0) {
+  const int32_t position = num_issued_ % load_.working_set;
+  if (position == 0) {
     Random random = MakeRandom(Seed(Stream::kOrder, num_issued_));
     document_order_.resize(load_.working_set);
     std::iota(document_order_.begin(), document_order_.end(), 0);
@@ -130,7 +133,7 @@ int32_t Workload::NextDocument() {
       std::swap(document_order_[i], document_order_[random() % (i + 1)]);
     }
   }
-  return document_order_[place];
+  return document_order_[position];
 }
 
 Prompt Workload::NextTurn() {

@@ -30,6 +30,7 @@ bool IsOnLoopback(const std::string& url) {
   return IsLoopbackHost(host) || host.ends_with(".localhost");  // libcurl never looks those up.
 }
 
+// One request. libcurl keeps pointers to it and to its strings, so it never moves.
 class Transfer {
  public:
   Transfer(CURLM* multi, HttpCallId id, HttpCall call, HttpHandlers handlers)
@@ -124,6 +125,7 @@ class Transfer {
   HttpEnd Classify(CURLcode code) const {
     if (code == CURLE_OK) return HttpEnd::kComplete;
     if (code == CURLE_WRITE_ERROR) return HttpEnd::kAbandoned;
+    // By what was sent, since libcurl's codes do not tell a slow connection from a slow reply.
     long sent_bytes = 0;
     curl_easy_getinfo(easy_, CURLINFO_REQUEST_SIZE, &sent_bytes);
     if (sent_bytes == 0) return HttpEnd::kNoConnection;
@@ -179,6 +181,7 @@ void HttpClient::Poll(std::chrono::milliseconds patience) {
   curl_multi_poll(state_->multi, nullptr, 0, static_cast<int>(patience.count()), nullptr);
   curl_multi_perform(state_->multi, &count);
   while (const CURLMsg* message = curl_multi_info_read(state_->multi, &count)) {
+    // Taken out first, so that `on_end` may start and cancel calls.
     state_->transfers.extract(Transfer::IdOf(message->easy_handle))
         .mapped()
         ->End(message->data.result);

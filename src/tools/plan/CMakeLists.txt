@@ -1,1 +1,1 @@
-kvkeep_library(plan_tool PUBLIC kvkeep_plan kvkeep_report PRIVATE kvkeep_chat kvkeep_pull)
+kvkeep_library(plan_tool PUBLIC kvkeep_plan kvkeep_report PRIVATE kvkeep_llama kvkeep_pull)

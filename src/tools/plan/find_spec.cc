@@ -4,20 +4,16 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <array>
 #include <filesystem>
-#include <fstream>
 #include <nlohmann/json.hpp>
 #include <string_view>
 #include <vector>
 
-#include "lib/base/home.h"
 #include "lib/base/strings.h"
 #include "lib/json/field.h"
 #include "lib/plan/config.h"
 #include "lib/plan/gguf_spec.h"
 #include "lib/plan/known_models.h"
-#include "server/chat/python_process.h"
 #include "server/llama/gguf_file.h"
 #include "tools/pull/pull.h"
 
@@ -34,11 +30,8 @@ bool Exists(const fs::path& path) {
 // By its content, since some tools keep models under their digests. A pipe is never one.
 bool IsGguf(const fs::path& path) {
   std::error_code ignored;
-  if (!fs::is_regular_file(path, ignored)) return false;
-  std::array<char, 4> magic = {};
-  std::ifstream(path, std::ios::binary).read(magic.data(), magic.size());
-  return std::string_view(magic.data(), magic.size()) == "GGUF" ||
-         ToLower(path.extension().string()) == ".gguf";
+  return fs::is_regular_file(path, ignored) &&
+         (HasGgufMagic(path) || ToLower(path.extension().string()) == ".gguf");
 }
 
 Result<plan::ModelSpec> SpecOfGguf(const fs::path& path) {
@@ -49,6 +42,7 @@ Result<plan::ModelSpec> SpecOfGguf(const fs::path& path) {
   const auto count = [&](const char* key) {
     return Field(header->metadata)[model->architecture + key].Integer(1, INT32_MAX).value_or(1);
   };
+  // A token is multiplied with only some of a layer's experts.
   const double idle_share =
       std::max(0.0, 1 - 1.0 * count(".expert_used_count") / count(".expert_count"));
   model->weights = plan::Weights{
@@ -67,22 +61,6 @@ bool HasGgufs(const fs::path& folder) {
   return false;
 }
 
-// The other half of the exchange is python/kvkeep/_jobs/pull/config_job.py.
-Result<plan::ModelSpec> SpecFromHub(const std::string& name) {
-  const Result<fs::path> home = HomeDirectory();
-  if (!home) return Fail(home.error());
-  const Result<fs::path> state = FindStateDirectory();
-  if (!state) return Fail(state.error());
-  const auto job = PythonProcess::Start("pull.config_job");
-  if (!job) {
-    return Fail(job.error().code, fmt::format("{} is not a path here, and the hub needs Python: {}",
-                                              name, job.error().message));
-  }
-  return (*job)
-      ->Call({{"name", name}, {"home", home->string()}, {"state", state->string()}})
-      .and_then([](const Json& reply) { return plan::ReadConfig(reply.value("path", "")); });
-}
-
 }  // namespace
 
 Result<plan::ModelSpec> FindSpec(const std::string& name) {
@@ -95,11 +73,12 @@ Result<plan::ModelSpec> FindSpec(const std::string& name) {
     return plan::ReadConfig(name);
   }
   if (const plan::KnownModel* known = plan::FindKnownModel(name)) return plan::SpecOf(*known);
+  // What looks like a path is never sent to the hub.
   if (name.ends_with(".json") || name.ends_with(".gguf") || name.starts_with('/') ||
       name.starts_with('.') || std::ranges::count(name, '/') > 1) {
     return plan::ReadConfig(name);  // Says that there is no such file.
   }
-  if (name.find('/') != std::string::npos) return SpecFromHub(name);
+  if (name.find('/') != std::string::npos) return PullConfig(name).and_then(plan::ReadConfig);
   std::vector<std::string_view> names;
   for (const plan::KnownModel& known : plan::KnownModels()) names.push_back(known.name);
   return Fail(ErrorCode::kInvalidArgument,

@@ -5,6 +5,7 @@
 #include <array>
 #include <cerrno>
 #include <fstream>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <string_view>
 #include <system_error>
@@ -20,14 +21,11 @@ namespace {
 namespace fs = std::filesystem;
 
 Result<fs::path> CheckedGguf(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file) {
+  if (!std::ifstream(path)) {
     const std::string cause = std::system_category().message(errno);
     return Fail(ErrorCode::kIo, fmt::format("cannot open {}: {}", path.string(), cause));
   }
-  std::array<char, 4> magic = {};
-  file.read(magic.data(), magic.size());
-  if (std::string_view(magic.data(), magic.size()) != "GGUF") {
+  if (!HasGgufMagic(path)) {
     return Fail(ErrorCode::kInvalidArgument,
                 path.string() + " is not a GGUF file (for a checkpoint, name its folder)");
   }
@@ -41,19 +39,26 @@ Json AnswerQuantize(const Json& job) {
   return done ? Json::object() : Json{{"error", done.error().message}};
 }
 
-// The other half of the exchange is python/kvkeep/_jobs/pull/job.py.
-Result<fs::path> PullWithPython(const std::string& name, bool update) {
+// Starts one of python/kvkeep/_jobs/pull, and adds our folders to its `request`. If there is no
+// Python, the error begins with `why`.
+Result<std::unique_ptr<PythonProcess>> StartHubJob(const char* module, std::string_view why,
+                                                   Json& request) {
   const Result<fs::path> home = HomeDirectory();
   if (!home) return Fail(home.error());
   const Result<fs::path> state = FindStateDirectory();
   if (!state) return Fail(state.error());
-  const auto job = PythonProcess::Start("pull.job");
-  if (!job) {
-    return Fail(job.error().code, fmt::format("{} is not a GGUF file, and so needs Python: {}",
-                                              name, job.error().message));
-  }
-  Result<Json> reply = (*job)->Call(
-      {{"name", name}, {"home", home->string()}, {"state", state->string()}, {"update", update}});
+  request.update({{"home", home->string()}, {"state", state->string()}});
+  auto job = PythonProcess::Start(module);
+  if (!job) job.error().message = fmt::format("{} needs Python: {}", why, job.error().message);
+  return job;
+}
+
+Result<fs::path> PullWithPython(const std::string& name, bool update) {
+  Json request = {{"name", name}, {"update", update}};
+  const auto job = StartHubJob("pull.job", name + " is not a GGUF file, and so", request);
+  if (!job) return Fail(job.error());
+  Result<Json> reply = (*job)->Call(request);
+  // The job converts, but the quantiser is llama.cpp's, which only this process links.
   if (reply && reply->contains("quantize")) {
     reply = (*job)->Call(AnswerQuantize(reply->at("quantize")));
   }
@@ -79,6 +84,19 @@ Result<fs::path> PullModel(const std::string& name) {
 
 Result<fs::path> UpdateModel(const std::string& name) {
   return FindModelFile(name, /*update=*/true);
+}
+
+Result<fs::path> PullConfig(const std::string& name) {
+  Json request = {{"name", name}};
+  return StartHubJob("pull.config_job", name + " is not a path here, and the hub", request)
+      .and_then([&](const auto& job) { return job->Call(request); })
+      .map([](const Json& reply) { return fs::path(reply.value("path", "")); });
+}
+
+bool HasGgufMagic(const fs::path& path) {
+  std::array<char, 4> magic = {};
+  std::ifstream(path, std::ios::binary).read(magic.data(), magic.size());
+  return std::string_view(magic.data(), magic.size()) == "GGUF";
 }
 
 }  // namespace kvkeep

@@ -19,4 +19,10 @@ Result<std::filesystem::path> PullModel(const std::string& name);
 // The same, but it first moves a repository's model to the newest revision.
 Result<std::filesystem::path> UpdateModel(const std::string& name);
 
+// Fetches only what describes a repository's model, and no weights, for plan::ReadConfig.
+Result<std::filesystem::path> PullConfig(const std::string& name);
+
+// Whether the file can be read, and begins as a GGUF file does.
+bool HasGgufMagic(const std::filesystem::path& path);
+
 }  // namespace kvkeep

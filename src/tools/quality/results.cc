@@ -1,11 +1,11 @@
-#include "tools/quality/results.h"
-
+// What `kvkeep quality` found, as a table and as JSON.
 #include <fmt/format.h>
 
 #include <nlohmann/json.hpp>
 
 #include "lib/json/json.h"
 #include "server/quality/formats.h"
+#include "tools/quality/measure.h"
 #include "tools/report/table.h"
 #include "tools/report/text.h"
 
@@ -39,7 +39,7 @@ std::vector<std::string> Row(const SettingResult& setting, const SettingResult& 
       fmt::format("{:.2f}x", TokensRatio(setting.layout, reference.layout)),
       fmt::format("{:.6f}", loss.kl()),
       fmt::format("{:.6f}", loss.kl_standard_error()),
-      fmt::format("{:.1f}%", 100 * loss.top_token_agreement()),
+      report::FormatPercent(loss.top_token_agreement()),
       fmt::format("{:.3f}", loss.perplexity()),
       fmt::format("{:+.2f}%", 100 * (loss.perplexity() / reference.loss.perplexity() - 1))};
   if (const std::optional<Retrieval>& retrieval = setting.retrieval) {

@@ -4,14 +4,54 @@
 #include <bit>
 #include <cstring>
 #include <memory>
+#include <set>
+#include <tuple>
+#include <utility>
 
+#include "lib/base/check.h"
 #include "lib/cache/block_pool.h"
-#include "tools/replay/optimal_policy.h"
+#include "lib/cache/eviction_policy.h"
+#include "lib/cache/id_list.h"
 
 namespace kvkeep {
 namespace {
 
 constexpr int kDefaultCapacityCount = 8;
+
+// Belady's rule, which knows the future and so bounds the other policies: it evicts the block whose
+// next use is furthest away, and the deepest among equals. It must be given each of the trace's
+// requests in turn, as one chain.
+class OptimalPolicy final : public EvictionPolicy {
+ public:
+  explicit OptimalPolicy(const Trace& trace) {
+    std::vector<size_t> next_use(trace.num_blocks, SIZE_MAX);
+    for (size_t request = trace.requests.size(); request-- > 0;) {
+      for (const TraceBlock block : trace.requests[request].blocks) {
+        next_uses_.push_back(std::exchange(next_use[block], request));
+      }
+    }
+  }
+
+  void Add(std::span<const BlockId> chain, std::optional<BlockId> /*parent*/) override {
+    KVKEEP_CHECK(chain.size() <= next_uses_.size());
+    size_t depth = chain.size();
+    for (const BlockId id : chain) {
+      GrowTo(entries_, Index(id)) = order_.emplace(next_uses_.back(), --depth, id).first;
+      next_uses_.pop_back();
+    }
+  }
+
+  void Remove(BlockId id, bool /*used*/) override { order_.erase(entries_[Index(id)]); }
+  BlockId Victim() override { return std::get<BlockId>(*order_.rbegin()); }
+
+ private:
+  using Order = std::set<std::tuple<size_t, size_t, BlockId>>;  // By next use, then by depth.
+
+  // For each block of each request, the next request that has it. Those to come first are last.
+  std::vector<size_t> next_uses_;
+  Order order_;
+  std::vector<Order::iterator> entries_;  // [block]
+};
 
 std::unique_ptr<EvictionPolicy> MakeReplayPolicy(ReplayPolicy policy, const Trace& trace) {
   if (policy == ReplayPolicy::kOptimal) return std::make_unique<OptimalPolicy>(trace);
@@ -39,6 +79,7 @@ int64_t HitTokensOf(const Trace& trace, const TraceRequest& request, const Has& 
 }  // namespace
 
 int64_t ReplayHitTokens(const Trace& trace, ReplayPolicy policy, int64_t capacity_blocks) {
+  // The pool has room for every block, so a request always fits; the capacity is applied after it.
   NoBlockMemory memory;
   BlockPool pool({1}, static_cast<int64_t>(trace.num_blocks), memory,
                  MakeReplayPolicy(policy, trace));
@@ -57,6 +98,7 @@ int64_t ReplayHitTokens(const Trace& trace, ReplayPolicy policy, int64_t capacit
       }
     }
     {
+      // Tail first, as a sequence releases them, so that the policy sees one chain.
       const BlockPool::ChainRelease chain(pool);
       while (!table.empty()) table.pop_back();
     }

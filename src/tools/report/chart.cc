@@ -3,11 +3,57 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
+#include <initializer_list>
 
 #include "tools/report/text.h"
 
 namespace kvkeep::report {
 namespace {
+
+// A saved run may hold any number, and these bounds keep the ticks few and finite.
+constexpr double kLargest = 1e18;
+constexpr double kSmallest = 1e-9;
+constexpr int kMaxIntervals = 9;
+
+// From zero, in about five steps of 1, 2 or 5 times a power of ten.
+std::vector<double> LinearTicks(double high) {
+  const double rough_step = std::max(high, kSmallest) / 5;
+  const double power = std::pow(10, std::floor(std::log10(rough_step)));
+  double step = 10 * power;
+  for (const double multiple : {5, 2, 1}) {
+    if (multiple * power >= rough_step) step = multiple * power;
+  }
+  std::vector<double> ticks = {0, step};
+  while (ticks.back() < high) ticks.push_back(step * ticks.size());
+  return ticks;
+}
+
+// Every nth power of `base`, for the least n that is not crowded.
+std::vector<double> PowerTicks(double base, double low, double high) {
+  const double first = std::floor(std::log2(low) / std::log2(base));
+  const double span = std::max(1.0, std::ceil(std::log2(high) / std::log2(base)) - first);
+  const double stride = std::ceil(span / kMaxIntervals);
+  std::vector<double> ticks;
+  for (int i = 0; i <= std::ceil(span / stride); ++i) {
+    ticks.push_back(std::pow(base, first + i * stride));
+  }
+  return ticks;
+}
+
+// 1, 2, 5, 10 and so on, or only the powers of ten where those would be crowded.
+std::vector<double> LogTicks(double low, double high) {
+  if (high / low > 300) return PowerTicks(10, low, high);
+  std::vector<double> ticks;
+  for (int exponent = static_cast<int>(std::floor(std::log10(low)));; ++exponent) {
+    for (const double multiple : {1, 2, 5}) {
+      const double tick = multiple * std::pow(10, exponent);
+      if (tick <= low) ticks.clear();
+      ticks.push_back(tick);
+      if (tick >= high && ticks.size() >= 2) return ticks;
+    }
+  }
+}
 
 constexpr size_t kNumColors = 8;  // As in the page's style sheet.
 constexpr double kLineChartWidth = 540;
@@ -17,6 +63,7 @@ constexpr double kRight = kLineChartWidth - 22;
 constexpr double kTop = 10;
 constexpr double kBottom = kLineChartHeight - 44;
 
+// From values to the SVG's coordinates, in which y grows downward.
 struct Plot {
   Scale x;
   Scale y;
@@ -39,6 +86,7 @@ std::string LegendEntry(std::string_view swatch, std::string_view name) {
   return fmt::format("<li><svg viewBox='0 0 24 12'>{}</svg>{}</li>", swatch, Escape(name));
 }
 
+// The legend is HTML, so that the browser wraps long names.
 std::string Figure(std::string_view title, Point size, std::string_view svg,
                    std::string_view legend) {
   return fmt::format(
@@ -63,6 +111,7 @@ std::string DrawAxes(const LineChart& chart, const Plot& plot) {
                      Label(-(kTop + kBottom) / 2, 12, "middle", chart.y.title));
 }
 
+// Empty if no point can be shown. A dot's title is its tooltip.
 std::string DrawSeries(const Series& series, const Plot& plot) {
   std::string line;
   std::string dots;
@@ -118,6 +167,31 @@ double Largest(const BarChart& chart) {
 }
 
 }  // namespace
+
+Scale::Scale(Spacing spacing, std::span<const double> values) : spacing_(spacing) {
+  double low = kLargest;
+  double high = 0;
+  for (const double value : values) {
+    if (!CanShow(value)) continue;
+    low = std::min(low, value);
+    high = std::max(high, value);
+  }
+  if (high == 0) low = high = 1;
+  if (spacing == Spacing::kLinear) {
+    ticks_ = LinearTicks(high);
+  } else {
+    ticks_ = spacing == Spacing::kLog ? LogTicks(low, high) : PowerTicks(2, low, high);
+  }
+}
+
+bool Scale::CanShow(double value) const {
+  return value >= (spacing_ == Spacing::kLinear ? 0 : kSmallest) && value <= kLargest;
+}
+
+double Scale::Fraction(double value) const {
+  if (spacing_ == Spacing::kLinear) return value / ticks_.back();
+  return std::log(value / ticks_.front()) / std::log(ticks_.back() / ticks_.front());
+}
 
 std::string RenderHtml(const LineChart& chart) {
   const Plot plot = Fit(chart);

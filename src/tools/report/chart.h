@@ -1,14 +1,39 @@
-// Charts as inline SVG, for a Page, whose style sheet gives them their colours. All strings are
-// plain text. Values that a scale cannot show are left out.
+// The charts of every saved report, and of the README. They are inline SVG that is drawn here, so
+// that a report shows them with no script; a Page's style sheet gives them their colours. All
+// strings are plain text. Values that a scale cannot show are left out.
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
-#include "tools/report/scale.h"
-
 namespace kvkeep::report {
+
+enum class Spacing {
+  kLinear,    // From zero.
+  kLog,       // Ticks at 1, 2 and 5 times powers of ten.
+  kDoubling,  // Logarithmic, with ticks at powers of two.
+};
+
+// Where values lie along an axis, and which of them to label.
+class Scale {
+ public:
+  // Covers those of `values` that it can show, from one round number to another.
+  Scale(Spacing spacing, std::span<const double> values);
+
+  // False for NaN, negative and absurd values, and for zero on a logarithmic scale.
+  bool CanShow(double value) const;
+
+  // 0 at the first tick, and 1 at the last.
+  double Fraction(double value) const;
+
+  const std::vector<double>& ticks() const { return ticks_; }  // Two or more, rising.
+
+ private:
+  Spacing spacing_;
+  std::vector<double> ticks_;
+};
 
 struct Axis {
   std::string title;

@@ -68,10 +68,18 @@ void Page::AddParagraph(std::string_view text) {
 
 void Page::AddTable(const Table& table) { body_ += RenderHtml(table); }
 
+void Page::AddTables(std::span<const TitledTable> tables) {
+  for (const auto& [title, table] : tables) {
+    AddHeading(title);
+    AddTable(table);
+  }
+}
+
 void Page::AddCharts(std::span<const LineChart> charts) { body_ += Grid("lines", charts); }
 
 void Page::AddCharts(std::span<const BarChart> charts) { body_ += Grid("bars", charts); }
 
+// The policy is a second defence: if a string did get in as markup, it could load and run nothing.
 std::string Page::Render() const {
   return fmt::format(R"(<!doctype html>
 <html lang="en">

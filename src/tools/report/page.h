@@ -18,6 +18,7 @@ class Page {
   void AddHeading(std::string_view text);
   void AddParagraph(std::string_view text);
   void AddTable(const Table& table);
+  void AddTables(std::span<const TitledTable> tables);  // Each under a heading.
 
   // Side by side, as far as they fit.
   void AddCharts(std::span<const LineChart> charts);

@@ -38,6 +38,12 @@ std::string RenderText(const Table& table) {
   return table.note.empty() ? text : text + Printable(table.note) + '\n';
 }
 
+std::string RenderText(std::span<const TitledTable> tables) {
+  std::string text;
+  for (const auto& [title, table] : tables) text += "\n" + title + "\n" + RenderText(table);
+  return text;
+}
+
 std::string RenderHtml(const Table& table) {
   std::string html = fmt::format("<div class='table'><table class='{}'>\n",
                                  table.is_numeric ? "numeric" : "prose");

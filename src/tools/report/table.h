@@ -1,6 +1,7 @@
 // A table of plain text, for a terminal or a page.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,7 @@ struct TitledTable {
 };
 
 std::string RenderText(const Table& table);
+std::string RenderText(std::span<const TitledTable> tables);  // A blank line before each.
 std::string RenderHtml(const Table& table);
 
 }  // namespace kvkeep::report

@@ -86,7 +86,7 @@ TEST(HostileConfigTest, ChangedFieldsAndBytes) {
   for (const std::string_view text : {kGemma27b, kDeepSeek, kJamba, kQwen3Next}) {
     documents.push_back(Json::parse(text));
   }
-  for (const KnownModel& known : KnownModels()) documents.push_back(Json::parse(known.config));
+  for (const KnownModel& known : KnownModels()) documents.push_back(Json::parse(known.config()));
   documents.push_back(
       Json::parse(Small("gemma4_text", R"("per_layer_config": {"1": {"head_dim": 8}},
       "layer_types": ["mamba", "sliding_attention", "chunked_attention", "full_attention"],

@@ -8,7 +8,8 @@
 #include <vector>
 
 #include "lib/plan/known_models.h"
-#include "tools/replay/simulation/miniature.h"
+#include "tools/replay/report.h"
+#include "tools/replay/simulation/replica.h"
 #include "tools/replay/simulation/simulate.h"
 
 namespace kvkeep::sim {
@@ -78,15 +79,14 @@ TEST(CostModelTest, ACardReadsTheWeightsToDecodeAndMultipliesToPrefill) {
   EXPECT_NEAR(seconds({0, 512}), 0.002 + 512 * 2 * 7.5e9 / (0.5 * 989e12), 3e-4);
 }
 
-TEST(MiniatureTest, ItHoldsAsManyTokensAsTheRealPool) {
+TEST(ScaledModelTest, ItHoldsAsManyTokensAsTheRealPool) {
   for (const char* model : {"llama-3-70b", "gemma-3-27b", "gpt-oss-20b", "deepseek-v3"}) {
     const Deployment deployment =
         TryDeployment(model, {.sizing = {.hardware = {.gpu = "B300", .gpus = 16}}}).value();
-    const Miniature miniature(deployment);
-    EXPECT_EQ(miniature.layout().TokensThatFit(miniature.InPool(100 * deployment.pool_row_bytes)),
-              1600);
-    EXPECT_EQ(miniature.layout().groups().size(), deployment.layout.groups().size());
-    EXPECT_LE(miniature.layout().RowBytes(), 6 * kBlockAlignmentBytes) << model;
+    const ScaledModel scaled(deployment);
+    EXPECT_EQ(scaled.layout().TokensThatFit(scaled.InPool(100 * deployment.pool_row_bytes)), 1600);
+    EXPECT_EQ(scaled.layout().groups().size(), deployment.layout.groups().size());
+    EXPECT_LE(scaled.layout().RowBytes(), 6 * kBlockAlignmentBytes) << model;
   }
 }
 

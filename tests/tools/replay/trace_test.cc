@@ -8,7 +8,7 @@
 #include <sstream>
 #include <string>
 
-#include "tools/replay/hit_report.h"
+#include "tools/replay/report.h"
 
 namespace kvkeep {
 namespace {
@@ -158,7 +158,7 @@ TEST(Trace, AMutatedTraceIsRefusedOrReplaysWithinBounds) {
                        std::array<int64_t, 1>{2});
     EXPECT_LE(rates.results[0].hit_tokens, rates.unlimited_hit_tokens) << text;
     EXPECT_LE(rates.unlimited_hit_tokens, rates.input_tokens) << text;
-    EXPECT_THAT(HitRatesText(*trace, rates), testing::Not(HasSubstr("nan"))) << text;
+    EXPECT_THAT((ReplayReport{*trace, rates}.Text()), testing::Not(HasSubstr("nan"))) << text;
   }
   EXPECT_GT(read, 50);
 }

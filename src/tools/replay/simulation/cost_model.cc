@@ -23,6 +23,7 @@ double PairsBefore(AttentionSpan span, int32_t end) {
   return whole_chunks * triangle(span.tokens) + triangle(end % span.tokens);
 }
 
+// Reading costs by the keys that a step sees, and arithmetic by its pairs of a query and a key.
 struct Attention {
   double keys = 0;
   double pairs = 0;
@@ -66,6 +67,7 @@ Seconds CostModel::StepTime(const Layout& layout, std::span<const Work> step) co
     seconds += std::max(attention.keys * key_read_seconds, attention.pairs * pair_seconds);
     tokens += work.tokens;
   }
+  // Each token picks its own experts, so a larger step reads more of the weights.
   const double share_read = 1 - std::pow(1 - active_share, tokens);
   return Seconds(seconds + std::max(share_read * weight_read_seconds, tokens * token_seconds));
 }

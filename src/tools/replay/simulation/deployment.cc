@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "lib/plan/alternatives.h"
+#include "lib/plan/plan.h"
 
 namespace kvkeep::sim {
 namespace {
@@ -58,6 +58,7 @@ Status CheckDeployable(const plan::Plan& plan, const DeploymentOptions& options)
 Result<Deployment> MakeDeployment(const plan::ModelSpec& model, const DeploymentOptions& options) {
   plan::PlanOptions sizing = options.sizing;
   plan::HardwareOptions& given = sizing.hardware;
+  // A plan takes cards or a pool. Here the cards give the speed, and a pool may still be named.
   const bool has_cards = !given.gpu.empty() || given.gpu_memory_bytes;
   const std::optional<int64_t> own_pool_bytes =
       has_cards ? std::exchange(given.kv_cache_bytes, std::nullopt) : std::nullopt;

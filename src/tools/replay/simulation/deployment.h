@@ -13,6 +13,7 @@
 
 namespace kvkeep::sim {
 
+// The router keeps a bit for each.
 inline constexpr int32_t kMaxReplicas = 64;
 
 struct Bandwidths {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <utility>
+#include <vector>
 
 #include "lib/cache/kv_cache.h"
 #include "lib/engine/factory.h"
@@ -10,15 +12,55 @@
 namespace kvkeep::sim {
 namespace {
 
+constexpr double kMaxRatioError = 0.05;
+
+// The fewest pages for each group that keep the ratios of their sizes.
+std::vector<int32_t> PagesOfGroups(const Layout& real) {
+  const auto smallest_bytes = static_cast<double>(
+      std::ranges::min(real.groups(), {}, &LayerGroup::block_bytes).block_bytes);
+  for (int32_t fewest = 1;; ++fewest) {
+    std::vector<int32_t> pages;
+    for (const LayerGroup& group : real.groups()) {
+      const double exact = fewest * static_cast<double>(group.block_bytes) / smallest_bytes;
+      if (std::abs(std::round(exact) / exact - 1) > kMaxRatioError) break;
+      pages.push_back(static_cast<int32_t>(std::lround(exact)));
+    }
+    if (pages.size() == real.groups().size()) return pages;
+  }
+}
+
+Layout StandInFor(const Layout& real) {
+  // A head's keys and values, at two bytes each, then fill a page.
+  const auto dim = static_cast<int32_t>(kBlockAlignmentBytes / real.block_tokens() / 4);
+  std::vector<LayerShape> layers;
+  for (const int32_t pages : PagesOfGroups(real)) {
+    layers.push_back({.kv_heads = pages,
+                      .key_dim = dim,
+                      .value_dim = dim,
+                      .span = real.groups()[layers.size()].span});
+  }
+  return Layout::Create(layers, real.block_tokens()).value();
+}
+
 // How often an engine that is waiting looks at its deadlines and its backlog of writes.
 constexpr std::chrono::milliseconds kIdleTick{10};
 
 }  // namespace
 
-Replica::Replica(const Deployment& deployment, const Miniature& miniature)
+ScaledModel::ScaledModel(const Deployment& deployment)
+    : layout_(StandInFor(deployment.layout)),
+      pool_row_bytes_(deployment.pool_row_bytes),
+      tier_row_bytes_(deployment.layout.RowBytes()) {}
+
+int64_t ScaledModel::Scale(int64_t bytes, int64_t row_bytes) const {
+  const double rows = static_cast<double>(bytes) / static_cast<double>(row_bytes);
+  return std::llround(std::min(rows * static_cast<double>(layout_.RowBytes()), 0x1p56));
+}
+
+Replica::Replica(const Deployment& deployment, const ScaledModel& scaled)
     : deployment_(deployment),
-      miniature_(miniature),
-      info_{.layout = miniature.layout(),
+      scaled_(scaled),
+      info_{.layout = scaled.layout(),
             .vocab_size = INT32_MAX,
             .max_model_len = deployment.max_context,
             .max_step_tokens = deployment.step_tokens,
@@ -26,12 +68,12 @@ Replica::Replica(const Deployment& deployment, const Miniature& miniature)
             .identity = "simulated",
             .numerics_id = "simulated"} {}
 
-Status Replica::Start(const std::shared_ptr<Shelf>& shared) {
+Status Replica::Start(const std::shared_ptr<StoreContents>& shared) {
   TierBackends backends;
   backends.make_queue = [this](Lane) { return io_.MakeQueue(); };
   backends.now = [this] { return io_.now(); };
-  backends.read_batch_bytes = std::max<int64_t>(miniature_.InTier(backends.read_batch_bytes), 1);
-  if (const int64_t bytes = miniature_.InTier(deployment_.ram_bytes); bytes > 0) {
+  backends.read_batch_bytes = std::max<int64_t>(scaled_.InTier(backends.read_batch_bytes), 1);
+  if (const int64_t bytes = scaled_.InTier(deployment_.ram_bytes); bytes > 0) {
     auto ram = RamStore::Create(SizeClassBytes(info_.layout), bytes);
     if (!ram) return Fail(ram.error());
     backends.ram = std::move(*ram);
@@ -39,14 +81,14 @@ Status Replica::Start(const std::shared_ptr<Shelf>& shared) {
   const Bandwidths& rates = deployment_.bandwidths;
   if (deployment_.disk_bytes > 0) {
     backends.stores.push_back(Backend("disk", Keyring::Reach::kLocal,
-                                      MakeShelf(miniature_.InTier(deployment_.disk_bytes)),
+                                      MakeStoreContents(scaled_.InTier(deployment_.disk_bytes)),
                                       rates.disk_bytes_per_second));
   }
   if (shared) {
     backends.stores.push_back(
         Backend("remote", Keyring::Reach::kShared, shared, rates.shared_bytes_per_second));
   }
-  const EngineOptions options{.kv_cache_bytes = miniature_.InPool(deployment_.pool_bytes),
+  const EngineOptions options{.kv_cache_bytes = scaled_.InPool(deployment_.pool_bytes),
                               .max_num_seqs = deployment_.max_num_seqs,
                               .max_num_batched_tokens = deployment_.step_tokens};
   return EngineFactory::Create(*this, options, std::move(backends)).map([this](auto engine) {
@@ -56,6 +98,7 @@ Status Replica::Start(const std::shared_ptr<Shelf>& shared) {
 
 Instant Replica::NextEvent() const { return std::min(io_.NextStart(), next_step_at_); }
 
+// Tasks and steps overlap in simulated time, and run here in the order of their starts.
 void Replica::Advance() {
   if (io_.NextStart() < next_step_at_) {
     io_.RunNext();
@@ -75,6 +118,7 @@ bool Replica::Submit(Request request, Instant at) {
   return engine_->Submit(std::move(request)).has_value();
 }
 
+// The logits are empty: a decoder takes its tokens from the trace.
 Result<std::vector<std::span<const float>>> Replica::Execute(std::span<const StepSequence> step) {
   work_.clear();
   for (const StepSequence& sequence : step) {
@@ -86,15 +130,16 @@ Result<std::vector<std::span<const float>>> Replica::Execute(std::span<const Ste
 }
 
 // Writes are held to the same rate by the engine's own limit on wear.
-StoreBackend Replica::Backend(const char* name, Keyring::Reach reach, std::shared_ptr<Shelf> shelf,
-                              int64_t bytes_per_second) {
-  const int64_t rate = std::max<int64_t>(miniature_.InTier(bytes_per_second), 1);
+StoreBackend Replica::Backend(const char* name, Keyring::Reach reach,
+                              std::shared_ptr<StoreContents> contents, int64_t bytes_per_second) {
+  const int64_t rate = std::max<int64_t>(scaled_.InTier(bytes_per_second), 1);
   return {.name = name,
           .reach = reach,
-          .store = OpenTimedStore(std::move(shelf), io_, rate),
+          .store = OpenTimedStore(std::move(contents), io_, rate),
           .write_bytes_per_second = rate};
 }
 
+// The next step starts now, or when the one under way has ended.
 void Replica::Wake() {
   is_waiting_ = false;
   next_step_at_ = std::min(next_step_at_, std::max(io_.now(), step_ended_at_));
@@ -108,11 +153,11 @@ bool Replica::HasWork() const {
 
 // The engine makes them between steps.
 Seconds Replica::TimeOfRamCopies() {
-  if (miniature_.InTier(deployment_.ram_bytes) == 0) return {};
+  if (scaled_.InTier(deployment_.ram_bytes) == 0) return {};
   const TierStats ram = engine_->stats().tiers.front();
   const int64_t total_bytes = ram.hit_bytes + ram.written_bytes;
   const int64_t bytes = total_bytes - std::exchange(ram_copied_bytes_, total_bytes);
-  const int64_t rate = miniature_.InTier(deployment_.bandwidths.ram_bytes_per_second);
+  const int64_t rate = scaled_.InTier(deployment_.bandwidths.ram_bytes_per_second);
   return Seconds(static_cast<double>(bytes) / std::max<double>(rate, 1) / deployment_.cards);
 }
 

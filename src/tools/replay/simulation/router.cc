@@ -32,6 +32,7 @@ int32_t Router::Route(const TraceRequest& request) {
 
 int32_t Router::ByPrefix(const TraceRequest& request) const {
   const int64_t most_open = 2 * std::ranges::min(loads_, {}, &Load::open).open + kSurplusRequests;
+  // The least wins: not overloaded, then the longest match, the fewest open, the least sent.
   const auto rank = [&](int32_t replica) {
     const auto unsent = std::ranges::find_if(
         request.blocks, [&](TraceBlock block) { return (sent_to_[block] >> replica & 1) == 0; });

@@ -16,7 +16,7 @@
 namespace kvkeep::sim {
 namespace {
 
-constexpr double kForEver = std::numeric_limits<double>::infinity();
+constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kSearchPrecision = 1.03;
 constexpr std::chrono::years kMaxTraceTime{10};
 
@@ -30,17 +30,19 @@ int64_t RowsForEverything(const Trace& trace, const Deployment& deployment) {
   return tokens / deployment.layout.block_tokens();
 }
 
-Status CheckSize(const Trace& trace, const Deployment& deployment, const Miniature& miniature) {
+// Refuses what the simulation itself could not hold, in memory or on its clock.
+Status CheckSize(const Trace& trace, const Deployment& deployment, const ScaledModel& scaled) {
   if (deployment.pool_bytes < deployment.pool_row_bytes) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("the memory for KV is less than one block, of {}",
                             FormatByteSize(deployment.pool_row_bytes)));
   }
+  // Pages are taken only as they are used, so no cache takes more than the trace can fill.
   const int64_t most_bytes =
       std::min(RowsForEverything(trace, deployment), kMaxSimulationBytes / kBlockAlignmentBytes) *
-      miniature.layout().RowBytes();
-  const auto tier = [&](int64_t bytes) { return std::min(miniature.InTier(bytes), most_bytes); };
-  const int64_t replica_bytes = std::min(miniature.InPool(deployment.pool_bytes), most_bytes) +
+      scaled.layout().RowBytes();
+  const auto tier = [&](int64_t bytes) { return std::min(scaled.InTier(bytes), most_bytes); };
+  const int64_t replica_bytes = std::min(scaled.InPool(deployment.pool_bytes), most_bytes) +
                                 tier(deployment.ram_bytes) + tier(deployment.disk_bytes);
   if (deployment.replicas * replica_bytes + tier(deployment.shared_bytes) >= kMaxSimulationBytes) {
     return Fail(ErrorCode::kInvalidArgument,
@@ -56,10 +58,12 @@ Status CheckSize(const Trace& trace, const Deployment& deployment, const Miniatu
   return {};
 }
 
-class Player {
+// A discrete-event simulation: it sends each request at its time, and between two of them runs the
+// replica whose next event is earliest.
+class TracePlayer {
  public:
   // It stops early once more than a twentieth of the requests have waited longer than `target`.
-  Player(const Trace& trace, const Deployment& deployment, Routing routing, Seconds target)
+  TracePlayer(const Trace& trace, const Deployment& deployment, Routing routing, Seconds target)
       : trace_(trace),
         deployment_(deployment),
         target_(target),
@@ -88,9 +92,9 @@ class Player {
 
  private:
   // Says the tokens that the trace has for its reply.
-  class Caller final : public Decoder {
+  class TraceDecoder final : public Decoder {
    public:
-    Caller(Player& player, size_t index, int32_t replica, Instant sent_at)
+    TraceDecoder(TracePlayer& player, size_t index, int32_t replica, Instant sent_at)
         : player_(player),
           index_(index),
           replica_(replica),
@@ -110,7 +114,7 @@ class Player {
     }
 
    private:
-    Player& player_;
+    TracePlayer& player_;
     const size_t index_;
     const int32_t replica_;
     const Instant sent_at_;
@@ -123,13 +127,13 @@ class Player {
                   fmt::format("no request of the trace fits the model's context of {} tokens",
                               deployment_.max_context));
     }
-    const Miniature miniature(deployment_);
-    Status status = CheckSize(trace_, deployment_, miniature);
-    const std::shared_ptr<Shelf> shared =
-        deployment_.shared_bytes > 0 ? MakeShelf(miniature.InTier(deployment_.shared_bytes))
+    const ScaledModel scaled(deployment_);
+    Status status = CheckSize(trace_, deployment_, scaled);
+    const std::shared_ptr<StoreContents> shared =
+        deployment_.shared_bytes > 0 ? MakeStoreContents(scaled.InTier(deployment_.shared_bytes))
                                      : nullptr;
     while (status && std::ssize(replicas_) < deployment_.replicas) {
-      status = replicas_.emplace_back(deployment_, miniature).Start(shared);
+      status = replicas_.emplace_back(deployment_, scaled).Start(shared);
     }
     return status;
   }
@@ -147,7 +151,7 @@ class Player {
     Request request{.prompt = std::vector<Token>(std::max(traced.input_tokens, 1)),
                     .max_tokens = std::max(traced.output_tokens, 1),
                     .priority = traced.priority,
-                    .decoder = std::make_unique<Caller>(*this, index, replica, at)};
+                    .decoder = std::make_unique<TraceDecoder>(*this, index, replica, at)};
     for (int32_t position = 0; Token& token : request.prompt) token = TokenAt(index, position++);
     if (!replicas_[replica].Submit(std::move(request), at)) RecordEnd(replica, {});
   }
@@ -168,9 +172,10 @@ class Player {
 
   void RecordEnd(int32_t replica, const Outcome& outcome) {
     router_.Close(replica);
+    // Every request asks for a token, so one that got none was refused.
     if (outcome.completion_tokens == 0) {
       ++run_.refused;
-      return RecordWait(kForEver);
+      return RecordWait(kNever);
     }
     run_.tokens.input += outcome.prompt_tokens;
     run_.tokens.cached += outcome.cached_tokens;
@@ -187,23 +192,39 @@ class Player {
   std::deque<Replica> replicas_;  // Last, as they cancel what is left.
 };
 
+// Where none is given, the shared tier is this many times all the replicas' pools.
+constexpr int64_t kExampleSharedPools = 4;
+
+std::vector<Scenario> ScenariosFor(const Deployment& deployment) {
+  if (deployment.replicas == 1) return {{.shared_bytes = deployment.shared_bytes}};
+  const int64_t shared_bytes = deployment.shared_bytes > 0
+                                   ? deployment.shared_bytes
+                                   : kExampleSharedPools * deployment.replicas *
+                                         std::min(deployment.pool_bytes, int64_t{1} << 46);
+  return {{Routing::kRandom, 0},
+          {Routing::kPrefixAware, 0},
+          {Routing::kRandom, shared_bytes},
+          {Routing::kPrefixAware, shared_bytes}};
+}
+
 }  // namespace
 
 Result<Run> Simulate(const Trace& trace, const Deployment& deployment, Routing routing) {
-  return Player(trace, deployment, routing, Seconds(kForEver)).Play();
+  return TracePlayer(trace, deployment, routing, Seconds(kNever)).Play();
 }
 
 Result<std::optional<int64_t>> SmallestPoolBytes(const Trace& trace, Deployment deployment,
                                                  Routing routing, Seconds target) {
   // Twice, so that the watermark and the growth that admission expects never come into play.
   const int64_t most_rows = 2 * RowsForEverything(trace, deployment);
+  // Doubles the pool until the target is met, and then bisects.
   int64_t too_few = 0;
   std::optional<int64_t> enough;
   int64_t rows =
       std::clamp<int64_t>(deployment.pool_bytes / deployment.pool_row_bytes, 1, most_rows);
   while (rows > too_few && rows != enough) {
     deployment.pool_bytes = rows * deployment.pool_row_bytes;
-    Player player(trace, deployment, routing, target);
+    TracePlayer player(trace, deployment, routing, target);
     if (const Result<Run> run = player.Play(); !run) return Fail(run.error());
     if (player.missed_target()) {
       too_few = rows;
@@ -214,6 +235,31 @@ Result<std::optional<int64_t>> SmallestPoolBytes(const Trace& trace, Deployment 
     rows = enough ? (too_few + *enough) / 2 : std::min(2 * rows, most_rows);
   }
   return enough ? std::optional(*enough * deployment.pool_row_bytes) : std::nullopt;
+}
+
+Result<Study> RunStudy(const Trace& trace, const Deployment& deployment,
+                       std::optional<Seconds> ttft_target) {
+  Study study{.deployment = deployment,
+              .ttft_target = ttft_target,
+              .shared_is_example = deployment.replicas > 1 && deployment.shared_bytes == 0,
+              .scenarios = ScenariosFor(deployment)};
+  for (Scenario& scenario : study.scenarios) {
+    Deployment variant = deployment;
+    variant.shared_bytes = scenario.shared_bytes;
+    Result<Run> run = Simulate(trace, variant, scenario.routing);
+    if (!run) return Fail(run.error());
+    scenario.run = std::move(*run);
+    if (!ttft_target) continue;
+    const auto smallest = SmallestPoolBytes(trace, variant, scenario.routing, *ttft_target);
+    if (!smallest) return Fail(smallest.error());
+    scenario.smallest_pool_bytes = *smallest;
+  }
+  for (const TraceRequest& request : trace.requests) {
+    if (request.recorded_ttft_seconds) {
+      study.recorded_ttft_seconds.push_back(*request.recorded_ttft_seconds);
+    }
+  }
+  return study;
 }
 
 }  // namespace kvkeep::sim

@@ -1,18 +1,20 @@
-// One replica's clock, and I/O queues on it. A task takes the time that it spends on the clock, and
-// its queue starts no other meanwhile. Not thread-safe.
+// One replica's clock, and the I/O queues and stores whose work takes time on it. Not thread-safe.
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <memory>
 #include <vector>
 
 #include "lib/base/instant.h"
+#include "lib/store/block_store.h"
 #include "lib/store/task_queue.h"
 
 namespace kvkeep::sim {
 
 inline constexpr Instant kTraceStart = Instant() + std::chrono::hours(1);
 
+// A task takes the time that it spends on the clock, and its queue starts no other meanwhile.
 class TimedIo {
  public:
   Instant now() const { return now_; }
@@ -36,5 +38,15 @@ class TimedIo {
   Instant now_ = kTraceStart;
   std::vector<Queue*> queues_;
 };
+
+// What is stored. Several replicas may open one.
+struct StoreContents;
+
+std::shared_ptr<StoreContents> MakeStoreContents(int64_t capacity_bytes);
+
+// Stands in for a disk or a Valkey: it keeps the most recently used blocks in memory. It must not
+// outlive `io`.
+std::unique_ptr<BlockStore> OpenTimedStore(std::shared_ptr<StoreContents> contents, TimedIo& io,
+                                           int64_t read_bytes_per_second);
 
 }  // namespace kvkeep::sim

@@ -1,4 +1,4 @@
-// A run in words and tables, for the terminal and for the page.
+// Runs in words, tables and charts, for the terminal and for the page.
 #pragma once
 
 #include <span>
@@ -9,6 +9,16 @@
 #include "tools/report/table.h"
 
 namespace kvkeep::bench {
+
+std::string RenderText(std::span<const Run> runs);
+
+// Runs with no sweep share charts, and so do sweeps over one setting.
+std::string RenderHtml(std::span<const Run> runs);
+
+// Makes the labels differ, as "old" and "old (2)".
+void NumberRepeatedLabels(std::span<Run> runs);
+
+// The rest is what the two have in common.
 
 // Such as "documents" or "concurrency".
 std::string SweptName(const Run& run);
@@ -23,7 +33,5 @@ std::vector<report::Table> RunTables(const Run& run);
 
 // A row for each of `runs`, none of which is a sweep.
 report::Table ComparisonTable(std::span<const Run* const> runs);
-
-std::string RenderText(std::span<const Run> runs);
 
 }  // namespace kvkeep::bench

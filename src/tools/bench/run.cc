@@ -1,4 +1,4 @@
-#include "tools/bench/statistics.h"
+#include "tools/bench/run.h"
 
 #include <algorithm>
 
@@ -41,6 +41,7 @@ std::optional<int64_t> TotalCached(const Samples& samples) {
   return total;
 }
 
+// Absent unless both are known, and the whole is above zero.
 std::optional<double> Ratio(std::optional<double> part, std::optional<double> whole) {
   if (!part || whole.value_or(0) <= 0) return std::nullopt;
   return *part / *whole;
@@ -53,6 +54,13 @@ Percentiles PercentilesOf(std::vector<double> values) {
   std::ranges::sort(values);
   const auto at = [&](size_t percent) { return values[(values.size() * percent + 99) / 100 - 1]; };
   return {std::ssize(values), at(50), at(95), at(99)};
+}
+
+Status CheckSucceeded(const Run& run) {
+  if (run.was_interrupted) return Fail(ErrorCode::kUnavailable, "interrupted");
+  const auto has_success = [](const Step& step) { return step.summary.succeeded > 0; };
+  if (std::ranges::any_of(run.steps, has_success)) return {};
+  return Fail(ErrorCode::kUnavailable, "every request failed");
 }
 
 Summary Summarize(std::span<const Sample> samples, double duration_s) {

@@ -6,10 +6,25 @@
 #include <string_view>
 
 #include "tools/replay/hit_rates.h"
-#include "tools/replay/prices.h"
-#include "tools/replay/simulation/study.h"
+#include "tools/replay/simulation/simulate.h"
 
 namespace kvkeep {
+
+// For a million tokens, in any one currency.
+struct Prices {
+  double input = 0;
+  double cached = 0;
+  double output = 0;
+};
+
+struct Bill {
+  double without_cache = 0;
+  double with_cache = 0;
+  double input_saving = 0;  // Shares of the cost without a cache.
+  double saving = 0;
+};
+
+Bill BillFor(const sim::TokenCounts& tokens, const Prices& prices);
 
 struct ReplayReport {
   const Trace& trace;

@@ -1,12 +1,12 @@
-#include "tools/plan/settings.h"
-
+// The flags and variables that put a plan into effect, on kvkeep and on other servers.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cctype>
 #include <optional>
 
-#include "lib/plan/alternatives.h"
+#include "lib/plan/plan.h"
+#include "tools/plan/plan_report.h"
 #include "tools/report/text.h"
 
 namespace kvkeep::plan {
@@ -16,6 +16,7 @@ constexpr int64_t kMaxKvkeepSeqs = 256;
 constexpr int64_t kMaxGpuSeqs = 1024;
 constexpr KvFormat kFp8Format{KvType::kFp8, KvType::kFp8};
 
+// Users paste these lines, so a name must become neither a flag nor a command.
 std::string ShellWord(std::string_view text) {
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 ||
@@ -50,12 +51,12 @@ std::optional<int64_t> SequencesAt(const Plan& plan, KvFormat format) {
   if (!hardware.pool_bytes) return wanted;
   return std::min(wanted.value_or(INT64_MAX),
                   FootprintOf(plan, format, hardware.tensor_parallel_size)
-                      ->UsersThatFit(*hardware.pool_bytes,
-                                     {options.context_tokens, options.shared_prefix_tokens}));
+                      ->UsersThatFit(*hardware.pool_bytes, options.usage()));
 }
 
 constexpr const char* kNothingFits = "# Not one user fits: lower --context, or add memory.";
 
+// kvkeep runs on a CPU, so its pool is what the sequences need, with no copies for cards.
 std::vector<std::string> KvkeepLines(const Plan& plan, const std::string& model, SizeUnits units) {
   if (plan.model.recurrent_layers > 0) return {"# It does not serve models with recurrent layers."};
   if (!plan.model.side_caches.empty()) return {"# It does not serve models with sparse attention."};
@@ -63,9 +64,7 @@ std::vector<std::string> KvkeepLines(const Plan& plan, const std::string& model,
   const std::optional<int64_t> sequences = SequencesAt(plan, options.format);
   if (sequences == 0) return {kNothingFits};
   const int64_t pool_bytes = options.hardware.kv_cache_bytes.value_or(
-      FootprintOf(plan, options.format, 1)
-          ->BytesFor(sequences.value_or(1),
-                     {options.context_tokens, options.shared_prefix_tokens}));
+      FootprintOf(plan, options.format, 1)->BytesFor(sequences.value_or(1), options.usage()));
   std::string line = fmt::format("kvkeep serve {} --kv-cache-memory {} --max-model-len {}", model,
                                  SizeFlag(pool_bytes, units), options.context_tokens);
   if (sequences) line += fmt::format(" --max-num-seqs {}", std::min(*sequences, kMaxKvkeepSeqs));
@@ -147,6 +146,7 @@ std::vector<std::string> VllmLines(const GpuServer& server, const std::string& m
                       server.cards, server.context_tokens, VllmMemoryFlags(server))};
 }
 
+// Its KV settings go in a file. Its fraction is of what the weights leave, not of the card.
 std::vector<std::string> TensorRtLines(const GpuServer& server, const std::string& model) {
   std::string cache = "enable_block_reuse: true";
   if (server.share_of_rest) {

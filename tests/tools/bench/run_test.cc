@@ -1,4 +1,4 @@
-#include "tools/bench/statistics.h"
+#include "tools/bench/run.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,312 @@
+#include "tools/replay/report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+#include <vector>
+
+#include "lib/base/units.h"
+#include "lib/json/json.h"
+#include "tools/bench/run.h"
+#include "tools/report/page.h"
+#include "tools/report/text.h"
+
+namespace kvkeep {
+namespace {
+
+using report::FormatCount;
+using report::FormatNumber;
+using report::FormatPercent;
+using sim::Deployment;
+using sim::Routing;
+using sim::Scenario;
+using sim::Study;
+using sim::TokenCounts;
+using Row = std::vector<std::string>;
+
+constexpr int kReplayJsonVersion = 1;
+
+struct NamedTokens {
+  std::string name;
+  TokenCounts tokens;
+};
+
+report::Table BillTable(std::span<const NamedTokens> rows, const Prices& prices) {
+  report::Table table{
+      .header = {"", "Without a cache", "With it", "Saved on input", "Saved in all"},
+      .note = fmt::format("At {} for a million input tokens, {} cached and {} output.",
+                          prices.input, prices.cached, prices.output)};
+  for (const auto& [name, tokens] : rows) {
+    const Bill bill = BillFor(tokens, prices);
+    table.rows.push_back({name, FormatNumber(bill.without_cache), FormatNumber(bill.with_cache),
+                          FormatPercent(bill.input_saving), FormatPercent(bill.saving)});
+  }
+  return table;
+}
+
+Json BillJson(const Bill& bill) {
+  return {{"without_cache", bill.without_cache},
+          {"with_cache", bill.with_cache},
+          {"input_saving", bill.input_saving},
+          {"saving", bill.saving}};
+}
+
+std::string PolicyName(ReplayPolicy policy) {
+  return std::string(kReplayPolicyNames[static_cast<size_t>(policy)]);
+}
+
+std::string TraceSummary(const Trace& trace, const HitRates& rates) {
+  std::string text = fmt::format(
+      "{} requests, {} input tokens, {} distinct blocks of {} tokens. A cache that never evicts "
+      "hits {:.1f}% of the input.",
+      FormatCount(std::ssize(trace.requests)), FormatCount(rates.input_tokens),
+      FormatCount(static_cast<int64_t>(trace.num_blocks)), trace.block_tokens,
+      100 * rates.ShareOf(rates.unlimited_hit_tokens));
+  if (trace.skipped_lines == 0) return text;
+  return text + fmt::format(" Lines left out for lack of block ids: {}.", trace.skipped_lines);
+}
+
+report::Table HitRateTable(const Trace& trace, const HitRates& rates) {
+  report::Table table{.header = {"Blocks", "Tokens"}, .note = "Hit tokens over all input tokens."};
+  for (const ReplayPolicy policy : rates.policies) {
+    table.header.push_back(PolicyName(policy));
+    if (policy == ReplayPolicy::kOptimal) table.note += " Optimal knows the future: it is a bound.";
+  }
+  for (const HitRate& result : rates.results) {
+    if (result.policy == rates.policies.front()) {
+      table.rows.push_back({FormatCount(result.capacity_blocks),
+                            FormatCount(result.capacity_blocks * trace.block_tokens)});
+    }
+    table.rows.back().push_back(FormatPercent(rates.ShareOf(result.hit_tokens)));
+  }
+  return table;
+}
+
+Json HitRatesJson(const Trace& trace, const HitRates& rates) {
+  auto results = Json::array();
+  for (const HitRate& result : rates.results) {
+    results.push_back({{"policy", PolicyName(result.policy)},
+                       {"capacity_blocks", result.capacity_blocks},
+                       {"hit_rate", rates.ShareOf(result.hit_tokens)},
+                       {"hit_tokens", result.hit_tokens}});
+  }
+  return {{"version", kReplayJsonVersion},
+          {"trace",
+           {{"requests", trace.requests.size()},
+            {"skipped_lines", trace.skipped_lines},
+            {"input_tokens", rates.input_tokens},
+            {"block_size", trace.block_tokens},
+            {"distinct_blocks", trace.num_blocks},
+            {"unlimited_hit_rate", rates.ShareOf(rates.unlimited_hit_tokens)}}},
+          {"results", results}};
+}
+
+report::LineChart HitRateChart(const Trace& trace, const HitRates& rates) {
+  report::LineChart chart{.title = "Hit rate against capacity",
+                          .x = {fmt::format("Capacity, in blocks of {} tokens", trace.block_tokens),
+                                report::Spacing::kLog},
+                          .y = {"Input tokens that hit, %"}};
+  for (const ReplayPolicy policy : rates.policies) {
+    report::Series series{.name = PolicyName(policy),
+                          .color = static_cast<size_t>(policy),
+                          .is_secondary = policy == ReplayPolicy::kOptimal};
+    for (const HitRate& result : rates.results) {
+      if (result.policy != policy) continue;
+      series.points.push_back(
+          {static_cast<double>(result.capacity_blocks), 100 * rates.ShareOf(result.hit_tokens)});
+    }
+    std::ranges::sort(series.points, {}, &report::Point::x);
+    chart.series.push_back(series);
+  }
+  return chart;
+}
+
+double CachedShare(const TokenCounts& tokens) {
+  return static_cast<double>(tokens.cached) / std::max<double>(tokens.input, 1);
+}
+
+std::string NameOf(const Study& study, const Scenario& scenario) {
+  const char* routing = scenario.routing == Routing::kRandom ? "Random" : "Prefix-aware";
+  return std::string(study.deployment.replicas == 1 ? "One replica" : routing) +
+         (scenario.shared_bytes > 0 ? ", shared tier" : "");
+}
+
+// A refused request waits for ever, so a percentile may be infinite.
+Row WaitCells(std::string name, const std::vector<double>& seconds) {
+  const bench::Percentiles waits = bench::PercentilesOf(seconds);
+  Row row = {std::move(name)};
+  for (const double wait : {*waits.p50, *waits.p95, *waits.p99}) {
+    row.push_back(std::isfinite(wait) ? FormatNumber(1000 * wait) : "refused");
+  }
+  return row;
+}
+
+report::Table DeploymentTable(const Study& study) {
+  const Deployment& deployment = study.deployment;
+  std::string memory = FormatByteSize(deployment.pool_bytes) + " for KV";
+  if (deployment.ram_bytes > 0) memory += ", " + FormatByteSize(deployment.ram_bytes) + " of RAM";
+  if (deployment.disk_bytes > 0)
+    memory += ", " + FormatByteSize(deployment.disk_bytes) + " of disk";
+  report::Table table{
+      .rows = {{"Replicas", fmt::format("{}, with {}{}", deployment.replicas, memory,
+                                        deployment.replicas > 1 ? " each" : "")},
+               {"Scheduler",
+                fmt::format("{} sequences, {} tokens a step, blocks of {}", deployment.max_num_seqs,
+                            deployment.step_tokens, deployment.layout.block_tokens())},
+               {"Step times", deployment.cost_is_measured
+                                  ? "fitted to --speed"
+                                  : "estimated from the card's peak rates; --speed is surer"}},
+      .is_numeric = false};
+  if (const int64_t bytes = study.scenarios.back().shared_bytes; bytes > 0) {
+    table.rows.push_back(
+        {"Shared tier", FormatByteSize(bytes) + (study.shared_is_example ? " (example)" : "")});
+  }
+  if (const int64_t count = study.scenarios.front().run.too_long; count > 0) {
+    table.rows.push_back({"Left out", fmt::format("{} of the requests, as longer than the model's "
+                                                  "context of {}, cached or not",
+                                                  count, deployment.max_context)});
+  }
+  return table;
+}
+
+report::Table WaitTable(const Study& study) {
+  report::Table table{
+      .header = {"", "p50 TTFT, ms", "p95", "p99", "Hit rate", "Preemptions", "Refused"}};
+  if (study.ttft_target) {
+    table.header.emplace_back("Smallest memory");
+    table.note = fmt::format(
+        "The smallest memory is for KV on each replica, for a p95 within {} ms. With \"none\", "
+        "compute is what is short.",
+        FormatNumber(1000 * study.ttft_target->count()));
+  }
+  for (const Scenario& scenario : study.scenarios) {
+    const sim::Run& run = scenario.run;
+    Row& row = table.rows.emplace_back(WaitCells(NameOf(study, scenario), run.ttft_seconds));
+    row.insert(row.end(), {fmt::format("{:.4f}", CachedShare(run.tokens)),
+                           std::to_string(run.preemptions), std::to_string(run.refused)});
+    if (study.ttft_target) {
+      row.push_back(scenario.smallest_pool_bytes ? FormatByteSize(*scenario.smallest_pool_bytes)
+                                                 : "none");
+    }
+  }
+  if (!study.recorded_ttft_seconds.empty()) {
+    table.rows.push_back(WaitCells("Measured, in the log", study.recorded_ttft_seconds));
+    table.rows.back().resize(table.header.size());
+  }
+  return table;
+}
+
+Json WaitsJson(const std::vector<double>& seconds) {
+  if (seconds.empty()) return nullptr;
+  const bench::Percentiles waits = bench::PercentilesOf(seconds);
+  const auto ms = [](double wait) { return std::isfinite(wait) ? Json(1000 * wait) : Json(); };
+  return {{"p50", ms(*waits.p50)}, {"p95", ms(*waits.p95)}, {"p99", ms(*waits.p99)}};
+}
+
+Json ScenarioJson(const Scenario& scenario, const std::optional<Prices>& prices) {
+  const sim::Run& run = scenario.run;
+  return {{"routing", scenario.routing == Routing::kRandom ? "random" : "prefix_aware"},
+          {"shared_cache_bytes", scenario.shared_bytes},
+          {"ttft_ms", WaitsJson(run.ttft_seconds)},
+          {"hit_rate", CachedShare(run.tokens)},
+          {"preemptions", run.preemptions},
+          {"refused_requests", run.refused},
+          {"smallest_kv_cache_bytes", OrNull(scenario.smallest_pool_bytes)},
+          {"cost", prices ? BillJson(BillFor(run.tokens, *prices)) : Json()}};
+}
+
+Json StudyJson(const Study& study, const std::optional<Prices>& prices) {
+  const Deployment& deployment = study.deployment;
+  Json results = Json::array();
+  for (const Scenario& each : study.scenarios) results.push_back(ScenarioJson(each, prices));
+  return {{"simulated", true},
+          {"step_times", deployment.cost_is_measured ? "fitted" : "estimated"},
+          {"replicas", deployment.replicas},
+          {"kv_cache_bytes", deployment.pool_bytes},
+          {"ram_cache_bytes", deployment.ram_bytes},
+          {"disk_cache_bytes", deployment.disk_bytes},
+          {"block_size", deployment.layout.block_tokens()},
+          {"too_long_requests", study.scenarios.front().run.too_long},
+          {"ttft_target_ms", study.ttft_target ? Json(1000 * study.ttft_target->count()) : Json()},
+          {"measured_ttft_ms", WaitsJson(study.recorded_ttft_seconds)},
+          {"results", results}};
+}
+
+// For each of the hit rates, in order.
+std::vector<NamedTokens> TokensByCapacity(const ReplayReport& replay) {
+  int64_t output_tokens = 0;
+  for (const TraceRequest& request : replay.trace.requests) output_tokens += request.output_tokens;
+  std::vector<NamedTokens> rows;
+  rows.reserve(replay.rates.results.size());
+  for (const HitRate& result : replay.rates.results) {
+    rows.push_back({fmt::format("{} blocks, {}", FormatCount(result.capacity_blocks),
+                                PolicyName(result.policy)),
+                    {replay.rates.input_tokens, result.hit_tokens, output_tokens}});
+  }
+  return rows;
+}
+
+// Those after the hit rates. Whatever comes from a simulation says so in its title.
+std::vector<report::TitledTable> FurtherTables(const ReplayReport& replay) {
+  std::vector<report::TitledTable> tables;
+  const std::optional<Prices>& prices = replay.prices;
+  if (prices) tables.push_back({"Cost", BillTable(TokensByCapacity(replay), *prices)});
+  if (!replay.study) return tables;
+  const Study& study = *replay.study;
+  tables.push_back({"Simulated deployment", DeploymentTable(study)});
+  tables.push_back({"Simulated serving", WaitTable(study)});
+  if (!prices) return tables;
+  std::vector<NamedTokens> rows;
+  rows.reserve(study.scenarios.size());
+  for (const Scenario& scenario : study.scenarios) {
+    rows.push_back({NameOf(study, scenario), scenario.run.tokens});
+  }
+  tables.push_back({"Simulated cost, of the requests that were served", BillTable(rows, *prices)});
+  return tables;
+}
+
+}  // namespace
+
+Bill BillFor(const TokenCounts& tokens, const Prices& prices) {
+  const auto cost = [](int64_t count, double price) {
+    return static_cast<double>(count) * price / 1e6;
+  };
+  const double input = cost(tokens.input, prices.input);
+  const double all = input + cost(tokens.output, prices.output);
+  const double saved = cost(tokens.cached, prices.input - prices.cached);
+  return {.without_cache = all,
+          .with_cache = all - saved,
+          .input_saving = input > 0 ? saved / input : 0,
+          .saving = all > 0 ? saved / all : 0};
+}
+
+std::string ReplayReport::Text() const {
+  return TraceSummary(trace, rates) + "\n\n" + report::RenderText(HitRateTable(trace, rates)) +
+         report::RenderText(FurtherTables(*this));
+}
+
+std::string ReplayReport::JsonText() const {
+  Json json = HitRatesJson(trace, rates);
+  if (prices) {
+    for (size_t index = 0; const NamedTokens& row : TokensByCapacity(*this)) {
+      json["results"][index++]["cost"] = BillJson(BillFor(row.tokens, *prices));
+    }
+  }
+  if (study) json["simulation"] = StudyJson(*study, prices);
+  return ToIndentedText(json);
+}
+
+std::string ReplayReport::Html(std::string_view title) const {
+  report::Page page(title);
+  page.AddParagraph(TraceSummary(trace, rates));
+  page.AddCharts(std::array{HitRateChart(trace, rates)});
+  page.AddTable(HitRateTable(trace, rates));
+  page.AddTables(FurtherTables(*this));
+  return page.Render();
+}
+
+}  // namespace kvkeep
