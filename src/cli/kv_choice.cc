@@ -9,10 +9,10 @@
 #include <memory>
 #include <utility>
 
-#include "cli/quality_text.h"
 #include "lib/base/instant.h"
 #include "lib/base/strings.h"
 #include "server/quality/assess.h"
+#include "tools/quality/measure.h"
 
 namespace kvkeep {
 namespace {
@@ -32,8 +32,8 @@ std::string DescribeLoss(const quality::Measurement& measurement) {
 Result<quality::Assessment> AssessChoice(Model& model, const KvChoice& choice,
                                          ExecutorOptions options) {
   using quality::Probe;
-  Result<quality::Text> text = TokenizeText(model.vocabulary(), quality::BuiltinText(),
-                                            int64_t{Probe::kChunks} * Probe::kChunkTokens);
+  Result<quality::Text> text = quality::TokenizeText(model.vocabulary(), quality::BuiltinText(),
+                                                     int64_t{Probe::kChunks} * Probe::kChunkTokens);
   if (!text) return Fail(text.error());
   if (std::ssize(text->tokens) < int64_t{Probe::kChunks} * Probe::kChunkTokens) {
     return Fail(ErrorCode::kUnsupported,
