@@ -1,4 +1,4 @@
-// A typed reader of one place in a JSON request. A null counts as absent. A value of the wrong type
+// A typed reader of one value in a JSON request. A null counts as absent. A value of the wrong type
 // or range reads as absent too, and leaves an error that names it, so a caller reads all that it
 // needs and then checks `status` once. A field borrows the document; use it from one thread.
 #pragma once

@@ -26,7 +26,7 @@ class Builder final : public Json::json_sax_t {
 
   bool key(string_t& name) override {
     Container& object = open_.back();
-    object.next = object.places.try_emplace(std::move(name), object.values.size()).first->second;
+    object.next = object.indices.try_emplace(std::move(name), object.values.size()).first->second;
     return true;
   }
 
@@ -35,7 +35,7 @@ class Builder final : public Json::json_sax_t {
   bool end_object() override {
     Container object = Close();
     std::vector<const std::string*> names(object.values.size());
-    for (const auto& [name, place] : object.places) names[place] = &name;
+    for (const auto& [name, index] : object.indices) names[index] = &name;
     Json::object_t members;
     members.reserve(names.size());
     for (size_t i = 0; i < names.size(); ++i) {
@@ -63,8 +63,8 @@ class Builder final : public Json::json_sax_t {
  private:
   struct Container {
     Json::array_t values;
-    std::map<std::string, size_t> places;  // In `values`, for an object.
-    size_t next = 0;
+    std::map<std::string, size_t> indices;  // In `values`, for an object.
+    size_t next = 0;  // Where the next value goes: the end, unless its key came before.
   };
 
   bool Refuse(std::string problem) {

@@ -70,6 +70,7 @@ Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t blo
               KvFormatName(layer.format), kQuantisedDimMultiple, kMaxQuantisedDim,
               layout.layers_.size(), layer.key_dim, layer.value_dim));
     }
+    // Within a block, its group's layers lie one after another.
     auto group = std::ranges::find(groups, layer.span, &LayerGroup::span);
     if (group == groups.end()) group = groups.insert(group, {.span = layer.span});
     layout.layers_.push_back({.shape = layer,
@@ -126,6 +127,7 @@ int64_t Layout::PeakBytes(int32_t tokens, int32_t step_tokens) const {
 }
 
 int32_t Layout::LongestSequence(int64_t budget_bytes, int32_t step_tokens, int32_t limit) const {
+  // The peak never falls as a sequence grows, so this is a binary search.
   const auto shorter = std::views::iota(0, limit);
   const auto end = std::ranges::partition_point(
       shorter, [&](int32_t tokens) { return PeakBytes(tokens + 1, step_tokens) <= budget_bytes; });

@@ -12,6 +12,8 @@ constexpr size_t kHugePageBytes = size_t{2} << 20;
 }  // namespace
 
 Buffer::Buffer(int64_t size_bytes) {
+  // mmap aligns only to small pages, so it maps enough for an aligned run. The excess is never
+  // touched.
   size_t space = size_bytes + kHugePageBytes;
   void* start = mmap(nullptr, space, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();

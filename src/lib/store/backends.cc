@@ -55,11 +55,13 @@ Status LoadState(const TierOptions& options, TierBackends& backends) {
   if (!state && state.error().code != ErrorCode::kUnavailable) return Fail(state.error());
   if (!state && options.key_file.empty()) return has_store ? Fail(state.error()) : Status();
   fs::path key_file = options.key_file;
-  if (key_file.empty())
+  if (key_file.empty()) {
     key_file = is_default ? DefaultCacheKeyFile(*state) : *state / kCacheKeyFile;
+  }
   if (!has_store && options.key_file.empty() && !ReadCacheKey(key_file)) return {};
   if (state) backends.ledger_directory = *state / kErasuresFolder;
 
+  // A copy of the cache folder must not bring its key along, nor a restored one its old ledger.
   for (const fs::path& path : {key_file, backends.ledger_directory}) {
     if (!options.disk_directory.empty() && !path.empty() &&
         IsInside(path, options.disk_directory)) {

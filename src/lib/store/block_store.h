@@ -12,26 +12,31 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kvkeep/result.h"
 #include "lib/base/digest.h"
 #include "lib/store/cipher.h"
-#include "lib/store/secret_store.h"
 
 namespace kvkeep {
 
 // Names a tenant's current secret. Uniform, like a digest.
 using OwnerTag = std::array<uint8_t, 16>;
 
+using Deadline = std::chrono::steady_clock::time_point;
+// What is stored outlives the process, and so cannot be on the steady clock.
 using WallTime = std::chrono::sys_time<std::chrono::milliseconds>;
 
 inline WallTime WallNow() {
   return std::chrono::floor<std::chrono::milliseconds>(std::chrono::system_clock::now());
 }
+
+inline constexpr size_t kMaxSecretRecordBytes = 128;
 
 struct BlockName {
   OwnerTag owner{};
@@ -59,8 +64,10 @@ struct StoreStats {
   int64_t damaged_entries = 0;  // Found and dropped by the store itself, since it was opened.
 };
 
-class BlockStore : public SecretStore {
+class BlockStore {
  public:
+  virtual ~BlockStore() = default;
+
   // Also marks the blocks as used, for eviction: the first of `names` as the most recent.
   virtual Result<std::vector<bool>> Contains(std::span<const BlockName> names,
                                              Deadline deadline) = 0;
@@ -84,16 +91,8 @@ class BlockStore : public SecretStore {
   // Drops a block that failed verification, so that it can be written again.
   virtual Status Remove(const BlockName& name, Deadline deadline) = 0;
 
-  // Deletes all of an owner's blocks. After a failure, a second call carries on.
-  virtual Status EraseOwner(const OwnerTag& owner, Deadline deadline) = 0;
-
-  // The same, for a store that is quicker with many at once.
-  virtual Status EraseOwners(const std::set<OwnerTag>& owners, Deadline deadline) {
-    for (const OwnerTag& owner : owners) {
-      if (Status erased = EraseOwner(owner, deadline); !erased) return erased;
-    }
-    return {};
-  }
+  // Deletes all the blocks of these owners. After a failure, a second call carries on.
+  virtual Status EraseOwners(const std::set<OwnerTag>& owners, Deadline deadline) = 0;
 
   // The owners that may have blocks here, whether or not they still have a secret. A store that
   // several cache keys share lists only those that wrote under ours. A disk answers from memory.
@@ -122,6 +121,33 @@ class BlockStore : public SecretStore {
   virtual Result<std::vector<std::string>> OtherNumericsIds(Deadline deadline) = 0;
 
   virtual StoreStats stats() const = 0;
+
+  // A store also keeps each tenant's sealed secret: a small record, by name, that is durable, is
+  // never evicted and never expires.
+
+  // Empty where there is no record.
+  virtual Result<std::vector<std::string>> GetSecrets(std::span<const Digest> names,
+                                                      Deadline deadline) = 0;
+
+  Result<std::string> GetSecret(const Digest& name, Deadline deadline) {
+    return GetSecrets({&name, 1}, deadline).map([](const auto& records) {
+      return records.front();
+    });
+  }
+
+  // Every record, if the store can list them without I/O, and otherwise none.
+  virtual std::map<Digest, std::string> SecretsInMemory() const = 0;
+
+  // Every record, or nothing if that takes a further call. Each call carries on from the last, and
+  // they come from one thread.
+  virtual Result<std::optional<std::map<Digest, std::string>>> ListSecrets(Deadline /*deadline*/) {
+    return SecretsInMemory();
+  }
+
+  // Atomically stores `desired` if the record is now `expected` (empty for none), and returns
+  // whether it did. The old record is overwritten, not merely superseded.
+  virtual Result<bool> SwapSecret(const Digest& name, std::string_view expected,
+                                  std::string_view desired, Deadline deadline) = 0;
 };
 
 }  // namespace kvkeep

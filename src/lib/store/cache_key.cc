@@ -47,6 +47,7 @@ Result<Digest> ReadCacheKey(const std::filesystem::path& file) {
 Result<Digest> ReadOrMakeCacheKey(const std::filesystem::path& file) {
   std::error_code ignored;
   if (!std::filesystem::exists(file, ignored)) {
+    // Of two servers that start together, both read the key of the one that wrote first.
     const Status made = WritePrivateFile(file, ToHex(RandomSecret()) + "\n", IfPresent::kKeep);
     if (!made) return Fail(made.error());
   }

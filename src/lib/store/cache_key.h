@@ -9,8 +9,7 @@
 namespace kvkeep {
 
 // The file holds at least 32 bytes of anything. A BOM, line ends, spaces and the case of a
-// hexadecimal key do not count, so that a
-// text key survives an editor.
+// hexadecimal key do not count, so that a text key survives an editor.
 Result<Digest> ReadCacheKey(const std::filesystem::path& file);
 
 // Makes the file first, unless it exists.

@@ -34,6 +34,7 @@ Status ErasureLedger::Sync() {
   const std::scoped_lock lock(mutex_);
   Status read = Read();
   for (const auto& [name, generation] : keyring_.Generations()) {
+    // A first secret has a negative generation, so only those of erasures are saved.
     if (generation <= std::max<int64_t>(saved_generations_[name], 0)) continue;
     Status saved = WritePrivateFile(directory_ / ToHex(name),
                                     std::string(name.begin(), name.end()) + keyring_.RecordOf(name),

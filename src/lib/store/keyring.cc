@@ -1,6 +1,9 @@
 #include "lib/store/keyring.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
+#include <span>
 #include <utility>
 
 #include "lib/store/cipher.h"
@@ -9,6 +12,20 @@ namespace kvkeep {
 namespace {
 
 constexpr int kSwapAttempts = 4;
+
+// The version is part of the name too, so no release takes another's record for a damaged one.
+constexpr uint8_t kRecordVersion = 1;
+
+struct SealedSecret {
+  uint8_t version = kRecordVersion;
+  Seal seal;
+  std::array<std::byte, sizeof(TenantSecret)> sealed;
+};
+static_assert(sizeof(SealedSecret) == 89 && sizeof(SealedSecret) <= kMaxSecretRecordBytes);
+
+Digest RecordKey(const Digest& cache_key) {
+  return Hasher().Add("cache_key", cache_key).Add("purpose", "secrets").Finish();
+}
 
 int64_t UnixMilliseconds() { return WallNow().time_since_epoch().count(); }
 
@@ -23,6 +40,30 @@ Keyring::Keyring(const Digest& cache_key,
 
 Digest Keyring::KeyId() const {
   return Hasher().Add("cache_key", cache_key_).Add("purpose", "id").Finish();
+}
+
+Digest Keyring::NameOf(std::string_view tenant) const {
+  Hasher hasher;
+  hasher.Add("cache_key", cache_key_).Add("version", kRecordVersion);
+  return hasher.Add("tenant", tenant).Finish();
+}
+
+std::string Keyring::MakeRecord(const Digest& name, const TenantSecret& secret) const {
+  SealedSecret record{};
+  record.seal =
+      Encrypt(RecordKey(cache_key_), name, std::as_bytes(std::span(&secret, 1)), record.sealed);
+  return {reinterpret_cast<const char*>(&record), sizeof record};
+}
+
+std::optional<TenantSecret> Keyring::Open(const Digest& name, std::string_view record) const {
+  SealedSecret fields{};
+  if (record.size() != sizeof fields) return std::nullopt;
+  std::memcpy(&fields, record.data(), sizeof fields);
+  TenantSecret secret;
+  const bool whole = fields.version == kRecordVersion &&
+                     Decrypt(RecordKey(cache_key_), name, fields.seal, fields.sealed,
+                             std::as_writable_bytes(std::span(&secret, 1)));
+  return whole ? std::optional(secret) : std::nullopt;
 }
 
 int64_t Keyring::QuotaOf(const Digest& name) const {
@@ -64,7 +105,7 @@ uint64_t Keyring::EpochOf(const Digest& name) const {
 
 std::string Keyring::RecordOf(const Digest& name) {
   const std::scoped_lock lock(mutex_);
-  return SealSecret(cache_key_, name, EntryOf(name).secret);
+  return MakeRecord(name, EntryOf(name).secret);
 }
 
 std::shared_ptr<const Owner> Keyring::Current(const Digest& name) {
@@ -88,8 +129,9 @@ bool Keyring::Learn(const Digest& name, std::string_view record) {
   return stored.has_value();
 }
 
-Status Keyring::Sync(const Digest& name, std::string record, SecretStore& store, Reach reach,
+Status Keyring::Sync(const Digest& name, std::string record, BlockStore& store, Reach reach,
                      Deadline deadline, const std::function<void(const OwnerTag&)>& on_garbage) {
+  // Compare and swap, since another server may replace the record between our read and our write.
   for (int attempt = 0; attempt < kSwapAttempts; ++attempt) {
     if (attempt > 0) {
       Result<std::string> changed = store.GetSecret(name, deadline);
@@ -101,10 +143,10 @@ Status Keyring::Sync(const Digest& name, std::string record, SecretStore& store,
     if (stored == winner) return {};
     if (stored && stored->value != winner.value) on_garbage(Owner::TagOf(stored->value));
 
-    const Result<bool> swapped =
-        store.SwapSecret(name, record, SealSecret(cache_key_, name, winner), deadline);
+    const Result<bool> swapped = store.SwapSecret(name, record, MakeRecord(name, winner), deadline);
     if (!swapped) return Fail(swapped.error());
     if (!*swapped) continue;
+    // The store now holds the winner, so an erasure of ours is shared.
     Merge(name, winner, reach);
     return {};
   }

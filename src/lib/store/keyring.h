@@ -20,13 +20,21 @@
 
 #include "kvkeep/result.h"
 #include "lib/base/instant.h"
+#include "lib/store/block_store.h"
 #include "lib/store/owner.h"
-#include "lib/store/secret_record.h"
-#include "lib/store/secret_store.h"
 
 namespace kvkeep {
 
 inline constexpr std::chrono::seconds kSecretLease{30};
+
+struct TenantSecret {
+  // Of two secrets the higher wins. A first secret has minus the time when it was made, so that the
+  // older one wins; an erasure's has the time itself. Both are in Unix milliseconds.
+  int64_t generation = 0;
+  Digest value{};
+
+  bool operator==(const TenantSecret&) const = default;
+};
 
 class Keyring {
  public:
@@ -43,12 +51,12 @@ class Keyring {
   // Tells this cache key from others, and reveals nothing of it.
   Digest KeyId() const;
 
-  Digest NameOf(std::string_view tenant) const { return TenantName(cache_key_, tenant); }
+  // The name of a tenant's record. It reveals nothing without the cache key.
+  Digest NameOf(std::string_view tenant) const;
 
-  // Nothing if the record is not whole, or is under another cache key.
-  std::optional<TenantSecret> Open(const Digest& name, std::string_view record) const {
-    return OpenSecret(cache_key_, name, record);
-  }
+  // A record is a secret as stores keep it: encrypted under the cache key, and bound to the name.
+  // Nothing if it is empty or damaged, or is another tenant's or under another cache key.
+  std::optional<TenantSecret> Open(const Digest& name, std::string_view record) const;
 
   int64_t QuotaOf(const Digest& name) const;  // 0 is none.
   bool has_quotas() const;
@@ -82,7 +90,7 @@ class Keyring {
   // Given the record just read from a store, brings whichever is behind up to date. If the store's
   // secret loses, its blocks are garbage. `on_garbage` hears so before the swap, whose answer may
   // never come.
-  Status Sync(const Digest& name, std::string record, SecretStore& store, Reach reach,
+  Status Sync(const Digest& name, std::string record, BlockStore& store, Reach reach,
               Deadline deadline, const std::function<void(const OwnerTag&)>& on_garbage);
 
  private:
@@ -94,8 +102,11 @@ class Keyring {
     Instant leased_at;
   };
 
+  std::string MakeRecord(const Digest& name, const TenantSecret& secret) const;
   // Returns the secret that wins.
   TenantSecret Merge(const Digest& name, const std::optional<TenantSecret>& stored, Reach reach);
+
+  // The caller holds the lock.
   std::shared_ptr<Owner> Install(const Digest& name, const TenantSecret& secret);
   std::shared_ptr<Owner> Erase(const Digest& name, int64_t past_generation);
   Entry& EntryOf(const Digest& name);

@@ -22,6 +22,7 @@ void Load::Abandon() {
 
 Load::Batch Load::TakeBatch(size_t max_bytes) {
   if (abandoned_) return {};
+  // Lock-free: a thread that loses the race cuts its batch again from where the winner's ends.
   Batch batch{.begin = next_};
   do {
     size_t bytes = 0;

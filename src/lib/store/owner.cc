@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kSealVersion = 1;
 
+// Each use of a secret has a key of its own, so that what a store sees of one reveals no other.
 Digest Derive(const Digest& secret, std::string_view purpose) {
   return Hasher().Add("secret", secret).Add("purpose", purpose).Finish();
 }

@@ -23,12 +23,14 @@ RamStore::RamStore(const std::vector<int64_t>& size_class_bytes, int64_t capacit
 void RamStore::Put(const BlockPool& from, BlockId id, std::span<const std::byte> page) {
   pool_.set_time(from.used_at(id));
   if (const std::optional<BlockId> present = pool_.Find(from.key(id))) {
+    // Releasing it again marks it as used.
     pool_.Acquire(*present).Reset();
     return;
   }
   if (from.bytes(id) > pool_.available_bytes()) return;
   BlockLease lease = pool_.Allocate(from.place(id).size_class);
   std::ranges::copy(page, pages_.At(pool_.place(lease.id())).begin());
+  // As in every tier, damage to a block must be a miss.
   checksums_.resize(std::max<size_t>(checksums_.size(), Index(lease.id()) + 1));
   checksums_[Index(lease.id())] = XXH3_64bits(page.data(), page.size());
   pool_.Publish(lease, from.key(id), from.owner(id));

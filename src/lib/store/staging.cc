@@ -16,6 +16,7 @@ void Staging::Add(std::shared_ptr<const Owner> owner, const BlockKey& key, WallT
                   std::span<const std::byte> page) {
   std::vector<std::byte> buffer = TakeBuffer(page.size());
   buffer.assign(page.begin(), page.end());
+  // A reader may hold the block past Pop, so whoever lets go of it last recycles the buffer.
   std::shared_ptr<const StagedBlock> block(
       new StagedBlock{std::move(owner), key, used_at, std::move(buffer)},
       [this](StagedBlock* done) {

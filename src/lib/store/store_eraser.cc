@@ -57,6 +57,7 @@ int64_t StoreEraser::pending() const {
 
 Status StoreEraser::BeginPass(Deadline deadline) {
   std::unique_lock lock(mutex_);
+  // Only what was retired before this pass: its sync replaces those secrets before Delete runs.
   queued_.merge(std::exchange(retired_, {}));
   while (listings_left_ > 0) {
     lock.unlock();

@@ -49,6 +49,7 @@ void TierLink::ReportError(std::string_view message) {
 Status TierLink::SyncSecrets(std::span<const Digest> tenant_names, Deadline deadline) {
   Result<std::vector<std::string>> records = store_->GetSecrets(tenant_names, deadline);
   if (!records) return Fail(records.error());
+  // One tenant's failure holds up no other's erasure.
   Status status;
   for (size_t i = 0; i < tenant_names.size(); ++i) {
     Status synced =

@@ -35,9 +35,9 @@ struct TierContext {
 };
 
 // Keeps callers away from something that has just failed, so that few of them pay to find out.
-class Rest {
+class Backoff {
  public:
-  bool resting(Instant now) const { return now < until_.load(); }
+  bool active(Instant now) const { return now < until_.load(); }
   void Start(Instant now) { until_ = now + std::chrono::seconds(1); }
 
  private:

@@ -14,13 +14,13 @@ TierReader::TierReader(TierLink& link, std::unique_ptr<TaskQueue> queue, int64_t
     : link_(link), batch_bytes_(batch_bytes), queue_(std::move(queue)) {}
 
 bool TierReader::usable() const {
-  return tasks_ < kMaxTasks && !rest_.resting(link_.context().now());
+  return tasks_ < kMaxTasks && !backoff_.active(link_.context().now());
 }
 
 void TierReader::RecheckSecret(const Digest& tenant_name, Deadline deadline) {
   if (!usable()) return;
-  if (const Status synced = link_.SyncSecrets({&tenant_name, 1}, deadline); !synced)
-    Failed(synced.error());
+  const Status synced = link_.SyncSecrets({&tenant_name, 1}, deadline);
+  if (!synced) Failed(synced.error());
 }
 
 std::vector<bool> TierReader::Contains(const Owner& owner, std::span<const BlockKey> keys,
@@ -47,6 +47,7 @@ void TierReader::Start(const std::shared_ptr<Load>& load) {
   for (size_t i = 0; i < tasks; ++i) Post(load);
 }
 
+// A task reads one batch and goes to the back of the queue, which makes loads share the threads.
 void TierReader::Post(const std::shared_ptr<Load>& load) {
   ++tasks_;
   queue_->Post([this, load] {
@@ -87,6 +88,7 @@ void TierReader::ReadBatch(Load& load, Load::Batch batch) {
     });
     if (!whole) damaged.push_back(names[i]);
   });
+  // A store writes only what it lacks, so a damaged block would otherwise stay a miss for good.
   for (const BlockName& name : damaged) {
     link_.ReportError("a block failed verification, and was dropped");
     if (status) status = link_.store().Remove(name, deadline);
@@ -95,7 +97,7 @@ void TierReader::ReadBatch(Load& load, Load::Batch batch) {
 }
 
 void TierReader::Failed(const Error& error) {
-  rest_.Start(link_.context().now());
+  backoff_.Start(link_.context().now());
   link_.ReportError(error.message);
 }
 

@@ -31,7 +31,7 @@ class TierReader {
   std::vector<bool> Contains(const Owner& owner, std::span<const BlockKey> keys, Deadline deadline,
                              Recency recency = Recency::kRenew);
 
-  // Wakes the engine when the load ends. Loads take turns, so a long one holds no other up.
+  // Wakes the engine when the load ends. Loads are interleaved, so a long one holds no other up.
   void Start(const std::shared_ptr<Load>& load);
 
  private:
@@ -41,7 +41,7 @@ class TierReader {
 
   TierLink& link_;
   const size_t batch_bytes_;
-  Rest rest_;
+  Backoff backoff_;
   std::atomic<int32_t> tasks_ = 0;
   const std::unique_ptr<TaskQueue> queue_;  // Last, so that its tasks end first.
 };

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
 #include <chrono>
 #include <utility>
 #include <vector>
@@ -11,7 +12,11 @@ namespace kvkeep {
 namespace {
 
 constexpr size_t kWriteBatchBytes = size_t{4} << 20;
+// These bound the share of the writer's time that failed persists, and sweeps, can take.
 constexpr int kPauseForEachSecondLost = 4;
+constexpr int kPauseForEachSecondSwept = 100;
+constexpr Instant::duration kMinSweepInterval = std::chrono::minutes(1);
+constexpr std::chrono::seconds kSweepRetryDelay{10};
 
 }  // namespace
 
@@ -19,7 +24,7 @@ TierWriter::TierWriter(TierLink& link, std::unique_ptr<TaskQueue> queue)
     : link_(link), queue_(std::move(queue)) {}
 
 bool TierWriter::CanWrite(size_t bytes) const {
-  return !rest_.resting(link_.context().now()) && link_.staging().HasRoom(bytes);
+  return !backoff_.active(link_.context().now()) && link_.staging().HasRoom(bytes);
 }
 
 void TierWriter::Write(std::shared_ptr<const Owner> owner, const BlockKey& key, Instant used_at,
@@ -52,15 +57,17 @@ void TierWriter::Schedule() {
 }
 
 void TierWriter::Work() {
+  // First, so that whatever is asked for during this task gets another.
   scheduled_ = false;
   if (const int64_t ticket = upkeep_requested_; ticket > upkeep_started_) {
     upkeep_started_ = ticket;
     DoUpkeep(ticket);
   }
   if (const Staging::Batch batch = link_.staging().Front(kWriteBatchBytes); !batch.empty()) {
-    if (rest_.resting(link_.context().now()) || !Check(WriteBatch(batch))) {
+    if (backoff_.active(link_.context().now()) || !Check(WriteBatch(batch))) {
       lost_blocks_ += std::ssize(batch);
     }
+    // Only now, so that a reader finds each block in staging or in the store.
     link_.staging().Pop(batch.size());
     if (link_.staging().size() > 0) {
       Schedule();
@@ -75,9 +82,8 @@ Status TierWriter::WriteBatch(const Staging::Batch& batch) {
   const Owner& owner = *batch.front()->owner;
   const Deadline deadline = link_.context().now() + kBackgroundTimeout;
   // Blocks are useless without their secret, and must not be written under one that is erased.
-  if (Status synced = link_.SyncSecrets({&owner.tenant_name(), 1}, deadline); !synced)
-    return synced;
-  if (owner.retired()) return {};
+  Status synced = link_.SyncSecrets({&owner.tenant_name(), 1}, deadline);
+  if (!synced || owner.retired()) return synced;
 
   size_t bytes = 0;
   for (const auto& staged : batch) bytes += staged->bytes.size();
@@ -106,20 +112,22 @@ void TierWriter::DoUpkeep(int64_t ticket) {
     upkeep_failed_ = ticket;
   }
   link_.context().wake();
+  // A store on a network that is down would make each of these wait for its deadline.
   if (!reachable && link_.reach() == Keyring::Reach::kShared) return;
   Check(link_.store().Expire().and_then([&] { return ReportOtherNumerics(); }));
-  limit_sweep_.Continue();
+  SweepLimits();
 }
 
+// The ledger is written before each step that changes the store, so that a crash forgets nothing.
 Status TierWriter::Erase() {
   const TierContext& context = link_.context();
   Status listed = link_.eraser().BeginPass(context.now() + kBackgroundTimeout);
-  Record();
+  UpdateLedger();
   std::vector<Digest> names;
   for (const auto& [name, generation] : context.keyring.Generations()) names.push_back(name);
   const Deadline deadline = context.now() + kBackgroundTimeout;
   Status synced = link_.SyncSecrets(names, deadline).and_then([&] { return std::move(listed); });
-  Record();
+  UpdateLedger();
   // Whatever can be deleted is, even if some secret cannot be replaced, unless the store is silent.
   if (!synced && context.now() >= deadline) return synced;
   Status deleted = link_.eraser().Delete(context.now() + kBackgroundTimeout);
@@ -133,7 +141,7 @@ Status TierWriter::Persist(int64_t ticket) {
   if (start < persist_again_at_) return Fail(persist_error_);
   const int64_t pending = link_.eraser().pending();
   const Result<int64_t> complete = link_.eraser().Persist(ticket, start + kBackgroundTimeout);
-  if (link_.eraser().pending() != pending) Record();
+  if (link_.eraser().pending() != pending) UpdateLedger();
   if (complete) {
     upkeep_done_ = *complete;
     return {};
@@ -145,9 +153,9 @@ Status TierWriter::Persist(int64_t ticket) {
 }
 
 // The tier can still be erased if this fails, so that is no reason to stop.
-void TierWriter::Record() {
-  if (const Status saved = link_.eraser().Record(); !saved)
-    link_.ReportError(saved.error().message);
+void TierWriter::UpdateLedger() {
+  const Status saved = link_.eraser().Record();
+  if (!saved) link_.ReportError(saved.error().message);
 }
 
 Status TierWriter::ReportOtherNumerics() {
@@ -165,9 +173,48 @@ Status TierWriter::ReportOtherNumerics() {
   return {};
 }
 
+// Goes through the store at the start, and now and then, for blocks that were written under another
+// TTL or quota: by an earlier run, or by a replica with other settings. Each call does a part.
+void TierWriter::SweepLimits() {
+  const TierContext& context = link_.context();
+  const Instant start = context.now();
+  if (start < sweep_due_at_ || (!context.has_ttl && !context.keyring.has_quotas())) return;
+  const Result<bool> done = ContinueSweep(start + kBackgroundTimeout);
+  const Instant end = context.now();
+  sweep_spent_ += end - start;
+  if (!done) {
+    link_.ReportError("cannot apply the TTL and quotas to older blocks: " + done.error().message);
+    sweep_due_at_ = end + kSweepRetryDelay;
+  } else if (*done) {
+    sweep_quota_bytes_.reset();
+    sweep_due_at_ = end + std::max(kMinSweepInterval,
+                                   kPauseForEachSecondSwept * std::exchange(sweep_spent_, {}));
+  }
+}
+
+// The blocks of other cache keys are left alone, as their owners are in neither list.
+Result<bool> TierWriter::ContinueSweep(Deadline deadline) {
+  if (!sweep_quota_bytes_) {
+    const auto records = link_.store().ListSecrets(deadline);
+    if (!records) return Fail(records.error());
+    if (!*records) return false;
+    const auto owners = link_.store().ListOwners(deadline);
+    if (!owners) return Fail(owners.error());
+    std::map<OwnerTag, int64_t>& quota_bytes = sweep_quota_bytes_.emplace();
+    for (const OwnerTag& owner : *owners) quota_bytes[owner] = 0;  // Its secret may be gone.
+    const Keyring& keyring = link_.context().keyring;
+    for (const auto& [name, record] : **records) {
+      if (const std::optional<TenantSecret> secret = keyring.Open(name, record)) {
+        quota_bytes[Owner::TagOf(secret->value)] = keyring.QuotaOf(name);
+      }
+    }
+  }
+  return link_.store().EnforceLimits(*sweep_quota_bytes_, deadline);
+}
+
 bool TierWriter::Check(const Status& status) {
   if (!status) {
-    rest_.Start(link_.context().now());
+    backoff_.Start(link_.context().now());
     link_.ReportError(status.error().message);
   }
   return status.has_value();

@@ -6,13 +6,14 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "lib/memory/buffer.h"
-#include "lib/store/limit_sweep.h"
 #include "lib/store/task_queue.h"
 #include "lib/store/tier_link.h"
 
@@ -50,18 +51,26 @@ class TierWriter {
   void DoUpkeep(int64_t ticket);
   Status Erase();
   Status Persist(int64_t ticket);
-  void Record();
+  void UpdateLedger();
   Status ReportOtherNumerics();
+  void SweepLimits();
+  Result<bool> ContinueSweep(Deadline deadline);
+  // A failure is reported, and starts the back-off.
   bool Check(const Status& status);
 
   TierLink& link_;
-  Rest rest_;
+  Backoff backoff_;
+
+  // For the I/O thread alone.
   kernels::Buffer sealed_;
-  LimitSweep limit_sweep_{link_};
   bool numerics_reported_ = false;
   Error persist_error_;
   Instant persist_again_at_ = Instant::min();
   int64_t upkeep_started_ = 0;
+  std::optional<std::map<OwnerTag, int64_t>> sweep_quota_bytes_;  // Once the owners are listed.
+  Instant sweep_due_at_ = Instant::min();
+  Instant::duration sweep_spent_{0};
+
   std::atomic<bool> scheduled_ = false;
   std::atomic<int64_t> upkeep_requested_ = 0;
   std::atomic<int64_t> upkeep_failed_ = 0;

@@ -73,6 +73,7 @@ std::optional<Automaton> Explore(StateKey start,
   std::map<StateKey, int32_t> ids;
   std::vector<const StateKey*> keys = {&ids.emplace(std::move(start), 0).first->first};
   Automaton automaton;
+  // Breadth first. A key gets its id when it is first met, and its state later.
   while (automaton.states.size() < keys.size()) {
     Automaton::State state;
     state.accepts = expand(*keys[automaton.states.size()], [&](CharRange range, StateKey target) {
@@ -95,6 +96,7 @@ std::optional<Automaton> Intersect(const std::optional<Automaton>& one,
     const Automaton::State& left = one->states[key[0]];
     const Automaton::State& right = other->states[key[1]];
     budget.Spend(std::ssize(left.edges) + std::ssize(right.edges));
+    // Both lists are in order, so one pass finds every overlap.
     auto a = left.edges.begin();
     auto b = right.edges.begin();
     while (a != left.edges.end() && b != right.edges.end()) {
@@ -113,6 +115,7 @@ std::optional<Automaton> TextOfLength(int64_t min, std::optional<int64_t> max, W
     const int32_t length = key[0];
     if (length != max) {
       const StateKey next = {max || length < min ? length + 1 : length};
+      // The surrogates between these are not characters.
       add({0, 0xD7FF}, next);
       add({0xE000, kLastCharacter}, next);
     }

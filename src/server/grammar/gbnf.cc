@@ -91,6 +91,7 @@ GbnfTerm Gbnf::OneOf(const std::map<std::string, std::string>& terms_by_text) {
 GbnfTerm Gbnf::OneOf(Entry begin, Entry end, size_t offset) {
   const std::string_view first = std::string_view(begin->first).substr(offset);
   if (std::next(begin) == end) return {GbnfLiteral(first) + " " + begin->second};
+  // The keys are sorted, so what the first and the last share, all do.
   const std::string_view last = std::string_view(std::prev(end)->first).substr(offset);
   const std::string_view shared = first.substr(
       0, WholeCharactersLength({first.begin(), std::ranges::mismatch(first, last).in1}));
@@ -122,8 +123,8 @@ GbnfTerm Gbnf::Repeat(const std::string& item, int64_t min, std::optional<int64_
 std::string Gbnf::Exactly(const std::string& item, int64_t count) {
   std::string text = R"("")";
   for (std::string unit = item; count > 0; count /= kCountBase) {
-    if (count % kCountBase > 0)
-      text += " " + Rule(fmt::format("{}{{{}}}", unit, count % kCountBase));
+    const int64_t digit = count % kCountBase;
+    if (digit > 0) text += " " + Rule(fmt::format("{}{{{}}}", unit, digit));
     if (count >= kCountBase) unit = Rule(fmt::format("{}{{{}}}", unit, kCountBase));
   }
   return text;
@@ -137,11 +138,13 @@ std::string Gbnf::UpTo(const std::string& item, int64_t count) {
   std::string rule = UpTo(item, count % unit);
   const std::string less = UpTo(item, unit - 1);
   const std::string whole = unit == 1 ? item : Exactly(item, unit);
-  for (int64_t i = 0; i < count / unit; ++i)
+  for (int64_t i = 0; i < count / unit; ++i) {
     rule = Rule(fmt::format("{} {} | {}", whole, rule, less));
+  }
   return rule;
 }
 
+// A rule for each state, with an alternative for each state that it leads to.
 GbnfTerm Gbnf::Accepted(const Automaton& automaton) {
   std::vector<std::string> names(automaton.states.size());
   for (std::string& name : names) name = NewName();

@@ -1,4 +1,5 @@
-// The rules for a schema's strings and numbers.
+// The rules for a schema's strings and numbers. Lengths, patterns and bounds become automata, whose
+// intersection is written out. What cannot be enforced is refused in `node`, and left out.
 #pragma once
 
 #include "server/grammar/gbnf.h"

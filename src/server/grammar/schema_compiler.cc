@@ -30,6 +30,7 @@ const std::map<std::string, std::vector<std::string_view>> kKeywordsByType = {
     {"string", {"pattern", "format", "minLength", "maxLength"}},
 };
 
+// The one spelling of a value that the grammar allows.
 std::string Spaced(const Json& value) {
   if (!value.is_structured()) return value.dump();
   std::vector<std::string> members;
@@ -68,20 +69,21 @@ SchemaCompiler::SchemaCompiler(const Json& root, const std::string& path, bool r
 }
 
 bool SchemaCompiler::WriteNext() {
-  if (written_ == places_.size()) return false;
+  if (written_ == subschemas_.size()) return false;
   const auto id = static_cast<int32_t>(written_++);
-  if (places_[id].schema == nullptr) return true;
-  SchemaNode node(*places_[id].schema, places_[id].path, verdict_);
+  if (subschemas_[id].schema == nullptr) return true;
+  SchemaNode node(*subschemas_[id].schema, subschemas_[id].path, verdict_);
   Define(id, Write(node));
   return true;
 }
 
 int32_t SchemaCompiler::Add(const Json* schema, std::string path) {
-  places_.push_back({schema, std::move(path), gbnf_.NewName()});
+  subschemas_.push_back({schema, std::move(path), gbnf_.NewName()});
   shapes_.emplace_back();
   return static_cast<int32_t>(shapes_.size() - 1);
 }
 
+// A subschema is only queued here, and once. So references may form a cycle, and nothing recurses.
 int32_t SchemaCompiler::IdOf(const Json* schema, std::string path) {
   if (schema == nullptr || (schema != &root_ && (*schema == true || *schema == Json::object()))) {
     schema = &kAnyValue;
@@ -118,6 +120,7 @@ SchemaCompiler::Written SchemaCompiler::Write(SchemaNode& node) {
     return WriteConstants(node, values);
   }
 
+  // Each type has a shape of its own, and the schema is the choice between them.
   const std::vector<std::string> types = ReadTypes(node);
   std::vector<int32_t> parts;
   for (const std::string& type : types) {
@@ -140,7 +143,7 @@ SchemaCompiler::Written SchemaCompiler::WriteChoice(std::vector<int32_t> parts) 
 
 int32_t SchemaCompiler::Resolve(SchemaNode& node, const std::string& reference) {
   const Json* target = reference == "#" || reference.starts_with("#/") ? &root_ : nullptr;
-  std::string path = places_[0].path;
+  std::string path = subschemas_[0].path;
   try {
     if (target != nullptr) target = &root_.at(Json::json_pointer(reference.substr(1)));
     std::string steps = reference.substr(std::min<size_t>(2, reference.size()));
@@ -203,8 +206,9 @@ SchemaCompiler::Written SchemaCompiler::WriteConstants(SchemaNode& node,
   for (const Json* value : values) {
     const auto fits = [&](const std::string& type) { return HasType(*value, type); };
     if (std::ranges::none_of(types, fits)) continue;
-    if (keyword == "const" && listed != nullptr && std::ranges::count(*listed, *value) == 0)
+    if (keyword == "const" && listed != nullptr && std::ranges::count(*listed, *value) == 0) {
       continue;
+    }
     shape.constants.insert(texts.try_emplace(Spaced(*value)).first->first);
   }
   if (texts.size() > kMaxEnumValues) {
@@ -291,6 +295,7 @@ SchemaCompiler::Written SchemaCompiler::WriteProperties(const std::vector<Proper
     if (!from.empty() && !is_required) body += " | " + from;
     from = gbnf_.Rule(body);
     may_end = may_end && !is_required;
+    // Up to the next required property, any of the optional ones may come next.
     run = is_required ? 1 : run + 1;
     shape.own_width = std::max(shape.own_width, run);
   }

@@ -21,7 +21,7 @@ class SchemaCompiler {
   SchemaCompiler(const Json& root, const std::string& path, bool root_is_object, Gbnf& gbnf,
                  WorkBudget& budget);
 
-  // False once all the rules are written.
+  // Writes one rule, so that the caller can stop at a limit. False once all the rules are written.
   bool WriteNext();
 
   // On the rules so far.
@@ -29,11 +29,11 @@ class SchemaCompiler {
 
   // The root's comes first.
   const std::vector<Shape>& shapes() const { return shapes_; }
-  const std::string& rule(int32_t id) const { return places_[id].rule; }
-  const std::string& path(int32_t id) const { return places_[id].path; }
+  const std::string& rule(int32_t id) const { return subschemas_[id].rule; }
+  const std::string& path(int32_t id) const { return subschemas_[id].path; }
 
  private:
-  struct Place {
+  struct Subschema {
     const Json* schema;  // Null for one of several types that a schema lists.
     std::string path;
     std::string rule;
@@ -72,7 +72,7 @@ class SchemaCompiler {
   Gbnf& gbnf_;
   WorkBudget& budget_;
   Verdict verdict_;
-  std::deque<Place> places_;
+  std::deque<Subschema> subschemas_;
   std::vector<Shape> shapes_;
   std::map<const Json*, int32_t> ids_;
   size_t written_ = 0;

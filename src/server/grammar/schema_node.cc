@@ -68,7 +68,7 @@ std::optional<std::string> SchemaNode::ReadDecimal(std::string_view keyword) {
     Refuse(keyword, "must be a number", ErrorCode::kInvalidArgument);
     return std::nullopt;
   }
-  std::array<char, 512> text{};  // The smallest double has 324 places.
+  std::array<char, 512> text{};  // The smallest double has 324 decimals.
   return std::string(
       text.begin(),
       std::to_chars(text.begin(), text.end(), value->get<double>(), std::chars_format::fixed).ptr);

@@ -17,8 +17,8 @@ namespace kvkeep {
 // Each has the first thing that is wrong, which is then passed over.
 struct Verdict {
   Status enforced;
-  Status
-      within_limits;  // Without it the grammar is of no use even for a schema that is not strict.
+  // Without it the grammar is of no use even for a schema that is not strict.
+  Status within_limits;
 };
 
 class SchemaNode {

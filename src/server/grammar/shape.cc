@@ -10,7 +10,7 @@ namespace {
 using ShapeIds = std::vector<int32_t>;
 
 // Objects are told apart by no more of their properties than these.
-constexpr size_t kMaxTellingKeys = 16;
+constexpr size_t kMaxDiscriminators = 16;
 
 class WidthCheck {
  public:
@@ -18,7 +18,7 @@ class WidthCheck {
       : shapes_(shapes),
         budget_(budget),
         alternatives_(shapes.size()),
-        rivals_(shapes.size()),
+        ambiguities_(shapes.size()),
         widths_(shapes.size()) {}
 
   tl::expected<int64_t, int32_t> Run() {
@@ -29,7 +29,7 @@ class WidthCheck {
       alternatives_[id] = std::move(*found);
     }
     for (int32_t id = 0; id < count; ++id) {
-      if (shapes_[id].kind == Shape::Kind::kChoice) FindRivals(id);
+      if (shapes_[id].kind == Shape::Kind::kChoice) FindAmbiguities(id);
       if (!budget_.Spend(1)) return tl::unexpected(id);
     }
     // Widths only grow, so this ends, even if shapes hold each other.
@@ -51,40 +51,41 @@ class WidthCheck {
     });
   }
 
-  void FindRivals(int32_t id) {
+  void FindAmbiguities(int32_t id) {
     std::map<Shape::Kind, ShapeIds> by_kind;
     for (const int32_t each : alternatives_[id]) by_kind[shapes_[each].kind].push_back(each);
-    rivals_[id] = {by_kind[Shape::Kind::kArray]};
-    SplitByKey(by_kind[Shape::Kind::kObject], 0, rivals_[id]);
+    ambiguities_[id] = {by_kind[Shape::Kind::kArray]};
+    SplitByKey(by_kind[Shape::Kind::kObject], 0, ambiguities_[id]);
   }
 
-  // `objects` may all still be parsed after their first `place` properties.
-  void SplitByKey(const ShapeIds& objects, size_t place, std::vector<ShapeIds>& rivals) const {
+  // `objects` may all still be parsed after their first `index` properties.
+  void SplitByKey(const ShapeIds& objects, size_t index, std::vector<ShapeIds>& ambiguities) const {
     std::map<std::string, ShapeIds> by_key;
     for (const int32_t id : objects) {
       const Shape& object = shapes_[id];
-      if (place < std::min(object.leading_keys.size(), kMaxTellingKeys)) {
-        budget_.Spend(std::ssize(object.leading_keys[place]));
-        by_key[object.leading_keys[place]].push_back(id);
-      } else if (object.has_other_keys || place < object.leading_keys.size()) {
-        return rivals.push_back(objects);
+      if (index < std::min(object.leading_keys.size(), kMaxDiscriminators)) {
+        budget_.Spend(std::ssize(object.leading_keys[index]));
+        by_key[object.leading_keys[index]].push_back(id);
+      } else if (object.has_other_keys || index < object.leading_keys.size()) {
+        return ambiguities.push_back(objects);
       }
     }
     for (const auto& [key, alike] : by_key) {
-      const auto is_scalar = [&](int32_t id) { return IsScalar(shapes_[id].parts[place]); };
+      const auto is_scalar = [&](int32_t id) { return IsScalar(shapes_[id].parts[index]); };
       if (alike.size() == 1 || !std::ranges::all_of(alike, is_scalar)) {
-        rivals.push_back(alike);
+        ambiguities.push_back(alike);
         continue;
       }
-      for (const ShapeIds& part : SplitByValue(alike, place)) SplitByKey(part, place + 1, rivals);
+      for (const ShapeIds& part : SplitByValue(alike, index))
+        SplitByKey(part, index + 1, ambiguities);
     }
   }
 
   // Splits them only if each lists its values, and any two lists are equal or share nothing.
-  std::vector<ShapeIds> SplitByValue(const ShapeIds& objects, size_t place) const {
+  std::vector<ShapeIds> SplitByValue(const ShapeIds& objects, size_t index) const {
     std::map<std::set<std::string>, ShapeIds> by_values;
     for (const int32_t id : objects) {
-      const ShapeIds& kinds = alternatives_[shapes_[id].parts[place]];
+      const ShapeIds& kinds = alternatives_[shapes_[id].parts[index]];
       const std::set<std::string>& values = shapes_[kinds[0]].constants;
       for (const std::string& value : values) budget_.Spend(8 + std::ssize(value));
       if (kinds.size() > 1 || values.empty() || !budget_.Spend(1)) return {objects};
@@ -105,7 +106,7 @@ class WidthCheck {
   int64_t OpeningWidth(int32_t id) const {
     const Shape& shape = shapes_[id];
     int64_t width = shape.own_width;
-    for (size_t i = 0; i < std::min(shape.leading_keys.size(), kMaxTellingKeys); ++i) {
+    for (size_t i = 0; i < std::min(shape.leading_keys.size(), kMaxDiscriminators); ++i) {
       if (!IsScalar(shape.parts[i])) break;
       width = std::max(width, widths_[shape.parts[i]]);
     }
@@ -120,8 +121,9 @@ class WidthCheck {
       for (const int32_t part : shape.parts) width = std::max(width, widths_[part]);
       return std::max(shape.own_width, width * shape.parses_of_part);
     }
+    // All alternatives are parsed at the start, but only ambiguous ones go on together.
     for (const int32_t each : alternatives_[id]) width += OpeningWidth(each);
-    for (const ShapeIds& group : rivals_[id]) {
+    for (const ShapeIds& group : ambiguities_[id]) {
       int64_t together = 0;
       for (const int32_t each : group) together += widths_[each];
       width = std::max(width, together);
@@ -133,7 +135,7 @@ class WidthCheck {
   WorkBudget& budget_;
   std::vector<ShapeIds> alternatives_;
   // For a choice: groups of its alternatives that can be inside a nested value together.
-  std::vector<std::vector<ShapeIds>> rivals_;
+  std::vector<std::vector<ShapeIds>> ambiguities_;
   std::vector<int64_t> widths_;
 };
 

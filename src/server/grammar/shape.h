@@ -16,7 +16,7 @@ namespace kvkeep {
 
 inline constexpr int64_t kMaxGrammarWidth = 512;
 
-// Shapes refer to each other by their places in one list, and may do so in a circle.
+// Shapes refer to each other by their indices in one list, and may do so in a circle.
 struct Shape {
   enum class Kind { kScalar, kObject, kArray, kChoice };
 

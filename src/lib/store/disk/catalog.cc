@@ -9,6 +9,7 @@ namespace kvkeep::disk {
 std::vector<bool> Catalog::Touch(std::span<const BlockName> names) {
   std::vector<bool> present(names.size());
   const std::scoped_lock lock(mutex_);
+  // Backwards, so that a prompt's start outlasts its end, which is of no use without it.
   for (size_t i = names.size(); i-- > 0;) {
     Entry* entry = FindVisible(names[i]);
     if (entry == nullptr) continue;
@@ -77,6 +78,7 @@ IndexedBlock Catalog::Take(Block block) {
     blocks_by_numerics_id_.erase(record.numerics_id);
   }
   touched_.erase(block);
+  // No new reader can find it. Its pages must not be reused under those that are still reading.
   unpinned_.wait(lock, [&] { return entry.readers == 0; });
   return {entry.slot, std::move(entry.record)};
 }

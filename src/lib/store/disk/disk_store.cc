@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "kvkeep/layout.h"
 #include "lib/memory/buffer.h"
-#include "lib/store/disk/data_files.h"
+#include "lib/store/disk/folder.h"
 #include "lib/store/disk/volume.h"
 #include "lib/store/task_queue.h"
 
@@ -63,13 +64,14 @@ struct Group {
   int64_t bytes = 0;
 };
 
+// Look-ups and reads use only the catalog and the data files, so they never wait for the writer.
 class DiskStore final : public BlockStore {
  public:
   using Found = std::function<void(size_t, const StoredBlock&)>;
 
   explicit DiskStore(const DiskStoreOptions& options) : volume_(options) {}
 
-  Status Open() { return Locked(&Volume::EnsureLoaded); }
+  Status Open() { return volume_.EnsureRecovered(); }
 
   Result<std::vector<bool>> Contains(std::span<const BlockName> names, Deadline) override {
     return volume_.catalog().Touch(names);
@@ -99,12 +101,15 @@ class DiskStore final : public BlockStore {
     return Locked(&Volume::Write, blocks, quota_bytes);
   }
 
-  Status Flush() override { return Locked(&Volume::Flush); }
+  Status Flush() override {
+    const std::scoped_lock lock(writer_mutex_);
+    return volume_.Flush();
+  }
 
   Status Remove(const BlockName& name, Deadline) override { return Locked(&Volume::Remove, name); }
 
-  Status EraseOwner(const OwnerTag& owner, Deadline) override {
-    return Locked(&Volume::EraseOwner, owner);
+  Status EraseOwners(const std::set<OwnerTag>& owners, Deadline) override {
+    return Locked(&Volume::EraseOwners, owners);
   }
 
   Result<std::set<OwnerTag>> ListOwners(Deadline) override { return volume_.catalog().Owners(); }
@@ -134,15 +139,16 @@ class DiskStore final : public BlockStore {
 
   Result<bool> SwapSecret(const Digest& name, std::string_view expected, std::string_view desired,
                           Deadline) override {
-    const std::scoped_lock lock(writer_mutex_);
-    return volume_.SwapSecret(name, expected, desired);
+    return Locked(&Volume::SwapSecret, name, expected, desired);
   }
 
  private:
+  // Every change goes through here, and so finds a folder that someone has disturbed recovered.
   template <typename Method, typename... Arguments>
-  Status Locked(Method method, const Arguments&... arguments) {
+  std::invoke_result_t<Method, Volume&, const Arguments&...> Locked(Method method,
+                                                                    const Arguments&... arguments) {
     const std::scoped_lock lock(writer_mutex_);
-    return (volume_.*method)(arguments...);
+    return volume_.EnsureRecovered().and_then([&] { return (volume_.*method)(arguments...); });
   }
 
   // Unpins before it calls `found`, which may therefore take its time, or call Remove.
@@ -158,7 +164,11 @@ class DiskStore final : public BlockStore {
       payloads.push_back({record.extents, memory});
       memory += bytes;
     }
-    const std::vector<bool> read = ReadPayloads(volume_.folder(), payloads);
+    std::vector<bool> read(payloads.size(), true);
+    if (!volume_.folder().Read(payloads)) {
+      // One at a time, so that a bad sector costs only its own block.
+      for (size_t i = 0; i < read.size(); ++i) read[i] = volume_.folder().Read({&payloads[i], 1});
+    }
     volume_.catalog().Unpin(group.blocks);
     Status status;
     for (size_t i = 0; i < blocks.size(); ++i) {

@@ -85,6 +85,7 @@ Status File::Write(int64_t offset, std::span<iovec> parts) {
     return {};
   }
   const auto failure = FailFromErrno("write", name_);
+  // A part of the write may have made the file longer than it is charged for.
   if (ftruncate(descriptor_, size_bytes_) != 0) return FailFromErrno("undo a write to", name_);
   return failure;
 }
@@ -100,6 +101,7 @@ Status File::Destroy(int64_t offset, int64_t bytes) {
   changed_ = true;
   constexpr int kPunch = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
   if (fallocate(descriptor_, kPunch, offset, end - offset) == 0) return {};
+  // Aligned, as direct I/O requires.
   alignas(kPageBytes) static std::array<std::byte, 64 * kPageBytes> zeros{};
   for (; offset < end; offset += zeros.size()) {
     const auto part = std::span(zeros).first(std::min<int64_t>(zeros.size(), end - offset));

@@ -13,6 +13,7 @@
 #include <random>
 #include <string_view>
 #include <system_error>
+#include <utility>
 
 namespace kvkeep::disk {
 namespace {
@@ -51,8 +52,37 @@ std::optional<int> RoleOf(std::string_view name) {
   return std::nullopt;
 }
 
+// The limit holds by either measure: a sparse file is longer than its blocks, and a small one
+// shorter.
 int64_t Footprint(const struct stat& info) {
   return std::max<int64_t>(info.st_size, info.st_blocks * S_BLKSIZE);
+}
+
+struct Run {
+  int64_t offset_bytes() const { return extent.first_page() * kPageBytes; }
+
+  Extent extent;
+  std::vector<iovec> parts;
+};
+
+std::vector<Run> MergeIntoRuns(std::span<const Payload> payloads) {
+  std::vector<std::pair<Extent, std::byte*>> pieces;
+  for (auto [extents, memory] : payloads) {
+    for (const Extent& extent : extents) {
+      pieces.emplace_back(extent, memory);
+      memory += extent.pages * kPageBytes;
+    }
+  }
+  std::ranges::sort(pieces, {}, [](const auto& piece) { return piece.first.address; });
+  std::vector<Run> runs;
+  for (const auto& [extent, memory] : pieces) {
+    if (runs.empty() || runs.back().extent.end() != extent.address) {
+      runs.push_back({{extent.address, 0}, {}});
+    }
+    runs.back().extent.pages += extent.pages;
+    runs.back().parts.push_back({memory, static_cast<size_t>(extent.pages * kPageBytes)});
+  }
+  return runs;
 }
 
 }  // namespace
@@ -131,6 +161,7 @@ void Folder::Unlock() {
   directory_.Close();
 }
 
+// False if the path now leads to another directory, whose lock we do not have.
 bool Folder::HoldsDirectory() const {
   struct stat held{};
   struct stat named{};
@@ -160,7 +191,39 @@ Status Folder::OpenFile(int role, const std::string& name, int flags) {
   return opened;
 }
 
+bool Folder::Read(std::span<const Payload> payloads) const {
+  for (Run& run : MergeIntoRuns(payloads)) {
+    if (!files_[run.extent.file()].Read(run.offset_bytes(), run.parts)) return false;
+  }
+  return true;
+}
+
+Status Folder::Write(std::span<const Payload> payloads) {
+  for (Run& run : MergeIntoRuns(payloads)) {
+    const int role = run.extent.file();
+    Status written =
+        Create(role).and_then([&] { return files_[role].Write(run.offset_bytes(), run.parts); });
+    if (!written) return written;
+  }
+  return {};
+}
+
+Status Folder::Destroy(std::vector<Extent> extents) {
+  std::ranges::sort(extents, {}, &Extent::address);
+  for (size_t i = 0; i < extents.size();) {
+    Extent run = extents[i];
+    for (++i; i < extents.size() && extents[i].address == run.end(); ++i) {
+      run.pages += extents[i].pages;
+    }
+    Status destroyed =
+        files_[run.file()].Destroy(run.first_page() * kPageBytes, run.pages * kPageBytes);
+    if (!destroyed) return destroyed;
+  }
+  return {};
+}
+
 Status Folder::Sync() {
+  // The data files have the lowest roles, and so go first.
   for (File& file : files_) {
     if (Status synced = file.Sync(); !synced) return synced;
   }

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -26,6 +28,11 @@ inline constexpr int kRoles = kDataFiles + 3;
 // whatever becomes of its content.
 std::string MakeFileName(int version, int role);
 
+struct Payload {
+  std::span<const Extent> extents;
+  std::byte* memory;  // Aligned to a page, and as long as the extents together.
+};
+
 class Folder {
  public:
   explicit Folder(std::filesystem::path path) : path_(std::move(path)) {}
@@ -39,7 +46,11 @@ class Folder {
   // Makes the file unless it exists. Until then, it is closed and has size 0.
   Status Create(int role);
   File& file(int role) { return files_[role]; }
-  const File& file(int role) const { return files_[role]; }
+
+  // These make one system call for each run of adjacent extents. Read is true if it read them all.
+  bool Read(std::span<const Payload> payloads) const;
+  Status Write(std::span<const Payload> payloads);
+  Status Destroy(std::vector<Extent> extents);
 
   // Makes every change durable: the data before the index that refers to it.
   Status Sync();

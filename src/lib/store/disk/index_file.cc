@@ -22,6 +22,7 @@ IndexFile::Contents IndexFile::Load() {
     slots += count;
   }
   pages_ = slots / kRecordsPerPage;
+  // A file that ends in a used slot was cut short. That block gives way to the vacant last slot.
   const bool ends_in_use = !contents.blocks.empty() && contents.blocks.back().slot == slots - 1;
   if (ends_in_use) {
     contents.blocks.pop_back();
@@ -61,6 +62,7 @@ void IndexFile::Vacate(int64_t slot) {
 }
 
 Status IndexFile::Commit() {
+  // One write for each run of adjacent slots.
   while (!pending_.empty()) {
     const int64_t first = pending_.begin()->first;
     std::vector<iovec> parts;
@@ -80,6 +82,7 @@ int64_t IndexFile::PagesLacking(int64_t count) const {
 
 Status IndexFile::Grow(int64_t added_pages) {
   if (added_pages == 0) return {};
+  // Written out, and not a hole, so that a record never needs room that a full disk lacks.
   const std::vector<RecordBytes> records(added_pages * kRecordsPerPage, Encode(BlockRecord{}));
   Status grown = folder_.Create(kIndexRole).and_then([&] {
     return file().Write(pages_ * kPageBytes, std::as_bytes(std::span(records)));

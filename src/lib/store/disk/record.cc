@@ -14,6 +14,8 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int kLengthBits = 24;
 
+// The stored layouts. They have no padding, and their seeds keep one kind from passing for the
+// other.
 struct PackedBlock {
   static constexpr uint64_t kSeed = 1;
 

@@ -22,6 +22,7 @@ void Merge(const SecretRecord& record, size_t slot, std::vector<SecretRecord>& r
 }  // namespace
 
 int64_t SecretFiles::Load() {
+  // Starting from memory restores the secrets if the files were deleted under us.
   std::vector<SecretRecord> records = records_;
   std::map<Digest, int64_t> slots = slots_;
   int64_t damaged = 0;

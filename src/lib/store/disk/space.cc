@@ -27,6 +27,7 @@ bool Space::Claim(std::span<const Extent> extents) {
 }
 
 std::vector<Extent> Space::Allocate(int64_t pages, int64_t spare_pages) {
+  // A prompt's blocks are written in order, and read in one call if they are adjacent.
   if (FreeExtentAt(cursor_).end() >= cursor_ + pages) return {Take({cursor_, pages})};
   // The longest extent, not the best fit, so that the next blocks can follow this one.
   if (const auto longest = longest_free_.begin(); !free_.empty() && -longest->first >= pages) {
@@ -37,6 +38,7 @@ std::vector<Extent> Space::Allocate(int64_t pages, int64_t spare_pages) {
   return Gather(pages, std::max<int64_t>(growth_pages, 0));
 }
 
+// For when no one extent is enough: the longest free ones, and then growth for what they lack.
 std::vector<Extent> Space::Gather(int64_t pages, int64_t growth_pages) {
   std::vector<Extent> extents;
   for (const auto& [minus_pages, address] : longest_free_) {

@@ -8,7 +8,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "lib/store/disk/data_files.h"
+#include "lib/store/disk/folder.h"
 
 namespace kvkeep::disk {
 namespace {
@@ -44,14 +44,13 @@ Volume::Volume(const DiskStoreOptions& options)
     : options_(options), folder_(options.directory), catalog_(options.store.ttl) {}
 
 Volume::~Volume() {
-  if (!loaded_ || folder_.WasDisturbed()) return;
+  if (!recovered_ || folder_.WasDisturbed()) return;
   SaveRecency();
   std::ignore = Flush();
   std::ignore = secrets_.Repair();
 }
 
 Status Volume::Write(std::span<const StoredBlock> blocks, int64_t quota_bytes) {
-  if (Status loaded = EnsureLoaded(); !loaded) return loaded;
   const Result<Batch> batch = SelectMissing(blocks, quota_bytes);
   if (!batch) return Fail(batch.error());
   if (batch->empty()) return {};
@@ -112,21 +111,23 @@ Status Volume::Store(const Batch& batch) {
   Status indexed = MakeSpare(index_pages()).and_then([&] { return index_.Grow(index_pages()); });
   if (!indexed) return indexed;
 
-  std::vector<IndexedBlock> placed = Place(batch);
+  std::vector<IndexedBlock> placed = Allocate(batch);
   std::vector<Payload> payloads;
   payloads.reserve(placed.size());
   for (size_t i = 0; i < placed.size(); ++i) {
     payloads.push_back(
         {placed[i].record.extents, const_cast<std::byte*>(batch[i]->payload.data())});
   }
-  Status written = index_.Commit().and_then([&] { return WritePayloads(folder_, payloads); });
+  // The evicted blocks' records are cleared before their pages are written again.
+  Status written = index_.Commit().and_then([&] { return folder_.Write(payloads); });
   if (written) return Publish(std::move(placed));
   for (const IndexedBlock& block : placed) space_.Release(block.record.extents);
+  // What the failed write was charged for is given back.
   return TrimFiles().and_then([&] { return written; });
 }
 
 // Finds pages for as many of the batch, from its start, as fit.
-std::vector<IndexedBlock> Volume::Place(const Batch& batch) {
+std::vector<IndexedBlock> Volume::Allocate(const Batch& batch) {
   std::vector<IndexedBlock> placed;
   for (const StoredBlock* block : batch) {
     std::vector<Extent> extents;
@@ -146,6 +147,7 @@ std::vector<IndexedBlock> Volume::Place(const Batch& batch) {
 
 Status Volume::Publish(std::vector<IndexedBlock> placed) {
   for (IndexedBlock& block : placed) block.slot = index_.TakeSlot();
+  // The first is added last, as the most recent, so that a prompt is evicted from its end.
   for (IndexedBlock& block : std::views::reverse(placed)) {
     const Digest id = block.record.name.id;
     written_bytes_ += block.record.pages() * kPageBytes;
@@ -156,12 +158,11 @@ Status Volume::Publish(std::vector<IndexedBlock> placed) {
 }
 
 Status Volume::Flush() {
-  if (!loaded_) return EnsureLoaded();
+  if (!recovered_) return EnsureRecovered();
   return index_.Commit().and_then([&] { return folder_.Sync(); });
 }
 
 Status Volume::Remove(const BlockName& name) {
-  if (Status loaded = EnsureLoaded(); !loaded) return loaded;
   return Destroy([&] {
     const Catalog::Block block = catalog_.Find(name.id);
     return block != nullptr && block->record.name.owner == name.owner ? block : nullptr;
@@ -169,22 +170,21 @@ Status Volume::Remove(const BlockName& name) {
 }
 
 Status Volume::RemoveUnreadable(const BlockName& name) {
-  if (Status loaded = EnsureLoaded(); !loaded) return loaded;
   if (catalog_.Find(name.id) != nullptr) ++damaged_entries_;
   return Remove(name);
 }
 
-Status Volume::EraseOwner(const OwnerTag& owner) {
-  if (Status loaded = EnsureLoaded(); !loaded) return loaded;
-  while (const Catalog::Block block = catalog_.LeastRecentOf(owner)) Drop(block);
-  // All free pages, since some may hold this owner's evicted or half-written blocks.
+Status Volume::EraseOwners(const std::set<OwnerTag>& owners) {
+  for (const OwnerTag& owner : owners) {
+    while (const Catalog::Block block = catalog_.LeastRecentOf(owner)) Drop(block);
+  }
+  // All free pages, since some may hold their evicted or half-written blocks.
   return index_.Commit()
-      .and_then([&] { return DestroyExtents(folder_, space_.FreeExtents()); })
+      .and_then([&] { return folder_.Destroy(space_.FreeExtents()); })
       .and_then([&] { return folder_.Sync(); });
 }
 
 Status Volume::EnforceQuotas(const std::map<OwnerTag, int64_t>& quota_bytes) {
-  if (Status loaded = EnsureLoaded(); !loaded) return loaded;
   for (const auto& [owner, bytes] : quota_bytes) {
     while (bytes > 0 && catalog_.PagesOf(owner) * kPageBytes > bytes) {
       Evict(catalog_.LeastRecentOf(owner));
@@ -194,7 +194,6 @@ Status Volume::EnforceQuotas(const std::map<OwnerTag, int64_t>& quota_bytes) {
 }
 
 Status Volume::Expire() {
-  if (Status loaded = EnsureLoaded(); !loaded) return loaded;
   if (std::chrono::steady_clock::now() - recency_saved_at_ >= kRecencyInterval) SaveRecency();
   return Destroy([&] { return catalog_.AnyExpired(); });
 }
@@ -205,7 +204,6 @@ Result<bool> Volume::SwapSecret(const Digest& name, std::string_view expected,
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("a secret record has at most {} bytes", kMaxSecretRecordBytes));
   }
-  if (Status loaded = EnsureLoaded(); !loaded) return Fail(loaded.error());
   if (secrets_.Get(name) != expected) return false;
   const int64_t pages = secrets_.PagesLacking(name);
   if (secrets_.pages() + pages + kMinBlockRoomPages > budget_pages_) {
@@ -242,7 +240,7 @@ Status Volume::Destroy(const std::function<Catalog::Block()>& next) {
   while (const Catalog::Block block = next()) {
     for (const Extent& extent : Drop(block)) extents.push_back(extent);
   }
-  return index_.Commit().and_then([&] { return DestroyExtents(folder_, std::move(extents)); });
+  return index_.Commit().and_then([&] { return folder_.Destroy(std::move(extents)); });
 }
 
 Status Volume::MakeSpare(int64_t pages) {
@@ -268,7 +266,7 @@ Status Volume::TrimFiles() {
     space_.TrimFile(file);
     Status shrunk = folder_.file(file).ShrinkTo(space_.file_pages(file) * kPageBytes);
     if (!shrunk) {
-      loaded_ = false;  // The file is longer than what it is charged.
+      recovered_ = false;  // The file is longer than what it is charged.
       return shrunk;
     }
   }

@@ -1,4 +1,4 @@
-// All that changes the folder: loading, writing, evicting and erasing, within the capacity. One
+// All that changes the folder: recovery, writing, evicting and erasing, within the capacity. One
 // thread at a time, except where noted.
 //
 // Three rules. Pages are charged before a file grows, and uncharged after it shrinks. A record is
@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <set>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -28,14 +29,15 @@ class Volume {
   explicit Volume(const DiskStoreOptions& options);
   ~Volume();
 
-  // Loads the folder, unless it is loaded and nobody has disturbed it.
-  Status EnsureLoaded();
+  // Reads the folder afresh, unless that is done and nobody has disturbed it since. All the changes
+  // below need it first, apart from Flush.
+  Status EnsureRecovered();
 
   // As in BlockStore.
   Status Write(std::span<const StoredBlock> blocks, int64_t quota_bytes);
   Status Flush();
   Status Remove(const BlockName& name);
-  Status EraseOwner(const OwnerTag& owner);
+  Status EraseOwners(const std::set<OwnerTag>& owners);
   Status Expire();
   Result<bool> SwapSecret(const Digest& name, std::string_view expected, std::string_view desired);
 
@@ -58,16 +60,16 @@ class Volume {
   // With less than this for blocks and their index, a store is refused.
   static constexpr int64_t kMinBlockRoomPages = 16;
 
-  // In volume_load.cc.
-  Status Load();
+  // In volume_recovery.cc.
+  Status Recover();
   Status SetBudget();
-  int64_t LoadBlocks();
+  int64_t RecoverBlocks();
   std::vector<int> FilesColdestFirst() const;
   Status ShrinkToBudget();
 
   Result<Batch> SelectMissing(std::span<const StoredBlock> blocks, int64_t quota_bytes);
   Status Store(const Batch& batch);
-  std::vector<IndexedBlock> Place(const Batch& batch);
+  std::vector<IndexedBlock> Allocate(const Batch& batch);
   Status Publish(std::vector<IndexedBlock> placed);
 
   // Frees a block's slot and pages, and returns the pages. Its record goes at the next commit.
@@ -91,7 +93,7 @@ class Volume {
   SecretFiles secrets_{folder_};
   Catalog catalog_;
   Space space_;
-  bool loaded_ = false;
+  bool recovered_ = false;
   int64_t budget_pages_ = 0;  // For the data, index and secret files.
   std::chrono::steady_clock::time_point recency_saved_at_ = std::chrono::steady_clock::now();
   std::atomic<int64_t> evicted_blocks_ = 0;

@@ -24,7 +24,7 @@ constexpr std::string_view kAsking = "*1\r\n$6\r\nASKING\r\n";
 constexpr std::string_view kClusterSlots = "*2\r\n$7\r\nCLUSTER\r\n$5\r\nSLOTS\r\n";
 
 // Nodes disagree for a moment when a slot changes hands, so a long chase slows down.
-constexpr int kPromptAttempts = 4;
+constexpr int kAttemptsPerDelay = 4;
 constexpr int kMaxAttempts = 100;
 constexpr milliseconds kRetryDelay{10};
 constexpr size_t kNodesAskedForMap = 3;
@@ -37,7 +37,7 @@ struct Awaited {
 };
 
 // This batch's traffic with one node.
-struct Lane {
+struct Pipeline {
   std::unique_ptr<Connection> connection;  // Null once it has failed.
   std::deque<Awaited> awaited;
   Error failure;
@@ -46,9 +46,9 @@ struct Lane {
   bool reusable = true;
 };
 
-// One call. Each command is at all times in exactly one state: awaited on a lane, delayed, stranded
-// or settled. A connection on which a reply is still awaited is closed at the end, so a late answer
-// reaches nobody.
+// One call. Each command is at all times in exactly one state: awaited on a pipeline, delayed,
+// stranded or settled. A connection on which a reply is still awaited is closed at the end, so a
+// late answer reaches nobody.
 class Batch {
  public:
   Batch(Servers& servers, std::span<const Command> commands, Deadline deadline,
@@ -68,11 +68,11 @@ class Batch {
       return Fail(
           At(pool_.url().endpoint, {ErrorCode::kUnavailable, "the deadline left no time to ask"}));
     }
-    if (commands_.empty() || !slots_.is_known()) AskAroundForMap();
+    if (commands_.empty() || !slots_.is_known()) RefreshMap();
     for (size_t i = 0; i < commands_.size(); ++i) Route(i);
     // A node that is silent for this long may have been replaced.
     suspect_at_ = start + (deadline_ - start) / 2;
-    while (Reconsider() && Clock::now() < deadline_) Poll();
+    while (Reschedule() && Clock::now() < deadline_) Poll();
     Finish();
     pool_.EndCall();
     return status_;
@@ -93,30 +93,30 @@ class Batch {
     --num_unsettled_;
   }
 
-  Lane& LaneTo(const Endpoint& node) {
-    const auto [entry, is_new] = lanes_.try_emplace(node);
-    Lane& lane = entry->second;
-    if (!is_new) return lane;
-    if (slots_.IsResting(node)) {
-      lane.failure = {ErrorCode::kUnavailable, "stopped answering a moment ago"};
-      return lane;
+  Pipeline& PipelineTo(const Endpoint& node) {
+    const auto [entry, is_new] = pipelines_.try_emplace(node);
+    Pipeline& pipeline = entry->second;
+    if (!is_new) return pipeline;
+    if (slots_.IsStalled(node)) {
+      pipeline.failure = {ErrorCode::kUnavailable, "stopped answering a moment ago"};
+      return pipeline;
     }
-    lane.connection = pool_.TakeIdle(node);
-    lane.from_pool = lane.connection != nullptr;
-    if (!lane.from_pool) lane.connection = pool_.Connect(node);
-    return lane;
+    pipeline.connection = pool_.TakeIdle(node);
+    pipeline.from_pool = pipeline.connection != nullptr;
+    if (!pipeline.from_pool) pipeline.connection = pool_.Connect(node);
+    return pipeline;
   }
 
-  void Send(Lane& lane, Awaited awaited) {
-    lane.awaited.push_back(awaited);
+  void Send(Pipeline& pipeline, Awaited awaited) {
+    pipeline.awaited.push_back(awaited);
     if (awaited.kind != Awaited::Kind::kCommand) {
-      lane.connection->Send(awaited.kind == Awaited::Kind::kMap ? kClusterSlots : kAsking);
+      pipeline.connection->Send(awaited.kind == Awaited::Kind::kMap ? kClusterSlots : kAsking);
       return;
     }
     const Command& command = commands_[awaited.index];
-    lane.connection->Send(command.head);
-    lane.connection->Send(command.payload);
-    lane.connection->Send(command.tail);
+    pipeline.connection->Send(command.head);
+    pipeline.connection->Send(command.payload);
+    pipeline.connection->Send(command.tail);
   }
 
   Endpoint NodeOf(size_t index) const {
@@ -126,31 +126,32 @@ class Batch {
 
   void Route(size_t index) { Dispatch(index, NodeOf(index), /*asking=*/false); }
 
+  // After ASK, a node that is importing a slot serves the one command that follows ASKING.
   void Dispatch(size_t index, const Endpoint& node, bool asking) {
-    Lane& lane = LaneTo(node);
-    if (lane.connection == nullptr) {
+    Pipeline& pipeline = PipelineTo(node);
+    if (pipeline.connection == nullptr) {
       stranded_.emplace_back(index, node);
       return;
     }
-    if (asking) Send(lane, {Awaited::Kind::kAsking});
-    Send(lane, {Awaited::Kind::kCommand, index});
+    if (asking) Send(pipeline, {Awaited::Kind::kAsking});
+    Send(pipeline, {Awaited::Kind::kCommand, index});
   }
 
   void AskForMap(const Endpoint& node) {
-    Lane& lane = LaneTo(node);
-    if (lane.connection == nullptr) return;
-    Send(lane, {Awaited::Kind::kMap});
+    Pipeline& pipeline = PipelineTo(node);
+    if (pipeline.connection == nullptr) return;
+    Send(pipeline, {Awaited::Kind::kMap});
     ++num_awaited_maps_;
   }
 
   // Asks several nodes, since any of them may be the one in trouble. Once in a batch.
-  void AskAroundForMap() {
-    if (std::exchange(asked_around_, true)) return;
+  void RefreshMap() {
+    if (std::exchange(refreshed_map_, true)) return;
     std::set<Endpoint> known = slots_.Primaries();
     known.insert(pool_.url().endpoint);
     std::erase_if(known, [&](const Endpoint& node) {
-      const auto lane = lanes_.find(node);
-      return lane != lanes_.end() && lane->second.connection == nullptr;
+      const auto pipeline = pipelines_.find(node);
+      return pipeline != pipelines_.end() && pipeline->second.connection == nullptr;
     });
     std::vector<Endpoint> chosen;
     std::ranges::sample(known, std::back_inserter(chosen), kNodesAskedForMap,
@@ -162,7 +163,7 @@ class Batch {
   bool IsWaitingForMap() const { return num_awaited_maps_ > 0 && !has_new_map_; }
 
   // Moves delayed and stranded commands on. Returns whether there is anything left to wait for.
-  bool Reconsider() {
+  bool Reschedule() {
     const Clock::time_point now = Clock::now();
     if (now >= retry_at_) {
       retry_at_ = Clock::time_point::max();
@@ -170,25 +171,25 @@ class Batch {
     }
     const bool suspicious = now >= suspect_at_;
     if (suspicious) suspect_at_ = Clock::time_point::max();
-    if ((suspicious || !stranded_.empty()) && slots_.is_cluster()) AskAroundForMap();
+    if ((suspicious || !stranded_.empty()) && slots_.is_cluster()) RefreshMap();
     while (!stranded_.empty() && !IsWaitingForMap()) {
       const auto [index, node] = std::move(stranded_.back());
       stranded_.pop_back();
       if (NodeOf(index) != node && ++attempts_[index] < kMaxAttempts) {
         Route(index);
       } else {
-        SettleWithFailure(node, lanes_.at(node).failure);
+        SettleWithFailure(node, pipelines_.at(node).failure);
       }
     }
     return commands_.empty() ? IsWaitingForMap() : num_unsettled_ > 0;
   }
 
   void Poll() {
-    std::vector<decltype(lanes_)::value_type*> busy;
+    std::vector<decltype(pipelines_)::value_type*> busy;
     std::vector<pollfd> sockets;
     auto wait = std::chrono::ceil<milliseconds>(std::min({deadline_, retry_at_, suspect_at_}) -
                                                 Clock::now());
-    for (auto& entry : lanes_) {
+    for (auto& entry : pipelines_) {
       if (entry.second.awaited.empty()) continue;
       busy.push_back(&entry);
       sockets.push_back(entry.second.connection->interest());
@@ -200,17 +201,18 @@ class Batch {
     }
   }
 
-  void Advance(const Endpoint& node, Lane& lane, short events) {
-    const Status status =
-        lane.connection->Advance(events, [&](const Reply& reply) { OnReply(node, lane, reply); });
+  void Advance(const Endpoint& node, Pipeline& pipeline, short events) {
+    const Status status = pipeline.connection->Advance(
+        events, [&](const Reply& reply) { OnReply(node, pipeline, reply); });
     if (status) return;
+    // Whatever broke this connection, such as a restart, has probably broken the idle ones too.
     pool_.DropIdle(node);
-    lane.failure = status.error();
-    lane.connection.reset();
-    if (std::exchange(lane.from_pool, false)) lane.connection = pool_.Connect(node);
-    for (const Awaited awaited : std::exchange(lane.awaited, {})) {
-      if (lane.connection != nullptr) {
-        Send(lane, awaited);
+    pipeline.failure = status.error();
+    pipeline.connection.reset();
+    if (std::exchange(pipeline.from_pool, false)) pipeline.connection = pool_.Connect(node);
+    for (const Awaited awaited : std::exchange(pipeline.awaited, {})) {
+      if (pipeline.connection != nullptr) {
+        Send(pipeline, awaited);
       } else if (awaited.kind == Awaited::Kind::kCommand) {
         stranded_.emplace_back(awaited.index, node);
       } else if (awaited.kind == Awaited::Kind::kMap) {
@@ -219,24 +221,25 @@ class Batch {
     }
   }
 
-  void OnReply(const Endpoint& node, Lane& lane, const Reply& reply) {
+  void OnReply(const Endpoint& node, Pipeline& pipeline, const Reply& reply) {
     // After a failover behind a host name, only a new connection reaches the new primary.
-    if (lane.awaited.empty() || reply.IsError("READONLY")) lane.reusable = false;
-    if (lane.awaited.empty()) return;
-    const Awaited awaited = lane.awaited.front();
-    lane.awaited.pop_front();
-    lane.answered = true;
+    if (pipeline.awaited.empty() || reply.IsError("READONLY")) pipeline.reusable = false;
+    if (pipeline.awaited.empty()) return;
+    const Awaited awaited = pipeline.awaited.front();
+    pipeline.awaited.pop_front();
+    pipeline.answered = true;
     if (awaited.kind == Awaited::Kind::kMap) {
       --num_awaited_maps_;
       if (slots_.Learn(reply, node)) {
         has_new_map_ = true;
       } else {
-        lane.failure = ErrorFromReply(reply, pool_.url().password);
+        pipeline.failure = ErrorFromReply(reply, pool_.url().password);
       }
     } else if (awaited.kind == Awaited::Kind::kCommand && !Retry(node, awaited.index, reply)) {
       if (!handler_(awaited.index, reply)) {
         Note(node, ErrorFromReply(reply, pool_.url().password));
-        lane.reusable = lane.reusable && reply.IsError();  // Otherwise it may be out of step.
+        pipeline.reusable =
+            pipeline.reusable && reply.IsError();  // Otherwise it may be out of step.
       }
       --num_unsettled_;
     }
@@ -245,7 +248,7 @@ class Batch {
   // Arranges for another try if `reply` calls for one.
   bool Retry(const Endpoint& node, size_t index, const Reply& reply) {
     if (reply.IsError("CLUSTERDOWN")) {  // This node may have left, or be cut off from the rest.
-      lanes_.at(node).failure = ErrorFromReply(reply, pool_.url().password);
+      pipelines_.at(node).failure = ErrorFromReply(reply, pool_.url().password);
       stranded_.emplace_back(index, node);
       return true;
     }
@@ -258,7 +261,7 @@ class Batch {
       // Slots seldom move alone. The map goes ahead of the command, so it costs no round trip.
       if (!std::exchange(asked_after_move_, true)) AskForMap(redirect->node);
     }
-    if (redirect && attempts_[index] % kPromptAttempts != 0) {
+    if (redirect && attempts_[index] % kAttemptsPerDelay != 0) {
       Dispatch(index, redirect->node, /*asking=*/!redirect->moved);
     } else {
       delayed_.push_back(index);
@@ -267,25 +270,28 @@ class Batch {
     return true;
   }
 
+  // Gives each unsettled command its cause, and returns the connections that are in step to the
+  // pool.
   void Finish() {
     const bool unfinished = commands_.empty() ? !has_new_map_ : num_unsettled_ > 0;
     const bool any_answered =
-        std::ranges::any_of(lanes_, [](const auto& entry) { return entry.second.answered; });
+        std::ranges::any_of(pipelines_, [](const auto& entry) { return entry.second.answered; });
     const Error late{ErrorCode::kUnavailable, "did not answer by the deadline"};
-    for (auto& [node, lane] : lanes_) {
-      if (lane.awaited.empty()) {
-        if (unfinished && !lane.failure.message.empty()) Note(node, lane.failure);
-        if (lane.connection && lane.reusable) pool_.Return(node, std::move(lane.connection));
+    for (auto& [node, pipeline] : pipelines_) {
+      if (pipeline.awaited.empty()) {
+        if (unfinished && !pipeline.failure.message.empty()) Note(node, pipeline.failure);
+        if (pipeline.connection && pipeline.reusable)
+          pool_.Return(node, std::move(pipeline.connection));
       } else if (unfinished) {
         Note(node, late);
-        if (lane.answered) continue;
+        if (pipeline.answered) continue;
         pool_.DropIdle(node);
         // That others answered shows that the fault is this node's, and not the deadline's.
-        if (any_answered) slots_.Rest(node);
+        if (any_answered) slots_.MarkStalled(node);
       }
     }
     if (unfinished) Note(pool_.url().endpoint, late);
-    lanes_.clear();
+    pipelines_.clear();
   }
 
   ConnectionPool& pool_;
@@ -294,7 +300,7 @@ class Batch {
   const Deadline deadline_;
   const BatchHandler& handler_;
 
-  std::map<Endpoint, Lane> lanes_;
+  std::map<Endpoint, Pipeline> pipelines_;
   std::vector<int> attempts_;  // [command]
   size_t num_unsettled_;
   Status status_;
@@ -307,7 +313,7 @@ class Batch {
   Clock::time_point suspect_at_;
   int num_awaited_maps_ = 0;
   bool has_new_map_ = false;
-  bool asked_around_ = false;
+  bool refreshed_map_ = false;
   bool asked_after_move_ = false;
 };
 

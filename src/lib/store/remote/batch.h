@@ -9,12 +9,11 @@
 #include <span>
 
 #include "kvkeep/result.h"
-#include "lib/store/remote/command.h"
-#include "lib/store/remote/connection_pool.h"
-#include "lib/store/remote/reply.h"
+#include "lib/store/block_store.h"
+#include "lib/store/remote/connection.h"
+#include "lib/store/remote/protocol.h"
 #include "lib/store/remote/slot_map.h"
 #include "lib/store/remote/url.h"
-#include "lib/store/secret_store.h"
 
 namespace kvkeep::remote {
 

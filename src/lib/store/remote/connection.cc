@@ -12,7 +12,7 @@
 #include <system_error>
 #include <utility>
 
-#include "lib/store/remote/command.h"
+#include "lib/store/remote/protocol.h"
 
 namespace kvkeep::remote {
 namespace {
@@ -38,6 +38,8 @@ std::string_view WhyLoginFailed(const Reply& reply) {
   if (reply.IsError("DENIED")) return "the server is in protected mode";
   return "the server did not accept AUTH";
 }
+
+constexpr size_t kMaxIdleConnections = 256;
 
 }  // namespace
 
@@ -174,6 +176,47 @@ Error ErrorFromReply(const Reply& reply, std::string_view password) {
   }
   const size_t end = password.empty() ? std::string_view::npos : reply.text.find(password);
   return {ErrorCode::kIo, fmt::format("the server said: {}", Printable(reply.text.substr(0, end)))};
+}
+
+bool ConnectionPool::BeginCall(Deadline deadline) {
+  std::unique_lock lock(mutex_);
+  if (!call_ended_.wait_until(lock, deadline, [&] { return num_calls_ < kMaxCalls; })) return false;
+  ++num_calls_;
+  return true;
+}
+
+void ConnectionPool::EndCall() {
+  const std::scoped_lock lock(mutex_);
+  --num_calls_;
+  call_ended_.notify_one();
+}
+
+std::unique_ptr<Connection> ConnectionPool::TakeIdle(const Endpoint& endpoint) {
+  const std::scoped_lock lock(mutex_);
+  while (true) {
+    const auto found = std::ranges::find(idle_, endpoint, &decltype(idle_)::value_type::first);
+    if (found == idle_.end()) return nullptr;
+    std::unique_ptr<Connection> connection = std::move(found->second);
+    idle_.erase(found);
+    // One that the server has closed or spoken on meanwhile is dropped.
+    if (connection->IsQuiet()) return connection;
+  }
+}
+
+std::unique_ptr<Connection> ConnectionPool::Connect(const Endpoint& endpoint) {
+  return std::make_unique<Connection>(resolver_.Resolve(endpoint), url_);
+}
+
+void ConnectionPool::Return(const Endpoint& endpoint, std::unique_ptr<Connection> connection) {
+  if (!connection->IsQuiet()) return;
+  const std::scoped_lock lock(mutex_);
+  idle_.emplace_front(endpoint, std::move(connection));
+  if (idle_.size() > kMaxIdleConnections) idle_.pop_back();
+}
+
+void ConnectionPool::DropIdle(const Endpoint& endpoint) {
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(idle_, [&](const auto& entry) { return entry.first == endpoint; });
 }
 
 }  // namespace kvkeep::remote

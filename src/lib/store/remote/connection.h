@@ -1,23 +1,29 @@
-// One connection to one server. It never blocks: its user polls `interest()` and calls Advance. It
-// connects and logs in by itself before it sends anything else. Owns its socket; used by one thread
-// at a time.
+// Connections to servers, and the pool that keeps them between calls.
 #pragma once
 
 #include <poll.h>
 
+#include <condition_variable>
 #include <cstddef>
 #include <deque>
+#include <memory>
+#include <mutex>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "kvkeep/result.h"
-#include "lib/store/remote/reply.h"
+#include "lib/store/block_store.h"
+#include "lib/store/remote/protocol.h"
 #include "lib/store/remote/resolver.h"
 #include "lib/store/remote/url.h"
 
 namespace kvkeep::remote {
 
+// One connection to one server. It never blocks: its user polls `interest()` and calls Advance. It
+// connects and logs in by itself before it sends anything else. Owns its socket; used by one thread
+// at a time.
 class Connection {
  public:
   // `login` must outlive the connection; its endpoint is not used.
@@ -65,5 +71,37 @@ class Connection {
 
 // The error for a server's error reply, or for a reply of an unexpected kind.
 Error ErrorFromReply(const Reply& reply, std::string_view password = {});
+
+// Owns the idle connections, and bounds all of them: at most kMaxCalls calls run at once, and each
+// uses at most one connection to a node. Thread-safe.
+class ConnectionPool {
+ public:
+  static constexpr int kMaxCalls = 32;
+
+  explicit ConnectionPool(Url url) : url_(std::move(url)) {}
+
+  // False if the deadline came first. Otherwise EndCall must follow.
+  bool BeginCall(Deadline deadline);
+  void EndCall();
+
+  // Null if there is none.
+  std::unique_ptr<Connection> TakeIdle(const Endpoint& endpoint);
+  std::unique_ptr<Connection> Connect(const Endpoint& endpoint);
+
+  // Every command that was sent on `connection` must have been answered.
+  void Return(const Endpoint& endpoint, std::unique_ptr<Connection> connection);
+  void DropIdle(const Endpoint& endpoint);
+
+  const Url& url() const { return url_; }
+
+ private:
+  const Url url_;
+  Resolver resolver_;
+
+  std::mutex mutex_;
+  std::condition_variable call_ended_;
+  int num_calls_ = 0;
+  std::deque<std::pair<Endpoint, std::unique_ptr<Connection>>> idle_;  // The newest first.
+};
 
 }  // namespace kvkeep::remote

@@ -38,6 +38,7 @@ std::chrono::milliseconds TimeLeft(WallTime used_at, std::chrono::milliseconds t
   if (ttl.count() <= 0) return kLongestExpiry;
   ttl = std::min(ttl, kLongestExpiry);
   const WallTime now = WallNow();
+  // The stored time may be anything, so it is clamped before any arithmetic.
   return std::clamp(used_at, now - ttl, now) + ttl - now;
 }
 

@@ -1,9 +1,20 @@
 #include "lib/store/remote/key_scan.h"
 
 #include <chrono>
+#include <optional>
+#include <set>
+#include <utility>
 #include <vector>
 
+#include "lib/store/remote/format.h"
+
 namespace kvkeep::remote {
+namespace {
+
+// An expiry that is this close to the right one is left as it is, so that sweeps write nothing.
+constexpr std::chrono::milliseconds kExpirySlack{500};
+
+}  // namespace
 
 Result<bool> KeyScan::Continue(Servers& servers, Deadline deadline, const Handler& handler) {
   const Deadline start = std::chrono::steady_clock::now();
@@ -11,8 +22,8 @@ Result<bool> KeyScan::Continue(Servers& servers, Deadline deadline, const Handle
       pace_ == Pace::kInSlices ? start + (deadline - start) / 4 : Deadline::max();
   const Status status = Scan(servers, pause_at, deadline, handler);
   // A server that failed early on was not merely slow. It may restart, which voids its cursor.
-  if (!status && std::chrono::steady_clock::now() < start + (deadline - start) / 2)
-    cursors_.clear();
+  const bool early = std::chrono::steady_clock::now() < start + (deadline - start) / 2;
+  if (!status && early) cursors_.clear();
   return status.map([&] { return cursors_.empty(); });
 }
 
@@ -57,6 +68,7 @@ Status KeyScan::Step(Servers& servers, std::set<Endpoint>& nodes, Deadline deadl
     return true;
   });
   if (Status handled = keys.empty() ? Status() : handler(keys); !handled) return handled;
+  // Cursors move on only once their keys are handled, so that a failure skips none.
   for (auto& [node, cursor] : next_cursors) {
     if (cursor == "0") {
       cursors_.erase(node);
@@ -66,6 +78,117 @@ Status KeyScan::Step(Servers& servers, std::set<Endpoint>& nodes, Deadline deadl
     }
   }
   return scanned;
+}
+
+Status OwnerEraser::Erase(const std::set<OwnerTag>& owners, Deadline deadline) {
+  Pass pass = TakePass(owners);
+  const auto unlink_theirs = [&](std::span<const std::string> keys) {
+    std::vector<Command> unlinks;
+    for (const std::string& key : keys) {
+      const std::optional<BlockName> name = ParseBlockKey(key);
+      if (name && owners.contains(name->owner)) unlinks.push_back(KeyCommand("UNLINK", key));
+    }
+    pass.found_any = pass.found_any || !unlinks.empty();
+    return RunBatch(servers_, unlinks, deadline, IsInteger);
+  };
+  // Resharding can carry a key from a node that is not yet scanned to one that is, so the job is
+  // done only when a whole pass finds nothing.
+  do {
+    if (const Result<bool> done = pass.scan.Continue(servers_, deadline, unlink_theirs); !done) {
+      const std::scoped_lock lock(mutex_);
+      interrupted_.insert_or_assign(owners, std::move(pass));
+      return Fail(done.error());
+    }
+  } while (std::exchange(pass.found_any, false));
+
+  return RunBatch(servers_, KeyCommands("UNLINK", owners, QuotaKey), deadline, IsInteger);
+}
+
+OwnerEraser::Pass OwnerEraser::TakePass(const std::set<OwnerTag>& owners) {
+  const std::scoped_lock lock(mutex_);
+  if (auto saved = interrupted_.extract(owners)) return std::move(saved.mapped());
+  // SCAN takes one pattern, so several owners share a scan of all blocks.
+  return {KeyScan(owners.size() == 1 ? OwnerPrefix(*owners.begin()) : BlockPrefix(),
+                  KeyScan::Pace::kToTheDeadline)};
+}
+
+Result<bool> LimitEnforcer::Continue(const Quotas& quota_bytes, Deadline deadline) {
+  return scan_.Continue(servers_, deadline, [&](std::span<const std::string> keys) {
+    return Enforce(keys, quota_bytes, deadline);
+  });
+}
+
+Status LimitEnforcer::Enforce(std::span<const std::string> keys, const Quotas& quota_bytes,
+                              Deadline deadline) {
+  std::vector<Found> blocks;
+  for (const std::string& key : keys) {
+    const std::optional<BlockName> name = ParseBlockKey(key);
+    const auto quota = name ? quota_bytes.find(name->owner) : quota_bytes.end();
+    if (quota != quota_bytes.end() && (ttl_.count() > 0 || quota->second > 0)) {
+      blocks.push_back({*name});
+    }
+  }
+  if (blocks.empty()) return {};
+  if (Status inspected = Inspect(blocks, deadline); !inspected) return inspected;
+
+  std::vector<Command> changes;
+  std::map<OwnerTag, std::vector<QuotaIndex::Entry>> counted;
+  for (const auto& [name, header, expires_in] : blocks) {
+    if (!header) continue;
+    const std::string key = BlockKey(name);
+    const std::chrono::milliseconds left = TimeLeft(header->used_at, ttl_);
+    if (left.count() <= 0) {
+      changes.push_back(KeyCommand("UNLINK", key));
+      continue;
+    }
+    // LT only ever shortens, even if another server sweeps with a shorter TTL meanwhile.
+    if (expires_in.count() < 0 || expires_in > left + kExpirySlack) {
+      changes.push_back(KeyCommand("PEXPIRE", key, std::to_string(left.count()), "LT"));
+    }
+    if (quota_bytes.at(name.owner) > 0) {
+      counted[name.owner].push_back({name.id, kHeaderBytes + header->payload_bytes});
+    }
+  }
+  Status status = RunBatch(servers_, changes, deadline, IsInteger);
+  for (const auto& [owner, entries] : counted) {
+    if (!status) break;
+    status = index_.Admit(owner, quota_bytes.at(owner), entries, QuotaIndex::Recency::kOldestIfNew,
+                          deadline);
+  }
+  return status;
+}
+
+// A read would make each block the server's most recently used. So a node's commands go between two
+// that turn this off and on again, which a server may refuse. A connection that has not answered
+// all of them is closed.
+Status LimitEnforcer::Inspect(std::vector<Found>& blocks, Deadline deadline) {
+  std::set<Endpoint> nodes;
+  for (const Found& block : blocks) nodes.insert(servers_.slots.NodeOf(BlockKey(block.name)));
+  std::vector<Command> commands;
+  const auto set_no_touch = [&](std::string_view mode) {
+    for (const Endpoint& node : nodes) {
+      commands.push_back({.node = node, .head = Encode({"CLIENT", "NO-TOUCH", mode})});
+    }
+  };
+  set_no_touch("ON");
+  for (const Found& block : blocks) {
+    const std::string key = BlockKey(block.name);
+    commands.push_back(KeyCommand("GETRANGE", key, "0", std::to_string(kHeaderBytes - 1)));
+    commands.push_back(KeyCommand("PTTL", key));
+  }
+  set_no_touch("OFF");
+  return RunBatch(servers_, commands, deadline, [&](size_t i, const Reply& reply) {
+    if (commands[i].node) return true;
+    const size_t at = i - nodes.size();
+    Found& block = blocks[at / 2];
+    if (at % 2 == 1) {
+      block.expires_in = std::chrono::milliseconds(reply.integer);
+      return IsInteger(i, reply);
+    }
+    if (reply.kind != Reply::Kind::kString) return reply.IsError("WRONGTYPE");
+    block.header = DecodeHeader(reply.text);
+    return true;
+  });
 }
 
 }  // namespace kvkeep::remote

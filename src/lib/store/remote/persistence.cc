@@ -3,18 +3,30 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 #include <chrono>
+#include <optional>
 #include <string_view>
+#include <utility>
+
+#include "lib/base/strings.h"
 
 namespace kvkeep::remote {
-
-struct Persistence::FileKind {
-  const char* command;
-  const char* begun;    // INFO's count of the writes that have begun.
-  const char* running;  // And whether one is under way.
-};
-
 namespace {
+
+// Of text such as "a=1,b=2", or lines such as "a:1".
+std::map<std::string, std::string, std::less<>> SplitFields(std::string_view text, char separator,
+                                                            char equals) {
+  std::map<std::string, std::string, std::less<>> fields;
+  while (!text.empty()) {
+    const std::string_view field = text.substr(0, text.find(separator));
+    text.remove_prefix(std::min(field.size() + 1, text.size()));
+    if (const size_t at = field.find(equals); at != std::string_view::npos) {
+      fields.emplace(field.substr(0, at), Trim(field.substr(at + 1)));
+    }
+  }
+  return fields;
+}
 
 // After a round that wrote files, so that a stream of erasures does not keep a server forking.
 constexpr Deadline::duration kShortestRoundPause = std::chrono::seconds(1);
@@ -36,6 +48,47 @@ bool MayHaveSnapshot(const NodeInfo& info) {
 }
 
 }  // namespace
+
+NodeInfo::NodeInfo(Endpoint node, std::string_view text)
+    : node_(std::move(node)), fields_(SplitFields(text, '\n', ':')) {}
+
+Result<NodeInfo> NodeInfo::Ask(Servers& servers, const Endpoint& node, std::string_view section,
+                               Deadline deadline) {
+  std::string text;
+  const Command ask{.node = node, .head = Encode({"INFO", section})};
+  const Status status = RunOne(servers, ask, deadline, [&](size_t, const Reply& reply) {
+    text = reply.text;
+    return reply.kind == Reply::Kind::kString;
+  });
+  return status.map([&] { return NodeInfo(node, text); });
+}
+
+std::string NodeInfo::Text(std::string_view field) const {
+  const auto found = fields_.find(field);
+  return found == fields_.end() ? "" : found->second;
+}
+
+int64_t NodeInfo::Number(std::string_view field) const {
+  const std::string text = Text(field);
+  int64_t number = 0;
+  std::from_chars(text.data(), text.data() + text.size(), number);
+  return number;
+}
+
+std::vector<Endpoint> NodeInfo::Replicas() const {
+  std::vector<Endpoint> replicas;
+  for (int i = 0; fields_.contains("slave" + std::to_string(i)); ++i) {
+    auto replica = SplitFields(Text("slave" + std::to_string(i)), ',', '=');
+    // The address is as the node sees it.
+    const bool beside = replica["ip"] == "127.0.0.1" || replica["ip"] == "::1";
+    // A tool that only downloads a snapshot has no port.
+    if (const std::optional<Endpoint> endpoint = MakeEndpoint(
+            beside ? node_.host : replica["ip"], ParseNumber(replica["port"]).value_or(0))) {
+      replicas.push_back(*endpoint);
+    }
+  }
+  return replicas;
+}
 
 Result<bool> Persistence::Continue(Deadline deadline) {
   if (std::chrono::steady_clock::now() < next_round_at_) return false;
@@ -74,6 +127,8 @@ Result<bool> Persistence::VisitPrimary(const Endpoint& node, Deadline deadline) 
   return false;
 }
 
+// A file holds the changes only if it was begun after its node had applied them, so that comes
+// first.
 Result<bool> Persistence::Visit(const NodeInfo& info, const Position& position, Deadline deadline) {
   if (info.Text("master_replid") != position.replication_id ||
       info.Number("master_repl_offset") < position.offset) {

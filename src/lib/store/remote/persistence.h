@@ -1,19 +1,46 @@
-// Sees to it that what the primaries have done so far cannot be undone by a restart or a failover:
-// every connected replica has applied it, and every snapshot or append-only file that any of them
-// may have is written anew. A server that has neither is not made to write one. Not thread-safe.
+// What servers say of their replication and their files, and making erasures durable by it.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "kvkeep/result.h"
-#include "lib/store/remote/node_info.h"
+#include "lib/store/remote/batch.h"
 
 namespace kvkeep::remote {
 
+// What one server says of itself in INFO. A plain value.
+class NodeInfo {
+ public:
+  NodeInfo(Endpoint node, std::string_view text);
+
+  // "default" has all that any caller needs.
+  static Result<NodeInfo> Ask(Servers& servers, const Endpoint& node, std::string_view section,
+                              Deadline deadline);
+
+  const Endpoint& node() const { return node_; }
+
+  // Empty, and 0, for a field that it lacks.
+  std::string Text(std::string_view field) const;
+  int64_t Number(std::string_view field) const;
+
+  // Those that are connected to it.
+  std::vector<Endpoint> Replicas() const;
+
+ private:
+  Endpoint node_;
+  std::map<std::string, std::string, std::less<>> fields_;
+};
+
+// Sees to it that what the primaries have done so far cannot be undone by a restart or a failover:
+// every connected replica has applied it, and every snapshot or append-only file that any of them
+// may have is written anew. A server that has neither is not made to write one. Not thread-safe.
 class Persistence {
  public:
   explicit Persistence(Servers& servers) : servers_(servers) {}
@@ -23,7 +50,7 @@ class Persistence {
   Result<bool> Continue(Deadline deadline);
 
  private:
-  // A place in a primary's stream of changes.
+  // An offset in a primary's stream of changes.
   struct Position {
     std::string replication_id;
     int64_t offset = 0;
@@ -37,7 +64,11 @@ class Persistence {
     int64_t since_s = 0;  // By the server's clock.
   };
 
-  struct FileKind;
+  struct FileKind {
+    const char* command;
+    const char* begun;    // INFO's count of the writes that have begun.
+    const char* running;  // And whether one is under way.
+  };
 
   Result<bool> VisitPrimary(const Endpoint& node, Deadline deadline);
   Result<bool> Visit(const NodeInfo& info, const Position& position, Deadline deadline);

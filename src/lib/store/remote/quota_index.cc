@@ -77,12 +77,13 @@ Status QuotaIndex::Admit(const OwnerTag& owner, int64_t quota_bytes, std::span<c
   for (const Entry& entry : std::views::reverse(entries)) {
     fmt::format_to(std::back_inserter(added), "{}:{} ", ToHex(entry.id), entry.bytes);
   }
+  // In a cluster a script can touch only its own key. So it names victims, we delete them, and its
+  // next run takes them off the index.
   std::string deleted;
   do {
-    const Command admit{
-        .key = key,
-        .head = Encode({"EVAL", kAdmitScript, "1", key, std::to_string(quota_bytes), deleted, added,
-                        recency == Recency::kLatest ? "1" : "0", std::to_string(expiry_.count())})};
+    const Command admit =
+        ScriptCommand(kAdmitScript, key, std::to_string(quota_bytes), deleted, added,
+                      recency == Recency::kLatest ? "1" : "0", std::to_string(expiry_.count()));
     added.clear();
     deleted.clear();
     std::vector<Command> unlinks;
@@ -110,8 +111,7 @@ std::optional<Command> QuotaIndex::Touch(std::span<const BlockName> names) const
   }
   std::string ids;
   for (const BlockName& name : std::views::reverse(names)) ids.append(ToHex(name.id)) += ' ';
-  const std::string key = QuotaKey(names[0].owner);
-  return Command{.key = key, .head = Encode({"EVAL", kTouchScript, "1", key, ids})};
+  return ScriptCommand(kTouchScript, QuotaKey(names[0].owner), ids);
 }
 
 void QuotaIndex::Forget(const std::set<OwnerTag>& owners) {

@@ -7,6 +7,7 @@
 #include <chrono>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <utility>
 #include <vector>
@@ -15,9 +16,6 @@
 #include "lib/store/remote/batch.h"
 #include "lib/store/remote/format.h"
 #include "lib/store/remote/key_scan.h"
-#include "lib/store/remote/limit_enforcer.h"
-#include "lib/store/remote/node_info.h"
-#include "lib/store/remote/owner_eraser.h"
 #include "lib/store/remote/persistence.h"
 #include "lib/store/remote/quota_index.h"
 
@@ -57,9 +55,7 @@ class RemoteStore final : public BlockStore {
     if (is_stale_replica_ && IsStaleReplica(deadline)) {
       return Fail(ErrorCode::kUnavailable, "the server is a replica that has lost its primary");
     }
-    std::vector<Command> gets;
-    gets.reserve(names.size());
-    for (const Digest& name : names) gets.push_back(KeyCommand("GET", SecretKey(name)));
+    const std::vector<Command> gets = KeyCommands("GET", names, SecretKey);
     std::vector<std::string> records(names.size());
     const Status status = RunBatch(servers_, gets, deadline, [&](size_t i, const Reply& reply) {
       if (IsNotOurKind(reply) ||
@@ -99,10 +95,8 @@ class RemoteStore final : public BlockStore {
     if (!current) return Fail(current.error());
     if (*current != expected) return false;
 
-    const std::string key = SecretKey(name);
-    const Command swap{.key = key,
-                       .head = Encode({"EVAL", kSwapScript, "1", key, expected, desired,
-                                       std::to_string(kMaxSecretRecordBytes)})};
+    const Command swap = ScriptCommand(kSwapScript, SecretKey(name), expected, desired,
+                                       std::to_string(kMaxSecretRecordBytes));
     bool swapped = false;
     const Status status = RunOne(servers_, swap, deadline, [&](size_t, const Reply& reply) {
       swapped = reply.integer == 1;
@@ -121,9 +115,7 @@ class RemoteStore final : public BlockStore {
 
   Status Read(std::span<const BlockName> names, Deadline deadline,
               const std::function<void(size_t, const StoredBlock&)>& found) override {
-    std::vector<Command> gets;
-    gets.reserve(names.size());
-    for (const BlockName& name : names) gets.push_back(KeyCommand("GET", BlockKey(name)));
+    const std::vector<Command> gets = KeyCommands("GET", names, BlockKey);
     std::vector<Command> unlinks;
     Status status = RunBatch(servers_, gets, deadline, [&](size_t i, const Reply& reply) {
       if (reply.kind != Kind::kString && !IsNotOurKind(reply)) return reply.kind == Kind::kNil;
@@ -145,6 +137,7 @@ class RemoteStore final : public BlockStore {
 
   Status Write(std::span<const StoredBlock> blocks, int64_t quota_bytes,
                Deadline deadline) override {
+    // Asks first which blocks the server lacks, so that no payload is sent in vain.
     std::vector<Command> checks;
     std::vector<QuotaIndex::Entry> entries;
     int64_t bytes = 0;
@@ -187,17 +180,14 @@ class RemoteStore final : public BlockStore {
     return RunOne(servers_, KeyCommand("UNLINK", BlockKey(name)), deadline, IsInteger);
   }
 
-  Status EraseOwner(const OwnerTag& owner, Deadline deadline) override {
-    return EraseOwners({owner}, deadline);
-  }
-
   Status EraseOwners(const std::set<OwnerTag>& owners, Deadline deadline) override {
     quota_index_.Forget(owners);
     return eraser_.Erase(owners, deadline).map([&] {
       if (owners_key_.empty()) return;
       std::vector<Command> removals;
       removals.reserve(owners.size());
-      for (const OwnerTag& owner : owners) removals.push_back(OwnersCommand("SREM", ToHex(owner)));
+      for (const OwnerTag& owner : owners)
+        removals.push_back(KeyCommand("SREM", owners_key_, ToHex(owner)));
       // One that stays on the list is only erased again.
       std::ignore = RunBatch(servers_, removals, deadline, IsInteger);
     });
@@ -207,7 +197,7 @@ class RemoteStore final : public BlockStore {
     std::set<OwnerTag> owners;
     if (owners_key_.empty()) return owners;
     // With a count past the set's size, this gives all of it.
-    const Command list = OwnersCommand("SRANDMEMBER", "500000");
+    const Command list = KeyCommand("SRANDMEMBER", owners_key_, "500000");
     const Status status = RunOne(servers_, list, deadline, [&](size_t, const Reply& reply) {
       for (const Reply& member : reply.elements) {
         if (const std::optional<OwnerTag> owner = ParseOwner(member.text)) owners.insert(*owner);
@@ -229,13 +219,13 @@ class RemoteStore final : public BlockStore {
   // The server expires blocks. But a replica that has lost its primary goes on answering, with
   // secrets that may have been replaced, and this is the regular call that can look for that.
   Status Expire() override {
-    if (!servers_.slots.is_cluster())
-      IsStaleReplica(std::chrono::steady_clock::now() + kInfoTimeout);
+    const Deadline deadline = std::chrono::steady_clock::now() + kInfoTimeout;
+    if (!servers_.slots.is_cluster()) IsStaleReplica(deadline);
     return {};
   }
 
   Result<std::vector<std::string>> OtherNumericsIds(Deadline deadline) override {
-    const Command list{.key = NumericsKey(), .head = Encode({"SRANDMEMBER", NumericsKey(), "64"})};
+    const Command list = KeyCommand("SRANDMEMBER", NumericsKey(), "64");
     std::set<std::string> ids;
     bool damaged = false;
     Status status = RunOne(servers_, list, deadline, [&](size_t, const Reply& reply) {
@@ -259,18 +249,11 @@ class RemoteStore final : public BlockStore {
   }
 
  private:
-  Command OwnersCommand(std::string_view verb, std::string_view argument) const {
-    return {.key = owners_key_, .head = Encode({verb, owners_key_, argument})};
-  }
-
   // Sends a command that answers 1 for a key that is there, for the last name first. `also` goes
   // with them, and its answer does not count.
   Result<std::vector<bool>> AskOfEach(const char* verb, std::span<const BlockName> names,
                                       std::optional<Command> also, Deadline deadline) {
-    std::vector<Command> commands;
-    commands.reserve(names.size());
-    for (size_t i = names.size(); i-- > 0;)
-      commands.push_back(KeyCommand(verb, BlockKey(names[i])));
+    std::vector<Command> commands = KeyCommands(verb, std::views::reverse(names), BlockKey);
     if (also) commands.push_back(std::move(*also));
     std::vector<bool> present(names.size());
     size_t num_answered = 0;
@@ -281,6 +264,7 @@ class RemoteStore final : public BlockStore {
       ++num_answered;
       return true;
     });
+    // In a cluster, the blocks of a node that is out of reach are only misses.
     if (!status && (num_answered == 0 || !servers_.slots.is_cluster())) return Fail(status.error());
     return present;
   }
@@ -309,11 +293,10 @@ class RemoteStore final : public BlockStore {
     if (num_sets == 0) return {};
     // With every write, because the server may have lost them. Their failure is not the write's.
     if (!owners_key_.empty()) {
-      commands.push_back(OwnersCommand("SADD", ToHex(blocks.front()->name.owner)));
+      commands.push_back(KeyCommand("SADD", owners_key_, ToHex(blocks.front()->name.owner)));
     }
     if (!options_.numerics_id.empty()) {
-      commands.push_back(
-          {.key = NumericsKey(), .head = Encode({"SADD", NumericsKey(), options_.numerics_id})});
+      commands.push_back(KeyCommand("SADD", NumericsKey(), options_.numerics_id));
     }
     size_t num_stored = 0;
     const Status status = RunBatch(servers_, commands, deadline, [&](size_t i, const Reply& reply) {

@@ -50,6 +50,7 @@ Resolver::Lookup Resolver::Resolve(const Endpoint& endpoint) {
     promise.set_value({Fail(ErrorCode::kOverloaded, "too many host names to resolve")});
     return lookup;
   }
+  // Detached, and with copies of all that it uses, since getaddrinfo cannot be cancelled.
   std::thread([look_up = look_up_, endpoint, promise = std::move(promise)]() mutable {
     Answer answer{look_up(endpoint)};
     answer.expires_at = Clock::now() + (answer.addresses ? kKeepAddressesFor : kKeepFailureFor);

@@ -9,7 +9,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::seconds kRestFor{2};
+constexpr std::chrono::seconds kStallBackoff{2};
 
 // CRC-16/XMODEM, which the cluster specification names.
 constexpr std::array<uint16_t, 256> kCrcTable = [] {
@@ -30,7 +30,6 @@ std::optional<Endpoint> NodeAt(std::string_view host, int64_t port, const Endpoi
 // Each range is [first slot, last slot, [host, port, ...], replicas...].
 bool ParseRanges(const Reply& ranges, const Endpoint& sender,
                  std::vector<std::shared_ptr<const Endpoint>>& owners) {
-  owners.resize(kNumSlots);
   int64_t num_assigned = 0;
   for (const Reply& range : ranges.elements) {
     if (range.elements.size() < 3 || range.elements[2].elements.size() < 2) return false;
@@ -38,10 +37,12 @@ bool ParseRanges(const Reply& ranges, const Endpoint& sender,
     const int64_t last = range.elements[1].integer;
     if (first < 0 || first > last || last >= kNumSlots) return false;
     num_assigned += last - first + 1;
+    // Ranges that overlap could otherwise cost any amount of time.
     if (num_assigned > kNumSlots) return false;
     const std::vector<Reply>& primary = range.elements[2].elements;
     const auto node = NodeAt(primary[0].text, primary[1].integer, sender);
     if (!node) return false;
+    owners.resize(kNumSlots);
     std::fill(owners.begin() + first, owners.begin() + last + 1, std::make_shared<Endpoint>(*node));
   }
   return num_assigned > 0;
@@ -116,17 +117,17 @@ void SlotMap::Learn(const Redirect& moved) {
   owners_[moved.slot] = std::make_shared<Endpoint>(moved.node);
 }
 
-void SlotMap::Rest(const Endpoint& node) {
+void SlotMap::MarkStalled(const Endpoint& node) {
   const std::scoped_lock lock(mutex_);
   const Clock::time_point now = Clock::now();
-  std::erase_if(resting_until_, [&](const auto& entry) { return entry.second < now; });
-  resting_until_[node] = now + kRestFor;
+  std::erase_if(stalled_until_, [&](const auto& entry) { return entry.second < now; });
+  stalled_until_[node] = now + kStallBackoff;
 }
 
-bool SlotMap::IsResting(const Endpoint& node) const {
+bool SlotMap::IsStalled(const Endpoint& node) const {
   const std::scoped_lock lock(mutex_);
-  const auto found = resting_until_.find(node);
-  return found != resting_until_.end() && Clock::now() < found->second;
+  const auto found = stalled_until_.find(node);
+  return found != stalled_until_.end() && Clock::now() < found->second;
 }
 
 }  // namespace kvkeep::remote

@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "lib/store/remote/reply.h"
+#include "lib/store/remote/protocol.h"
 #include "lib/store/remote/url.h"
 
 namespace kvkeep::remote {
@@ -45,8 +45,8 @@ class SlotMap {
   void Learn(const Redirect& moved);
 
   // A node that stalled is left alone for a while, so that calls do not all wait for it.
-  void Rest(const Endpoint& node);
-  bool IsResting(const Endpoint& node) const;
+  void MarkStalled(const Endpoint& node);
+  bool IsStalled(const Endpoint& node) const;
 
  private:
   using Owners = std::vector<std::shared_ptr<const Endpoint>>;
@@ -55,7 +55,7 @@ class SlotMap {
   mutable std::mutex mutex_;
   bool known_ = false;
   Owners owners_;  // [kNumSlots], null where unknown; empty if there is no cluster.
-  std::map<Endpoint, std::chrono::steady_clock::time_point> resting_until_;
+  std::map<Endpoint, std::chrono::steady_clock::time_point> stalled_until_;
 };
 
 }  // namespace kvkeep::remote

@@ -99,12 +99,11 @@ std::optional<Endpoint> MakeEndpoint(std::string_view host, int64_t port) {
   return Endpoint{std::string(host), static_cast<uint16_t>(port)};
 }
 
-std::optional<int> ParseNumber(std::string_view text, int base) {
+std::optional<int> ParseNumber(std::string_view text) {
   int number = 0;
-  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number, base);
-  if (error != std::errc() || stop != text.data() + text.size() || text.starts_with('-'))
-    return std::nullopt;
-  return number;
+  const auto [stop, error] = std::from_chars(text.begin(), text.end(), number);
+  const bool whole = error == std::errc() && stop == text.end() && !text.starts_with('-');
+  return whole ? std::optional(number) : std::nullopt;
 }
 
 std::string Printable(std::string_view text) {

@@ -33,7 +33,7 @@ Result<Url> ParseUrl(std::string_view text);
 std::optional<Endpoint> MakeEndpoint(std::string_view host, int64_t port);
 
 // Empty unless all of `text` is a number from 0 to INT_MAX.
-std::optional<int> ParseNumber(std::string_view text, int base = 10);
+std::optional<int> ParseNumber(std::string_view text);
 
 // Makes text from outside fit for one line of a log.
 std::string Printable(std::string_view text);

@@ -64,7 +64,7 @@ TEST_F(DiskStoreTest, EraseOwnerAlsoDestroysWhatEvictionLeftBehind) {
   WriteEach({2}, 2, /*quota_bytes=*/8 * kPageBytes);
   ASSERT_THAT(Read({1, 2}), ElementsAre(2));
   ASSERT_TRUE(FolderHolds(MarkerOf(1)));
-  ASSERT_TRUE(store->EraseOwner(NameOf(1).owner, kNoDeadline));
+  ASSERT_TRUE(store->EraseOwners({NameOf(1).owner}, kNoDeadline));
   EXPECT_FALSE(FolderHolds(MarkerOf(1)));
   EXPECT_FALSE(FolderHolds(MarkerOf(2)));
   Open(kMiB);

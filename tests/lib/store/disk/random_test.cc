@@ -41,7 +41,7 @@ class ModelTest : public DiskStoreTest, public testing::WithParamInterface<int> 
 
   void EraseAnOwner() {
     const int owner = Below(3);
-    ASSERT_TRUE(store->EraseOwner(NameOf(owner * kBlocksPerOwner).owner, kNoDeadline));
+    ASSERT_TRUE(store->EraseOwners({NameOf(owner * kBlocksPerOwner).owner}, kNoDeadline));
     std::erase_if(pages_, [&](const auto& item) { return item.first / kBlocksPerOwner == owner; });
   }
 

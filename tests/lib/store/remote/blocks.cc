@@ -62,7 +62,8 @@ Result<size_t> Blocks::ReadFrom(BlockStore& store, Deadline deadline) const {
     EXPECT_EQ(block.used_at, blocks[i].used_at);
     EXPECT_EQ(block.seal, blocks[i].seal);
     ASSERT_EQ(block.payload.size(), blocks[i].payload.size());
-    EXPECT_EQ(std::memcmp(block.payload.data(), payloads_[i].data(), block.payload.size()), 0);
+    EXPECT_TRUE(block.payload.empty() ||
+                std::memcmp(block.payload.data(), payloads_[i].data(), block.payload.size()) == 0);
   });
   return status.map([&]() -> size_t { return std::ranges::count(seen, true); });
 }

@@ -6,11 +6,13 @@
 #include <chrono>
 #include <csignal>
 #include <deque>
+#include <ranges>
 #include <sstream>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "lib/base/check.h"
 #include "lib/store/remote/blocks.h"
 #include "lib/store/remote/format.h"
 #include "lib/store/remote/slot_map.h"
@@ -28,10 +30,27 @@ constexpr int kSlotsPerNode = kNumSlots / 3 + 1;
 // Three primaries that hold 90 blocks. The store's URL names the first.
 class ClusterTest : public ::testing::Test {
  protected:
+  // A node refuses to serve for its first two seconds, so those of all tests spend them together.
+  static void SetUpTestSuite() {
+    const int tests = ::testing::UnitTest::GetInstance()->current_test_suite()->test_to_run_count();
+    while (started.size() < 3 * tests + 2) {
+      started.emplace_back(std::vector<std::string>{
+          "--cluster-enabled", "yes", "--cluster-require-full-coverage", "no",
+          "--cluster-allow-replica-migration", "no", "--repl-diskless-sync-delay", "0", "--hz",
+          "100", "--cluster-ping-interval", "100"});
+    }
+  }
+
+  static void TearDownTestSuite() { started.clear(); }
+
+  void TearDown() override {
+    for (size_t used = nodes.size(); used > 0; --used) started.pop_front();
+  }
+
   void SetUp() override {
     for (int first = 0; first < kNumSlots; first += kSlotsPerNode) {
       const int last = std::min(first + kSlotsPerNode, kNumSlots) - 1;
-      ValkeyServer& node = StartNode();
+      ValkeyServer& node = AddNode();
       node.Call({"CLUSTER", "SET-CONFIG-EPOCH", to_string(nodes.size())});
       ASSERT_EQ(node.Call({"CLUSTER", "ADDSLOTSRANGE", to_string(first), to_string(last)}), "OK");
     }
@@ -40,11 +59,10 @@ class ClusterTest : public ::testing::Test {
     ASSERT_EQ(ErrorOf(blocks.WriteTo(*store)), "");
   }
 
-  ValkeyServer& StartNode() {
-    return nodes.emplace_back(std::vector<std::string>{
-        "--cluster-enabled", "yes", "--cluster-require-full-coverage", "no",
-        "--cluster-allow-replica-migration", "no", "--repl-diskless-sync-delay", "0", "--hz", "100",
-        "--cluster-ping-interval", "100"});
+  ValkeyServer& AddNode() {
+    KVKEEP_CHECK(nodes.end() != started.end());
+    nodes = {nodes.begin(), std::next(nodes.end())};
+    return nodes.back();
   }
 
   void Meet() {
@@ -89,7 +107,8 @@ class ClusterTest : public ::testing::Test {
     for (const ValkeyServer& node : nodes) node.Call({"CLUSTER", "SETSLOT", slot, "NODE", Id(to)});
   }
 
-  std::deque<ValkeyServer> nodes;
+  static inline std::deque<ValkeyServer> started;
+  std::ranges::subrange<std::deque<ValkeyServer>::iterator> nodes{started.begin(), started.begin()};
   std::unique_ptr<BlockStore> store;
   const Blocks blocks{90};
 };
@@ -101,7 +120,7 @@ TEST_F(ClusterTest, KeysSpreadAndGoStraightToTheirNodesAndAreErasedOnAll) {
   for (uint8_t i = 0; i < 9; ++i) EXPECT_EQ(store->SwapSecret({i}, "", "x", Patiently()), true);
   EXPECT_EQ(Total("errorstat_MOVED:count="), moved);
 
-  ASSERT_EQ(ErrorOf(Open(nodes[1].url())->EraseOwner({1}, Patiently())), "");
+  ASSERT_EQ(ErrorOf(Open(nodes[1].url())->EraseOwners({{1}}, Patiently())), "");
   EXPECT_EQ(NumKeys(nodes[0]) + NumKeys(nodes[1]) + NumKeys(nodes[2]), 9);
 }
 
@@ -118,14 +137,14 @@ TEST_F(ClusterTest, SecretsAreListedLimitsAppliedAndErasuresSavedOnEveryNode) {
   EXPECT_EQ(late.ReadFrom(*store), 10);
 
   for (const ValkeyServer& node : nodes) node.Call({"SAVE"});
-  ASSERT_EQ(ErrorOf(store->EraseOwner({1}, Patiently())), "");
+  ASSERT_EQ(ErrorOf(store->EraseOwners({{1}}, Patiently())), "");
   ASSERT_EQ(RunToEnd([&] { return store->PersistErasures(Patiently()); }), "");
   for (ValkeyServer& node : nodes) node.Restart();
   EXPECT_EQ(NumKeys(nodes[0]) + NumKeys(nodes[1]) + NumKeys(nodes[2]), 9);
 }
 
 TEST_F(ClusterTest, ReshardingToANewNodeLosesNoReadOrWrite) {
-  const ValkeyServer& joined = StartNode();
+  const ValkeyServer& joined = AddNode();
   ASSERT_NO_FATAL_FAILURE(Meet());
   const int64_t moved = Total("errorstat_MOVED:count=");
   const Blocks late(1, 8192, -1);
@@ -152,7 +171,7 @@ TEST_F(ClusterTest, ReshardingToANewNodeLosesNoReadOrWrite) {
   EXPECT_GE(NumKeys(joined), 21);
   EXPECT_GE(Total("errorstat_ASK:count="), 22);
   EXPECT_GT(Total("errorstat_MOVED:count="), moved);
-  ASSERT_EQ(ErrorOf(store->EraseOwner({1}, Patiently())), "");
+  ASSERT_EQ(ErrorOf(store->EraseOwners({{1}}, Patiently())), "");
   for (const ValkeyServer& node : nodes) EXPECT_EQ(NumKeys(node), 0);
 }
 
@@ -167,7 +186,7 @@ TEST_F(ClusterTest, ADeadNodeHidesOnlyItsOwnBlocksEvenIfTheUrlNamesIt) {
 
   EXPECT_FALSE(Blocks(30, 4096, 1).WriteTo(*store));
   EXPECT_GT(NumKeys(nodes[1]) + NumKeys(nodes[2]), num_left);
-  EXPECT_FALSE(store->EraseOwner({1}, Patiently()));
+  EXPECT_FALSE(store->EraseOwners({{1}}, Patiently()));
   EXPECT_EQ(NumKeys(nodes[1]) + NumKeys(nodes[2]), 0);
 }
 
@@ -202,7 +221,7 @@ class FailoverTest : public ClusterTest {
  protected:
   // Gives the first node a replica, stops that node with `signal`, and promotes the replica.
   void FailOver(int signal) {
-    const ValkeyServer& replica = StartNode();
+    const ValkeyServer& replica = AddNode();
     ASSERT_NO_FATAL_FAILURE(Meet());
     ASSERT_EQ(replica.Call({"CLUSTER", "REPLICATE", Id(nodes[0])}), "OK");
     ASSERT_TRUE(Eventually([&] { return replica.Call({"DBSIZE"}) == nodes[0].Call({"DBSIZE"}); }));

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "lib/store/remote/blocks.h"
-#include "lib/store/remote/connection_pool.h"
+#include "lib/store/remote/connection.h"
 #include "lib/store/remote/mock_server.h"
 #include "lib/store/remote/valkey_server.h"
 
@@ -34,7 +34,7 @@ void ExpectEveryCallToFailInTime(BlockStore& store, const Blocks& blocks) {
   EXPECT_FALSE(blocks.ReadFrom(store, Soon()));
   EXPECT_FALSE(blocks.WriteTo(store, Soon()));
   EXPECT_FALSE(store.Remove({}, Soon()));
-  EXPECT_FALSE(store.EraseOwner({9}, Soon()));
+  EXPECT_FALSE(store.EraseOwners({{9}}, Soon()));
   EXPECT_FALSE(store.GetSecret({}, Soon()));
   EXPECT_FALSE(store.SwapSecret({}, "", "x", Soon()));
   EXPECT_FALSE(store.OtherNumericsIds(Soon()));
@@ -98,7 +98,7 @@ TEST_F(ProxyFaultTest, AnErasureThatKeepsRunningOutOfTimeStillGetsThrough) {
     std::this_thread::sleep_for(20ms);
     return SendAll(client, bytes);
   };
-  const auto erase = [&] { return store->EraseOwner({1}, Clock::now() + 300ms).has_value(); };
+  const auto erase = [&] { return store->EraseOwners({{1}}, Clock::now() + 300ms).has_value(); };
   EXPECT_FALSE(erase());
   EXPECT_TRUE(Eventually(erase));
   EXPECT_EQ(server.Call({"DBSIZE"}), "20000");

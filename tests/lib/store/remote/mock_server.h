@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "lib/store/remote/reply.h"
+#include "lib/store/remote/protocol.h"
 
 namespace kvkeep::remote {
 

@@ -26,7 +26,7 @@ class Durability : public ::testing::Test {
 
   void Erase() {
     ASSERT_EQ(store->SwapSecret({1}, "old", "new", Patiently()), true);
-    ASSERT_TRUE(store->EraseOwner({1}, Patiently()));
+    ASSERT_TRUE(store->EraseOwners({{1}}, Patiently()));
   }
 
   std::string Persist() {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "lib/store/remote/blocks.h"
+#include "lib/store/remote/protocol.h"
 #include "lib/store/remote/remote_store.h"
-#include "lib/store/remote/reply.h"
 #include "lib/store/remote/resolver.h"
 #include "lib/store/remote/slot_map.h"
 #include "lib/store/remote/url.h"

@@ -123,7 +123,7 @@ TEST_F(RemoteStoreTest, ErasureTakesOneOwnersBlocksAndNothingElse) {
   const Blocks kept(10, 0, 1, /*owner=*/2);
   ASSERT_TRUE(erased.WriteTo(*store) && kept.WriteTo(*store));
   server.Call({"SET", "shop:" + BlockKey(erased.names[0]), "theirs"});
-  ASSERT_EQ(ErrorOf(store->EraseOwner({1}, Patiently())), "");
+  ASSERT_EQ(ErrorOf(store->EraseOwners({{1}}, Patiently())), "");
   EXPECT_EQ(erased.CountIn(*store), 0);
   EXPECT_EQ(kept.ReadFrom(*store), 10);
   EXPECT_EQ(server.Call({"DBSIZE"}), "11");
@@ -217,7 +217,7 @@ TEST_F(RemoteStoreTest, TheDocumentedPermissionsSuffice) {
   EXPECT_TRUE(store->OtherNumericsIds(Patiently()));
   EXPECT_TRUE(store->ListSecrets(Patiently()));
   EXPECT_EQ(Open(url, {.ttl = 1h})->EnforceLimits({{{1}, 10000}}, Patiently()), true);
-  EXPECT_TRUE(store->EraseOwner({1}, Patiently()));
+  EXPECT_TRUE(store->EraseOwners({{1}}, Patiently()));
   EXPECT_EQ(RunToEnd([&] { return store->PersistErasures(Patiently()); }), "");
   EXPECT_EQ(server.Call({"ACL", "LOG"}), "");
 }
@@ -243,7 +243,7 @@ TEST_F(RemoteStoreTest, AFullServerRefusesWritesButStillReadsAndErases) {
   EXPECT_THAT(ErrorOf(Blocks(3).WriteTo(*store)), HasSubstr("out of memory"));
   EXPECT_EQ(early.ReadFrom(*store), 2);
   EXPECT_EQ(store->SwapSecret({1}, "old", "new", Patiently()), true);
-  EXPECT_TRUE(store->EraseOwner({1}, Patiently()));
+  EXPECT_TRUE(store->EraseOwners({{1}}, Patiently()));
 }
 
 TEST_F(RemoteStoreTest, TheVolatilePolicyEvictsBlocksAndKeepsSecrets) {

@@ -19,25 +19,26 @@ constexpr int64_t kMinDataFilePages = 256;
 
 }  // namespace
 
-Status Volume::EnsureLoaded() {
-  if (loaded_ && !folder_.WasDisturbed()) return {};
+Status Volume::EnsureRecovered() {
+  if (recovered_ && !folder_.WasDisturbed()) return {};
   const int64_t blocks_before = catalog_.size();
   const int64_t counted_before = damaged_entries_ + evicted_blocks_;
-  Status loaded = Load();
-  loaded_ = loaded.has_value();
-  // A block whose record vanished with the rest leaves no trace for Load to count.
+  Status recovered = Recover();
+  recovered_ = recovered.has_value();
+  // A block whose record vanished with the rest leaves no trace for Recover to count.
   const int64_t counted = damaged_entries_ + evicted_blocks_ - counted_before;
   damaged_entries_ += std::max<int64_t>(blocks_before - catalog_.size() - counted, 0);
-  return loaded;
+  return recovered;
 }
 
-Status Volume::Load() {
+Status Volume::Recover() {
   // This also waits for all readers, before their files are closed.
   while (const Catalog::Block block = catalog_.LeastRecent()) catalog_.Take(block);
   if (Status opened = folder_.Open(); !opened) return opened;
   damaged_entries_ += secrets_.Load();
   if (Status budgeted = SetBudget(); !budgeted) return budgeted;
-  damaged_entries_ += LoadBlocks();
+  damaged_entries_ += RecoverBlocks();
+  // Nothing has been written so far, so a folder that is refused is as it was.
   Status shrunk =
       folder_.DeleteDuplicates().and_then([&] { return secrets_.Trim(); }).and_then([&] {
         return ShrinkToBudget();
@@ -63,7 +64,7 @@ Status Volume::SetBudget() {
 }
 
 // Returns the number of records that it dropped as damaged.
-int64_t Volume::LoadBlocks() {
+int64_t Volume::RecoverBlocks() {
   std::array<int64_t, kDataFiles> file_pages{};
   for (int file = 0; file < kDataFiles; ++file) {
     file_pages[file] = folder_.file(file).size_bytes() / kPageBytes;
@@ -82,6 +83,7 @@ int64_t Volume::LoadBlocks() {
     ++damaged;
     return true;
   });
+  // Oldest first, which rebuilds the order of use. Of two blocks with one id, the later stays.
   for (; !order.empty(); order.pop_back()) {
     if (const Catalog::Block twin = catalog_.Find(order.back()->record.name.id)) {
       Drop(twin);

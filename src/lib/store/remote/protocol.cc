@@ -1,13 +1,22 @@
-#include "lib/store/remote/reply.h"
+#include "lib/store/remote/protocol.h"
 
+#include <fmt/format.h>
 #include <hiredis/hiredis.h>
 
+#include <iterator>
 #include <utility>
 
 #include "lib/base/check.h"
 
 namespace kvkeep::remote {
 namespace {
+
+std::string EncodeWords(std::string start, std::initializer_list<std::string_view> words) {
+  for (const std::string_view word : words) {
+    fmt::format_to(std::back_inserter(start), "${}\r\n{}\r\n", word.size(), word);
+  }
+  return start;
+}
 
 // hiredis moves its unread bytes after each reply, so it is never given many beyond one.
 constexpr size_t kSliceBytes = 16 << 10;
@@ -17,6 +26,19 @@ constexpr size_t kMaxElements = 1 << 19;
 constexpr int kMaxDepth = 6;
 
 }  // namespace
+
+std::string Encode(std::initializer_list<std::string_view> words) {
+  return EncodeWords(fmt::format("*{}\r\n", words.size()), words);
+}
+
+Command SetIfAbsent(const std::string& key, std::string_view header,
+                    std::span<const std::byte> payload, int64_t expiry_ms) {
+  return {.key = key,
+          .head = fmt::format("{}${}\r\n{}", EncodeWords("*6\r\n", {"SET", key}),
+                              header.size() + payload.size(), header),
+          .payload = {reinterpret_cast<const char*>(payload.data()), payload.size()},
+          .tail = EncodeWords("\r\n", {"NX", "PX", std::to_string(expiry_ms)})};
+}
 
 // Each returns the new object, or null to make the reader fail.
 struct ReplyParser::Builder {

@@ -1,3 +1,5 @@
+#include "lib/store/task_queue.h"
+
 #include <condition_variable>
 #include <deque>
 #include <mutex>
@@ -5,8 +7,6 @@
 #include <thread>
 #include <utility>
 #include <vector>
-
-#include "lib/store/task_queue.h"
 
 namespace kvkeep {
 namespace {
@@ -19,6 +19,7 @@ class ThreadQueue final : public TaskQueue {
     }
   }
 
+  // All are told before any is joined, so that none starts a task meanwhile.
   ~ThreadQueue() override {
     for (std::jthread& thread : threads_) thread.request_stop();
   }
@@ -42,6 +43,7 @@ class ThreadQueue final : public TaskQueue {
       std::function<void()> task = std::move(tasks_.front());
       tasks_.pop_front();
       lock.unlock();
+      // What the task holds is freed outside the lock, and before Drain returns.
       std::exchange(task, nullptr)();
       lock.lock();
       if (--unfinished_ == 0) drained_.notify_all();
