@@ -89,11 +89,11 @@ class FakeStore final : public BlockStore {
     return Up().map([&] { storage_->blocks.erase(name.id); });
   }
 
-  Status EraseOwner(const OwnerTag& owner, Deadline /*deadline*/) override {
+  Status EraseOwners(const std::set<OwnerTag>& owners, Deadline /*deadline*/) override {
     if (storage_->erasure_fails) return Fail(ErrorCode::kUnavailable, "out of time");
     return Up().map([&] {
       std::erase_if(storage_->blocks,
-                    [&](const auto& entry) { return entry.second.owner == owner; });
+                    [&](const auto& entry) { return owners.contains(entry.second.owner); });
     });
   }
 

@@ -96,7 +96,9 @@ class TimedStore final : public BlockStore {
   std::map<Digest, std::string> SecretsInMemory() const override { return {}; }
   Status Flush() override { return {}; }
   Status Remove(const BlockName& /*name*/, Deadline /*deadline*/) override { return {}; }
-  Status EraseOwner(const OwnerTag& /*owner*/, Deadline /*deadline*/) override { return {}; }
+  Status EraseOwners(const std::set<OwnerTag>& /*owners*/, Deadline /*deadline*/) override {
+    return {};
+  }
   Status Expire() override { return {}; }
   Result<std::vector<std::string>> OtherNumericsIds(Deadline /*deadline*/) override { return {}; }
   StoreStats stats() const override { return {}; }
