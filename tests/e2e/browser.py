@@ -11,6 +11,7 @@ FLAGS = (
     "--no-sandbox",  # Chromium does not start as root without it.
     "--disable-gpu",
     "--disable-background-networking",
+    "--disable-background-timer-throttling",  # A hidden page must stop its own work.
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--remote-debugging-pipe",
@@ -50,9 +51,9 @@ class Browser:
 
 
 class Tab:
-    """A new tab, in front of the others."""
+    """A new tab, in front of the others. `prelude` is a script to run before the page's own."""
 
-    def __init__(self, browser, url):
+    def __init__(self, browser, url, prelude=""):
         self.browser = browser
         self.id = browser.call("Target.createTarget", url="about:blank")["targetId"]
         attached = browser.call("Target.attachToTarget", targetId=self.id, flatten=True)
@@ -60,6 +61,7 @@ class Tab:
         self.call("Log.enable")
         self.call("Runtime.enable")
         self.call("Page.enable")
+        self.call("Page.addScriptToEvaluateOnNewDocument", source=prelude)
         loader = self.call("Page.navigate", url=url)["loaderId"]
         # A script that is sent before the page has replaced the blank one would be lost.
         wait_for(lambda: self._has_navigated(loader))

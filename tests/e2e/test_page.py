@@ -14,6 +14,8 @@ from harness import cached, pool, tokens, wait_for
 ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "src/server/monitor/page"
 PAGE_FILES = sorted(f for f in PAGE.iterdir() if f.suffix in (".html", ".css", ".js", ".svg"))
+# The page then scrapes ten times a second.
+FAST_TIMERS = "{ const real = setTimeout; window.setTimeout = (call, ms) => real(call, ms / 10); }"
 SCRAPES = "performance.getEntriesByType('resource').filter(e => e.initiatorType == 'fetch').length"
 
 
@@ -31,7 +33,7 @@ def visit(browser):
     with contextlib.ExitStack() as tabs:
 
         def open_tab(server):
-            tab = tabs.enter_context(contextlib.closing(Tab(browser, server.url)))
+            tab = tabs.enter_context(contextlib.closing(Tab(browser, server.url, FAST_TIMERS)))
             wait_for(lambda: tab.text("model"))
             return tab
 
