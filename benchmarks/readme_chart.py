@@ -18,7 +18,7 @@ def _saved_run(label: str, waits: Waits) -> str:
     steps = [
         {
             "load": {"requests": 0, "working_set": 0, "concurrency": 0, "rate": rate},
-            "summary": summary | {"ttft_ms": blank | {"warm": {"count": 0, "p95": 1000 * p95}}},
+            "summary": summary | {"ttft_ms": blank | {"warm": {"count": 0, "p95": p95}}},
             "requests": [],
         }
         for rate, p95 in waits.items()
@@ -37,11 +37,13 @@ def export(title: str, servers: Mapping[str, Waits], scratch: Path) -> str:
     output_of(BUILD / "kvkeep", "bench", "--compare", *runs, "--html", scratch / "load.html")
     page = (scratch / "load.html").read_text()
     style, figure = re.findall(r"<style>.*?</style>|<figure>.*?</figure>", page, re.S)[:2]
+    # `bench` takes the waits for milliseconds, but only that word depends on their unit.
+    figure = figure.replace("Warm TTFT", title, 2).replace(">ms (", ">seconds (", 1)
     # An image is XML, in which the figure's HTML and its own SVG each need their namespace.
     svg = '<svg xmlns="http://www.w3.org/2000/svg" '
-    figure = figure.replace("Warm TTFT", title, 2).replace("<svg ", svg)
+    figure = figure.replace("<svg ", svg)
     return (
         f'{svg}width="640" height="450">{style}<foreignObject width="100%" height="100%">'
-        f'<body xmlns="http://www.w3.org/1999/xhtml" style="padding: 0">{figure}</body>'
-        "</foreignObject></svg>\n"
+        f'<body xmlns="http://www.w3.org/1999/xhtml" style="padding: 0; height: 100%">{figure}'
+        "</body></foreignObject></svg>\n"
     )

@@ -349,7 +349,8 @@ def test_the_readme_chart_is_exported_from_a_page(tmp_path, monkeypatch):
     waits = {"ours": {1: 0.2, 2: 0.4}, "<theirs>": {1: 3.0, 2: 45.0}}
     image = importlib.import_module("readme_chart").export("A title", waits, tmp_path)
     figure = ElementTree.fromstring(image).find(".//{*}figure")
-    assert {"A title", "ours, p95", "<theirs>, p95", "2; 45,000"} <= set(figure.itertext())
+    words = {"A title", "seconds (log scale)", "ours, p95", "<theirs>, p95", "2; 45"}
+    assert words <= set(figure.itertext())
     assert len(figure.findall("{http://www.w3.org/2000/svg}svg//{*}polyline")) == 2
 
 

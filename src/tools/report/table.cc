@@ -40,7 +40,8 @@ std::string RenderText(const Table& table) {
 
 std::string RenderText(std::span<const TitledTable> tables) {
   std::string text;
-  for (const auto& [title, table] : tables) text += "\n" + title + "\n" + RenderText(table);
+  for (const auto& [title, table] : tables)
+    text += fmt::format("\n{}\n{}", title, RenderText(table));
   return text;
 }
 
