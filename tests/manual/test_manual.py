@@ -5,7 +5,9 @@
 | sh, console | Runs each command, and compares its result if one is shown. |
 | python, then text | Runs it after the page's earlier such blocks, and compares what it adds. |
 | Any with title="NAME" | Saves it as that file, which a command must then name. |
-| Any other | Fails, unless RUN_ELSEWHERE has it. |
+| Any other | Fails, unless it is a part of CMAKE_EXAMPLE. |
+
+Kinds of CPU round differently, so a page shows generated text only where no token is a near tie.
 """
 
 import contextlib
