@@ -50,7 +50,7 @@ Status RunGate(const GateFlags& flags) {
     spdlog::warn("The upstream owns the cache, so no tenant's cache_quota holds in a gate");
   }
 
-  Gate gate(options, upstream->GaugePlaces());
+  Gate gate(options, upstream->MetricsPages());
   const GateParts parts{gate, *upstream, listener->tenants, *salt_key};
   HttpServer& server = *listener->server;
   server.DrainOnSignals();

@@ -19,7 +19,7 @@
 #include "lib/attention/numerics.h"
 #include "lib/base/units.h"
 #include "lib/cache/drop_schedule.h"
-#include "server/api/cache/cache_warm.h"
+#include "server/api/cache/cache_routes.h"
 #include "server/api/routes.h"
 #include "server/generation/response_cache.h"
 #include "server/http/http_server.h"
@@ -176,8 +176,9 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
   spdlog::info("Serving {} at {}", model.name, server.url());
   server.Run();
   // Nobody reads signals any more, and a second one must still end the flush.
-  for (const int signal : {SIGTERM, SIGINT})
+  for (const int signal : {SIGTERM, SIGINT}) {
     std::signal(signal, [](int number) { std::_Exit(128 + number); });
+  }
   engine_thread.request_stop();
   engine_thread.join();
   return engine->FinishErasures();

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "server/generation/response_cache.h"
-#include "server/http/responses.h"
 #include "server/monitor/metric_families.h"
 #include "server/monitor/request_metrics.h"
 
@@ -18,6 +17,7 @@ namespace {
 using prometheus::ClientMetric;
 using prometheus::MetricFamily;
 
+// What has a name of vLLM's means what it does there, so that its dashboards and autoscalers work.
 std::vector<MetricFamily> CollectScheduling(const EngineStats& stats,
                                             const EngineOptions& options) {
   return {

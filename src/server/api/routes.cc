@@ -2,41 +2,61 @@
 
 #include <functional>
 #include <nlohmann/json.hpp>
+#include <span>
+#include <string>
 #include <utility>
 
-#include "server/api/anthropic/anthropic_reply.h"
-#include "server/api/endpoints.h"
+#include "server/api/anthropic/anthropic.h"
+#include "server/api/cache/cache_routes.h"
 #include "server/api/metrics.h"
-#include "server/api/openai/models.h"
-#include "server/http/responses.h"
+#include "server/api/openai/openai.h"
+#include "server/generation/generation.h"
+#include "server/generation/prompt.h"
 #include "server/monitor/page/page_routes.h"
 
 namespace kvkeep {
 namespace {
 
-using Endpoint = Status (*)(const ServedModel&, const Call&, const Field&);
+// The handler of a POST, on a worker. `body` is the call's JSON.
+using Endpoint = std::function<Status(const ServedModel&, const Call&, const Field& body)>;
+using Parser = Result<ApiRequest> (*)(const Field& body, const ServedModel&, const PromptBuilder&);
 
-Status Serve(Endpoint endpoint, const ServedModel& model, const Call& call) {
-  const Result<Json> document = ParseJson(call.request.body);
-  if (!document) return Fail(document.error());
-  const Field body(*document);
-  const std::string name = body["model"].String(4096).value_or("");
-  if (!body.status()) return body.status();
-  if (name.empty() || name == model.name) return endpoint(model, call, body);
-  call.responder.Send(ModelNotFoundResponse(model, name));
-  return {};
+// A request's whole way: an API parses the body, and words the reply, and all between is shared.
+// `foreign_fields` are another API's, whose client has the wrong route.
+Endpoint Generate(Parser parse, MakeReplyFormat make_format,
+                  std::span<const UnsupportedField> foreign_fields) {
+  return [=](const ServedModel& model, const Call& call, const Field& body) -> Status {
+    RejectFields(body, foreign_fields);
+    const PromptBuilder prompts = PromptsFor(model, call, body);
+    Result<ApiRequest> parsed = parse(body, model, prompts);
+    if (!parsed) return Fail(parsed.error());
+    Result<TokenizedRequest> tokenized = MakePrompt(std::move(*parsed), prompts);
+    if (!tokenized) return Fail(tokenized.error());
+    Submission submission(model, call, std::move(*tokenized));
+    if (submission.request().options.max_tokens == 0) {
+      return WarmAndReply(model, call, std::move(submission), make_format);
+    }
+    Answer(model, call, std::move(submission), make_format);
+    return {};
+  };
 }
 
-Route Post(std::string path, Endpoint endpoint, const ServedModel& model) {
-  return GuardedRoute(
-      "POST", std::move(path), Route::Thread::kWorker, model.tenants, Access::kTenant,
-      [endpoint, &model](const Call& call) { return Serve(endpoint, model, call); });
+// Refuses a request that names another model. Anthropic's agents ask for its models by name, so
+// the routes that they use do without this.
+Endpoint CheckModel(Endpoint endpoint) {
+  return [endpoint = std::move(endpoint)](const ServedModel& model, const Call& call,
+                                          const Field& body) -> Status {
+    const std::string name = body["model"].String(4096).value_or("");
+    if (!body.status()) return body.status();
+    if (name.empty() || name == model.name) return endpoint(model, call, body);
+    call.responder.Send(openai::ModelNotFoundResponse(model, name));
+    return {};
+  };
 }
 
-// `model` is not checked, since Anthropic's agents ask for its models by name.
-Route PostForAnyModel(std::string path, Endpoint endpoint, const ServedModel& model,
-                      std::function<HttpResponse(HttpResponse)> reword_error = std::identity()) {
-  const auto handle = [endpoint, &model](const Call& call) {
+Route Post(const ServedModel& model, std::string path, Endpoint endpoint,
+           std::function<HttpResponse(HttpResponse)> reword_error = std::identity()) {
+  const auto handle = [endpoint = std::move(endpoint), &model](const Call& call) {
     return ParseJson(call.request.body).and_then([&](const Json& document) {
       return endpoint(model, call, Field(document));
     });
@@ -67,13 +87,19 @@ HttpService MakeService(const ServedModel& model) {
   HttpService service = ServiceFor(
       model.tenants,
       {
-          Post("/v1/chat/completions", ServeChatCompletion, model),
-          Post("/v1/completions", ServeCompletion, model),
-          PostForAnyModel("/v1/messages", ServeMessages, model, AnthropicError),
-          PostForAnyModel("/v1/messages/count_tokens", ServeCountTokens, model, AnthropicError),
-          Post("/tokenize", ServeTokenize, model),
-          PostForAnyModel("/v1/cache/explain", ServeExplain, model),
-          PostForAnyModel("/v1/cache/warm", ServeWarm, model),
+          Post(model, "/v1/chat/completions",
+               CheckModel(Generate(openai::ParseChat, openai::ChatFormat, anthropic::kOwnFields))),
+          Post(model, "/v1/completions",
+               CheckModel(Generate(openai::ParseCompletion, openai::CompletionFormat,
+                                   anthropic::kOwnFields))),
+          Post(model, "/v1/messages",
+               Generate(anthropic::ParseMessages, anthropic::MessageFormat, openai::kOwnFields),
+               anthropic::RewordError),
+          Post(model, "/v1/messages/count_tokens", anthropic::ServeCountTokens,
+               anthropic::RewordError),
+          Post(model, "/tokenize", CheckModel(openai::ServeTokenize)),
+          Post(model, "/v1/cache/explain", ServeExplain),
+          Post(model, "/v1/cache/warm", ServeWarm),
           GuardedRoute("DELETE", "/v1/cache", Route::Thread::kWorker, model.tenants,
                        Access::kTenant, std::bind_front(ServeEraseCache, std::cref(model))),
           GuardedRoute("POST", "/reset_prefix_cache", Route::Thread::kWorker, model.tenants,
@@ -82,7 +108,7 @@ HttpService MakeService(const ServedModel& model) {
           MetricsRoute(model),
       });
   service.yields_cpu = true;
-  for (Route& route : ModelRoutes(model)) service.routes.push_back(std::move(route));
+  for (Route& route : openai::ModelRoutes(model)) service.routes.push_back(std::move(route));
   for (Route& route : PageRoutes()) service.routes.push_back(std::move(route));
   return service;
 }

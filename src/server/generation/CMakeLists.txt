@@ -1,1 +1,3 @@
-kvkeep_library(generation PUBLIC kvkeep_chat kvkeep_engine kvkeep_monitor PRIVATE spdlog::spdlog)
+kvkeep_library(generation
+  PUBLIC kvkeep_chat kvkeep_engine kvkeep_monitor
+  PRIVATE Boost::headers spdlog::spdlog)

@@ -3,12 +3,62 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <memory>
+#include <mutex>
+#include <optional>
 #include <utility>
+#include <vector>
 
+#include "lib/base/strings.h"
 #include "server/chat/reply_decoder.h"
-#include "server/text/resume_points.h"
+#include "server/generation/response_cache.h"
 
 namespace kvkeep {
+
+// One run of a request's prompts on the engine, and the clients that it answers. Thread-safe: a
+// worker starts it, the engine's thread feeds it, and the I/O thread reports clients that leave.
+class Generation : public std::enable_shared_from_this<Generation> {
+ public:
+  // With a `cache_key`, it keeps its replies for clients that join later, for as long as the
+  // response cache grants it their memory.
+  Generation(const ServedModel& model, size_t num_choices, std::optional<Digest> cache_key)
+      : model_(model), cache_key_(cache_key), kept_(num_choices), unfinished_(num_choices) {}
+
+  // Gives the client all that there is so far, and the rest as it comes. The work is cancelled when
+  // the last client leaves. False if the start of the replies is no longer there.
+  bool Join(const std::shared_ptr<ReplyWriter>& writer, const Responder& responder);
+
+  // Call it once. Clients hear of any failure.
+  void Start(Submission submission);
+
+ private:
+  void AddDecoders(const TokenizedRequest& request, ReplyOptions options, size_t prompt,
+                   Request& made);
+  void OnAdmitted(bool is_last_prompt);
+  void Receive(size_t choice, ReplyPart part);
+  void Leave(const ReplyWriter* writer);
+
+  // These need the lock. Nothing may reach a client until the generation is open, since the request
+  // can be refused until then, and a stream has no way to take a status.
+  bool is_open() const { return submitted_ && admitted_; }
+  void Open();
+  void CatchUp(ReplyWriter& writer) const;
+  void StopKeeping();
+  void Abort(const Outcome& outcome);
+
+  const ServedModel& model_;
+  std::mutex mutex_;  // Taken before the response cache's.
+  std::optional<Digest> cache_key_;
+  std::vector<std::shared_ptr<ReplyWriter>> writers_;
+  std::vector<RequestId> ids_;
+  // Each choice so far. With no cache key, it is empty once the generation is open.
+  std::vector<std::optional<ReplyPart>> kept_;
+  size_t unfinished_;
+  bool submitted_ = false;  // Every prompt.
+  bool admitted_ = false;   // Any prompt.
+  bool aborted_ = false;
+};
+
 namespace {
 
 // Twice its size, since strings and vectors grow by doubling.
@@ -25,26 +75,11 @@ int64_t BytesToKeep(const ReplyPart& part) {
   return static_cast<int64_t>(2 * bytes);
 }
 
-bool LeavesBlocksBehind(const Engine& engine, const GenerationRequest& request) {
-  return request.context_bound.value_or(engine.options().context_bound).drops() ||
-         std::ranges::any_of(engine.layout().groups(),
-                             [](const LayerGroup& group) { return group.span != AttentionSpan{}; });
+bool IsDeterministic(const GenerationOptions& options) {
+  return options.beams || options.sampling.temperature == 0 || options.sampling.seed;
 }
 
 }  // namespace
-
-std::vector<int32_t> ResumePointsFor(const ServedModel& model, const GenerationRequest& request,
-                                     std::span<const Token> prompt) {
-  if (!LeavesBlocksBehind(model.engine, request)) return {};
-  return FindResumePoints(model.vocabulary, prompt, request.system_text);
-}
-
-Generation::Generation(const ServedModel& model, const GenerationRequest& request,
-                       std::optional<Keeper> keeper)
-    : model_(model),
-      keeper_(std::move(keeper)),
-      kept_(request.num_choices()),
-      unfinished_(request.num_choices()) {}
 
 bool Generation::Join(const std::shared_ptr<ReplyWriter>& writer, const Responder& responder) {
   {
@@ -58,11 +93,19 @@ bool Generation::Join(const std::shared_ptr<ReplyWriter>& writer, const Responde
   return true;
 }
 
-void Generation::Start(GenerationRequest request, const Call& call) {
+void Generation::Start(Submission submission) {
+  const TokenizedRequest& request = submission.request();
+  const ReplyOptions options{.sampling = request.options.sampling,
+                             .stop_strings = StopStrings(request.options.stop_strings),
+                             .ignore_eos = request.options.ignore_eos,
+                             .skip_special_tokens = request.options.skip_special_tokens,
+                             .syntax = request.syntax,
+                             .grammar = request.grammar};
   const auto group = request.prompts.size() > 1 ? std::make_shared<RequestGroup>() : nullptr;
   for (size_t prompt = 0; prompt < request.prompts.size(); ++prompt) {
-    Request made = MakeRequest(request, prompt, call);
+    Request made = submission.TakePrompt(prompt);
     made.group = group;
+    AddDecoders(request, options, prompt, made);
     const Result<RequestId> id = model_.engine.Submit(std::move(made));
     const std::scoped_lock lock(mutex_);
     if (!id) {
@@ -77,38 +120,29 @@ void Generation::Start(GenerationRequest request, const Call& call) {
   if (!std::exchange(submitted_, true) && is_open()) Open();
 }
 
-Request Generation::MakeRequest(GenerationRequest& request, size_t prompt, const Call& call) {
-  const size_t first_choice = prompt * request.replies_per_prompt;
+void Generation::AddDecoders(const TokenizedRequest& request, ReplyOptions options, size_t prompt,
+                             Request& made) {
+  const int32_t replies = request.options.replies_per_prompt;
   const bool is_last = prompt + 1 == request.prompts.size();
-  const ReplySink sink{
-      .admitted = [self = shared_from_this(), is_last] { self->OnAdmitted(is_last); },
-      .receive = [self = shared_from_this(), first_choice](
-                     size_t choice,
-                     ReplyPart part) { self->Receive(first_choice + choice, std::move(part)); }};
-  Request made{.prompt = std::move(request.prompts[prompt]),
-               .max_tokens = request.max_tokens,
-               .priority = request.priority,
-               .received_at = call.request.received_at,
-               .tenant = call.tenant.name,
-               .cache_salt = request.cache_salt,
-               .context_bound = request.context_bound,
-               .retention = request.retention};
-  made.resume_points = ResumePointsFor(model_, request, made.prompt);
-  if (request.beams) {
-    made.beam_decoder = std::make_unique<BeamSearch>(
-        model_.vocabulary, request.reply, *request.beams, request.replies_per_prompt, sink);
-    return made;
+  const auto self = shared_from_this();
+  const ReplySink sink{.admitted = [self, is_last] { self->OnAdmitted(is_last); },
+                       .receive =
+                           [self, first = prompt * replies](size_t choice, ReplyPart part) {
+                             self->Receive(first + choice, std::move(part));
+                           }};
+  if (const auto& beams = request.options.beams) {
+    made.beam_decoder =
+        std::make_unique<BeamSearch>(model_.vocabulary, std::move(options), *beams, replies, sink);
+    return;
   }
-  ReplyOptions options = request.reply;
-  for (int32_t choice = 0; choice < request.replies_per_prompt; ++choice) {
+  for (int32_t choice = 0; choice < replies; ++choice) {
     (choice == 0 ? made.decoder : made.forks.emplace_back()) =
         std::make_unique<ReplyDecoder>(model_.vocabulary, options, made.prompt, choice, sink,
-                                       model_.idle_threads->Of(call.tenant.name));
+                                       model_.idle_threads->Of(made.tenant));
     // As in vLLM, choice i is what the seed plus i gives alone.
     std::optional<int64_t>& seed = options.sampling.seed;
     if (seed) seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + 1);
   }
-  return made;
 }
 
 // The engine's threads can take the core from Start as it submits, so tokens must not wait for it.
@@ -122,7 +156,7 @@ void Generation::OnAdmitted(bool is_last_prompt) {
 
 void Generation::Open() {
   for (const auto& writer : writers_) CatchUp(*writer);
-  if (!keeper_) kept_.clear();
+  if (!cache_key_) kept_.clear();
   if (unfinished_ == 0) writers_.clear();
 }
 
@@ -130,7 +164,9 @@ void Generation::Receive(size_t choice, ReplyPart part) {
   const std::scoped_lock lock(mutex_);
   if (aborted_) return;
   if (part.outcome && !IsComplete(part.outcome->reason)) return Abort(*part.outcome);
-  if (keeper_ && !keeper_->reserve(*this, BytesToKeep(part))) StopKeeping();
+  if (cache_key_ && !model_.response_cache->Reserve(*cache_key_, *this, BytesToKeep(part))) {
+    StopKeeping();
+  }
   if (is_open()) {
     for (const auto& writer : writers_) writer->Deliver(choice, part);
   }
@@ -158,7 +194,7 @@ void Generation::CatchUp(ReplyWriter& writer) const {
 }
 
 void Generation::StopKeeping() {
-  if (keeper_) std::exchange(keeper_, std::nullopt)->forget(*this);
+  if (cache_key_) model_.response_cache->Forget(*std::exchange(cache_key_, std::nullopt), *this);
   if (is_open()) kept_.clear();
 }
 
@@ -168,6 +204,46 @@ void Generation::Abort(const Outcome& outcome) {
   StopKeeping();
   for (const RequestId id : ids_) model_.engine.Cancel(id);
   for (const auto& writer : std::exchange(writers_, {})) writer->Fail(outcome);
+}
+
+void Answer(const ServedModel& model, const Call& call, Submission submission,
+            MakeReplyFormat make_format) {
+  using enum ReplyWriter::CacheUse;
+  const TokenizedRequest& request = submission.request();
+  const auto join = [&](Generation& generation, ReplyWriter::CacheUse use) {
+    auto format = make_format(model, request);
+    return generation.Join(
+        std::make_shared<ReplyWriter>(model, call, request, std::move(format), use),
+        call.responder);
+  };
+  ResponseCache* cache = model.response_cache;
+  const std::string control = ToLower(call.request.Header("cache-control"));
+  if (cache == nullptr || !IsDeterministic(request.options) ||
+      control.find("no-store") != std::string::npos) {
+    const auto generation =
+        std::make_shared<Generation>(model, request.num_choices(), std::nullopt);
+    join(*generation, cache == nullptr ? kOff : kBypass);
+    return generation->Start(std::move(submission));
+  }
+
+  const std::string& tenant = call.tenant.name;
+  const bool refresh = control.find("no-cache") != std::string::npos;
+  while (true) {
+    const uint64_t epoch = model.engine.ErasureEpoch(tenant);
+    const Digest key = ResponseKey(tenant, epoch, request);
+    const auto fresh = std::make_shared<Generation>(model, request.num_choices(), key);
+    const auto claim = [&](bool replace) {
+      return cache->Claim(key, tenant, epoch, call.request.received_at, fresh, replace);
+    };
+    if (const auto found = claim(refresh); found != fresh) {
+      // A hit never reaches the engine's look-up, which would hear of another server's erasure.
+      if (model.engine.RecheckErasureEpoch(tenant) != epoch) continue;
+      if (join(*found, kHit)) return;
+      claim(/*replace=*/true);
+    }
+    // Another client can have joined and left again since the claim, which ends a generation.
+    if (join(*fresh, refresh ? kBypass : kMiss)) return fresh->Start(std::move(submission));
+  }
 }
 
 }  // namespace kvkeep

@@ -1,6 +1,10 @@
 #include "server/generation/response_cache.h"
 
+#include <boost/pfr/core.hpp>
 #include <iterator>
+#include <ranges>
+#include <span>
+#include <type_traits>
 
 namespace kvkeep {
 namespace {
@@ -9,7 +13,43 @@ constexpr int64_t kEntryBytes = 1024;  // An entry and its generation, before an
 
 Instant Now() { return std::chrono::steady_clock::now(); }
 
+// Adds a value and all that it holds. Lengths and absences go in too, so no two values give the
+// same bytes. A type that has no case here, such as a class with private state, does not compile.
+template <typename T>
+void AddToKey(const T& value, Hasher& key) {
+  if constexpr (std::is_same_v<T, DeliveryOptions>) {
+    return;
+  } else if constexpr (std::is_pointer_v<T>) {
+    static_assert(std::is_const_v<std::remove_pointer_t<T>>, "Only a constant's address names it.");
+    AddToKey(reinterpret_cast<uintptr_t>(value), key);
+  } else if constexpr (std::is_scalar_v<T>) {
+    key.Add("scalar", std::as_bytes(std::span(&value, 1)));
+  } else if constexpr (std::is_same_v<T, std::string> || std::is_same_v<T, std::vector<Token>>) {
+    key.Add("bytes", std::as_bytes(std::span(value)));
+  } else if constexpr (std::ranges::sized_range<T>) {
+    AddToKey(std::ranges::size(value), key);
+    for (const auto& item : value) AddToKey(item, key);
+  } else if constexpr (requires { *value; }) {  // An optional or a smart pointer.
+    AddToKey(static_cast<bool>(value), key);
+    if (value) AddToKey(*value, key);
+  } else if constexpr (requires { value.second; }) {
+    AddToKey(value.first, key);
+    AddToKey(value.second, key);
+  } else {
+    boost::pfr::for_each_field(value, [&](const auto& field) { AddToKey(field, key); });
+  }
+}
+
 }  // namespace
+
+Digest ResponseKey(std::string_view tenant, uint64_t erasure_epoch,
+                   const TokenizedRequest& request) {
+  Hasher key;
+  key.Add("tenant", tenant);
+  AddToKey(erasure_epoch, key);
+  AddToKey(request, key);
+  return key.Finish();
+}
 
 ResponseCache::ResponseCache(int64_t capacity_bytes, std::chrono::milliseconds ttl)
     : capacity_bytes_(capacity_bytes),
@@ -97,6 +137,7 @@ bool ResponseCache::Grow(Entries::iterator entry, int64_t bytes) {
     return false;
   }
   by_use_.splice(by_use_.end(), by_use_, entry->second.by_use);
+  // The entry is last now and fits by itself, so it is never the one to go.
   while (bytes_ + bytes > capacity_bytes_) Remove(entries_.find(by_use_.front()));
   entry->second.bytes += bytes;
   bytes_ += bytes;

@@ -16,10 +16,17 @@
 
 #include "lib/base/digest.h"
 #include "lib/base/instant.h"
+#include "server/generation/request.h"
 
 namespace kvkeep {
 
 class Generation;
+
+// Equal for requests that get the same answer. It covers every field of the request but its
+// DeliveryOptions, and finds them by reflection, so a new one is in the key from the day that it is
+// added. It holds only within this process.
+Digest ResponseKey(std::string_view tenant, uint64_t erasure_epoch,
+                   const TokenizedRequest& request);
 
 class ResponseCache {
  public:

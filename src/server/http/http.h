@@ -10,7 +10,9 @@
 #include <utility>
 #include <vector>
 
+#include "kvkeep/result.h"
 #include "lib/base/instant.h"
+#include "lib/json/json.h"
 
 namespace kvkeep {
 
@@ -36,6 +38,14 @@ struct HttpResponse {
   HttpHeaders headers;
 };
 
+HttpResponse JsonResponse(const Json& body);
+
+// The error of every route, in the shape that OpenAI's clients and vLLM's expect. An API with a
+// shape of its own rewords it. An empty `param` or `code` is sent as null.
+HttpResponse ErrorResponse(int status, std::string_view message, std::string_view param = {},
+                           std::string_view code = {});
+HttpResponse ErrorResponse(const Error& error);
+
 // Answers one request, with one response, server-sent events or a relayed body. A cheap handle,
 // safe from any thread while the server exists. No call blocks, and calls do nothing once the
 // answer is complete or the client has gone.
@@ -51,7 +61,7 @@ class Responder {
 
   // Sends the headers. Events go through Relay; until EndEvents, silences are filled with comments.
   void BeginEvents(HttpHeaders headers = {}) const;
-  void EndEvents() const;
+  void EndEvents() const { EndRelay(/*is_whole=*/true); }
 
   // For a body that is made elsewhere, and passed on in pieces that may be split anywhere. If it is
   // an event stream, silences between its events are filled with comments.
@@ -73,7 +83,7 @@ class Responder {
 struct Route {
   enum class Thread {
     kIo,       // The handler must return at once.
-    kIoPaced,  // Likewise, but it costs enough that callers with no key must take turns.
+    kIoPaced,  // Likewise, but it costs enough that callers with no key are rate-limited.
     kWorker,
   };
 
@@ -96,6 +106,10 @@ struct HttpService {
   };
   bool has_several_tenants = false;
   bool yields_cpu = false;  // Slow handlers give way to the process's other threads.
+
+  // The route of a request, or else the 404 or 405 that it gets.
+  tl::expected<const Route*, HttpResponse> FindRoute(std::string_view method,
+                                                     std::string_view path) const;
 };
 
 }  // namespace kvkeep

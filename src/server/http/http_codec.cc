@@ -95,8 +95,9 @@ HttpRequest RequestParser::Head() const {
   const std::string_view target = message.target();
   const size_t mark = target.find('?');
   HttpHeaders headers;
-  for (const auto& field : message)
+  for (const auto& field : message) {
     headers.emplace_back(ToLower(field.name_string()), field.value());
+  }
   return {.method = message.method_string(),
           .path = std::string(target.substr(0, mark)),
           .query = std::string(mark == std::string_view::npos ? "" : target.substr(mark + 1)),

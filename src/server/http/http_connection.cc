@@ -22,11 +22,6 @@ constexpr int64_t kUnpacedSteps = 4;
 
 namespace {
 
-bool TakesPath(const Route& route, std::string_view path) {
-  const std::string_view own = route.path;
-  return own.ends_with('*') ? path.starts_with(own.substr(0, own.size() - 1)) : path == own;
-}
-
 HttpRefusal TooManyConnections(const HttpLimits& limits) {
   return {503, fmt::format("This caller is at its share of the server's limit of {} connections.",
                            limits.max_connections)};
@@ -85,8 +80,6 @@ void Responder::BeginEvents(HttpHeaders headers) const {
   BeginRelay(200, std::move(headers), /*is_event_stream=*/true);
 }
 
-void Responder::EndEvents() const { EndRelay(/*is_whole=*/true); }
-
 void Responder::BeginRelay(int status, HttpHeaders headers, bool is_event_stream) const {
   exchange_->WhileOpen([status, headers = std::move(headers), is_event_stream](HttpConnection& c) {
     c.BeginStream(status, headers, is_event_stream);
@@ -128,35 +121,37 @@ void HttpConnection::Start() {
   }
   SetDeadline(context_.limits.idle_timeout);
   // Where no key is asked for, the tenant is known before any request.
-  if (!Join(context_.service.tenant_of({}))) Refuse(Worded(TooManyConnections(context_.limits)));
+  if (!AssignTenant(context_.service.tenant_of({}))) {
+    Refuse(ErrorFor(TooManyConnections(context_.limits)));
+  }
   AwaitInput();
-  MakeWayForKeyless();
+  EvictOldestKeyless();
 }
 
 // Returns false, and leaves it keyless, if the tenant has its share of connections already.
-bool HttpConnection::Join(std::optional<std::string> tenant) {
-  if (tenant ? tenant == tenant_ : keyless_place_.has_value()) return true;
-  Leave();
+bool HttpConnection::AssignTenant(std::optional<std::string> tenant) {
+  if (tenant ? tenant == tenant_ : keyless_entry_.has_value()) return true;
+  ReleaseTenant();
   tenant_ = std::move(tenant);
   if (tenant_ && context_.connection_shares->Take(*tenant_, 1)) {
     keyless_steps_ = 0;
     return true;
   }
   const bool over_share = tenant_.has_value();
-  Leave();
-  keyless_place_ = context_.keyless.insert(context_.keyless.end(), this);
+  ReleaseTenant();
+  keyless_entry_ = context_.keyless.insert(context_.keyless.end(), this);
   return !over_share;
 }
 
-void HttpConnection::Leave() {
+void HttpConnection::ReleaseTenant() {
   if (tenant_) context_.connection_shares->Release(*tenant_, 1);
-  if (keyless_place_) context_.keyless.erase(*keyless_place_);
+  if (keyless_entry_) context_.keyless.erase(*keyless_entry_);
   tenant_.reset();
-  keyless_place_.reset();
+  keyless_entry_.reset();
 }
 
 // Refusing the newcomer instead would let callers with no key lock out those who have one.
-void HttpConnection::MakeWayForKeyless() {
+void HttpConnection::EvictOldestKeyless() {
   while (std::ssize(context_.keyless) > context_.limits.max_keyless_connections) {
     const auto oldest = context_.keyless.front()->shared_from_this();
     if (oldest->state_ == State::kIdle) oldest->ReadInput();  // Its key may have arrived just now.
@@ -164,7 +159,8 @@ void HttpConnection::MakeWayForKeyless() {
   }
 }
 
-void HttpConnection::InTurn(void (HttpConnection::*step)()) {
+// A connection that has shown no key gets only a few steps before it must wait for the pacer.
+void HttpConnection::RunPaced(void (HttpConnection::*step)()) {
   if (tenant_ || ++keyless_steps_ <= kUnpacedSteps) return (this->*step)();
   context_.pacer.Post(weak_from_this(), [this, step] { (this->*step)(); });
 }
@@ -178,7 +174,7 @@ void HttpConnection::CloseIfIdle() {
 void HttpConnection::AwaitInput() {
   socket_.async_wait(asio::socket_base::wait_read, [self = shared_from_this()](error_code error) {
     if (error) return self->Close();
-    self->InTurn(&HttpConnection::OnInput);
+    self->RunPaced(&HttpConnection::OnInput);
   });
 }
 
@@ -196,7 +192,7 @@ void HttpConnection::ReadInput() {
   if (state_ == State::kRefused) return;
   input_.append(buffer.data(), size);
   Parse();
-  // Requests sent ahead of their turn wait here.
+  // Pipelined requests wait here, up to a bound.
   if (input_.size() > buffer.size()) Close();
 }
 
@@ -215,16 +211,16 @@ void HttpConnection::Parse() {
   }
   if (state_ != State::kReading) return;
   if (route_ == nullptr) {
-    if (auto refusal = parser_->Consume(input_)) return Refuse(Worded(*refusal));
+    if (auto refusal = parser_->Consume(input_)) return Refuse(ErrorFor(*refusal));
     if (!parser_->has_head() || !AcceptHead()) return;
   }
-  if (auto refusal = parser_->Consume(input_)) return Refuse(Worded(*refusal));
+  if (auto refusal = parser_->Consume(input_)) return Refuse(ErrorFor(*refusal));
   input_.shrink_to_fit();
   if (!CountBody()) {
-    return Refuse(
-        Worded({503, fmt::format("This caller is at its share of the server's limit of {} bytes of "
-                                 "request bodies.",
-                                 limits.max_total_body_bytes)}));
+    return Refuse(ErrorFor(
+        {503, fmt::format("This caller is at its share of the server's limit of {} bytes of "
+                          "request bodies.",
+                          limits.max_total_body_bytes)}));
   }
   if (parser_->done()) Dispatch();
 }
@@ -235,8 +231,8 @@ bool HttpConnection::AcceptHead() {
   request_ = parser_->Head();
   request_.received_at = received_at_;
   cors_headers_ = context_.origin_policy.CorsHeaders(request_);
-  if (!Join(context_.service.tenant_of(request_))) {
-    Refuse(Worded(TooManyConnections(context_.limits)));
+  if (!AssignTenant(context_.service.tenant_of(request_))) {
+    Refuse(ErrorFor(TooManyConnections(context_.limits)));
   } else if (std::optional<HttpResponse> answer = RouteHead(); answer && parser_->done()) {
     parser_.reset();
     state_ = State::kHandling;
@@ -245,7 +241,7 @@ bool HttpConnection::AcceptHead() {
     Refuse(std::move(*answer));
   } else if (auto refusal = parser_->AllowBody(tenant_ ? context_.limits.max_body_bytes
                                                        : context_.limits.small_body_bytes)) {
-    Refuse(Worded(*refusal));
+    Refuse(ErrorFor(*refusal));
   } else {
     if (parser_->awaits_continue()) Write("HTTP/1.1 100 Continue\r\n\r\n");
     return true;
@@ -255,22 +251,13 @@ bool HttpConnection::AcceptHead() {
 
 // Either sets `route_` for a handler to answer, or returns the answer.
 std::optional<HttpResponse> HttpConnection::RouteHead() {
-  if (auto cause = context_.origin_policy.Refusal(request_)) return Worded({403, *cause});
+  if (auto cause = context_.origin_policy.Refusal(request_)) return ErrorFor({403, *cause});
   if (IsPreflight(request_)) return PreflightResponse(request_);
-  const std::string method = framing_.head_only ? "GET" : request_.method;
-  std::string allowed;
-  for (const Route& route : context_.service.routes) {
-    if (!TakesPath(route, request_.path)) continue;
-    if (route.method == method) {
-      route_ = &route;
-      return route.check_head ? route.check_head(request_) : std::nullopt;
-    }
-    allowed += (allowed.empty() ? "" : ", ") + route.method;
-  }
-  if (allowed.empty()) return Worded({404, "There is nothing at " + request_.path + "."});
-  HttpResponse response = Worded({405, fmt::format("Use {} for {}.", allowed, request_.path)});
-  response.headers.emplace_back("Allow", allowed);
-  return response;
+  auto route =
+      context_.service.FindRoute(framing_.head_only ? "GET" : request_.method, request_.path);
+  if (!route) return std::move(route.error());
+  route_ = *route;
+  return route_->check_head ? route_->check_head(request_) : std::nullopt;
 }
 
 // Returns whether there is room for what has come of the body.
@@ -322,7 +309,7 @@ void HttpConnection::RunOnWorker(HttpRequest request, const Responder& responder
   }));
 }
 
-HttpResponse HttpConnection::Worded(const HttpRefusal& refusal) const {
+HttpResponse HttpConnection::ErrorFor(const HttpRefusal& refusal) const {
   return context_.service.format_error(refusal.status, refusal.message);
 }
 
@@ -421,7 +408,7 @@ void HttpConnection::OnFlushed() {
   if (!framing_.keep_alive || context_.draining) return Close();
   state_ = State::kIdle;
   SetDeadline(context_.limits.idle_timeout);
-  if (!input_.empty()) InTurn(&HttpConnection::Parse);
+  if (!input_.empty()) RunPaced(&HttpConnection::Parse);
 }
 
 void HttpConnection::SetDeadline(std::chrono::milliseconds from_now) {
@@ -449,7 +436,7 @@ void HttpConnection::OnDeadline() {
   if (state_ != State::kReading) return Close();
   const Seconds limit = context_.limits.request_timeout;
   Refuse(
-      Worded({408, fmt::format("The request did not arrive within {} seconds.", limit.count())}));
+      ErrorFor({408, fmt::format("The request did not arrive within {} seconds.", limit.count())}));
 }
 
 void HttpConnection::Close() {
@@ -459,7 +446,7 @@ void HttpConnection::Close() {
   std::ignore = socket_.close(error);  // The descriptor is released even on failure.
   timer_.cancel();
   ReleaseBody();
-  Leave();
+  ReleaseTenant();
   if (exchange_) {
     exchange_->connection.reset();
     exchange_->abandoned = true;

@@ -1,4 +1,4 @@
-// One client's connection, which reads requests and writes their answers in turn. Private to the
+// One client's connection, which reads requests and writes their answers in order. Private to the
 // HTTP layer, and used only on its I/O thread. Pending operations own it.
 #pragma once
 
@@ -7,6 +7,7 @@
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/steady_timer.hpp>
 #include <chrono>
+#include <deque>
 #include <functional>
 #include <list>
 #include <memory>
@@ -18,14 +19,53 @@
 #include "server/http/http.h"
 #include "server/http/http_codec.h"
 #include "server/http/http_server.h"
-#include "server/http/io_pacer.h"
 #include "server/http/origin_policy.h"
-#include "server/http/tenant_shares.h"
+#include "server/http/tenants.h"
 #include "server/http/worker_pool.h"
 
 namespace kvkeep {
 
 class HttpConnection;
+
+// Runs work for callers with no key on the I/O thread: in order, one piece between any two of
+// everyone else's, and within a CpuBudget.
+class IoPacer {
+ public:
+  explicit IoPacer(boost::asio::io_context& io) : timer_(io) {}
+
+  // The work is dropped if `owner` has gone by then, and otherwise keeps it alive as it runs.
+  void Post(std::weak_ptr<void> owner, std::function<void()> work) {
+    waiting_.emplace_back(std::move(owner), std::move(work));
+    if (waiting_.size() == 1) AwaitBudget();
+  }
+
+ private:
+  // For the waits and wakes around a piece of work, which its own time leaves out.
+  static constexpr std::chrono::microseconds kOverhead{20};
+
+  void AwaitBudget() {
+    timer_.expires_at(budget_.ready_at());
+    timer_.async_wait([this](boost::system::error_code error) {
+      if (!error) RunOne();
+    });
+  }
+
+  // It stays in the queue as it runs, so that what it posts does not set the timer too.
+  void RunOne() {
+    if (const std::shared_ptr<void> owner = waiting_.front().first.lock()) {
+      const std::chrono::nanoseconds began_at = CpuTime();
+      waiting_.front().second();
+      budget_.Charge(CpuTime() - began_at + kOverhead, std::chrono::steady_clock::now());
+    }
+    waiting_.pop_front();
+    while (!waiting_.empty() && waiting_.front().first.expired()) waiting_.pop_front();
+    if (!waiting_.empty()) AwaitBudget();
+  }
+
+  boost::asio::steady_timer timer_;
+  CpuBudget budget_;
+  std::deque<std::pair<std::weak_ptr<void>, std::function<void()>>> waiting_;
+};
 
 // What the connections of one server share.
 struct HttpContext {
@@ -73,10 +113,10 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
     kClosed,
   };
 
-  bool Join(std::optional<std::string> tenant);
-  void Leave();
-  void MakeWayForKeyless();
-  void InTurn(void (HttpConnection::*step)());
+  bool AssignTenant(std::optional<std::string> tenant);
+  void ReleaseTenant();
+  void EvictOldestKeyless();
+  void RunPaced(void (HttpConnection::*step)());
 
   void AwaitInput();
   void OnInput();
@@ -88,7 +128,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   void ReleaseBody();
   void Dispatch();
   void RunOnWorker(HttpRequest request, const Responder& responder);
-  HttpResponse Worded(const HttpRefusal& refusal) const;
+  HttpResponse ErrorFor(const HttpRefusal& refusal) const;
   void Refuse(HttpResponse response);
 
   void Send(HttpResponse response);
@@ -112,9 +152,9 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   boost::asio::ip::tcp::socket socket_;
   State state_ = State::kIdle;
 
-  // While it is open, it has either the tenant of its last request or a place among the keyless.
+  // While it is open, it has either the tenant of its last request or an entry in `keyless`.
   std::optional<std::string> tenant_;
-  std::optional<std::list<HttpConnection*>::iterator> keyless_place_;
+  std::optional<std::list<HttpConnection*>::iterator> keyless_entry_;
   int64_t keyless_steps_ = 0;  // Since it last had a tenant.
 
   std::string input_;

@@ -37,16 +37,16 @@ class HttpServer::Listener {
       error = BindAddress(address);
       if (error == asio::error::address_in_use) return CannotListen(error);
     }
-    return doors_.empty() ? CannotListen(error) : Status{};
+    return endpoints_.empty() ? CannotListen(error) : Status{};
   }
 
   Status Listen() {
-    for (Door& door : doors_) {
+    for (Endpoint& endpoint : endpoints_) {
       error_code error;
-      if (door.acceptor.listen(asio::socket_base::max_listen_connections, error)) {
+      if (endpoint.acceptor.listen(asio::socket_base::max_listen_connections, error)) {
         return CannotListen(error);
       }
-      AwaitClients(door);
+      AwaitClients(endpoint);
     }
     return {};
   }
@@ -62,12 +62,13 @@ class HttpServer::Listener {
   }
 
   void Drain() {
-    for (Door& door : doors_) {
+    for (Endpoint& endpoint : endpoints_) {
       // Those in the backlog believe that they are connected.
-      AcceptClients(door, asio::socket_base::max_listen_connections);
-      door.acceptor.close();
+      AcceptClients(endpoint, asio::socket_base::max_listen_connections);
+      endpoint.acceptor.close();
     }
     context.draining = true;
+    // A copy, since a connection that closes takes itself out.
     for (const auto& connection :
          std::set(context.connections.begin(), context.connections.end())) {
       connection->CloseIfIdle();
@@ -82,9 +83,10 @@ class HttpServer::Listener {
 
  private:
   // So that a flood of connections does not keep the I/O thread from those that it has.
-  static constexpr int kAcceptsPerTurn = 16;
+  static constexpr int kAcceptBatch = 16;
 
-  struct Door {
+  // One for each address of the host.
+  struct Endpoint {
     tcp::acceptor acceptor;
     asio::steady_timer pause;
   };
@@ -95,45 +97,45 @@ class HttpServer::Listener {
   }
 
   error_code BindAddress(const asio::ip::address& address) {
-    const tcp::endpoint endpoint(address, port);
+    const tcp::endpoint local(address, port);
     tcp::acceptor acceptor(context.io);
     error_code error;
-    if (acceptor.open(endpoint.protocol(), error) ||
+    if (acceptor.open(local.protocol(), error) ||
         acceptor.set_option(tcp::acceptor::reuse_address(true), error) ||
-        acceptor.non_blocking(true, error) || acceptor.bind(endpoint, error)) {
+        acceptor.non_blocking(true, error) || acceptor.bind(local, error)) {
       return error;
     }
     port = acceptor.local_endpoint().port();
     loopback = loopback && address.is_loopback();
-    doors_.push_back({std::move(acceptor), asio::steady_timer(context.io)});
+    endpoints_.push_back({std::move(acceptor), asio::steady_timer(context.io)});
     return {};
   }
 
   // Returns false if it had to leave clients waiting.
-  bool AcceptClients(Door& door, int most) {
+  bool AcceptClients(Endpoint& endpoint, int most) {
     for (int i = 0; i < most; ++i) {
       error_code error;
-      tcp::socket socket = door.acceptor.accept(error);
+      tcp::socket socket = endpoint.acceptor.accept(error);
       if (error) return error == asio::error::would_block;
       std::make_shared<HttpConnection>(context, std::move(socket))->Start();
     }
     return true;
   }
 
-  void AwaitClients(Door& door) {
+  void AwaitClients(Endpoint& endpoint) {
     if (context.draining) return;
-    door.acceptor.async_wait(asio::socket_base::wait_read, [this, &door](error_code) {
-      if (context.draining || AcceptClients(door, kAcceptsPerTurn)) return AwaitClients(door);
+    endpoint.acceptor.async_wait(asio::socket_base::wait_read, [this, &endpoint](error_code) {
+      if (context.draining || AcceptClients(endpoint, kAcceptBatch)) return AwaitClients(endpoint);
       if (!std::exchange(warned_, true)) {
         spdlog::warn("Clients must wait to connect; the limit on open files may be too low");
       }
       // The socket stays readable, so trying again at once would spin.
-      door.pause.expires_after(std::chrono::milliseconds(50));
-      door.pause.async_wait([this, &door](error_code) { AwaitClients(door); });
+      endpoint.pause.expires_after(std::chrono::milliseconds(50));
+      endpoint.pause.async_wait([this, &endpoint](error_code) { AwaitClients(endpoint); });
     });
   }
 
-  std::list<Door> doors_;
+  std::list<Endpoint> endpoints_;
   asio::signal_set signals_{context.io};
   bool warned_ = false;
 };

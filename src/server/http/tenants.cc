@@ -4,12 +4,12 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <optional>
 #include <utility>
 
 #include "lib/base/files.h"
 #include "lib/base/strings.h"
 #include "lib/base/units.h"
-#include "lib/json/field.h"
 
 namespace kvkeep {
 namespace {
@@ -38,6 +38,14 @@ int64_t ReadQuota(const Field& quota) {
   const int64_t bytes = ParseByteSize(*quota.String()).value_or(0);
   if (bytes == 0) quota.Reject("must be a size above zero, such as \"512MiB\"");
   return bytes;
+}
+
+HttpResponse BadKeyResponse() {
+  HttpResponse response = ErrorResponse(
+      401, "The request has no valid API key. Send one as 'Authorization: Bearer KEY'.", {},
+      "invalid_api_key");
+  response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  return response;
 }
 
 }  // namespace
@@ -74,7 +82,9 @@ Status Tenants::Add(Tenant tenant, std::string_view api_key) {
   if (api_key.empty() || !std::ranges::all_of(api_key, visible)) {
     return refuse("needs an API key of ASCII characters with no spaces");
   }
-  if (!by_name_.emplace(tenant.name, tenants_.size()).second) return refuse("is defined twice");
+  if (std::ranges::count(tenants_, tenant.name, &Tenant::name) > 0) {
+    return refuse("is defined twice");
+  }
   if (!by_key_.emplace(KeyDigest(api_key), tenants_.size()).second) {
     return refuse("has the same API key as another");
   }
@@ -106,6 +116,57 @@ Status Tenants::AddFromJson(std::string_view text) {
     if (Status added = Add(std::move(tenant), api_key); !added) return added;
   }
   return root.status();
+}
+
+Route GuardedRoute(std::string method, std::string path, Route::Thread thread,
+                   const Tenants& tenants, Access access,
+                   std::function<Status(const Call&)> handler,
+                   std::function<HttpResponse(HttpResponse)> reword_error) {
+  auto check_head = [&tenants, access,
+                     reword_error](const HttpRequest& head) -> std::optional<HttpResponse> {
+    const Tenant* tenant = tenants.Authenticate(head);
+    if (tenant == nullptr) return reword_error(BadKeyResponse());
+    if (access == Access::kAdmin && !tenant->admin) return reword_error(AdminOnlyResponse());
+    return std::nullopt;
+  };
+  return {std::move(method), std::move(path), thread,
+          [&tenants, handler = std::move(handler), reword = std::move(reword_error)](
+              const HttpRequest& request, const Responder& responder) {
+            const Status handled = handler({*tenants.Authenticate(request), request, responder});
+            if (!handled) responder.Send(reword(ErrorResponse(handled.error())));
+          },
+          std::move(check_head)};
+}
+
+HttpService ServiceFor(const Tenants& tenants, std::vector<Route> routes) {
+  return {.routes = std::move(routes),
+          .format_error = [](int status,
+                             std::string_view message) { return ErrorResponse(status, message); },
+          .tenant_of =
+              [&tenants](const HttpRequest& head) {
+                const Tenant* tenant = tenants.Authenticate(head);
+                return tenant == nullptr ? std::nullopt : std::optional(tenant->name);
+              },
+          .has_several_tenants = tenants.all().size() > 1};
+}
+
+HttpResponse AdminOnlyResponse() {
+  return ErrorResponse(403, "This needs an admin's API key.", {}, "admin_key_required");
+}
+
+// vLLM's `priority`, where lower goes first. OpenAI's `flex` tier is background work, so at
+// least 1.
+int32_t ReadPriority(const Field& body) {
+  const auto priority =
+      static_cast<int32_t>(body["priority"].Integer(INT32_MIN, INT32_MAX).value_or(0));
+  return body["service_tier"].String(64) == "flex" ? std::max(priority, 1) : priority;
+}
+
+std::string ReadCacheSalt(const Field& body) {
+  constexpr size_t kMaxSaltBytes = 1024;
+  const std::optional<std::string> salt = body["cache_salt"].String(kMaxSaltBytes);
+  if (salt == "") body["cache_salt"].Reject("must not be empty");
+  return salt.value_or("");
 }
 
 }  // namespace kvkeep

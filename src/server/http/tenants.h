@@ -1,15 +1,18 @@
-// Who may call the server, and whose cache a call uses. Immutable once the server runs.
+// Who may call a server, whose cache a call uses, and how callers share the server.
 #pragma once
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "kvkeep/result.h"
 #include "lib/base/digest.h"
+#include "lib/json/field.h"
 #include "server/http/http.h"
 
 namespace kvkeep {
@@ -21,6 +24,7 @@ struct Tenant {
   int32_t min_priority = 0;  // The best that it gets, whatever a request asks for.
 };
 
+// Immutable.
 class Tenants {
  public:
   // `api_key` is the key of an admin called "default". With neither it nor a file, every caller is
@@ -38,9 +42,61 @@ class Tenants {
   Status AddFromJson(std::string_view text);
 
   std::vector<Tenant> tenants_;
-  std::map<std::string, size_t> by_name_;
   // By digest, so that the time that a look-up takes says nothing about any key.
   std::map<Digest, size_t> by_key_;
+};
+
+// An authenticated request. It borrows its parts for as long as its handler runs.
+struct Call {
+  const Tenant& tenant;
+  const HttpRequest& request;
+  const Responder& responder;
+};
+
+enum class Access { kTenant, kAdmin };
+
+// The key is checked before the body is read.
+// A handler that succeeds has answered, or has arranged to; one that fails has sent nothing.
+// `reword_error` turns a refusal into the route's own.
+Route GuardedRoute(std::string method, std::string path, Route::Thread thread,
+                   const Tenants& tenants, Access access,
+                   std::function<Status(const Call&)> handler,
+                   std::function<HttpResponse(HttpResponse)> reword_error = std::identity());
+
+// Shares the server between `tenants`, which it borrows.
+HttpService ServiceFor(const Tenants& tenants, std::vector<Route> routes);
+
+HttpResponse AdminOnlyResponse();
+
+// The fields by which a call chooses a class and a cache within its tenant's. The server and the
+// gate read them alike. Errors are left in the body's status.
+int32_t ReadPriority(const Field& body);
+std::string ReadCacheSalt(const Field& body);  // Empty if there is none.
+
+// How much each tenant holds of something that has a limit, such as connections. Where there are
+// several tenants, one may hold three quarters of what the others leave, so that a newcomer finds
+// room and nothing has to be taken back. Thread-safe.
+class TenantShares {
+ public:
+  TenantShares(int64_t limit, bool has_several_tenants)
+      : limit_(limit), quarters_(has_several_tenants ? 3 : 4) {}
+
+  // Counts `amount` either way, and returns whether the tenant is still within its share.
+  bool Take(const std::string& tenant, int64_t amount) {
+    const std::scoped_lock lock(mutex_);
+    const int64_t held = held_[tenant] += amount;
+    total_ += amount;
+    return 4 * held <= quarters_ * (limit_ - (total_ - held));
+  }
+
+  void Release(const std::string& tenant, int64_t amount) { Take(tenant, -amount); }
+
+ private:
+  const int64_t limit_;
+  const int64_t quarters_;
+  std::mutex mutex_;
+  std::map<std::string, int64_t> held_;
+  int64_t total_ = 0;
 };
 
 }  // namespace kvkeep

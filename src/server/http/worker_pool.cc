@@ -13,11 +13,10 @@
 #include <system_error>
 #include <utility>
 
-#include "server/http/cpu_budget.h"
-
 namespace kvkeep {
 namespace {
 
+// The sizes of body at which a request moves to the next lane.
 constexpr std::array<size_t, 4> kLaneBytes = {4 << 10, 32 << 10, 256 << 10, 2 << 20};
 constexpr size_t kReplyLane = kLaneBytes.size() + 1;
 constexpr int kJobsPerLane = 2;
@@ -39,7 +38,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
   uint64_t Post(const Lane& lane, std::function<void()> job) {
     std::unique_lock lock(mutex_);
     const uint64_t id = ++num_posted_;
-    accounts_[lane.tenant].queues.at(lane.index).waiting.emplace(id, std::move(job));
+    tenants_[lane.tenant].queues.at(lane.index).waiting.emplace(id, std::move(job));
     lock.unlock();
     has_job_.notify_one();
     return id;
@@ -47,7 +46,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
 
   void Cancel(const Lane& lane, uint64_t id) {
     std::unique_lock lock(mutex_);
-    const auto job = accounts_[lane.tenant].queues.at(lane.index).waiting.extract(id);
+    const auto job = tenants_[lane.tenant].queues.at(lane.index).waiting.extract(id);
     lock.unlock();  // Before the job is destroyed.
   }
 
@@ -61,7 +60,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
   // Waiting jobs borrow from the pool's owner, which a worker that is ending may outlive.
   void DropJobs() {
     std::unique_lock lock(mutex_);
-    const auto accounts = std::exchange(accounts_, {});
+    const auto tenants = std::exchange(tenants_, {});
     lock.unlock();
   }
 
@@ -85,14 +84,14 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     int running = 0;
   };
 
-  struct Account {
+  struct TenantJobs {
     std::array<Queue, kReplyLane + 1> queues;
     int running = 0;
     CpuBudget budget;  // For its time at the usual priority.
   };
 
   struct Job {
-    Account* account = nullptr;
+    TenantJobs* owner = nullptr;
     Queue* queue = nullptr;
     pid_t thread = 0;
     clockid_t clock = 0;
@@ -119,13 +118,13 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
   Job Next() {
     Job next;
     std::pair<int, uint64_t> best;
-    for (auto& [tenant, account] : accounts_) {
-      if (std::ssize(running_) >= kMaxRunningJobs / (account.running > 0 ? 2 : 1)) continue;
-      for (Queue& queue : account.queues) {
+    for (auto& [name, owner] : tenants_) {
+      if (std::ssize(running_) >= kMaxRunningJobs / (owner.running > 0 ? 2 : 1)) continue;
+      for (Queue& queue : owner.queues) {
         if (queue.waiting.empty() || queue.running == kJobsPerLane) continue;
-        const std::pair rank(account.running, queue.waiting.begin()->first);
+        const std::pair rank(owner.running, queue.waiting.begin()->first);
         if (next.queue != nullptr && best < rank) continue;
-        next = {&account, &queue};
+        next = {&owner, &queue};
         best = rank;
       }
     }
@@ -160,12 +159,12 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     job->thread = gettid();
     pthread_getcpuclockid(pthread_self(), &job->clock);
     job->charged_until = CpuTime();
-    Account& account = *job->account;
-    ++account.running;
+    TenantJobs& owner = *job->owner;
+    ++owner.running;
     ++job->queue->running;
     auto taken = job->queue->waiting.extract(job->queue->waiting.begin());
     const bool spent =
-        lowers_slow_jobs_ && account.budget.ready_at() > std::chrono::steady_clock::now();
+        lowers_slow_jobs_ && owner.budget.ready_at() > std::chrono::steady_clock::now();
     job->lowered = spent;
     const bool has_more = Next().queue != nullptr;
     lock.unlock();
@@ -179,7 +178,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     lock.lock();
     const bool lowered = job->lowered;
     if (!lowered) Charge(*job);
-    --account.running;
+    --owner.running;
     --job->queue->running;
     running_.erase(job);
     return lowered;
@@ -187,7 +186,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
 
   static void Charge(Job& job) {
     const std::chrono::nanoseconds before = std::exchange(job.charged_until, CpuTime(job.clock));
-    job.account->budget.Charge(job.charged_until - before, std::chrono::steady_clock::now());
+    job.owner->budget.Charge(job.charged_until - before, std::chrono::steady_clock::now());
   }
 
   // Returns whether any is left to watch.
@@ -196,7 +195,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
     for (Job& job : running_) {
       if (job.lowered || !lowers_slow_jobs_) continue;
       Charge(job);
-      if (job.account->budget.ready_at() <= std::chrono::steady_clock::now()) {
+      if (job.owner->budget.ready_at() <= std::chrono::steady_clock::now()) {
         watching = true;
         continue;
       }
@@ -210,7 +209,7 @@ class WorkerPool::State : public std::enable_shared_from_this<State> {
   std::mutex mutex_;  // For all below.
   std::condition_variable has_job_;
   std::condition_variable needs_supervisor_;
-  std::map<std::string, Account> accounts_;
+  std::map<std::string, TenantJobs> tenants_;
   std::list<Job> running_;
   int idle_workers_ = 0;  // Those that are starting too.
   uint64_t num_posted_ = 0;

@@ -1,3 +1,3 @@
 add_subdirectory(page)
 
-kvkeep_library(monitor PUBLIC kvkeep_http prometheus-cpp::core PRIVATE spdlog::spdlog)
+kvkeep_library(monitor PUBLIC kvkeep_http prometheus-cpp::core spdlog::spdlog)

@@ -7,7 +7,6 @@
 #include <chrono>
 #include <cmath>
 #include <nlohmann/json.hpp>
-#include <utility>
 
 #include "lib/json/json.h"
 
@@ -44,52 +43,44 @@ Json PromptsOf(const RequestRecord& record) {
 
 }  // namespace
 
-struct RequestLog::Writer {
-  int32_t block_tokens = 0;
-  std::shared_ptr<spdlog::details::thread_pool> thread;
-  std::shared_ptr<spdlog::async_logger> logger;
-};
-
 Result<std::unique_ptr<RequestLog>> RequestLog::Open(const std::filesystem::path& file,
                                                      int32_t block_tokens) {
-  auto writer = std::make_unique<Writer>();
-  writer->block_tokens = block_tokens;
-  writer->thread = std::make_shared<spdlog::details::thread_pool>(kMaxUnwrittenLines, 1);
+  std::unique_ptr<RequestLog> log(new RequestLog);
+  log->block_tokens_ = block_tokens;
+  log->thread_ = std::make_shared<spdlog::details::thread_pool>(kMaxUnwrittenLines, 1);
   try {
-    writer->logger = std::make_shared<spdlog::async_logger>(
-        "requests", std::make_shared<spdlog::sinks::basic_file_sink_st>(file), writer->thread,
+    log->logger_ = std::make_shared<spdlog::async_logger>(
+        "requests", std::make_shared<spdlog::sinks::basic_file_sink_st>(file), log->thread_,
         spdlog::async_overflow_policy::overrun_oldest);
   } catch (const spdlog::spdlog_ex& error) {
     return Fail(ErrorCode::kIo, error.what());
   }
-  writer->logger->set_pattern("%v");
-  writer->logger->flush_on(spdlog::level::info);
-  return std::unique_ptr<RequestLog>(new RequestLog(std::move(writer)));
+  log->logger_->set_pattern("%v");
+  log->logger_->flush_on(spdlog::level::info);
+  return log;
 }
-
-RequestLog::RequestLog(std::unique_ptr<Writer> writer) : writer_(std::move(writer)) {}
-
-RequestLog::~RequestLog() = default;
 
 void RequestLog::Write(const RequestRecord& record) const {
   const Seconds now = std::chrono::system_clock::now().time_since_epoch();
-  writer_->logger->info(ToText({{"version", kFormatVersion},
-                                {"received_at", ToJson(now - record.ended_after)},
-                                {"id", record.id},
-                                {"route", record.route},
-                                {"tenant", record.tenant},
-                                {"priority", record.priority},
-                                {"finish_reason", NameOf(std::ranges::max(record.reasons))},
-                                {"prompt_tokens", record.prompt_tokens},
-                                {"cached_tokens", record.cached_tokens},
-                                {"cached_tokens_by_tier", CachedByTier(record)},
-                                {"completion_tokens", record.completion_tokens},
-                                {"preemptions", record.preemptions},
-                                {"queue_seconds", ToJson(record.admitted_after)},
-                                {"ttft_seconds", ToJson(record.first_token_after)},
-                                {"total_seconds", ToJson(record.ended_after)},
-                                {"block_size", writer_->block_tokens},
-                                {"prompts", PromptsOf(record)}}));
+  logger_->info(
+      ToText({{"version", kFormatVersion},
+              {"received_at", ToJson(now - record.ended_after)},
+              {"id", record.id},
+              {"route", record.route},
+              {"tenant", record.tenant},
+              {"priority", record.priority},
+              // The reasons are in order of gravity, and the gravest stands for all choices.
+              {"finish_reason", NameOf(std::ranges::max(record.reasons))},
+              {"prompt_tokens", record.prompt_tokens},
+              {"cached_tokens", record.cached_tokens},
+              {"cached_tokens_by_tier", CachedByTier(record)},
+              {"completion_tokens", record.completion_tokens},
+              {"preemptions", record.preemptions},
+              {"queue_seconds", ToJson(record.admitted_after)},
+              {"ttft_seconds", ToJson(record.first_token_after)},
+              {"total_seconds", ToJson(record.ended_after)},
+              {"block_size", block_tokens_},
+              {"prompts", PromptsOf(record)}}));
 }
 
 }  // namespace kvkeep

@@ -2,6 +2,9 @@
 // 8,192 lines behind, the oldest are dropped.
 #pragma once
 
+#include <spdlog/async_logger.h>
+#include <spdlog/details/thread_pool.h>
+
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -16,16 +19,16 @@ class RequestLog {
   // Appends to the file.
   static Result<std::unique_ptr<RequestLog>> Open(const std::filesystem::path& file,
                                                   int32_t block_tokens);
-  ~RequestLog();
 
   void Write(const RequestRecord& record) const;
 
  private:
-  struct Writer;
+  RequestLog() = default;
 
-  explicit RequestLog(std::unique_ptr<Writer> writer);
-
-  std::unique_ptr<Writer> writer_;
+  int32_t block_tokens_ = 0;
+  // The logger does not own its thread, which writes what is left when it is destroyed.
+  std::shared_ptr<spdlog::details::thread_pool> thread_;
+  std::shared_ptr<spdlog::async_logger> logger_;
 };
 
 }  // namespace kvkeep

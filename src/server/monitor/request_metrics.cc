@@ -80,6 +80,7 @@ void RequestMetrics::ObserveEnd(const RequestRecord& record) {
     if (record.from_response_cache) ++response_cache_hits_;
   }
   total_.Observe(record.ended_after.count());
+  // A shared reply had no queue, prefill or decode of its own, and would only flatter these.
   if (record.from_response_cache) return;
   const auto choices = static_cast<double>(record.reasons.size());
   const double tokens_each = static_cast<double>(record.completion_tokens) / choices;

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/http/responses.h"
 #include "tools/gate/upstream.h"
 
 namespace kvkeep {
@@ -27,10 +26,10 @@ std::chrono::milliseconds Until(Instant deadline, Instant now) {
 
 }  // namespace
 
-Gate::Gate(const GateOptions& options, std::vector<HttpCall> gauge_places)
+Gate::Gate(const GateOptions& options, std::vector<HttpCall> metrics_pages)
     : queue_(options.admission, options.max_num_seqs),
-      poller_(client_, std::move(gauge_places), options.metrics_interval,
-              [this](const std::optional<GaugeReading>& reading) { queue_.Observe(reading); }),
+      poller_(client_, std::move(metrics_pages), options.metrics_interval,
+              [this](const std::optional<UpstreamLoad>& reading) { queue_.Observe(reading); }),
       unqueued_bytes_(kMaxUnqueuedBytes, /*has_several_tenants=*/true) {}
 
 void Gate::Submit(GateRequest request) {
@@ -40,8 +39,8 @@ void Gate::Submit(GateRequest request) {
 void Gate::Report(std::function<void(const GateStats&)> callback) {
   Post([this, callback = std::move(callback)] {
     GateStats stats = counters_;
-    stats.usage = queue_.meter().last_usage();
-    stats.is_readable = queue_.meter().is_readable();
+    stats.usage = queue_.throttle().last_usage();
+    stats.is_readable = queue_.throttle().is_readable();
     stats.running = queue_.running();
     stats.waiting = queue_.waiting();
     callback(stats);
@@ -77,20 +76,21 @@ void Gate::RunPosted() {
 void Gate::Accept(GateRequest request) {
   const RequestId id{++num_accepted_};
   request.responder.OnAbandoned([this, id] { Post([this, id] { Forget(id); }); });
-  Passage arrived{std::move(request.call), request.responder, std::move(request.tenant)};
-  Passage& passage = passages_.emplace(id, std::move(arrived)).first->second;
+  ProxiedRequest arrived{std::move(request.call), request.responder, std::move(request.tenant)};
+  ProxiedRequest& proxied = proxied_.emplace(id, std::move(arrived)).first->second;
   if (request.priority) return Queue(id, *request.priority, request.sequences);
-  passage.unqueued_bytes = std::ssize(passage.call.body);
-  if (!unqueued_bytes_.Take(passage.tenant, passage.unqueued_bytes) && passage.unqueued_bytes > 0) {
+  // It takes no slot in the upstream, so only the memory of its body is bounded.
+  proxied.unqueued_bytes = std::ssize(proxied.call.body);
+  if (!unqueued_bytes_.Take(proxied.tenant, proxied.unqueued_bytes) && proxied.unqueued_bytes > 0) {
     return Refuse(id, kFull, "queue_full", counters_.overflowed);
   }
   Start(id);
 }
 
 void Gate::Queue(RequestId id, int32_t priority, int64_t sequences) {
-  const Passage& passage = passages_.at(id);
+  const ProxiedRequest& proxied = proxied_.at(id);
   if (const int32_t most = queue_.MaxSequences(priority); sequences > most) {
-    passage.responder.Send(ErrorResponse(
+    proxied.responder.Send(ErrorResponse(
         400,
         fmt::format("The request's prompts and choices make {} sequences, and at its priority the "
                     "gate runs at most {} at once. Send it in smaller parts.",
@@ -101,33 +101,35 @@ void Gate::Queue(RequestId id, int32_t priority, int64_t sequences) {
   const Instant now = Clock::now();
   queue_.Add({.id = id,
               .priority = priority,
-              .tenant = passage.tenant,
+              .tenant = proxied.tenant,
               .arrived_at = now,
               .count = static_cast<int32_t>(sequences)},
-             std::ssize(passage.call.body));
+             std::ssize(proxied.call.body));
   Decide(now);
 }
 
 void Gate::Decide(Instant now) {
   const GateQueue::Decisions decisions = queue_.Decide(now);
   for (const RequestId id : decisions.started) Start(id);
-  for (const RequestId id : decisions.overflowed)
+  for (const RequestId id : decisions.overflowed) {
     Refuse(id, kFull, "queue_full", counters_.overflowed);
-  for (const RequestId id : decisions.timed_out)
+  }
+  for (const RequestId id : decisions.timed_out) {
     Refuse(id, kLate, "queue_timeout", counters_.timed_out);
+  }
 }
 
 void Gate::Refuse(RequestId id, std::string_view message, std::string_view code, int64_t& count) {
   ++count;
-  passages_.at(id).responder.Send(ErrorResponse(429, message, {}, code));
+  proxied_.at(id).responder.Send(ErrorResponse(429, message, {}, code));
   Forget(id);
 }
 
 void Gate::Start(RequestId id) {
-  Passage& passage = passages_.at(id);
-  passage.upstream_id = client_.Start(
-      std::move(passage.call),
-      {.on_head = [this, &passage](const HttpHead& head) { RelayHead(passage, head); },
+  ProxiedRequest& proxied = proxied_.at(id);
+  proxied.upstream_id = client_.Start(
+      std::move(proxied.call),
+      {.on_head = [this, &proxied](const HttpHead& head) { RelayHead(proxied, head); },
        .on_data =
            [this, id](int /*status*/, std::string_view bytes) {
              RelayBytes(id, bytes);
@@ -136,24 +138,24 @@ void Gate::Start(RequestId id) {
        .on_end = [this, id](const HttpOutcome& outcome) { Finish(id, outcome); }});
 }
 
-void Gate::RelayHead(Passage& passage, const HttpHead& head) {
-  passage.has_head = true;
+void Gate::RelayHead(ProxiedRequest& proxied, const HttpHead& head) {
+  proxied.has_head = true;
   if (head.status >= 500) ++counters_.server_errors;
-  passage.responder.BeginRelay(head.status, RelayedHeaders(head), IsEventStream(head));
+  proxied.responder.BeginRelay(head.status, RelayedHeaders(head), IsEventStream(head));
 }
 
 void Gate::RelayBytes(RequestId id, std::string_view bytes) {
-  Passage& passage = passages_.at(id);
-  passage.responder.Relay(std::string(bytes));
-  passage.unflushed_bytes += bytes.size();
-  if (passage.unflushed_bytes < kWindowBytes) return;
-  passage.unflushed_bytes = 0;
+  ProxiedRequest& proxied = proxied_.at(id);
+  proxied.responder.Relay(std::string(bytes));
+  proxied.unflushed_bytes += bytes.size();
+  if (proxied.unflushed_bytes < kWindowBytes) return;
+  proxied.unflushed_bytes = 0;
   Post([this, id] { PauseUntilFlushed(id); });  // The client cannot be used from its own handler.
 }
 
 void Gate::PauseUntilFlushed(RequestId id) {
-  const auto found = passages_.find(id);
-  if (found == passages_.end()) return;
+  const auto found = proxied_.find(id);
+  if (found == proxied_.end()) return;
   const HttpCallId call = *found->second.upstream_id;
   client_.SetPaused(call, true);
   found->second.responder.OnceFlushed(
@@ -161,27 +163,28 @@ void Gate::PauseUntilFlushed(RequestId id) {
 }
 
 void Gate::Finish(RequestId id, const HttpOutcome& outcome) {
-  const Passage& passage = passages_.at(id);
-  const bool failed = outcome.end != HttpEnd::kComplete || !passage.has_head;
-  if (failed) ++(passage.has_head ? counters_.broken : counters_.unanswered);
+  const ProxiedRequest& proxied = proxied_.at(id);
+  const bool failed = outcome.end != HttpEnd::kComplete || !proxied.has_head;
+  if (failed) ++(proxied.has_head ? counters_.broken : counters_.unanswered);
   // Only the first of a series. The cause names the upstream's address, so tenants do not get it.
   if (failed && !upstream_is_failing_) spdlog::warn("An upstream call failed: {}", outcome.message);
   upstream_is_failing_ = failed;
-  if (passage.has_head) {
-    passage.responder.EndRelay(/*is_whole=*/!failed);
+  if (proxied.has_head) {
+    proxied.responder.EndRelay(/*is_whole=*/!failed);
   } else {
-    passage.responder.Send(
+    proxied.responder.Send(
         ErrorResponse(502, "The upstream server did not answer.", {}, "upstream_unavailable"));
   }
   Forget(id);
 }
 
+// Every request ends here, however it ends. A client may leave after that, so it can come twice.
 void Gate::Forget(RequestId id) {
-  const auto node = passages_.extract(id);
+  const auto node = proxied_.extract(id);
   if (!node) return;
-  const Passage& passage = node.mapped();
-  if (passage.upstream_id) client_.Cancel(*passage.upstream_id);
-  unqueued_bytes_.Release(passage.tenant, passage.unqueued_bytes);
+  const ProxiedRequest& proxied = node.mapped();
+  if (proxied.upstream_id) client_.Cancel(*proxied.upstream_id);
+  unqueued_bytes_.Release(proxied.tenant, proxied.unqueued_bytes);
   queue_.Remove(id);
 }
 

@@ -15,10 +15,10 @@
 
 #include "kvkeep/admission.h"
 #include "server/http/http.h"
-#include "server/http/tenant_shares.h"
+#include "server/http/tenants.h"
 #include "tools/client/http_client.h"
 #include "tools/gate/gate_queue.h"
-#include "tools/gate/gauge_poller.h"
+#include "tools/gate/upstream_load.h"
 
 namespace kvkeep {
 
@@ -50,7 +50,7 @@ struct GateStats {
 
 class Gate {
  public:
-  Gate(const GateOptions& options, std::vector<HttpCall> gauge_places);
+  Gate(const GateOptions& options, std::vector<HttpCall> metrics_pages);
 
   void Submit(GateRequest request);
   void Report(std::function<void(const GateStats&)> callback);  // Runs it on the gate's thread.
@@ -58,7 +58,8 @@ class Gate {
   void Run(const std::stop_token& stop);
 
  private:
-  struct Passage {
+  // From its arrival until its reply ends, it is refused, or its client leaves.
+  struct ProxiedRequest {
     HttpCall call;  // Until it starts.
     Responder responder;
     std::string tenant;
@@ -76,7 +77,7 @@ class Gate {
   void Decide(Instant now);
   void Refuse(RequestId id, std::string_view message, std::string_view code, int64_t& count);
   void Start(RequestId id);
-  void RelayHead(Passage& passage, const HttpHead& head);
+  void RelayHead(ProxiedRequest& proxied, const HttpHead& head);
   void RelayBytes(RequestId id, std::string_view bytes);
   void PauseUntilFlushed(RequestId id);
   void Finish(RequestId id, const HttpOutcome& outcome);
@@ -84,8 +85,8 @@ class Gate {
 
   HttpClient client_;
   GateQueue queue_;
-  GaugePoller poller_;
-  std::unordered_map<RequestId, Passage> passages_;
+  LoadPoller poller_;
+  std::unordered_map<RequestId, ProxiedRequest> proxied_;
   uint64_t num_accepted_ = 0;
   TenantShares unqueued_bytes_;
   GateStats counters_;

@@ -12,14 +12,36 @@ constexpr size_t kPassingDepth = 16;
 
 }  // namespace
 
-// The gate cannot preempt, so a quarter of the places is kept for interactive work.
+void BackgroundThrottle::Observe(const std::optional<UpstreamLoad>& reading, int32_t num_running) {
+  readable_ = reading.has_value();
+  idle_ = num_running == 0;
+  if (reading) {
+    watermark_.Observe(reading->usage);
+    const double usage_of_one = reading->usage / std::max(num_running, 1);
+    room_ = usage_of_one > 0 ? (watermark_.level() - reading->usage) / usage_of_one : INT32_MAX;
+    allowed_ = Allowance(*reading, num_running);
+    last_usage_ = reading->usage;
+  }
+  started_ = 0;
+}
+
+int32_t BackgroundThrottle::Allowance(const UpstreamLoad& reading, int32_t num_running) const {
+  if (!watermark_.is_open() || reading.waiting > 0) return 0;
+  // A reading that stands still while requests run may not have caught up with them.
+  if (num_running > 0 && reading.usage == last_usage_) return 1;
+  // Half of the room, because requests grow.
+  const double allowed = std::min<double>(std::min(2 * started_, kMaxStartsPerReading), room_ / 2);
+  return std::max(1, static_cast<int32_t>(allowed));
+}
+
+// The gate cannot preempt, so a quarter of the slots is kept for interactive work.
 GateQueue::GateQueue(const AdmissionOptions& options, int32_t max_running)
     : options_(options),
       max_running_(max_running),
       max_background_(max_running * 3 / 4),
-      meter_(options.watermark) {}
+      throttle_(options.watermark) {}
 
-// Where there is only one place, age is the only way in for background work.
+// Where there is only one slot, age is the only way in for background work.
 int32_t GateQueue::MaxSequences(int32_t priority) const {
   return options_.enable_priorities && priority > 0 ? std::max(max_background_, 1) : max_running_;
 }
@@ -42,6 +64,7 @@ void GateQueue::Remove(RequestId id) {
   if (aged_ == id) aged_.reset();
 }
 
+// Starts come before the limits on the queue, so that what can run at once is never refused.
 GateQueue::Decisions GateQueue::Decide(Instant now) {
   Decisions decisions;
   while (queue_.size() > 0 && now >= queue_.Oldest()->arrived_at + options_.max_queue_time) {
@@ -49,7 +72,7 @@ GateQueue::Decisions GateQueue::Decide(Instant now) {
   }
   while (running_.total() < max_running_) {
     const Ticket* aged = Aged(now);
-    const Ticket* next = aged != nullptr ? aged : NextInTurn(now);
+    const Ticket* next = aged != nullptr ? aged : NextToStart(now);
     if (next == nullptr) break;
     if (aged != nullptr) aged_ = aged->id;
     Start(decisions.started.emplace_back(next->id));
@@ -71,24 +94,26 @@ Instant GateQueue::NextDeadline(Instant now) const {
   return ages_at > now ? std::min(ages_at, times_out_at) : times_out_at;
 }
 
+// The oldest request, if its age lets it pass the watermark and the others. Only one at a time
+// may, or a backlog would flood the upstream as it aged.
 const Ticket* GateQueue::Aged(Instant now) const {
   const Ticket* oldest = queue_.Oldest();
   if (aged_ || oldest == nullptr || now < oldest->arrived_at + options_.aging_time) return nullptr;
-  if (oldest->is_background() && !meter_.is_readable()) return nullptr;
-  return HasPlaces(*oldest, MaxSequences(oldest->priority)) ? oldest : nullptr;
+  if (oldest->is_background() && !throttle_.is_readable()) return nullptr;
+  return HasSlots(*oldest, MaxSequences(oldest->priority)) ? oldest : nullptr;
 }
 
-// A request that needs more places than are free is passed by others of its priority, so that no
-// place stands idle for it, until it has aged. Even then other tenants pass one that would keep
-// more than a quarter of the places idle.
-const Ticket* GateQueue::NextInTurn(Instant now) const {
+// A request that needs more slots than are free is passed by others of its priority, so that no
+// slot stands idle for it, until it has aged. Even then other tenants pass one that would keep
+// more than a quarter of the slots idle.
+const Ticket* GateQueue::NextToStart(Instant now) const {
   const bool background_may_start =
-      waiting_.background > 0 && running_.background < max_background_ && meter_.allows_start(1);
+      waiting_.background > 0 && running_.background < max_background_ && throttle_.allows_start(1);
   if (waiting_.interactive == 0 && !background_may_start) return nullptr;
   for (const std::vector<const Ticket*>& turn : queue_.Turns(kPassingDepth)) {
     for (const Ticket* ticket : turn) {
-      const bool has_room = !ticket->is_background() || meter_.allows_start(ticket->count);
-      if (has_room && HasPlaces(*ticket, max_background_)) return ticket;
+      const bool has_room = !ticket->is_background() || throttle_.allows_start(ticket->count);
+      if (has_room && HasSlots(*ticket, max_background_)) return ticket;
       if (now < ticket->arrived_at + options_.aging_time) continue;
       if (ticket->count <= std::max(max_running_ / 4, 2)) return nullptr;
       break;
@@ -97,7 +122,7 @@ const Ticket* GateQueue::NextInTurn(Instant now) const {
   return nullptr;
 }
 
-bool GateQueue::HasPlaces(const Ticket& ticket, int32_t max_background) const {
+bool GateQueue::HasSlots(const Ticket& ticket, int32_t max_background) const {
   return running_.total() + ticket.count <= max_running_ &&
          (!ticket.is_background() || running_.background + ticket.count <= max_background);
 }
@@ -108,7 +133,7 @@ void GateQueue::Start(RequestId id) {
   entry.is_running = true;
   waiting_.of(entry.is_background) -= entry.sequences;
   running_.of(entry.is_background) += entry.sequences;
-  if (entry.is_background) meter_.NoteStart(entry.sequences);
+  if (entry.is_background) throttle_.NoteStart(entry.sequences);
 }
 
 }  // namespace kvkeep

@@ -13,7 +13,8 @@
 #include "kvkeep/admission.h"
 #include "lib/base/instant.h"
 #include "lib/schedule/fair_queue.h"
-#include "tools/gate/start_meter.h"
+#include "lib/schedule/watermark.h"
+#include "tools/gate/upstream_load.h"
 
 namespace kvkeep {
 
@@ -26,12 +27,48 @@ struct ClassCounts {
   int32_t total() const { return interactive + background; }
 };
 
+// How many background sequences may start on one reading of the upstream's load. A reading shows a
+// request only some time after its start, so one low reading must not release a backlog.
+class BackgroundThrottle {
+ public:
+  static constexpr int32_t kMaxStartsPerReading = 64;
+
+  explicit BackgroundThrottle(double watermark) : watermark_(watermark) {}
+
+  // `reading` is empty if the load could not be read. `num_running` counts both classes.
+  void Observe(const std::optional<UpstreamLoad>& reading, int32_t num_running);
+
+  // Several sequences may exceed the allowance together, or they would never start, but only if
+  // they are likely to fit below the watermark. With none running, usage says nothing of their
+  // size.
+  bool allows_start(int32_t sequences) const {
+    const bool is_first = idle_ && started_ == 0;
+    return readable_ && started_ < allowed_ &&
+           (sequences == 1 || is_first || started_ + sequences <= room_);
+  }
+  void NoteStart(int32_t sequences) { started_ += sequences; }
+
+  bool is_readable() const { return readable_; }
+  double last_usage() const { return last_usage_; }
+
+ private:
+  int32_t Allowance(const UpstreamLoad& reading, int32_t num_running) const;
+
+  Watermark watermark_;
+  bool readable_ = false;
+  bool idle_ = true;
+  double last_usage_ = 0;
+  double room_ = 0;      // Below the watermark, in sequences of the running ones' mean size.
+  int32_t allowed_ = 0;  // These two are since the last reading.
+  int32_t started_ = 0;
+};
+
 class GateQueue {
  public:
   static constexpr int64_t kMaxWaitingBytes = 256 << 20;
 
   struct Decisions {
-    std::vector<RequestId> started;  // Each holds its places until it is removed.
+    std::vector<RequestId> started;  // Each holds its slots until it is removed.
     std::vector<RequestId> overflowed;
     std::vector<RequestId> timed_out;
   };
@@ -45,8 +82,8 @@ class GateQueue {
   void Add(Ticket ticket, int64_t body_bytes);
   void Remove(RequestId id);  // Whether it waits or runs, if it is there.
 
-  void Observe(const std::optional<GaugeReading>& reading) {
-    meter_.Observe(reading, running_.total());
+  void Observe(const std::optional<UpstreamLoad>& reading) {
+    throttle_.Observe(reading, running_.total());
   }
 
   Decisions Decide(Instant now);
@@ -55,7 +92,7 @@ class GateQueue {
 
   const ClassCounts& waiting() const { return waiting_; }
   const ClassCounts& running() const { return running_; }
-  const StartMeter& meter() const { return meter_; }
+  const BackgroundThrottle& throttle() const { return throttle_; }
 
  private:
   struct Entry {
@@ -66,15 +103,15 @@ class GateQueue {
   };
 
   const Ticket* Aged(Instant now) const;
-  const Ticket* NextInTurn(Instant now) const;
-  bool HasPlaces(const Ticket& ticket, int32_t max_background) const;
+  const Ticket* NextToStart(Instant now) const;
+  bool HasSlots(const Ticket& ticket, int32_t max_background) const;
   void Start(RequestId id);
 
   AdmissionOptions options_;
   int32_t max_running_;
   int32_t max_background_;
   FairQueue queue_;
-  StartMeter meter_;
+  BackgroundThrottle throttle_;
   std::unordered_map<RequestId, Entry> entries_;
   ClassCounts waiting_;
   ClassCounts running_;

@@ -4,8 +4,6 @@
 #include <functional>
 #include <utility>
 
-#include "server/http/access.h"
-#include "server/http/responses.h"
 #include "server/monitor/metric_families.h"
 #include "tools/gate/rewrite.h"
 

@@ -10,7 +10,7 @@
 
 #include "lib/base/strings.h"
 #include "lib/json/field.h"
-#include "server/api/gated_fields.h"
+#include "server/http/tenants.h"
 
 namespace kvkeep {
 namespace {

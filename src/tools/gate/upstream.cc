@@ -76,7 +76,7 @@ HttpCall Upstream::Forward(const HttpRequest& request, std::string body) const {
 
 // Some versions of vLLM redirect to the URL with a final slash. Asking for that directly spares
 // following redirects, which could lead anywhere. NIM has its page under /v1.
-std::vector<HttpCall> Upstream::GaugePlaces() const {
+std::vector<HttpCall> Upstream::MetricsPages() const {
   const std::string& given = options_.metrics_url;
   if (!given.empty()) return {CallTo(given), CallTo(given + "/")};
   return {CallTo(server_root_ + "/metrics"), CallTo(server_root_ + "/metrics/"),

@@ -28,8 +28,8 @@ class Upstream {
   // The same route as `request`'s, with `body`.
   HttpCall Forward(const HttpRequest& request, std::string body) const;
 
-  // Where the gauge may be.
-  std::vector<HttpCall> GaugePlaces() const;
+  // Where its metrics may be.
+  std::vector<HttpCall> MetricsPages() const;
 
  private:
   Upstream(UpstreamOptions options, bool gate_has_keys);

@@ -1,14 +1,26 @@
-// Reads the JSON of a request that has been checked already.
+// Reads and hashes the JSON of a request that has been checked already. Repairs edit bodies, and
+// findings name their fields, so these work on the body of either API as it was sent.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <string_view>
 
 #include "lib/json/json.h"
-#include "tools/lint/hash.h"
 
 namespace kvkeep::lint {
+
+// Short names for texts and prefixes. They never leave the process, and a collision would only
+// disturb an estimate.
+inline uint64_t Chain(uint64_t parent, uint64_t value) {
+  const uint64_t mixed = (parent ^ (parent >> 29)) * 0x9E3779B97F4A7C15 + value;
+  return (mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93;
+}
+
+inline uint64_t Chain(uint64_t parent, std::string_view bytes) {
+  return Chain(parent, std::hash<std::string_view>()(bytes));
+}
 
 // Null if the member is absent, or `object` is no object.
 inline const Json& Member(const Json& object, std::string_view key) {

@@ -33,7 +33,7 @@ Json WithoutCacheMarks(Json message) {
 // history was rewritten if what it has up to there is not what the earlier one had.
 class HistoryRepair final : public Repair {
  public:
-  void Learn(const Subject& request) override {
+  void Learn(const LoggedRequest& request) override {
     const Turns turns = TurnsOf(request);
     std::vector<uint64_t> prefixes{request.scope};
     std::vector<const Json*> sent;
@@ -60,19 +60,19 @@ class HistoryRepair final : public Repair {
     if (const auto key = ExchangeKey(request, turns)) by_last_exchange_[*key] = request.index;
   }
 
-  void Apply(const Subject& request, const Judge& judge) const override {
+  void Apply(const LoggedRequest& request, const ShouldRepair& should_repair) const override {
     const auto change = first_changes_.find(request.index);
     if (change == first_changes_.end()) return;
     Json& messages = request.body["messages"];
     const size_t first_turn = messages.size() - TurnsOf(request).size();
     const size_t changed = first_turn + change->second;
     const Json& content = Member(messages[changed], "content");
-    if (!judge({.place = Chain(0, "history"),
-                .kind = Kind::kRewrittenHistory,
-                .field = fmt::format("messages[{}]", changed),
-                .text = content.is_string()
-                            ? std::string_view(content.get_ref<const std::string&>())
-                            : std::string_view()})) {
+    if (!should_repair({.site = Chain(0, "history"),
+                        .kind = Kind::kRewrittenHistory,
+                        .field = fmt::format("messages[{}]", changed),
+                        .text = content.is_string()
+                                    ? std::string_view(content.get_ref<const std::string&>())
+                                    : std::string_view()})) {
       return;
     }
     messages.erase(messages.begin() + first_turn, messages.end());
@@ -83,7 +83,7 @@ class HistoryRepair final : public Repair {
   using Turns = std::span<const Json>;
 
   // The messages after the leading instructions.
-  static Turns TurnsOf(const Subject& request) {
+  static Turns TurnsOf(const LoggedRequest& request) {
     const Json& messages = Member(request.body, "messages");
     if (!messages.is_array()) return {};
     const auto& all = messages.get_ref<const Json::array_t&>();
@@ -91,7 +91,7 @@ class HistoryRepair final : public Repair {
   }
 
   // Reasoning is left out, since clients drop it from older turns.
-  static std::optional<uint64_t> ExchangeKey(const Subject& request, Turns turns) {
+  static std::optional<uint64_t> ExchangeKey(const LoggedRequest& request, Turns turns) {
     if (turns.size() < 2) return std::nullopt;
     std::string text;
     for (const Json& message : turns.last(2)) {
@@ -103,7 +103,7 @@ class HistoryRepair final : public Repair {
   }
 
   // The request, if there is one, to which turns[end] is the reply.
-  std::optional<size_t> FindContinued(const Subject& request, Turns turns, size_t end,
+  std::optional<size_t> FindContinued(const LoggedRequest& request, Turns turns, size_t end,
                                       uint64_t prefix) const {
     if (!HasRole(turns[end], "assistant")) return std::nullopt;
     if (const auto same = by_turns_.find(prefix); same != by_turns_.end()) return same->second;

@@ -1,4 +1,4 @@
-// One fault can hide another that comes later in the prompt. So every suspect is mended at once,
+// One fault can hide another that comes later in the prompt. So every suspect is repaired at once,
 // and each is then put back in turn: those that cost nothing were no faults.
 #include "tools/lint/lint.h"
 
@@ -6,10 +6,10 @@
 #include <array>
 #include <map>
 #include <set>
+#include <unordered_set>
 #include <utility>
 
 #include "lib/base/strings.h"
-#include "server/api/request_prompts.h"
 #include "server/text/utf8.h"
 #include "tools/lint/body.h"
 #include "tools/lint/repair.h"
@@ -25,11 +25,90 @@ constexpr size_t kRequestsThatNameAKind = 9;
 constexpr size_t kFindingExcerptBytes = 60;
 constexpr int64_t kMemoBytes = int64_t{64} << 20;
 
-using Suspect = std::pair<int32_t, uint64_t>;  // A sighting's grade and place.
+uint64_t ChainTokens(uint64_t parent, std::span<const Token> tokens) {
+  return Chain(parent,
+               std::string_view(reinterpret_cast<const char*>(tokens.data()), tokens.size_bytes()));
+}
+
+// A prompt, as far as a cache cares.
+struct Blocks {
+  Blocks(uint64_t scope, std::span<const Token> prompt, int32_t block_tokens)
+      : tokens(std::ssize(prompt)), keys{scope} {
+    for (; std::ssize(prompt) >= block_tokens; prompt = prompt.subspan(block_tokens)) {
+      keys.push_back(ChainTokens(keys.back(), prompt.first(block_tokens)));
+    }
+  }
+
+  int32_t tokens;
+  std::vector<uint64_t> keys;  // Of the empty prefix, and then of each that is whole blocks.
+};
+
+// What a cache that never evicts would give to prompts that come one after another.
+class HitCounter {
+ public:
+  explicit HitCounter(int32_t block_tokens) : block_tokens_(block_tokens) {}
+
+  // Returns the tokens that hit.
+  int32_t Add(const Blocks& prompt) {
+    const auto known = std::partition_point(prompt.keys.begin() + 1, prompt.keys.end(),
+                                            [&](uint64_t key) { return keys_.contains(key); });
+    keys_.insert(known, prompt.keys.end());
+    // The last token is always computed.
+    const int32_t blocks =
+        std::min<int32_t>(known - prompt.keys.begin() - 1, (prompt.tokens - 1) / block_tokens_);
+    const int32_t cached_tokens = blocks * block_tokens_;
+    usage_.prompt_tokens += prompt.tokens;
+    usage_.cached_tokens += cached_tokens;
+    return cached_tokens;
+  }
+
+  const Usage& usage() const { return usage_; }
+
+ private:
+  const int32_t block_tokens_;
+  std::unordered_set<uint64_t> keys_;
+  Usage usage_;
+};
+
+// The server also caches what it generates. This counts the hits that adds, if what follows an
+// earlier prompt in a later one is the reply to it.
+class ReplyCounter {
+ public:
+  // Borrows `vocabulary`.
+  ReplyCounter(const Vocabulary& vocabulary, int32_t block_tokens)
+      : vocabulary_(vocabulary), block_tokens_(block_tokens) {}
+
+  // `cached_tokens` are the prompt's hits without replies.
+  void Add(std::span<const Token> prompt, const Blocks& blocks, int32_t cached_tokens) {
+    const std::span<const Token> rest = prompt.subspan(cached_tokens);
+    for (int32_t tail = 0; tail < std::min<int32_t>(block_tokens_, std::ssize(rest)); ++tail) {
+      const uint64_t key =
+          ChainTokens(blocks.keys[cached_tokens / block_tokens_], rest.first(tail));
+      if (!whole_prompts_.contains(key)) continue;
+      const auto end = std::find_if(rest.begin() + tail, rest.end(),
+                                    [&](Token token) { return vocabulary_.EndsGeneration(token); });
+      const int64_t reply_blocks = end == rest.end() ? 0 : (end - rest.begin()) / block_tokens_;
+      extra_cached_tokens_ += reply_blocks * block_tokens_;
+      break;
+    }
+    whole_prompts_.insert(
+        ChainTokens(blocks.keys.back(), prompt.last(prompt.size() % block_tokens_)));
+  }
+
+  int64_t extra_cached_tokens() const { return extra_cached_tokens_; }
+
+ private:
+  const Vocabulary& vocabulary_;
+  const int32_t block_tokens_;
+  std::unordered_set<uint64_t> whole_prompts_;
+  int64_t extra_cached_tokens_ = 0;
+};
+
+using Suspect = std::pair<int32_t, uint64_t>;  // An occurrence's grade and site.
 using Suspects = std::set<Suspect>;
 using Prompts = std::vector<Blocks>;  // Of one request.
 
-Suspect SuspectOf(const Sighting& sighting) { return {sighting.grade, sighting.place}; }
+Suspect SuspectOf(const Occurrence& occurrence) { return {occurrence.grade, occurrence.site}; }
 
 Suspects Without(Suspects all, const Suspects& some) {
   for (const Suspect& suspect : some) all.erase(suspect);
@@ -47,8 +126,7 @@ class Linter {
     ReplyCounter replies(prompts_.vocabulary(), block_tokens_);
     for (const FiledRequest& filed : log) {
       Json body = ParseJson(filed.body).value();
-      const Result<GenerationRequest> request =
-          ReadAnyRequest(Field(body, "The request"), prompts_);
+      const Result<TokenizedRequest> request = ReadAnyRequest(Field(body, "The request"), prompts_);
       if (!request) {
         if (request.error().code == ErrorCode::kUnavailable) return Fail(request.error());
         if (results.skipped++ == 0) results.first_skipped = {filed.line, request.error()};
@@ -83,10 +161,11 @@ class Linter {
       best = without;
     }
 
-    std::map<uint64_t, Suspects> by_place;
-    for (const Suspect& fault : faults) by_place[fault.second].insert(fault);
-    std::erase_if(by_place, [&](const auto& place) {
-      Suspects others = Without(faults, place.second);
+    // The grades of one site are one finding, which must be worth a share of the whole log.
+    std::map<uint64_t, Suspects> by_site;
+    for (const Suspect& fault : faults) by_site[fault.second].insert(fault);
+    std::erase_if(by_site, [&](const auto& site) {
+      Suspects others = Without(faults, site.second);
       const Usage without = Measure(others);
       const int64_t lost = without.missed_tokens() - best.missed_tokens();
       if (lost >= kLeastShareLost * results.as_sent.prompt_tokens) return false;
@@ -95,7 +174,7 @@ class Linter {
       return true;
     });
     results.if_fixed = best;
-    for (const auto& [place, parts] : by_place) {
+    for (const auto& [site, parts] : by_site) {
       Finding finding = Describe(parts);
       finding.tokens_lost = Measure(Without(faults, parts)).missed_tokens() - best.missed_tokens();
       finding.if_fixed = Measure(parts);
@@ -111,12 +190,14 @@ class Linter {
     uint64_t scope = 0;
     Prompts as_sent;
     Suspects suspects;
-    std::map<Suspects, Prompts> mended;  // By what was mended.
+    std::map<Suspects, Prompts> repaired;  // By what was repaired.
   };
 
-  Json Rewrite(size_t index, const Judge& judge) const {
+  Json Rewrite(size_t index, const ShouldRepair& should_repair) const {
     Json body = ParseJson(entries_[index].filed->body).value();
-    for (const auto& repair : repairs_) repair->Apply({index, entries_[index].scope, body}, judge);
+    for (const auto& repair : repairs_) {
+      repair->Apply({index, entries_[index].scope, body}, should_repair);
+    }
     return body;
   }
 
@@ -124,8 +205,8 @@ class Linter {
   Suspects FindSuspects() {
     std::map<Suspect, int64_t> requests;
     for (size_t index = 0; index < entries_.size(); ++index) {
-      Rewrite(index, [&](const Sighting& sighting) {
-        const Suspect suspect = SuspectOf(sighting);
+      Rewrite(index, [&](const Occurrence& occurrence) {
+        const Suspect suspect = SuspectOf(occurrence);
         if (entries_[index].suspects.insert(suspect).second) ++requests[suspect];
         return false;
       });
@@ -153,29 +234,30 @@ class Linter {
     return indexes;
   }
 
-  // A request stays as it was if the template, or the context, cannot take its mended form.
-  const Prompts& Mended(size_t index, const Suspects& suspects) {
+  // A request stays as it was if the template, or the context, cannot take its repaired form.
+  const Prompts& Repaired(size_t index, const Suspects& suspects) {
     Entry& entry = entries_[index];
     if (suspects.empty() || !status_) return entry.as_sent;
-    const auto [found, is_new] = entry.mended.try_emplace(suspects);
-    Prompts& mended = found->second;
-    if (!is_new) return mended;
+    const auto [found, is_new] = entry.repaired.try_emplace(suspects);
+    Prompts& repaired = found->second;
+    if (!is_new) return repaired;
     const Json body =
-        Rewrite(index, [&](const Sighting& each) { return suspects.contains(SuspectOf(each)); });
-    const Result<GenerationRequest> request = ReadAnyRequest(Field(body), prompts_);
+        Rewrite(index, [&](const Occurrence& each) { return suspects.contains(SuspectOf(each)); });
+    const Result<TokenizedRequest> request = ReadAnyRequest(Field(body), prompts_);
     if (!request) {
       if (request.error().code == ErrorCode::kUnavailable) status_ = Fail(request.error());
-      return mended = entry.as_sent;
+      return repaired = entry.as_sent;
     }
-    for (const auto& prompt : request->prompts)
-      mended.emplace_back(entry.scope, prompt, block_tokens_);
-    return mended;
+    for (const auto& prompt : request->prompts) {
+      repaired.emplace_back(entry.scope, prompt, block_tokens_);
+    }
+    return repaired;
   }
 
-  Usage Measure(const Suspects& mended) {
+  Usage Measure(const Suspects& repaired) {
     HitCounter hits(block_tokens_);
     for (size_t index = 0; index < entries_.size(); ++index) {
-      for (const Blocks& prompt : Mended(index, Among(mended, index))) hits.Add(prompt);
+      for (const Blocks& prompt : Repaired(index, Among(repaired, index))) hits.Add(prompt);
     }
     return hits.usage();
   }
@@ -183,14 +265,14 @@ class Linter {
   Finding DescribeOne(size_t index, const Suspects& parts) const {
     Finding finding{.line = entries_[index].filed->line};
     std::string text;
-    Rewrite(index, [&](const Sighting& sighting) {
-      if (!parts.contains(SuspectOf(sighting))) return false;
+    Rewrite(index, [&](const Occurrence& occurrence) {
+      if (!parts.contains(SuspectOf(occurrence))) return false;
       if (finding.field.empty()) {
-        finding.kind = sighting.kind;
-        finding.field = sighting.field;
-        finding.character = sighting.character;
+        finding.kind = occurrence.kind;
+        finding.field = occurrence.field;
+        finding.character = occurrence.character;
       }
-      text += sighting.text;
+      text += occurrence.text;
       return false;
     });
     if (finding.kind == Kind::kVariableText) finding.kind = KindOfText(text);

@@ -7,11 +7,18 @@
 #include <string>
 #include <vector>
 
-#include "server/api/request_file.h"
+#include "server/api/any_request.h"
 #include "server/chat/prompt_builder.h"
-#include "tools/lint/hit_counter.h"
 
 namespace kvkeep::lint {
+
+struct Usage {
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+
+  int64_t missed_tokens() const { return prompt_tokens - cached_tokens; }
+  double hit_rate() const { return static_cast<double>(cached_tokens) / prompt_tokens; }
+};
 
 enum class Kind { kTimestamp, kId, kVariableText, kRetrievedText, kToolOrder, kRewrittenHistory };
 

@@ -15,19 +15,19 @@
 namespace kvkeep::lint {
 
 // One request's case of a suspected fault.
-struct Sighting {
-  uint64_t place = 0;  // The same in every request that has the fault.
-  int32_t grade = 0;   // Parts of a place that are judged apart. The higher, the more doubtful.
+struct Occurrence {
+  uint64_t site = 0;  // The same in every request that has the fault.
+  int32_t grade = 0;  // Parts of a site that are judged apart. The higher, the more doubtful.
   Kind kind = Kind::kVariableText;
   std::string field;
   std::optional<int64_t> character;
   std::string_view text;  // For the length of the call.
 };
 
-// Answers whether to mend it.
-using Judge = std::function<bool(const Sighting&)>;
+// Answers whether to repair it.
+using ShouldRepair = std::function<bool(const Occurrence&)>;
 
-struct Subject {
+struct LoggedRequest {
   size_t index = 0;    // Counts the calls of Learn.
   uint64_t scope = 0;  // Requests share a cache only if this is equal.
   Json& body;          // One that the server accepts.
@@ -38,8 +38,8 @@ class Repair {
   virtual ~Repair() = default;
 
   // Is called for each request in order, before any call of Apply, and changes nothing.
-  virtual void Learn(const Subject& request) = 0;
-  virtual void Apply(const Subject& request, const Judge& judge) const = 0;
+  virtual void Learn(const LoggedRequest& request) = 0;
+  virtual void Apply(const LoggedRequest& request, const ShouldRepair& should_repair) const = 0;
 };
 
 // To be applied in this order.

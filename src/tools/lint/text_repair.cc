@@ -2,16 +2,18 @@
 // One that stands ahead of commoner text is displaced, and is moved behind that text.
 #include <algorithm>
 #include <bit>
+#include <cctype>
 #include <functional>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <queue>
+#include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "server/text/utf8.h"
-#include "tools/lint/hash.h"
+#include "tools/lint/body.h"
 #include "tools/lint/repair.h"
 #include "tools/lint/segments.h"
 
@@ -21,11 +23,33 @@ namespace {
 constexpr size_t kShortestTellingBytes = 16;   // Shorter segments are common by chance.
 constexpr size_t kLeastStableBytes = 128;      // Less is not worth moving anything for.
 constexpr size_t kLongestSeparatorBytes = 64;  // Between two documents, and moved with them.
+constexpr size_t kLongestRemarkBytes = 256;
+constexpr size_t kShortestIdChars = 6;
+
+// Digits become 0, letters a, and all else stays.
+std::string ShapeOf(std::string_view text) {
+  std::string shape;
+  for (const unsigned char byte : text) {
+    const char other = std::isalpha(byte) != 0 ? 'a' : static_cast<char>(byte);
+    shape += std::isdigit(byte) != 0 ? '0' : other;
+  }
+  return shape;
+}
+
+bool HasId(std::string_view shape) {
+  for (size_t begin = 0; begin < shape.size();) {
+    const size_t end = std::min(shape.find_first_not_of("0a", begin), shape.size());
+    const std::string_view word = shape.substr(begin, end - begin);
+    if (word.size() >= kShortestIdChars && word.find('0') != std::string_view::npos) return true;
+    begin = end + 1;
+  }
+  return false;
+}
 
 struct Move {
   Segment segment;
   int64_t requests = 0;  // That have the segment.
-  uint64_t place = 0;
+  uint64_t site = 0;
   size_t anchor = 0;  // The last segment that is commoner.
 
   int32_t grade() const {
@@ -34,9 +58,9 @@ struct Move {
 };
 
 // One request's segments, and how many requests have each.
-class Commonness {
+class SegmentFrequencies {
  public:
-  Commonness(const Segmented& request, std::vector<int64_t> counts)
+  SegmentFrequencies(const Segmented& request, std::vector<int64_t> counts)
       : sources_(request.sources), segments_(request.segments), counts_(std::move(counts)) {
     const auto is_reply = [&](const Segment& segment) {
       return sources_[segment.source].role == Source::Role::kAssistant;
@@ -56,16 +80,16 @@ class Commonness {
         landmark = CommonestOfSource(i);
       }
       if (IsDisplaced(i)) {
-        // A place is known by the stable text just ahead of it, and by whose text it is in.
+        // A site is known by the stable text just ahead of it, and by whose text it is in.
         const auto after = std::ranges::partition_point(
             earlier, [&](size_t each) { return counts_[each] >= stable_[i + 1]; });
-        uint64_t place = sources_[segment.source].name;
-        if (after != earlier.begin()) place = Chain(place, segments_[after[-1]].hash);
-        if (counts_[landmark] >= stable_[i + 1]) place = Chain(place, segments_[landmark].hash);
+        uint64_t site = sources_[segment.source].name;
+        if (after != earlier.begin()) site = Chain(site, segments_[after[-1]].hash);
+        if (counts_[landmark] >= stable_[i + 1]) site = Chain(site, segments_[landmark].hash);
         const auto past = std::ranges::partition_point(
             commonest_, [&](int64_t count) { return count > counts_[i]; });
         moves.push_back(
-            {segment, counts_[i], place, static_cast<size_t>(past - commonest_.begin()) - 1});
+            {segment, counts_[i], site, static_cast<size_t>(past - commonest_.begin()) - 1});
         JoinOverSeparator(moves);
       } else if (moves.empty() || !IsNear(moves.back().segment, segment.source, segment.end)) {
         while (!earlier.empty() && counts_[earlier.back()] <= counts_[i]) earlier.pop_back();
@@ -145,17 +169,17 @@ class Commonness {
   std::vector<int64_t> stable_;
 };
 
-// Applications that share some text may have different faults in what looks like one place.
+// Applications that share some text may have different faults in what looks like one site.
 void SetTimestampsApart(const Segmented& request, std::vector<Move>& moves) {
   std::map<std::pair<uint64_t, int32_t>, std::string> texts;
   for (const Move& move : moves) {
     const Segment& segment = move.segment;
-    texts[{move.place, move.grade()}].append(*request.sources[segment.source].text, segment.begin,
-                                             segment.end - segment.begin);
+    texts[{move.site, move.grade()}].append(*request.sources[segment.source].text, segment.begin,
+                                            segment.end - segment.begin);
   }
   for (Move& move : moves) {
-    const bool is_time = KindOfText(texts[{move.place, move.grade()}]) == Kind::kTimestamp;
-    if (is_time) move.place = Chain(move.place, "time");
+    const bool is_time = KindOfText(texts[{move.site, move.grade()}]) == Kind::kTimestamp;
+    if (is_time) move.site = Chain(move.site, "time");
   }
 }
 
@@ -213,23 +237,24 @@ class TextEdits {
 
 class TextRepair final : public Repair {
  public:
-  void Learn(const Subject& request) override {
+  void Learn(const LoggedRequest& request) override {
     for (const Segment& segment : SplitIntoSegments(request.body, request.scope).segments) {
       Count& count = counts_[segment.hash];
       if (std::exchange(count.last_request, request.index) != request.index) ++count.requests;
     }
   }
 
-  void Apply(const Subject& request, const Judge& judge) const override {
+  void Apply(const LoggedRequest& request, const ShouldRepair& should_repair) const override {
     const Segmented split = SplitIntoSegments(request.body, request.scope);
     std::vector<int64_t> counts;
     counts.reserve(split.segments.size());
-    for (const Segment& segment : split.segments)
+    for (const Segment& segment : split.segments) {
       counts.push_back(counts_.at(segment.hash).requests);
+    }
     TextEdits edits(split);
     Segment counted;  // The characters before its `begin` are `characters`.
     int64_t characters = 0;
-    std::vector<Move> moves = Commonness(split, std::move(counts)).FindMoves();
+    std::vector<Move> moves = SegmentFrequencies(split, std::move(counts)).FindMoves();
     SetTimestampsApart(split, moves);
     for (const Move& move : moves) {
       const Segment& segment = move.segment;
@@ -237,13 +262,15 @@ class TextRepair final : public Repair {
       if (segment.source != counted.source) counted.begin = characters = 0;
       characters += CountCharacters(whole.substr(counted.begin, segment.begin - counted.begin));
       counted = segment;
-      const Sighting sighting{.place = move.place,
-                              .grade = move.grade(),
-                              .field = split.sources[segment.source].field,
-                              .character = characters,
-                              .text = whole.substr(segment.begin, segment.end - segment.begin)};
+      const Occurrence occurrence{.site = move.site,
+                                  .grade = move.grade(),
+                                  .field = split.sources[segment.source].field,
+                                  .character = characters,
+                                  .text = whole.substr(segment.begin, segment.end - segment.begin)};
       const auto destination = edits.Destination(move.anchor);
-      if (destination && judge(sighting)) edits.Add(segment, sighting.text, *destination);
+      if (destination && should_repair(occurrence)) {
+        edits.Add(segment, occurrence.text, *destination);
+      }
     }
     edits.Finish(request.body);
   }
@@ -258,6 +285,15 @@ class TextRepair final : public Repair {
 };
 
 }  // namespace
+
+Kind KindOfText(std::string_view text) {
+  if (text.size() > kLongestRemarkBytes) return Kind::kRetrievedText;
+  const std::string shape = ShapeOf(text);
+  for (const char* time : {"0:00", "0000-00-00", "0/0000", "0000/00/", "0.00.0000", "0, 0000"}) {
+    if (shape.find(time) != std::string::npos) return Kind::kTimestamp;
+  }
+  return HasId(shape) ? Kind::kId : Kind::kVariableText;
+}
 
 std::unique_ptr<Repair> MakeTextRepair() { return std::make_unique<TextRepair>(); }
 

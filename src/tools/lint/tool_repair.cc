@@ -14,7 +14,7 @@ namespace {
 // The tools that most requests have go first, each spelt as it was when it was first seen.
 class ToolRepair final : public Repair {
  public:
-  void Learn(const Subject& request) override {
+  void Learn(const LoggedRequest& request) override {
     for (const Json& tool : Member(request.body, "tools")) {
       Rank& rank =
           ranks_.try_emplace(NameKey(request, tool), Rank{.arrival = ranks_.size()}).first->second;
@@ -23,11 +23,12 @@ class ToolRepair final : public Repair {
     }
   }
 
-  void Apply(const Subject& request, const Judge& judge) const override {
+  void Apply(const LoggedRequest& request, const ShouldRepair& should_repair) const override {
     const Json& tools = Member(request.body, "tools");
     std::vector<std::tuple<int64_t, size_t, const Json*>> order;
     for (const Json& tool : tools) {
       const Rank& rank = ranks_.at(NameKey(request, tool));
+      // A tool is unknown here if the repair of text has just changed its description.
       const auto spelling = spellings_.find(Chain(request.scope, HashOf(tool)));
       order.emplace_back(-rank.requests, rank.arrival,
                          spelling == spellings_.end() ? &tool : &spelling->second);
@@ -39,10 +40,10 @@ class ToolRepair final : public Repair {
     while (same < sorted.size() && sorted[same] == tools[same]) ++same;
     if (same == sorted.size()) return;
     const std::string name = ToText(Member(FunctionOf(tools[same]), "name"));
-    if (judge({.place = Chain(0, "tools"),
-               .kind = Kind::kToolOrder,
-               .field = fmt::format("tools[{}]", same),
-               .text = std::string_view(name).substr(1, name.size() - 2)})) {
+    if (should_repair({.site = Chain(0, "tools"),
+                       .kind = Kind::kToolOrder,
+                       .field = fmt::format("tools[{}]", same),
+                       .text = std::string_view(name).substr(1, name.size() - 2)})) {
       request.body["tools"] = std::move(sorted);
     }
   }
@@ -53,7 +54,7 @@ class ToolRepair final : public Repair {
     size_t arrival = 0;
   };
 
-  static uint64_t NameKey(const Subject& request, const Json& tool) {
+  static uint64_t NameKey(const LoggedRequest& request, const Json& tool) {
     return Chain(request.scope, HashOf(Member(FunctionOf(tool), "name")));
   }
 

@@ -8,8 +8,6 @@
 #include <future>
 #include <memory>
 
-#include "server/http/cpu_budget.h"
-
 namespace kvkeep {
 namespace {
 

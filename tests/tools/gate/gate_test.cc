@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "tools/gate/gate_queue.h"
-#include "tools/gate/gauge.h"
+#include "tools/gate/upstream_load.h"
 
 namespace kvkeep {
 namespace {
@@ -12,10 +12,10 @@ using testing::IsEmpty;
 using testing::SizeIs;
 
 double Usage(std::string_view page) {
-  return ParseGauge(page).value_or(GaugeReading{.usage = -1}).usage;
+  return ParseUpstreamLoad(page).value_or(UpstreamLoad{.usage = -1}).usage;
 }
 
-TEST(GaugeTest, PrefersTheNewestNameThatHasANumber) {
+TEST(UpstreamLoadTest, PrefersTheNewestNameThatHasANumber) {
   const std::string nim = "gpu_cache_usage_perc{model_name=\"m\"} 0.75\n";
   const std::string old = "vllm:gpu_cache_usage_perc 0.5\n";
   EXPECT_EQ(Usage(nim), 0.75);
@@ -24,8 +24,8 @@ TEST(GaugeTest, PrefersTheNewestNameThatHasANumber) {
   EXPECT_EQ(Usage(nim + old + "vllm:kv_cache_usage_perc NaN"), 0.5);
 }
 
-TEST(GaugeTest, TakesTheHighestSeriesWhateverItsLabelsHold) {
-  const auto reading = ParseGauge(
+TEST(UpstreamLoadTest, TakesTheHighestSeriesWhateverItsLabelsHold) {
+  const auto reading = ParseUpstreamLoad(
       "# HELP vllm:kv_cache_usage_perc 1 means all\r\n"
       "vllm:kv_cache_usage_perc{engine=\"0\"} NaN\r\n"
       "vllm:kv_cache_usage_perc{model=\"a} 0.99 \\\"} 0.98 \\\\\",} 5e-1 1700000000000\r\n"
@@ -40,9 +40,9 @@ TEST(GaugeTest, TakesTheHighestSeriesWhateverItsLabelsHold) {
   EXPECT_EQ(reading->waiting, 3);
 }
 
-TEST(GaugeTest, WhatIsNoShareIsUnreadableAndNeverZero) {
+TEST(UpstreamLoadTest, WhatIsNoShareIsUnreadableAndNeverZero) {
   for (const char* rest : {"", " ", " NaN", " +Inf", " -1", " 0,5", "{a=\"b} 0", "{a=\"\\"}) {
-    EXPECT_FALSE(ParseGauge(std::string("vllm:kv_cache_usage_perc") + rest)) << rest;
+    EXPECT_FALSE(ParseUpstreamLoad(std::string("vllm:kv_cache_usage_perc") + rest)) << rest;
   }
   EXPECT_EQ(Usage("vllm:kv_cache_usage_perc 0"), 0);
 }
@@ -70,7 +70,7 @@ class GateQueueTest : public testing::Test {
   std::vector<RequestId> Started() { return queue.Decide(now).started; }
 
   std::vector<RequestId> StartedAt(double usage, double waiting = 0) {
-    queue.Observe(GaugeReading{usage, waiting});
+    queue.Observe(UpstreamLoad{usage, waiting});
     return Started();
   }
 
@@ -90,7 +90,7 @@ TEST_F(GateQueueTest, BackgroundWorkStopsAtTheWatermarkAndResumesWellBelowIt) {
   EXPECT_THAT(StartedAt(0.7), SizeIs(1));
 }
 
-TEST_F(GateQueueTest, AGaugeThatStandsStillReleasesOneRequestAReading) {
+TEST_F(GateQueueTest, ALoadThatStandsStillReleasesOneRequestAReading) {
   AddBacklog(99);
   for (int reading = 0; reading < 9; ++reading) {
     EXPECT_THAT(StartedAt(0), SizeIs(1));
@@ -107,7 +107,7 @@ TEST_F(GateQueueTest, ABacklogFillsTheUpstreamQuicklyAndBarelyPassesTheWatermark
   EXPECT_NEAR(kUsageOfOne * queue.running().background, 0.88, kUsageOfOne);
 }
 
-TEST_F(GateQueueTest, BackgroundWorkLeavesPlacesEvenWhenItHasAged) {
+TEST_F(GateQueueTest, BackgroundWorkLeavesSlotsEvenWhenItHasAged) {
   queue = GateQueue({}, 4);
   AddBacklog(9);
   for (int reading = 0; reading < 9; ++reading) StartedAt(0);
@@ -151,7 +151,7 @@ TEST_F(GateQueueTest, AFullQueueDropsBackgroundWorkFirst) {
   EXPECT_THAT(queue.Decide(now).overflowed, ElementsAre(background));
 }
 
-TEST_F(GateQueueTest, ABatchTakesAPlaceForEachSequenceAndIsPassedUntilItAges) {
+TEST_F(GateQueueTest, ABatchTakesASlotForEachSequenceAndIsPassedUntilItAges) {
   queue = GateQueue({}, 8);
   const RequestId first = AddBatch(0, 5);
   const RequestId second = AddBatch(0, 5);
@@ -184,7 +184,7 @@ TEST_F(GateQueueTest, UsageThatIsNotTheGatesOwnSaysNothingOfABatchsSize) {
   EXPECT_THAT(StartedAt(0.35), ElementsAre(batch));
 }
 
-TEST_F(GateQueueTest, BackgroundBatchesLeavePlacesEvenWhenTheyHaveAged) {
+TEST_F(GateQueueTest, BackgroundBatchesLeaveSlotsEvenWhenTheyHaveAged) {
   queue = GateQueue({}, 8);
   const RequestId first = AddBatch(1, 4);
   AddBatch(1, 4);

@@ -1,23 +1,19 @@
-#include "server/api/anthropic/anthropic_reply.h"
-
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
 
-#include "server/api/bound_fields.h"
-#include "server/http/responses.h"
+#include "server/api/anthropic/anthropic.h"
 
-namespace kvkeep {
+namespace kvkeep::anthropic {
 namespace {
 
 using SpanKind = ReplySpan::Kind;
 
-std::string_view AnthropicErrorType(int status) {
+std::string_view ErrorType(int status) {
   if (status == 401) return "authentication_error";
   if (status == 403) return "permission_error";
   if (status == 429) return "rate_limit_error";
@@ -45,20 +41,21 @@ Json ContentBlock(const ReplySpan& span, bool filled) {
 
 Json BlockDelta(const ReplySpan& span) {
   if (span.kind == SpanKind::kText) return {{"type", "text_delta"}, {"text", span.text}};
-  if (span.kind == SpanKind::kReasoning)
+  if (span.kind == SpanKind::kReasoning) {
     return {{"type", "thinking_delta"}, {"thinking", span.text}};
+  }
   return {{"type", "input_json_delta"}, {"partial_json", span.text}};
 }
 
-class AnthropicFormat final : public ReplyFormat {
+// A reply is a list of blocks. A stream has one open at a time, which spans of its kind lengthen,
+// and a call's block takes the call's arguments.
+class ContentBlocksFormat final : public ReplyFormat {
  public:
-  AnthropicFormat(const ServedModel& model, const GenerationRequest& request)
+  ContentBlocksFormat(const ServedModel& model, const TokenizedRequest& request)
       : model_name_(model.name),
         prompt_tokens_(std::ssize(request.prompts.front())),
-        max_tokens_(request.max_tokens),
-        room_tokens_(model.engine.max_model_len(
-                         request.context_bound.value_or(model.engine.options().context_bound)) -
-                     prompt_tokens_) {}
+        max_tokens_(request.options.max_tokens),
+        room_tokens_(model.engine.max_model_len(*request.options.context_bound) - prompt_tokens_) {}
 
   const std::string& id() const override { return id_; }
 
@@ -112,11 +109,10 @@ class AnthropicFormat final : public ReplyFormat {
     return fmt::format("event: error\ndata: {}\n\n", failure.body);
   }
 
-  HttpResponse Failure(HttpResponse error) const override {
-    return AnthropicError(std::move(error));
-  }
+  HttpResponse Failure(HttpResponse error) const override { return RewordError(std::move(error)); }
 
  private:
+  // A call that was sent and then broke counts as cut short, so that no client runs it.
   Json StopFields(const ReplyPart& last, bool has_call) const {
     const auto as = [](std::string_view reason, const Json& sequence = nullptr) -> Json {
       return {{"stop_reason", reason}, {"stop_sequence", sequence}};
@@ -175,20 +171,20 @@ class AnthropicFormat final : public ReplyFormat {
 
 }  // namespace
 
-HttpResponse AnthropicError(HttpResponse error) {
+HttpResponse RewordError(HttpResponse error) {
   const Json cause = ParseJson(error.body).value()["error"];
   // Agents look for these words, and then shorten their history.
   const std::string lead = cause["code"] == "context_length_exceeded" ? "prompt is too long. " : "";
-  error.body = ToText({{"type", "error"},
-                       {"error",
-                        {{"type", AnthropicErrorType(error.status)},
-                         {"message", lead + cause.value("message", "")}}}});
+  error.body = ToText(
+      {{"type", "error"},
+       {"error",
+        {{"type", ErrorType(error.status)}, {"message", lead + cause.value("message", "")}}}});
   return error;
 }
 
-std::unique_ptr<ReplyFormat> MakeAnthropicFormat(const ServedModel& model,
-                                                 const GenerationRequest& request) {
-  return std::make_unique<AnthropicFormat>(model, request);
+std::unique_ptr<ReplyFormat> MessageFormat(const ServedModel& model,
+                                           const TokenizedRequest& request) {
+  return std::make_unique<ContentBlocksFormat>(model, request);
 }
 
-}  // namespace kvkeep
+}  // namespace kvkeep::anthropic

@@ -1,19 +1,25 @@
-#include "server/api/anthropic/anthropic_request.h"
-
 #include <algorithm>
-#include <nlohmann/json.hpp>
+#include <chrono>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 
-#include "server/api/chat_request.h"
-#include "server/api/unsupported_parameters.h"
+#include "server/api/anthropic/anthropic.h"
+#include "server/generation/prompt.h"
 
-namespace kvkeep {
+namespace kvkeep::anthropic {
 namespace {
 
 constexpr size_t kMaxContentBlocks = 16384;
 
+// What the `cache_control` marks ask for, taken together.
+struct CacheMarks {
+  std::chrono::minutes time{0};  // The longest. 0 if there are none.
+  size_t messages = 0;           // How many of the template's they cover.
+};
+
+// `messages` counts those up to and with the marked one.
 void ReadCacheMark(const Field& marked, size_t messages, CacheMarks& marks) {
   const Field control = marked["cache_control"];
   if (!control.present()) return;
@@ -32,51 +38,47 @@ void ReadCacheMarksIn(const Field& content, size_t messages, CacheMarks& marks) 
   }
 }
 
-void AddLine(Json& text, const std::string& line) {
-  if (text.is_null()) {
-    text = "";
-  } else {
-    text.get_ref<std::string&>() += '\n';
-  }
-  text.get_ref<std::string&>() += line;
+void AddLine(std::optional<std::string>& text, const std::string& line) {
+  text = text ? std::move(*text) + '\n' + line : line;
 }
 
 // Templates have no mark for a result that is an error, so it is said in words.
-Json ReadToolResult(const Field& block) {
+ChatMessage ReadToolResult(const Field& block) {
   const std::string prefix = block["is_error"].Bool().value_or(false) ? "Error: " : "";
-  return {{"role", "tool"},
-          {"content", prefix + ReadText(block["content"])},
-          {"tool_call_id", block["tool_use_id"].Required().String().value_or("")}};
+  return {.role = "tool",
+          .content = prefix + ReadText(block["content"]),
+          .tool_call_id = block["tool_use_id"].Required().String()};
 }
 
-Json ReadToolUse(const Field& block) {
-  const std::string id = block["id"].Required().String().value_or("");
-  const std::string name = block["name"].Required().String().value_or("");
-  const Json* input = block["input"].Required().Object();
-  return TemplateCall(id, name, input != nullptr ? *input : Json());
+ChatMessage::ToolCall ReadToolUse(const Field& block) {
+  ChatMessage::ToolCall call{.id = block["id"].Required().String().value_or(""),
+                             .name = block["name"].Required().String().value_or("")};
+  if (const Json* input = block["input"].Required().Object()) call.arguments = *input;
+  return call;
 }
 
 // Each tool result is a message of its own, ahead of the text that came with it.
-void AddTurn(const Field& turn, const ChatDialect& dialect, Json& messages) {
+void AddTurn(const Field& turn, const ChatDialect& dialect, std::vector<ChatMessage>& messages) {
   const std::string role = turn["role"].Required().String().value_or("");
   if (role != "user" && role != "assistant" && role != "system") {
     turn["role"].Reject("must be user, assistant or system");
   }
   const Field content = turn["content"];
   if (!content.Required().is_array()) {
-    return messages.push_back({{"role", role}, {"content", ReadText(content)}});
+    return messages.push_back({.role = role, .content = ReadText(content)});
   }
-  Json message = {{"role", role}, {"content", nullptr}};
+  ChatMessage message{.role = role};
+  std::optional<std::string> text;
   const size_t messages_before = messages.size();
   for (const Field& block : content.Items(kMaxContentBlocks)) {
     const std::optional<std::string> type = block["type"].Required().String();
     if (type == "text") {
-      AddLine(message["content"], block["text"].Required().String().value_or(""));
+      AddLine(text, block["text"].Required().String().value_or(""));
     } else if (type == "thinking" && role == "assistant") {
-      AddLine(message["reasoning_content"], block["thinking"].Required().String().value_or(""));
+      AddLine(message.reasoning, block["thinking"].Required().String().value_or(""));
     } else if (type == "tool_use" && role == "assistant") {
       RequireTools(block, dialect);
-      message["tool_calls"].push_back(ReadToolUse(block));
+      message.tool_calls.push_back(ReadToolUse(block));
     } else if (type == "tool_result" && role == "user") {
       RequireTools(block, dialect);
       messages.push_back(ReadToolResult(block));
@@ -86,28 +88,27 @@ void AddTurn(const Field& turn, const ChatDialect& dialect, Json& messages) {
           ErrorCode::kUnsupported);
     }
   }
-  if (message["content"].is_null()) {
-    if (messages.size() > messages_before) return;
-    message["content"] = "";
-  }
+  if (!text && messages.size() > messages_before) return;
+  message.content = std::move(text).value_or("");
   messages.push_back(std::move(message));
 }
 
-Json ReadAnthropicTool(const Field& tool, ToolNames& names) {
+Json ReadTool(const Field& tool, std::set<std::string>& names) {
   if (tool["type"].String().value_or("custom") != "custom") {
     tool["type"].Reject("must be \"custom\"; the server has no tools of its own",
                         ErrorCode::kUnsupported);
   }
   Json function = {{"name", ReadToolName(tool["name"], names)}};
-  if (auto text = tool["description"].String()) function["description"] = std::move(*text);
+  std::optional<std::string> description = tool["description"].String();
   // Templates have no place of their own for these.
   for (const Field& example : tool["input_examples"].Items(kMaxContentBlocks)) {
     if (const Json* input = example.Object()) {
-      AddLine(function["description"], "Example input: " + ToText(*input));
+      AddLine(description, "Example input: " + ToText(*input));
     }
   }
-  if (const Json* schema = tool["input_schema"].Required().Object())
-    function["parameters"] = *schema;
+  if (description) function["description"] = std::move(*description);
+  const Json* schema = tool["input_schema"].Required().Object();
+  if (schema != nullptr) function["parameters"] = *schema;
   return {{"type", "function"}, {"function", std::move(function)}};
 }
 
@@ -130,27 +131,37 @@ void ReadEffort(const Field& field, Json& variables) {
   variables[kEffortHintVariable] = effort;
 }
 
-}  // namespace
+// A last turn that is the assistant's is no message, but the start of the reply.
+void TakePrefill(const Field& body, Chat& chat) {
+  if (!body.status() || chat.messages.back().role != "assistant") return;
+  ChatMessage& last = chat.messages.back();
+  if (chat.messages.size() == 1 || !last.tool_calls.empty() || last.reasoning) {
+    return body["messages"].Reject(
+        "may end with the assistant's turn only if that follows another, and is all text");
+  }
+  chat.prefill = std::move(last.content);
+  chat.messages.pop_back();
+}
 
-Json ReadAnthropicVariables(const Field& body, const PromptBuilder& prompts, CacheMarks& marks) {
+Chat ReadChat(const Field& body, const ChatDialect& dialect, CacheMarks& marks) {
   for (const char* key : {"container", "mcp_servers"}) {
     if (body[key].present() && !body[key].Equals("[]")) {
       body[key].Reject("is not supported", ErrorCode::kUnsupported);
     }
   }
-  const ChatDialect& dialect = prompts.chat().dialect();
-  Json messages = Json::array();
-  if (const std::string system = ReadText(body["system"]); !system.empty()) {
-    messages.push_back({{"role", "system"}, {"content", system}});
+  Chat chat;
+  std::vector<ChatMessage>& messages = chat.messages;
+  if (std::string system = ReadText(body["system"]); !system.empty()) {
+    messages.push_back({.role = "system", .content = std::move(system)});
   }
   ReadCacheMarksIn(body["system"], messages.size(), marks);
 
-  Json variables = {{"add_generation_prompt", true},
+  chat.variables = {{"add_generation_prompt", true},
                     {"enable_thinking", ReadThinking(body["thinking"])}};
-  ReadEffort(body["output_config"]["effort"], variables);
-  ToolNames names;
+  ReadEffort(body["output_config"]["effort"], chat.variables);
+  std::set<std::string> names;
   for (const Field& tool : ListTools(body, dialect)) {
-    variables["tools"].push_back(ReadAnthropicTool(tool, names));
+    chat.tools.push_back(ReadTool(tool, names));
     ReadCacheMark(tool, messages.size(), marks);  // Templates put tools after the system's text.
   }
   for (const Field& turn : ListMessages(body)) {
@@ -158,28 +169,14 @@ Json ReadAnthropicVariables(const Field& body, const PromptBuilder& prompts, Cac
     ReadCacheMarksIn(turn["content"], messages.size(), marks);
   }
   ReadCacheMark(body, messages.size(), marks);
-  variables["messages"] = std::move(messages);
-  FinishVariables(body, prompts, variables);
-  return variables;
+  ReadTemplateVariables(body, chat.variables);
+  TakePrefill(body, chat);
+  return chat;
 }
 
-std::string TakePrefill(const Field& body, Json& variables) {
-  Json& messages = variables["messages"];
-  if (!body.status() || messages.back()["role"] != "assistant") return {};
-  const Json& last = messages.back();
-  if (messages.size() == 1 || last.contains("tool_calls") || last.contains("reasoning_content")) {
-    body["messages"].Reject(
-        "may end with the assistant's turn only if that follows another, and is all text");
-    return {};
-  }
-  std::string prefill = last["content"];
-  messages.erase(messages.size() - 1);
-  return prefill;
-}
-
-ReplyDemand ReadAnthropicDemand(const Field& body) {
+// ReadChat has checked the tools.
+ReplyDemand ReadDemand(const Field& body) {
   using enum ReplyDemand::Calls;
-  RejectOpenAiParameters(body);
   const Field choice = body["tool_choice"];
   ReplyDemand demand{.single_call = choice["disable_parallel_tool_use"].Bool().value_or(false)};
   for (const Field& format : {body["output_format"], body["output_config"]["format"]}) {
@@ -207,4 +204,96 @@ ReplyDemand ReadAnthropicDemand(const Field& body) {
   return demand;
 }
 
-}  // namespace kvkeep
+// A string or blocks, which a tool's result has in turn.
+void MapContent(const Field& content, std::optional<int32_t> message, PromptMap& map) {
+  map.AddText(content, message);
+  for (size_t i = 0; content.is_array() && i < content.ArraySize(); ++i) {
+    const Field block = content[i];
+    for (const char* key : {"thinking", "text", "content"}) MapContent(block[key], message, map);
+    map.AddTool(block, block["name"], message);
+  }
+}
+
+}  // namespace
+
+const std::vector<UnsupportedField> kOwnFields = {
+    {"output_config", {"{}"}},
+    {"output_format", {}},
+    {"stop_sequences", {"[]"}},
+    {"system", {R"("")"}},
+};
+
+Result<ApiRequest> ParseMessages(const Field& body, const ServedModel& model,
+                                 const PromptBuilder& prompts) {
+  const bool warms = body["max_tokens"].Required().Equals("0");
+  for (const char* key : {"n", "use_beam_search", "stop", "response_format"}) {
+    if (body[key].present()) body[key].Reject("is not part of this API", ErrorCode::kUnsupported);
+  }
+  ApiRequest request =
+      ReadSharedFields(body, warms ? 0 : INT32_MAX, /*max_beams=*/1, model.defaults);
+  if (warms) request.options.max_tokens = 0;  // Whatever other limit it has.
+  if (warms && request.delivery.stream) body["stream"].Reject("needs 'max_tokens' above 0");
+  request.options.stop_strings = ReadStopStrings(body["stop_sequences"]);
+  ReadLogitBias(body, model.vocabulary.size(), request.options);
+  CacheMarks marks;
+  Chat chat = ReadChat(body, prompts.chat().dialect(), marks);
+  chat.demand = ReadDemand(body);
+  if (marks.time.count() > 0) {
+    request.delivery.retention.time = marks.time;
+    chat.retained_messages = marks.messages;
+  }
+  request.input = std::move(chat);
+  return body.status().map([&] { return std::move(request); });
+}
+
+// Other APIs' clients put `cache_control` in parts too, so it tells only in a chat with nothing
+// else.
+bool Recognises(const Field& body) {
+  for (const char* key : {"system", "thinking", "stop_sequences", "output_config"}) {
+    if (body[key].present()) return true;
+  }
+  const Field tools = body["tools"];
+  if (tools.ArraySize() > 0) return tools[size_t{0}]["input_schema"].present();
+  bool marked = body["cache_control"].present();
+  for (const Field& message : ListMessages(body)) {
+    const std::optional<std::string> role = message["role"].String();
+    if ((role != "user" && role != "assistant") || message["tool_calls"].present()) return false;
+    const Field content = message["content"];
+    for (size_t i = 0; content.is_array() && i < content.ArraySize(); ++i) {
+      const std::string type = content[i]["type"].String().value_or("");
+      if (type.starts_with("tool_") || type.ends_with("thinking")) return true;
+      marked = marked || content[i]["cache_control"].present();
+    }
+  }
+  return marked;
+}
+
+Status ParseInput(const Field& body, const PromptBuilder& prompts, ApiRequest& request) {
+  CacheMarks marks;
+  request.input = ReadChat(body, prompts.chat().dialect(), marks);
+  CacheRetention& retention = request.delivery.retention;
+  if (marks.time > retention.time) retention.time = marks.time;
+  return body.status();
+}
+
+void MapTexts(const Field& body, PromptMap& map) {
+  for (const Field& tool : body["tools"].Items(kMaxTools)) {
+    map.AddTool(tool, tool["name"], std::nullopt);
+  }
+  map.Rewind();
+  MapContent(body["system"], std::nullopt, map);
+  const Field messages = body["messages"];
+  for (size_t i = 0; i < messages.ArraySize(); ++i) MapContent(messages[i]["content"], i, map);
+}
+
+Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body) {
+  const PromptBuilder prompts = PromptsFor(model, call, body);
+  ApiRequest request;
+  return ParseInput(body, prompts, request)
+      .and_then([&] { return TokenizePrompt(std::move(request), prompts); })
+      .map([&](const std::vector<Token>& tokens) {
+        call.responder.Send(JsonResponse({{"input_tokens", tokens.size()}}));
+      });
+}
+
+}  // namespace kvkeep::anthropic

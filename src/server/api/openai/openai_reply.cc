@@ -1,16 +1,125 @@
-#include "server/api/openai/openai_reply.h"
-
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <ctime>
-#include <nlohmann/json.hpp>
+#include <span>
+#include <string>
 #include <utility>
 
-#include "server/api/bound_fields.h"
+#include "server/api/openai/openai.h"
+#include "server/text/utf8.h"
 
-namespace kvkeep {
+namespace kvkeep::openai {
 namespace {
+
+// How one of the two routes words its replies.
+struct ReplyShape {
+  enum class Place { kWholeReply, kFirstChunk, kLaterChunk };
+
+  std::string_view id_prefix;
+  std::string_view whole_object;
+  std::string_view chunk_object;
+  // `calls` counts the choice's tool calls so far.
+  void (*add_content)(const ReplyPart& part, Place place, int32_t& calls, Json& choice);
+  // The arrays of a choice's `logprobs`, each of which has an entry for each token.
+  struct Column {
+    std::string_view key;
+    Json (*format)(const ScoredToken& token, const Vocabulary& vocabulary);
+  };
+  std::span<const Column> logprobs;
+};
+
+// JSON has no infinity, so an impossible token gets -9999, as it does from OpenAI.
+double FiniteLogprob(float logprob) { return logprob > -9999 ? logprob : -9999; }
+
+void AddCalls(const ReplyPart& part, bool whole, int32_t& calls, Json& message) {
+  for (const auto& [kind, text] : part.spans) {
+    if (kind == ReplySpan::Kind::kCall) {
+      Json call = {{"id", RandomId("call_")},
+                   {"type", "function"},
+                   {"function", {{"name", text}, {"arguments", ""}}}};
+      if (!whole) call["index"] = calls;
+      message["tool_calls"].push_back(std::move(call));
+      ++calls;
+    } else if (kind == ReplySpan::Kind::kArguments) {
+      Json& listed = message["tool_calls"];
+      // In a stream, the call may have begun in an earlier chunk.
+      if (listed.empty()) listed.push_back(Json{{"index", calls - 1}});
+      listed.back()["function"]["arguments"] = text;
+    }
+  }
+}
+
+void AddMessage(const ReplyPart& part, ReplyShape::Place place, int32_t& calls, Json& choice) {
+  const bool whole = place == ReplyShape::Place::kWholeReply;
+  Json& message = choice[whole ? "message" : "delta"];
+  if (place != ReplyShape::Place::kLaterChunk) message["role"] = "assistant";
+  const std::string text = part.Joined(ReplySpan::Kind::kText);
+  const std::string reasoning = part.Joined(ReplySpan::Kind::kReasoning);
+  message["content"] = text;
+  if (!reasoning.empty()) message["reasoning_content"] = reasoning;
+  AddCalls(part, whole, calls, message);
+  if (text.empty() && message.contains("tool_calls")) message["content"] = nullptr;
+}
+
+Json FormatToken(const TokenLogprob& scored, const Vocabulary& vocabulary) {
+  const std::string piece = vocabulary.Piece(scored.token);
+  return {{"token", piece},
+          {"logprob", FiniteLogprob(scored.logprob)},
+          {"bytes", std::vector<uint8_t>(piece.begin(), piece.end())}};
+}
+
+Json FormatChatLogprobs(const ScoredToken& token, const Vocabulary& vocabulary) {
+  Json entry = FormatToken(token.sample.chosen, vocabulary);
+  Json& top = entry["top_logprobs"] = Json::array();
+  for (const TokenLogprob& other : token.sample.top) top.push_back(FormatToken(other, vocabulary));
+  return entry;
+}
+
+constexpr std::array<ReplyShape::Column, 1> kChatLogprobs = {{{"content", FormatChatLogprobs}}};
+constexpr ReplyShape kChatShape{"chatcmpl-", "chat.completion", "chat.completion.chunk", AddMessage,
+                                kChatLogprobs};
+
+void AddText(const ReplyPart& part, ReplyShape::Place /*place*/, int32_t& /*calls*/, Json& choice) {
+  choice["text"] = part.Joined(ReplySpan::Kind::kText);
+}
+
+// Alternatives are keyed by text, so parts of characters are spelt as OpenAI does, to stay
+// distinct.
+std::string TokenText(const Vocabulary& vocabulary, Token token) {
+  std::string piece = vocabulary.Piece(token);
+  if (ToValidUtf8(piece) == piece) return piece;
+  const std::vector<uint8_t> bytes(piece.begin(), piece.end());
+  return fmt::format("bytes:\\x{:02x}", fmt::join(bytes, "\\x"));
+}
+
+Json FormatAlternatives(const ScoredToken& token, const Vocabulary& vocabulary) {
+  Json top;
+  const auto add = [&](const TokenLogprob& scored) {
+    top.emplace(TokenText(vocabulary, scored.token), FiniteLogprob(scored.logprob));
+  };
+  std::ranges::for_each(token.sample.top, add);
+  add(token.sample.chosen);
+  return top;
+}
+
+constexpr std::array<ReplyShape::Column, 4> kCompletionLogprobs = {{
+    {"text_offset",
+     [](const ScoredToken& token, const Vocabulary&) { return Json(token.text_offset); }},
+    {"token_logprobs",
+     [](const ScoredToken& token, const Vocabulary&) {
+       return Json(FiniteLogprob(token.sample.chosen.logprob));
+     }},
+    {"tokens",
+     [](const ScoredToken& token, const Vocabulary& vocabulary) {
+       return Json(TokenText(vocabulary, token.sample.chosen.token));
+     }},
+    {"top_logprobs", FormatAlternatives},
+}};
+constexpr ReplyShape kCompletionShape{"cmpl-", "text_completion", "text_completion", AddText,
+                                      kCompletionLogprobs};
 
 Json Usage(std::span<const ReplyPart> choices) {
   int64_t prompt = 0;
@@ -49,13 +158,14 @@ std::string OpenAt(const Json& object, std::string_view key) {
   return fmt::format("{}\"{}\":", text, key);
 }
 
+// Replies are joined as text, a choice at a time, so that no tree of a whole reply is ever built.
 class ChoicesFormat final : public ReplyFormat {
  public:
-  ChoicesFormat(const ReplyShape& shape, const ServedModel& model, const GenerationRequest& request)
+  ChoicesFormat(const ReplyShape& shape, const ServedModel& model, const TokenizedRequest& request)
       : shape_(shape),
         model_name_(model.name),
         vocabulary_(model.vocabulary),
-        include_usage_(request.include_usage),
+        include_usage_(request.delivery.include_usage),
         id_(RandomId(shape.id_prefix)),
         streamed_calls_(request.num_choices()) {}
 
@@ -138,12 +248,13 @@ class ChoicesFormat final : public ReplyFormat {
 
 }  // namespace
 
-double FiniteLogprob(float logprob) { return logprob > -9999 ? logprob : -9999; }
-
-MakeReplyFormat OpenAiFormat(const ReplyShape& shape) {
-  return [shape](const ServedModel& model, const GenerationRequest& request) {
-    return std::make_unique<ChoicesFormat>(shape, model, request);
-  };
+std::unique_ptr<ReplyFormat> ChatFormat(const ServedModel& model, const TokenizedRequest& request) {
+  return std::make_unique<ChoicesFormat>(kChatShape, model, request);
 }
 
-}  // namespace kvkeep
+std::unique_ptr<ReplyFormat> CompletionFormat(const ServedModel& model,
+                                              const TokenizedRequest& request) {
+  return std::make_unique<ChoicesFormat>(kCompletionShape, model, request);
+}
+
+}  // namespace kvkeep::openai

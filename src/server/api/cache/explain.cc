@@ -1,0 +1,158 @@
+// POST /v1/cache/explain
+//
+// The engine's reasons come from the tokens of earlier prompts, and would give those away one guess
+// at a time to callers who share a tenant. So they are shown only under a salt that says that
+// it is a secret. Otherwise the answer follows from `cached_tokens` and what the caller itself
+// sent.
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <memory>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <utility>
+
+#include "lib/cache/prompt_history.h"
+#include "server/api/cache/cache_routes.h"
+#include "server/api/shared_fields.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr std::string_view kSecretSaltPrefix = "secret:";
+constexpr size_t kMinSecretSaltBytes = 16;  // After that.
+
+// How a prompt compares with the one that its caller says it sent before.
+struct Comparison {
+  int32_t common_tokens = 0;
+  bool diverges = false;  // Both go on from there.
+};
+
+// What a caller has shown to be its own.
+struct Evidence {
+  bool has_secret_salt = false;
+  std::optional<Comparison> previous;
+};
+
+Result<Comparison> CompareWithPrevious(const Field& previous, const PromptBuilder& prompts,
+                                       std::span<const Token> prompt) {
+  return ReadOnePrompt(previous, prompts).map([&](const TokenizedRequest& earlier) {
+    const std::vector<Token>& tokens = earlier.prompts.front();
+    const auto [ours, theirs] = std::ranges::mismatch(prompt, tokens);
+    return Comparison{static_cast<int32_t>(ours - prompt.begin()),
+                      ours != prompt.end() && theirs != tokens.end()};
+  });
+}
+
+// Nothing if the reasons cannot be told. The history is not asked whether the previous prompt was
+// ever sent, as that would confirm a guess at it.
+std::optional<std::vector<Miss>> ShownMisses(const Explanation& found, const Evidence& evidence,
+                                             int32_t block_tokens) {
+  if (found.misses.front().reason == MissReason::kCachingOff) return found.misses;
+  const int32_t end = found.prompt_tokens;
+  MissRuns misses(found.cached_tokens);
+  if (evidence.previous && evidence.previous->common_tokens >= found.cached_tokens) {
+    const auto [common, diverges] = *evidence.previous;
+    misses.Until(std::min(common, end - 1) / block_tokens * block_tokens, MissReason::kEvicted);
+    if (diverges) misses.Until(end, MissReason::kDiverged, common);
+    misses.Until(common, MissReason::kPartialBlock);
+    misses.Until(end, MissReason::kNeverSeen);
+    return misses.runs();
+  }
+  if (evidence.has_secret_salt) return found.misses;
+  if (end - found.cached_tokens > block_tokens) return std::nullopt;
+  misses.Until(end, MissReason::kPartialBlock);
+  return misses.runs();
+}
+
+std::string_view CauseOf(MissReason reason) {
+  switch (reason) {
+    case MissReason::kNeverSeen:
+      return "were never seen";
+    case MissReason::kEvicted:
+      return "were evicted";
+    case MissReason::kExpired:
+      return "expired";
+    case MissReason::kDiverged:
+      return "diverged from a recent prompt";
+    case MissReason::kPartialBlock:
+      return "do not fill a block before the last token";
+    case MissReason::kCachingOff:
+      break;
+  }
+  return "miss because prefix caching is off";
+}
+
+Json DescribeDivergence(const PromptMap& map, int32_t token, std::string& summary) {
+  const PromptLocation at = map.Locate(token);
+  summary += fmt::format(" at token {}", token);
+  if (at.field) summary += ", in " + *at.field;
+  if (at.character) summary += fmt::format(" at character {}", *at.character);
+  return {{"token", token},
+          {"message", OrNull(at.message)},
+          {"field", OrNull(at.field)},
+          {"character", OrNull(at.character)},
+          {"text", at.excerpt}};
+}
+
+HttpResponse ExplanationResponse(const Explanation& explanation,
+                                 const std::optional<std::vector<Miss>>& shown,
+                                 const PromptMap& map) {
+  std::string summary = fmt::format("{} of {} tokens would hit.", explanation.cached_tokens,
+                                    explanation.prompt_tokens);
+  Json misses = Json::array();
+  if (!shown) {
+    const int32_t tokens = explanation.prompt_tokens - explanation.cached_tokens;
+    misses.push_back(
+        {{"reason", "not_cached"}, {"first_token", explanation.cached_tokens}, {"tokens", tokens}});
+    summary += fmt::format(
+        " The next {} are not cached. To learn why, send the earlier request as 'previous', or "
+        "give your requests a 'cache_salt' of \"{}\" and {} or more random characters.",
+        tokens, kSecretSaltPrefix, kMinSecretSaltBytes);
+  }
+  for (const Miss& miss : shown.value_or(std::vector<Miss>())) {
+    Json entry = {{"reason", NameOf(miss.reason)},
+                  {"first_token", miss.first_token},
+                  {"tokens", miss.tokens}};
+    summary += fmt::format(" The next {} {}", miss.tokens, CauseOf(miss.reason));
+    if (miss.reason == MissReason::kDiverged) {
+      entry["diverged_at"] = DescribeDivergence(map, miss.diverged_at, summary);
+    }
+    summary += '.';
+    misses.push_back(std::move(entry));
+  }
+  return JsonResponse({{"object", "cache.explanation"},
+                       {"prompt_tokens", explanation.prompt_tokens},
+                       {"cached_tokens", explanation.cached_tokens},
+                       {"cached_tokens_by_tier", explanation.tier_tokens},
+                       {"misses", std::move(misses)},
+                       {"summary", std::move(summary)}});
+}
+
+}  // namespace
+
+Status ServeExplain(const ServedModel& model, const Call& call, const Field& body) {
+  const PromptBuilder prompts = PromptsFor(model, call, body);
+  Result<TokenizedRequest> request = ReadOnePrompt(body, prompts);
+  if (!request) return Fail(request.error());
+  const std::vector<Token>& prompt = request->prompts.front();
+  const std::string& salt = request->options.cache_salt;
+  Evidence evidence{.has_secret_salt =
+                        salt.starts_with(kSecretSaltPrefix) &&
+                        salt.size() >= kSecretSaltPrefix.size() + kMinSecretSaltBytes};
+  if (const Field previous = body["previous"]; previous.present()) {
+    const Result<Comparison> comparison = CompareWithPrevious(previous, prompts, prompt);
+    if (!comparison) return Fail(comparison.error());
+    evidence.previous = *comparison;
+  }
+  const auto map = std::make_shared<const PromptMap>(MapPrompt(body, model.vocabulary, prompt));
+  const auto respond = [map, evidence, block_tokens = model.engine.layout().block_tokens(),
+                        responder = call.responder](const Explanation& found) {
+    responder.SendFromWorker([=] {
+      return ExplanationResponse(found, ShownMisses(found, evidence, block_tokens), *map);
+    });
+  };
+  return model.engine.Explain(Submission(model, call, std::move(*request)).TakePrompt(0), respond);
+}
+
+}  // namespace kvkeep

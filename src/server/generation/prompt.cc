@@ -1,0 +1,183 @@
+#include "server/generation/prompt.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace kvkeep {
+namespace {
+
+// Each choice has a copy of its own.
+constexpr size_t kMaxGrammarBytesInAll = 2 << 20;
+
+// Templates test whether a key is there, so what a message lacks is left out, and not null.
+Json TemplateMessage(ChatMessage message) {
+  Json json = {{"role", message.role}, {"content", std::move(message.content)}};
+  if (message.name) json["name"] = std::move(*message.name);
+  if (message.reasoning) json["reasoning_content"] = std::move(*message.reasoning);
+  if (message.tool_call_id) json["tool_call_id"] = std::move(*message.tool_call_id);
+  for (auto& [id, name, arguments] : message.tool_calls) {
+    json["tool_calls"].push_back(
+        {{"id", id},
+         {"type", "function"},
+         {"function", {{"name", name}, {"arguments", std::move(arguments)}}}});
+  }
+  return json;
+}
+
+// Moves the chat's texts into the variables that transformers would give its template.
+Json TakeVariables(Chat& chat, const PromptBuilder& prompts) {
+  Json messages = Json::array();
+  for (ChatMessage& message : chat.messages) {
+    if (message.role == "system" && !prompts.chat().keeps_billing_header()) {
+      DropBillingHeader(message.content);
+    }
+    messages.push_back(TemplateMessage(std::move(message)));
+  }
+  // An ordered object copies its members as it grows, so it has every key before the large values.
+  Json variables = std::move(chat.variables);
+  variables["messages"] = nullptr;
+  if (!chat.tools.empty()) variables["tools"] = std::move(chat.tools);
+  variables["messages"] = std::move(messages);
+  return variables;
+}
+
+Result<std::vector<Token>> Blame(std::string_view field, Result<std::vector<Token>> tokens) {
+  if (!tokens && tokens.error().field.empty()) tokens.error().field = field;
+  return tokens;
+}
+
+Result<std::vector<Token>> TokensOf(TextOrTokens prompt, bool add_special,
+                                    const PromptBuilder& prompts) {
+  const std::string* text = std::get_if<std::string>(&prompt);
+  if (text == nullptr) return std::get<std::vector<Token>>(std::move(prompt));
+  return Blame("prompt", prompts.FromText(*text, add_special));
+}
+
+// Appends the prompt, if a reply can follow it.
+Status AddPrompt(Result<std::vector<Token>> prompt, const char* field, const PromptBuilder& prompts,
+                 TokenizedRequest& request) {
+  if (!prompt) return Fail(prompt.error());
+  if (const Status fits = prompts.CheckLength(std::ssize(*prompt)); !fits) {
+    return Fail(fits.error().code, fits.error().message, field);
+  }
+  if (prompt->empty()) {
+    return Fail(ErrorCode::kInvalidArgument, fmt::format("'{}' must not be empty.", field), field);
+  }
+  request.prompts.push_back(std::move(*prompt));
+  return {};
+}
+
+// `text` is the rendered chat, which ends with the prefill.
+Result<ReplySyntax> SyntaxAfter(std::string_view text, const Chat& chat,
+                                std::optional<int32_t> reasoning_budget,
+                                const PromptBuilder& prompts) {
+  const ChatDialect& dialect = prompts.chat().dialect();
+  const ReplyDemand& demand = chat.demand;
+  text.remove_suffix(chat.prefill.size());
+  ReplySyntax syntax{.reasoning = dialect.ReasoningAfter(text),
+                     .single_call = demand.single_call,
+                     .text_is_json = demand.json.has_value()};
+  if (!demand.tools.empty()) syntax.tool_format = dialect.tool_format;
+  if (demand.calls != ReplyDemand::Calls::kNone) {
+    for (const auto& [name, parameters] : demand.tools) syntax.tool_names.insert(name);
+  }
+  if (!chat.prefill.empty()) {
+    if (demand.json || demand.calls == ReplyDemand::Calls::kRequired ||
+        syntax.reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) {
+      return Fail(ErrorCode::kUnsupported,
+                  "A reply cannot be prefilled if it must be JSON or a call, or if the chat "
+                  "template begins it with reasoning.",
+                  "messages");
+    }
+    syntax.reasoning = ReplySyntax::Reasoning::kNone;
+  }
+  if (!reasoning_budget || syntax.reasoning == ReplySyntax::Reasoning::kNone) return syntax;
+  return prompts.FromText("\n" + std::string(kReasoningClose), /*add_special=*/false)
+      .map([&](std::vector<Token> tokens) {
+        syntax.reasoning_budget = *reasoning_budget;
+        syntax.reasoning_end = std::move(tokens);
+        return std::move(syntax);
+      });
+}
+
+Status AddGrammar(const ReplyDemand& demand, TokenizedRequest& request) {
+  if (!demand.NeedsGrammar()) return {};
+  Result<Grammar> grammar = ReplyGrammar(*request.syntax, demand);
+  if (!grammar) return Fail(grammar.error());
+  if (const size_t most = kMaxGrammarBytesInAll / grammar->gbnf.size();
+      request.num_choices() > most) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("'n' is over the limit of {} for schemas of this size.", most), "n");
+  }
+  request.grammar = std::move(*grammar);
+  return {};
+}
+
+// Only the template knows where a message ends, so this finds how far the prompt agrees with that
+// of a chat which goes on differently from there.
+void RetainOnly(size_t num_messages, Json variables, const PromptBuilder& prompts,
+                TokenizedRequest& request) {
+  auto& messages = variables["messages"].get_ref<Json::array_t&>();
+  if (num_messages >= messages.size()) return;
+  messages.resize(num_messages);
+  messages.push_back(TemplateMessage({.role = "user"}));
+  if (const auto other = prompts.FromChat(variables, /*add_special=*/false)) {
+    const std::vector<Token>& prompt = request.prompts.front();
+    request.delivery.retention.tokens = std::ranges::mismatch(prompt, *other).in1 - prompt.begin();
+  }
+}
+
+Status AddChat(Chat& chat, bool add_special, const PromptBuilder& prompts,
+               TokenizedRequest& request) {
+  Json variables = TakeVariables(chat, prompts);
+  const Result<RenderedChat> rendered = prompts.RenderChat(variables, chat.prefill);
+  if (!rendered) return Fail(rendered.error());
+  if (const Json& first = variables["messages"].front(); first["role"] == "system") {
+    request.delivery.system_text = first["content"];
+  }
+  return SyntaxAfter(rendered->text, chat, request.options.reasoning_budget, prompts)
+      .and_then([&](ReplySyntax syntax) {
+        request.syntax = std::make_shared<ReplySyntax>(std::move(syntax));
+        return AddPrompt(Blame("messages", prompts.FromRendered(*rendered, add_special)),
+                         "messages", prompts, request);
+      })
+      .and_then([&] { return AddGrammar(chat.demand, request); })
+      .map([&] { RetainOnly(chat.retained_messages, std::move(variables), prompts, request); });
+}
+
+}  // namespace
+
+Result<TokenizedRequest> MakePrompt(ApiRequest request, const PromptBuilder& prompts) {
+  const bool add_special = request.add_special_tokens;
+  TokenizedRequest made{.options = std::move(request.options),
+                        .delivery = std::move(request.delivery)};
+  if (Chat* chat = std::get_if<Chat>(&request.input)) {
+    return AddChat(*chat, add_special, prompts, made).map([&] { return std::move(made); });
+  }
+  for (TextOrTokens& prompt : std::get<std::vector<TextOrTokens>>(request.input)) {
+    const Status added =
+        AddPrompt(TokensOf(std::move(prompt), add_special, prompts), "prompt", prompts, made);
+    if (!added) return Fail(added.error());
+  }
+  return made;
+}
+
+Result<std::vector<Token>> TokenizePrompt(ApiRequest request, const PromptBuilder& prompts) {
+  const bool add_special = request.add_special_tokens;
+  if (auto* batch = std::get_if<std::vector<TextOrTokens>>(&request.input)) {
+    return TokensOf(std::move(batch->front()), add_special, prompts);
+  }
+  Chat& chat = std::get<Chat>(request.input);
+  return prompts.RenderChat(TakeVariables(chat, prompts), chat.prefill)
+      .and_then([&](const RenderedChat& rendered) {
+        return Blame("messages", prompts.FromRendered(rendered, add_special));
+      });
+}
+
+}  // namespace kvkeep
