@@ -208,16 +208,21 @@ def test_a_call_parser_for_a_template_without_tools_or_calls_stops_the_start(
     assert result.returncode == 1 and "leaves them out" in result.stderr
 
 
+def server_with_template(folders, source):
+    path = folders.mktemp("template") / "template.jinja"
+    path.write_text(source)
+    return Server("--chat-template", path)
+
+
 @pytest.fixture(scope="module")
 def forgetful(tmp_path_factory):
     """Its template leaves out whatever the variable `omit` names."""
-    path = tmp_path_factory.mktemp("template") / "forgetful.jinja"
-    path.write_text(
+    source = (
         "<tool_call>{{ (tools or [])[: 1 if omit == 'tools' else none] | tojson }}"
         "{% for m in messages if m.role != omit %}<|im_start|>{{ m.content | trim }}"
         "{{ m.tool_calls | tojson if m.tool_calls and omit != 'calls' }}{% endfor %}"
     )
-    with Server("--chat-template", path) as server:
+    with server_with_template(tmp_path_factory, source) as server:
         yield server
 
 
@@ -243,8 +248,7 @@ def test_a_chat_of_which_the_template_would_drop_a_part_is_refused(forgetful, om
 def choosy(tmp_path_factory):
     """Its template shows a system message only ahead of a chat that a user ends, and one call of
     each message. It knows one effort."""
-    path = tmp_path_factory.mktemp("template") / "choosy.jinja"
-    path.write_text(
+    source = (
         "{# tools <tool_call> #}"
         "{{ raise_exception('bad effort') if reasoning_effort | default('high') != 'high' }}"
         "{{ reasoning_effort }}{% for m in messages %}"
@@ -252,7 +256,7 @@ def choosy(tmp_path_factory):
         "{{ m.role[0] }}:{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }};"
         "{% endif %}{% endfor %}"
     )
-    with Server("--chat-template", path) as server:
+    with server_with_template(tmp_path_factory, source) as server:
         yield server
 
 
