@@ -3,6 +3,9 @@
 //
 // One thread at a time calls Run, Step or FinishErasures. Every other method is safe from any
 // thread, and none of them waits for a step.
+//
+// A cache hit, a preemption or the company of other requests never changes a request's logits, as
+// long as the executor's do not depend on the shape of a step.
 #pragma once
 
 #include <chrono>
@@ -32,7 +35,7 @@ enum class EvictionPolicyKind {
 };
 
 struct EngineOptions {
-  int64_t kv_cache_bytes = 0;
+  int64_t kv_cache_bytes = 0;  // The pool, which is never exceeded.
   // The next two are capped at the executor's limits.
   int32_t max_num_seqs = 64;             // Sequences that run at once.
   int32_t max_num_batched_tokens = 512;  // Tokens in one step.
@@ -57,6 +60,7 @@ struct EngineOptions {
   bool report_block_ids = false;  // In each Outcome.
 };
 
+// A snapshot, as a plain value.
 struct EngineStats {
   int32_t requests_running = 0;
   int32_t requests_waiting = 0;    // Queued or preempted.
@@ -94,6 +98,7 @@ class Engine {
  public:
   using Clock = std::chrono::steady_clock;
 
+  // Reserves the memory, and opens the tiers. It starts their threads, but none to call Run.
   static Result<std::unique_ptr<Engine>> Create(Executor& executor, const EngineOptions& options);
 
   // Unfinished requests end with kCancelled, and blocks that tiers still lack are written out.
@@ -141,6 +146,7 @@ class Engine {
   // Forgets every block in the pool and the RAM tier, and then calls `done` on the engine's thread.
   void ResetPrefixCache(std::function<void()> done);
 
+  // As of the last step, but for requests that have arrived since, which count as waiting.
   EngineStats stats() const;
 
   // Plans, executes and commits one step. Returns false if there was nothing to compute, which

@@ -1,6 +1,6 @@
 // What the engine needs from a model: run one step's tokens over pages that the engine owns.
-// Implement this to put kvkeep's cache and scheduler under a model of your own. The engine calls an
-// executor from one thread at a time.
+// Implement this to put kvkeep's cache and scheduler under a model of your own. The engine borrows
+// an executor, and calls it from one thread at a time. Views that it is given last for that call.
 #pragma once
 
 #include <cstddef>
@@ -32,6 +32,7 @@ struct StepSequence {
   int32_t logit_rows = 1;
 };
 
+// Constant while an engine has the executor, apart from AdoptKvConstants.
 struct ModelInfo {
   Layout layout;
   int32_t vocab_size = 0;

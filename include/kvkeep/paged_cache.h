@@ -1,6 +1,11 @@
 // The cache without the loop, for an engine that schedules for itself: paged KV with prefix reuse,
 // forks, tiers and tenants. It owns the KV memory. Every method is safe from any thread, and steps
 // on different sequences may be open at once.
+//
+//   Allocate -> (BeginStep -> Append, Attend for each layer -> Commit -> Extend)* -> Free
+//
+// It never preempts. When held blocks leave no room, Free a sequence and Allocate it again later:
+// its full blocks come back from the pool or a tier.
 #pragma once
 
 #include <chrono>
@@ -27,10 +32,11 @@ enum class SequenceId : uint64_t {};
 
 struct PagedCacheOptions {
   // Blocks are reused only where this is equal. It must cover the weights' content and every
-  // setting that changes keys or values. The layout and the kernels are covered already.
+  // setting that changes keys or values. The layout and kvkeep's kernels are covered already;
+  // kernels of your own are not, so name them here, with the form in which they store KV.
   std::string model_identity;
-  int64_t kv_cache_bytes = 0;
-  Location location;    // Where the pool is, and so every tensor.
+  int64_t kv_cache_bytes = 0;  // The pool, which is never exceeded.
+  Location location;           // Where the pool is, and so every tensor.
   int32_t threads = 1;  // For the CPU's kernels, counting the caller's. It changes no result.
   TierOptions tiers;
   // For quantised layers, from a KvCalibration. Without them, vectors are only rotated, which loses
@@ -91,6 +97,8 @@ class SharedCore;
 
 class PagedCache {
  public:
+  // Reserves the memory, and opens the tiers. The cache does not survive fork(): in the child, its
+  // calls fail with kUnavailable.
   static Result<std::unique_ptr<PagedCache>> Create(const Layout& layout,
                                                     const PagedCacheOptions& options);
 
@@ -139,6 +147,8 @@ class PagedCache {
   void Close();
 
  private:
+  friend struct PagedCacheFactory;
+
   explicit PagedCache(std::shared_ptr<SharedCore> shared);
 
   const std::shared_ptr<SharedCore> shared_;

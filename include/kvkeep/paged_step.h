@@ -1,8 +1,9 @@
 // One forward pass over some sequences of a PagedCache: for each layer in turn, Append and then
-// Attend; at the end, Commit. Move-only, and safe from any thread. It may outlive its cache, and
-// then only returns errors.
+// Attend, or MapLayer and kernels of your own; at the end, Commit. Move-only, and safe from any
+// thread. It may outlive its cache, and then only returns errors.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -25,6 +26,10 @@ struct AttendOptions {
   std::vector<float> sinks;    // [head] If given, one more score, whose value is zero.
 };
 
+// One layer's bytes in each block of one sequence: entry i holds positions [i, i + 1) *
+// block_tokens. An empty entry is a block that the layer's span no longer sees.
+using LayerPages = std::vector<std::span<std::byte>>;
+
 class PagedStep {
  public:
   // A step that was moved from may only be assigned to or destroyed.
@@ -42,13 +47,20 @@ class PagedStep {
   // layer with `value_in_key` takes no values. Commit reports rows that overflow.
   Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values = {});
 
+  // In place of Append, for a kernel of your own: the layer's pages, for each sequence, until the
+  // step ends. The layer now counts as appended, so you must store every row before Commit, and
+  // nothing checks them for overflow. Write only the step's own positions: earlier blocks are
+  // shared. The form within a page is yours to choose, unless you use Attend. On a GPU, call this
+  // first, and then launch on the step's stream.
+  Result<std::vector<LayerPages>> MapLayer(int32_t layer);
+
   // Causal attention of queries [row][head][key_dim] over all that the layer's span sees, into
   // outputs [row][head][value_dim]. Neighbouring heads share a KV head. The layer must be appended.
   Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                 const AttendOptions& options = {});
 
-  // Ends the step, once every layer is appended. Its tokens now count as computed, and full blocks
-  // can be reused and go to the tiers.
+  // Ends the step, once every layer is appended or mapped. Its tokens now count as computed, and
+  // full blocks can be reused and go to the tiers.
   //
   // A sequence whose keys or values were NaN, infinite or past 65504 is left out, as by Abort, and
   // its outputs mean nothing. The others are committed all the same, the step ends, and the result

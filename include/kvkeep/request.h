@@ -1,4 +1,6 @@
 // A request for generation, and the callbacks through which its tokens are chosen and delivered.
+// Engine::Submit takes the request and its decoders, and destroys them after Finish. They are
+// called on the engine's thread, one at a time, so what they share with others is theirs to guard.
 #pragma once
 
 #include <chrono>
@@ -16,6 +18,7 @@
 
 namespace kvkeep {
 
+// Rises with arrival, and is never used twice by one engine.
 enum class RequestId : uint64_t {};
 
 enum class FinishReason {
@@ -28,6 +31,7 @@ enum class FinishReason {
   kQueueTimeout,
 };
 
+// How one reply, or one beam search, ended.
 struct Outcome {
   FinishReason reason = FinishReason::kStop;
   int32_t prompt_tokens = 0;

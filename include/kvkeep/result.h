@@ -1,5 +1,5 @@
 // How kvkeep reports failure. Bad input and I/O faults are returned as values; a broken invariant
-// aborts the process.
+// aborts the process. Plain values; kvkeep reports no failure by an exception.
 #pragma once
 
 #include <string>

@@ -1,5 +1,6 @@
 // The optional tiers below the pool: host memory, a folder on disk, and Valkey or Redis. Plain
-// values.
+// values. Blocks leave the process encrypted, and are verified when they come back. A tier that is
+// slow, damaged or absent is a counted miss, and never an error.
 #pragma once
 
 #include <chrono>
@@ -29,6 +30,7 @@ struct TierOptions {
   std::chrono::milliseconds timeout{250};
 };
 
+// A snapshot of one tier.
 struct TierStats {
   std::string name;            // "ram", "disk" or "remote".
   int64_t capacity_bytes = 0;  // These two are not known for "remote".

@@ -1,4 +1,4 @@
-// The id of an entry in a model's vocabulary.
+// The id of an entry in a model's vocabulary. A plain value.
 #pragma once
 
 #include <cstdint>

@@ -1,12 +1,14 @@
-add_library(simulation OBJECT simulation.cc simulator_test.cc)
+add_library(simulation OBJECT
+  engine_simulation.cc paged_simulation.cc simulation.cc simulator_test.cc)
 kvkeep_set_flags(simulation)
-target_link_libraries(simulation PUBLIC kvkeep_fakes GTest::gmock_main)
+target_link_libraries(simulation PUBLIC kvkeep_fakes kvkeep_paged GTest::gmock_main)
 
 add_executable(simulator_test)
 target_link_libraries(simulator_test PRIVATE simulation)
 add_test(NAME simulator COMMAND simulator_test)
 
-# Links the simulator with a copy of `file` in which `right` is `wrong`, and requires it to fail.
+# Links the simulator with a copy of `file` in which `right` is `wrong`, and requires each of the
+# simulations that are named after those to fail.
 function(plant_bug name file right wrong)
   set(original ${PROJECT_SOURCE_DIR}/src/${file})
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${original})
@@ -23,14 +25,30 @@ function(plant_bug name file right wrong)
   add_executable(planted_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cc)
   set_target_properties(planted_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_link_libraries(planted_${name} PRIVATE simulation)
-  add_test(NAME simulator_catches_${name}
-    COMMAND sh -c "$<TARGET_FILE:planted_${name}> 2>&1 | grep -E 'Failure$|broken invariant'")
+  foreach(simulation ${ARGN})
+    set(run "$<TARGET_FILE:planted_${name}> --gtest_filter='*.${simulation}*'")
+    add_test(NAME simulator_catches_${name}_in_${simulation}
+      COMMAND sh -c "${run} 2>&1 | grep -E 'Failure$|broken invariant'")
+  endforeach()
 endfunction()
 
-plant_bug(tenants_share_keys lib/cache/block_keys.cc ".Add(\"tenant\", tenant_key)" "")
-plant_bug(no_copy_on_write lib/cache/block_pool.cc "memory_.Copy(place(id), place(copy.id()))" "")
-plant_bug(lost_free_block lib/cache/block_pool.cc ".free_resident.push_back(id)" ".bytes += 0")
-plant_bug(unverified_read lib/store/load.cc "= write(page)" "= write(page) || true")
-plant_bug(late_read_lands lib/store/load.cc "abandoned_ = true" "")
-plant_bug(stale_fork lib/schedule/job.cc "branches_[branch.parent]" "branches_[0]")
-plant_bug(bounds_share_keys lib/cache/block_keys.cc "schedule.Mark(keys[index - 1])" "keys[index - 1]")
+set(both Engine PagedCache)
+plant_bug(tenants_share_keys lib/cache/block_keys.cc
+  ".Add(\"tenant\", tenant_key)" "" ${both})
+plant_bug(no_copy_on_write lib/cache/block_pool.cc
+  "memory_.Copy(place(id), place(copy.id()))" "" ${both})
+plant_bug(lost_free_block lib/cache/block_pool.cc
+  ".free_resident.push_back(id)" ".bytes += 0" ${both})
+plant_bug(unverified_read lib/store/load.cc
+  "= write(page)" "= write(page) || true" ${both})
+plant_bug(late_read_lands lib/store/load.cc
+  "abandoned_ = true" "" ${both})
+plant_bug(erasure_spares_pool lib/manager/kv_manager.cc
+  "cache_.pool().DropOwner(owner_id)" "" ${both})
+plant_bug(nothing_expires lib/manager/kv_manager.cc
+  "now_ - ttl_" "Instant::min()" ${both})
+# A PagedCache has no beam searches and no bounds.
+plant_bug(stale_fork lib/manager/sequence_group.cc
+  "branches_[branch.parent]" "branches_[0]" Engine)
+plant_bug(bounds_share_keys lib/cache/block_keys.cc
+  "schedule.Mark(keys[index - 1])" "keys[index - 1]" Engine)

@@ -2,296 +2,79 @@
 
 #include <gtest/gtest.h>
 
-#include <algorithm>
-#include <chrono>
-#include <optional>
-#include <random>
-#include <vector>
-
-#include "lib/cache/drop_schedule.h"
-#include "lib/engine/factory.h"
-#include "support/checked_decoders.h"
-#include "support/fake_engine.h"
-#include "support/prompts.h"
+#include <memory>
 
 namespace kvkeep {
-namespace {
 
-using Kind = AttentionSpan::Kind;
 using std::chrono::milliseconds;
 
-constexpr int32_t kRounds = 250;
-constexpr int32_t kContext = 200;
-
-struct Asked {
-  RequestId id{};
-  std::vector<Token> prompt;
-  int32_t max_tokens = 0;
-  std::string tenant;
-  std::string scope;  // The tenant, how often it had been erased, and the salt.
-  bool is_beam_search = false;
-  CheckedReplies replies;
-  bool cancelled = false;
-  bool checked = false;
-};
-
-class Simulation {
- public:
-  Simulation(uint32_t seed, Coverage& coverage)
-      : random_(seed), coverage_(coverage), model_(ChooseLayout()) {
-    model_.mutable_info().max_model_len = kContext;
-    ChooseOptions();
-    ChooseBounds();
-    fake_.emplace(options_, tiers_, model_);
+Simulation::Simulation(uint32_t seed, Coverage& coverage)
+    : random_(seed), coverage_(coverage), model_(ChooseLayout()) {
+  model_.mutable_info().max_model_len = kContext;
+  for (auto* storage : {&tiers_.disk, &tiers_.remote}) {
+    if (Below(2) == 0) *storage = std::make_shared<FakeStorage>();
   }
+}
 
-  void Run() {
-    for (int32_t round = 0; round < kRounds; ++round) {
-      if (Below(7) == 0) Submit();
-      if (Below(25) == 0 && !asked_.empty()) Cancel(asked_[Below(asked_.size())]);
-      if (Below(10) == 0) Disturb();
-      if (Below(200) == 0) Restart();
-      Step();
-    }
-    Heal();
-    const auto all_checked = [&] { return std::ranges::all_of(asked_, &Asked::checked); };
-    for (int32_t step = 0; step < 100'000 && !all_checked(); ++step) Step();
-    EXPECT_TRUE(all_checked()) << "a request never ended";
-    EXPECT_EQ(fake_->stats().held_bytes, 0);
-    NoteCoverage();
+Layout Simulation::ChooseLayout() {
+  using Kind = AttentionSpan::Kind;
+  std::vector<AttentionSpan> spans;
+  for (int32_t groups = 1 + Below(3); groups > 0; --groups) {
+    // A model whose layers are all chunked rightly needs no block at a chunk's start.
+    const auto kind = static_cast<Kind>(Below(spans.empty() ? 2 : 3));
+    // Equal spans make a group of several layers, and so blocks of unequal sizes.
+    spans.insert(spans.end(), 1 + Below(2), {kind, kind == Kind::kFull ? 0 : 2 + Below(70)});
   }
+  const int32_t block_tokens = 16 << Below(2);
+  const int32_t sizes = Below(4);
+  if (sizes == 1) return QuantisedFakeLayout(spans, block_tokens);
+  return FakeLayout(spans, block_tokens, sizes == 0 ? 256 : 8);
+}
 
- private:
-  int32_t Below(size_t limit) { return static_cast<int32_t>(random_() % limit); }
-  std::string AnyTenant() { return Below(2) == 0 ? "a" : "b"; }
-
-  Layout ChooseLayout() {
-    std::vector<AttentionSpan> spans;
-    for (int32_t groups = 1 + Below(3); groups > 0; --groups) {
-      // A model whose layers are all chunked rightly needs no block at a chunk's start.
-      const auto kind = static_cast<Kind>(Below(spans.empty() ? 2 : 3));
-      // Equal spans make a group of several layers, and so blocks of unequal sizes.
-      spans.insert(spans.end(), 1 + Below(2), {kind, kind == Kind::kFull ? 0 : 2 + Below(70)});
-    }
-    const int32_t block_tokens = 16 << Below(2);
-    const int32_t sizes = Below(4);
-    if (sizes == 1) return QuantisedFakeLayout(spans, block_tokens);
-    return FakeLayout(spans, block_tokens, sizes == 0 ? 256 : 8);
+void Simulation::DisturbTiers(int32_t fault, FakeIo& io) {
+  for (auto* delay : {&io.lookup_delay, &io.read_delay, &io.write_delay}) {
+    if (Below(10) == 0) *delay = milliseconds(Below(2) == 0 ? 0 : Below(400));
   }
-
-  void ChooseOptions() {
-    const Layout& layout = model_.info().layout;
-    for (auto* storage : {&tiers_.disk, &tiers_.remote}) {
-      if (Below(2) == 0) *storage = std::make_shared<FakeStorage>();
-    }
-    options_ = {.kv_cache_bytes = BytesFor(32 + Below(300), layout) + Below(5000),
-                .max_num_seqs = 1 + Below(8),
-                .max_num_batched_tokens = 1 + Below(100),
-                .enable_prefix_caching = tiers_.disk || tiers_.remote || Below(4) > 0,
-                .admission = {.enable_priorities = Below(4) > 0,
-                              .watermark = (1 + Below(10)) / 10.0,
-                              .max_waiting_requests = Below(40),
-                              .max_queue_time = milliseconds(500 + Below(20'000)),
-                              .aging_time = milliseconds(1 + Below(500))},
-                .tiers = {.ram_bytes = Below(2) * BytesFor(1 + Below(300), layout)},
-                .cache_ttl = milliseconds(Below(4) == 0 ? 1 + Below(500) : 0),
-                .cache_quota_bytes = {{"b", Below(2) * BytesFor(Below(100), layout)}}};
+  const std::shared_ptr<FakeStorage>& storage = Below(2) == 0 ? tiers_.disk : tiers_.remote;
+  if (!storage) return;
+  storage->down = fault == 2;
+  storage->full = fault == 3;
+  storage->reads_find_nothing = fault == 4;
+  // Stored names are random, so choosing blocks by their order would not follow from the seed.
+  for (auto& [id, entry] : storage->blocks) {
+    if (fault == 5 && entry.serial % 3 == 0) entry.payload[entry.serial % 128] ^= std::byte{1};
   }
+}
 
-  // Few, so that requests often have the same one.
-  void ChooseBounds() {
-    for (int32_t count = Below(4); count > 0; --count) {
-      ContextBound bound{.window_tokens = Below(2) * Below(50), .sink_tokens = Below(20)};
-      if (bound.window_tokens == 0 || Below(3) == 0) {
-        bound.budget_tokens = bound.window_tokens + bound.sink_tokens + 1 + Below(80);
-      }
-      bounds_.push_back(bound);
-    }
+void Simulation::Heal(FakeIo& io) {
+  io.lookup_delay = io.read_delay = io.write_delay = {};
+  for (const auto& storage : {tiers_.disk, tiers_.remote}) {
+    if (storage) storage->down = storage->full = storage->reads_find_nothing = false;
   }
+}
 
-  // Most prompts continue a part of a recent conversation, often on that one's terms.
-  Request ChooseRequest() {
-    Request request{.max_tokens = 1 + Below(80),
-                    .priority = Below(2) * (Below(4) - 1),
-                    .tenant = AnyTenant(),
-                    .cache_salt = Below(6) == 0 ? "salt" : "",
-                    .context_bound = bounds_[Below(bounds_.size())],
-                    .resume_points = {Below(kContext)}};
-    std::vector<Token>& prompt = request.prompt;
-    if (!asked_.empty() && Below(4) > 0) {
-      const Asked& earlier = asked_[asked_.size() - 1 - Below(1 + Below(asked_.size()))];
-      prompt = earlier.replies.back()->paths.back();
-      prompt.resize(prompt.size() - Below(prompt.size()) / (2 << Below(3)));
-      if (Below(3) > 0) {
-        request.tenant = earlier.tenant;
-        request.context_bound = earlier.replies.back()->bound;
-      }
-    }
-    const int32_t more =
-        prompt.empty() ? 1 + Below(request.context_bound->drops() ? 160 : 60) : Below(20);
-    prompt = Join(prompt, Prompt(random_(), more));
-    const int32_t max_model_len = fake_->engine().max_model_len(*request.context_bound);
-    prompt.resize(std::min<size_t>(prompt.size(), max_model_len - 1));
-    return request;
+void Simulation::MaybeFillStores() {
+  for (const auto& storage : {tiers_.disk, tiers_.remote}) {
+    if (storage) storage->full = Below(2) == 0;
   }
+}
 
-  void Submit() {
-    Request request = ChooseRequest();
-    if (Below(4) == 0) request.retention = {std::chrono::milliseconds(Below(2000)), Below(400)};
-    const int32_t max_model_len = fake_->engine().max_model_len(*request.context_bound);
-    Asked asked{
-        .prompt = request.prompt,
-        .max_tokens =
-            std::min<int32_t>(request.max_tokens, max_model_len - std::ssize(request.prompt)),
-        .tenant = request.tenant,
-        .scope = request.tenant + std::to_string(erasures_[request.tenant]) + request.cache_salt,
-        .is_beam_search = Below(8) == 0};
-    const int32_t width =
-        1 + Below(asked.is_beam_search ? fake_->engine().options().max_num_seqs : 3);
-    asked.replies = asked.is_beam_search
-                        ? AddCheckedBeams(request, model_, width, random_())
-                        : AddCheckedDecoders(request, model_, Below(3) == 0 ? width : 1);
-    for (const auto& reply : asked.replies) reply->deferrals = Below(4) == 0 ? Below(8) : 0;
-    asked.id = fake_->engine().Submit(std::move(request)).value();
-    asked_.push_back(std::move(asked));
+void Simulation::NoteTiers(const std::vector<TierStats>& tiers) {
+  for (const TierStats& tier : tiers) {
+    coverage_["hits in " + tier.name] += tier.hit_blocks;
+    if (tier.name != "ram") coverage_["misses in " + tier.name] += tier.missed_blocks;
   }
+}
 
-  void Cancel(Asked& asked) {
-    if (asked.checked) return;  // After a restart its id is somebody else's.
-    asked.cancelled = true;
-    fake_->engine().Cancel(asked.id);
+void Simulation::CheckNothingOutlives(milliseconds ttl, FakeIo& io) {
+  const std::string cause = ttl.count() > 0 ? "expiry" : "erasure";
+  coverage_["bytes cleared by " + cause] += BytesInMemory();
+  if (ttl.count() > 0) {
+    io.now += ttl + milliseconds(1);
+  } else {
+    for (const char* tenant : {"a", "b"}) Erase(tenant);
   }
-
-  void Disturb() {
-    const int32_t fault = Below(14);
-    if (fault == 0) Erase(AnyTenant());
-    if (fault == 1) fake_->engine().ResetPrefixCache([] {});
-    for (auto* delay :
-         {&fake_->io().lookup_delay, &fake_->io().read_delay, &fake_->io().write_delay}) {
-      if (Below(10) == 0) *delay = milliseconds(Below(2) == 0 ? 0 : Below(400));
-    }
-    const std::shared_ptr<FakeStorage>& storage = Below(2) == 0 ? tiers_.disk : tiers_.remote;
-    if (!storage) return;
-    storage->down = fault == 2;
-    storage->full = fault == 3;
-    storage->reads_find_nothing = fault == 4;
-    // Stored names are random, so choosing blocks by their order would not follow from the seed.
-    for (auto& [id, entry] : storage->blocks) {
-      if (fault == 5 && entry.serial % 3 == 0) entry.payload[entry.serial % 128] ^= std::byte{1};
-    }
-  }
-
-  void Erase(const std::string& tenant) {
-    fake_->engine().Erase(tenant, [](const ErasureReport&) {});
-    Step();
-    ++erasures_[tenant];
-  }
-
-  // The stores first hear of any erasure, since there is no ledger here. Half of the time, blocks
-  // that wait to be written are lost, as in a crash.
-  void Restart() {
-    Heal();
-    fake_->io().now += std::chrono::seconds(3);
-    for (int step = 0; step < 3; ++step) Step();
-    for (const auto& storage : {tiers_.disk, tiers_.remote}) {
-      if (storage) storage->full = Below(2) == 0;
-    }
-    NoteCoverage();
-    for (Asked& asked : asked_) asked.cancelled = true;
-    fake_.emplace(options_, tiers_, model_);
-    ++coverage_["restarts"];
-  }
-
-  void Heal() {
-    fake_->io().lookup_delay = fake_->io().read_delay = fake_->io().write_delay = {};
-    for (const auto& storage : {tiers_.disk, tiers_.remote}) {
-      if (storage) storage->down = storage->full = storage->reads_find_nothing = false;
-    }
-  }
-
-  void Step() {
-    fake_->Step();
-    EngineFactory::CheckInvariants(fake_->engine());
-    for (Asked& asked : asked_) {
-      const auto ended = [](const auto& reply) { return reply->outcome.has_value(); };
-      if (asked.checked || !std::ranges::all_of(asked.replies, ended)) continue;
-      asked.checked = true;
-      for (const auto& reply : asked.replies) Check(asked, *reply);
-    }
-  }
-
-  void Check(const Asked& asked, const CheckedReply& reply) {
-    const Outcome& outcome = *reply.outcome;
-    EXPECT_EQ(reply.wrong_logits, 0);
-    EXPECT_EQ(outcome.completion_tokens, reply.steps);
-    EXPECT_LE(outcome.cached_tokens, MostThatMayBeShared(asked)) << "tenants share blocks";
-    if (outcome.reason == FinishReason::kQueueFull ||
-        outcome.reason == FinishReason::kQueueTimeout) {
-      EXPECT_FALSE(reply.admitted) << "an admitted request was refused";
-      ++coverage_["refusals"];
-    } else if (outcome.reason != FinishReason::kCancelled || !asked.cancelled) {
-      EXPECT_EQ(outcome.reason, FinishReason::kLength);
-      EXPECT_TRUE(reply.steps == asked.max_tokens || asked.is_beam_search);
-      coverage_["beam searches that filled the pool"] += reply.steps < asked.max_tokens ? 1 : 0;
-      coverage_["preempted beam searches"] += asked.is_beam_search ? outcome.preemptions : 0;
-      CheckDrops(asked, reply);
-      coverage_["forks"] += &reply != asked.replies.front().get() ? 1 : 0;
-    }
-  }
-
-  void CheckDrops(const Asked& asked, const CheckedReply& reply) {
-    const Outcome& outcome = *reply.outcome;
-    ASSERT_EQ(outcome.dropped_tokens.has_value(), reply.bound.drops());
-    if (!reply.bound.drops() || reply.steps < asked.max_tokens) return;
-    const DropSchedule schedule(reply.bound, model_.info().layout.block_tokens(), "");
-    EXPECT_EQ(*outcome.dropped_tokens,
-              schedule.DroppedTokensBy(outcome.prompt_tokens + outcome.completion_tokens - 2));
-    if (*outcome.dropped_tokens == 0) return;
-    const std::string kind = schedule.chooses() ? "budget" : "window";
-    coverage_["hits past a drop of a " + kind] +=
-        outcome.cached_tokens > schedule.PositionOf(0) ? 1 : 0;
-    coverage_["preemptions under a " + kind] += outcome.preemptions;
-  }
-
-  // The longest prefix that another request of the same scope has had.
-  int64_t MostThatMayBeShared(const Asked& asked) const {
-    int64_t most = 0;
-    for (const Asked& other : asked_) {
-      if (&other == &asked || other.scope != asked.scope) continue;
-      for (const auto& reply : other.replies) {
-        const auto common =
-            std::ranges::mismatch(asked.prompt, reply->paths.back()).in1 - asked.prompt.begin();
-        // A beam search has also had paths that it gave up.
-        const bool may_have_gone_on = other.is_beam_search && common >= std::ssize(other.prompt);
-        most = std::max<int64_t>(most, may_have_gone_on ? kContext : common);
-      }
-    }
-    return most;
-  }
-
-  void NoteCoverage() {
-    const EngineStats stats = fake_->stats();
-    coverage_["preemptions"] += stats.preemptions;
-    coverage_["swaps"] += stats.swaps;
-    for (const TierStats& tier : stats.tiers) {
-      coverage_["hits in " + tier.name] += tier.hit_blocks;
-      if (tier.name != "ram") coverage_["misses in " + tier.name] += tier.missed_blocks;
-    }
-  }
-
-  std::mt19937 random_;
-  Coverage& coverage_;
-  FakeExecutor model_;
-  FakeTiers tiers_;
-  EngineOptions options_;
-  std::vector<ContextBound> bounds_{1};
-  std::map<std::string, int32_t> erasures_;
-  std::vector<Asked> asked_;
-  std::optional<FakeEngine> fake_;
-};
-
-}  // namespace
-
-void Simulate(uint32_t seed, Coverage& coverage) { Simulation(seed, coverage).Run(); }
+  EXPECT_EQ(BytesInMemory(), 0) << "blocks outlived their " << cause;
+}
 
 }  // namespace kvkeep

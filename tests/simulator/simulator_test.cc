@@ -1,4 +1,4 @@
-// Runs KVKEEP_SEEDS seeds (default 400) from KVKEEP_FIRST_SEED (default 0).
+// Runs each simulation on KVKEEP_SEEDS seeds from KVKEEP_FIRST_SEED (default 0).
 #include <gtest/gtest.h>
 
 #include <cstdlib>
@@ -15,21 +15,27 @@ uint32_t FromEnvironment(const char* name, uint32_t fallback) {
   return value == nullptr ? fallback : static_cast<uint32_t>(std::stoul(value));
 }
 
-TEST(Simulator, KeepsEveryPromise) {
+// A run of `default_seeds` or more must reach each of `things_covered` things.
+void RunSeeds(void (*simulate)(uint32_t, Coverage&), uint32_t default_seeds,
+              size_t things_covered) {
   const uint32_t first = FromEnvironment("KVKEEP_FIRST_SEED", 0);
-  const uint32_t seeds = FromEnvironment("KVKEEP_SEEDS", 400);
+  const uint32_t seeds = FromEnvironment("KVKEEP_SEEDS", default_seeds);
   Coverage coverage;
-  for (uint32_t seed = first; seed < first + seeds && !HasFailure(); ++seed) {
+  for (uint32_t seed = first; seed < first + seeds && !testing::Test::HasFailure(); ++seed) {
     std::cerr << "\rseed " << seed << ' ';  // A broken invariant aborts.
-    Simulate(seed, coverage);
+    simulate(seed, coverage);
   }
-  if (HasFailure() || seeds < 400) return;
-  EXPECT_EQ(coverage.size(), 16);
+  if (testing::Test::HasFailure() || seeds < default_seeds) return;
+  EXPECT_EQ(coverage.size(), things_covered);
   for (const auto& [name, count] : coverage) {
     std::cout << count << ' ' << name << '\n';
     EXPECT_GT(count, 0) << name;
   }
 }
+
+TEST(Simulator, EngineKeepsEveryPromise) { RunSeeds(SimulateEngine, 400, 18); }
+
+TEST(Simulator, PagedCacheKeepsEveryPromise) { RunSeeds(SimulatePagedCache, 100, 13); }
 
 }  // namespace
 }  // namespace kvkeep

@@ -16,27 +16,32 @@ int64_t BytesFor(int32_t tokens, const Layout& layout) {
                      : layout.PeakBytes(1, 1) + (layout.BlocksFor(tokens) - 1) * layout.RowBytes();
 }
 
-FakeEngine::FakeEngine(EngineOptions options, const FakeTiers& tiers, FakeExecutor executor)
-    : executor_(std::move(executor)) {
+TierBackends FakeBackends(const Layout& layout, const TierOptions& options, const FakeTiers& tiers,
+                          FakeIo& io, const std::string& numerics_id) {
   TierBackends backends;
-  if (options.tiers.ram_bytes > 0) {
-    backends.ram =
-        RamStore::Create(SizeClassBytes(executor_.info().layout), options.tiers.ram_bytes).value();
+  if (options.ram_bytes > 0) {
+    backends.ram = RamStore::Create(SizeClassBytes(layout), options.ram_bytes).value();
   }
-  const std::string& numerics_id =
-      options.numerics_id.empty() ? executor_.info().numerics_id : options.numerics_id;
   if (tiers.disk) {
     backends.stores.push_back({"disk", Keyring::Reach::kLocal,
                                OpenFakeStore(tiers.disk, numerics_id),
-                               options.tiers.disk_write_bytes_per_second});
+                               options.disk_write_bytes_per_second});
   }
   if (tiers.remote) {
     backends.stores.push_back(
         {"remote", Keyring::Reach::kShared, OpenFakeStore(tiers.remote, numerics_id)});
   }
   backends.ledger_directory = tiers.ledger_directory;
-  backends.make_queue = [this](Lane lane) { return io_.MakeQueue(lane); };
-  backends.now = [this] { return io_.now; };
+  backends.make_queue = [&io](Lane lane) { return io.MakeQueue(lane); };
+  backends.now = [&io] { return io.now; };
+  return backends;
+}
+
+FakeEngine::FakeEngine(EngineOptions options, const FakeTiers& tiers, FakeExecutor executor)
+    : executor_(std::move(executor)) {
+  TierBackends backends = FakeBackends(
+      executor_.info().layout, options.tiers, tiers, io_,
+      options.numerics_id.empty() ? executor_.info().numerics_id : options.numerics_id);
   options.on_notice = [this](std::string_view notice) { notices_.append(notice) += '\n'; };
   engine_ = EngineFactory::Create(executor_, options, std::move(backends)).value();
 }

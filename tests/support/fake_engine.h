@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kvkeep/engine.h"
+#include "lib/store/backends.h"
 #include "support/fake_executor.h"
 #include "support/fake_io.h"
 #include "support/fake_store.h"
@@ -26,6 +27,10 @@ struct FakeTiers {
   std::shared_ptr<FakeStorage> remote;
   std::filesystem::path ledger_directory;
 };
+
+// They borrow `io`, for their queues and their clock.
+TierBackends FakeBackends(const Layout& layout, const TierOptions& options, const FakeTiers& tiers,
+                          FakeIo& io, const std::string& numerics_id = "fake");
 
 class FakeEngine {
  public:

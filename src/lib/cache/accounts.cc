@@ -41,6 +41,7 @@ void Accounts::SetRetention(BlockId id, std::optional<Instant> until) {
   if (until) account.retained.Insert(id, *until);
   if (block.retained == until.has_value()) return;
 
+  // A cached block moves to the other order of use, and keeps its time.
   const std::optional<Instant> used = block.cached ? std::optional(used_at(id)) : std::nullopt;
   if (used) Uncache(id);
   block.retained = until.has_value();
@@ -61,20 +62,22 @@ std::optional<Instant> Accounts::retained_until(BlockId id) const {
   return blocks_[Index(id)].retained ? std::optional(end_nodes_.time(id)) : std::nullopt;
 }
 
-void Accounts::ForEachDue(Instant cutoff, const std::function<void(BlockId, Departure)>& remove) {
+void Accounts::ForEachDue(Instant cutoff,
+                          const std::function<void(BlockId, RemovalCause)>& remove) {
   for (auto& [owner_id, account] : accounts_) {
     for (const TimeOrder* order : {&account.cached, &account.cached_retained}) {
-      while (order->HasBefore(cutoff)) remove(order->front(), Departure::kExpired);
+      while (order->HasBefore(cutoff)) remove(order->front(), RemovalCause::kExpired);
     }
     while (account.Exceeds(account.cached_bytes)) {
       const TimeOrder& order = account.cached.empty() ? account.cached_retained : account.cached;
-      remove(order.front(), Departure::kOverQuota);
+      remove(order.front(), RemovalCause::kOverQuota);
     }
   }
 }
 
 void Accounts::ForEachLapsed(Instant now, int64_t limit_bytes,
                              const std::function<void(BlockId)>& end) {
+  // `end` may take the account out of the map.
   for (auto next = retaining_.begin(); next != retaining_.end();) {
     const Account& account = *(next++)->second;
     while (account.retained.HasBefore(now) || account.Exceeds(account.retained_bytes)) {

@@ -30,7 +30,7 @@ struct CacheOwner {
 };
 
 // Why a block loses its key.
-enum class Departure {
+enum class RemovalCause {
   kEvicted,    // For lack of room.
   kOverQuota,  // For lack of room in its owner's quota.
   kExpired,
@@ -38,8 +38,8 @@ enum class Departure {
 };
 
 // Whether the block is still worth keeping somewhere else.
-constexpr bool LacksRoom(Departure why) {
-  return why == Departure::kEvicted || why == Departure::kOverQuota;
+constexpr bool IsEviction(RemovalCause cause) {
+  return cause == RemovalCause::kEvicted || cause == RemovalCause::kOverQuota;
 }
 
 }  // namespace kvkeep

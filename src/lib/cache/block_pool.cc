@@ -67,6 +67,7 @@ void BlockPool::MakeWritable(BlockLease& lease) {
   KVKEEP_CHECK(lease);
   const BlockId id = lease.id();
   if (holders(id) == 1) {
+    // Its key names bytes that are about to change.
     Drop(id);
     return;
   }
@@ -76,7 +77,7 @@ void BlockPool::MakeWritable(BlockLease& lease) {
 }
 
 void BlockPool::Drop(BlockId id) {
-  if (accounts_.has_key(id)) Unpublish(id, Departure::kDropped);
+  if (accounts_.has_key(id)) Unpublish(id, RemovalCause::kDropped);
 }
 
 void BlockPool::DropOwner(uint32_t owner_id) {
@@ -94,19 +95,20 @@ void BlockPool::DropAll() {
 
 void BlockPool::Trim(Instant cutoff) {
   EndLapsedRetention();
-  accounts_.ForEachDue(cutoff, [this](BlockId id, Departure why) { Unpublish(id, why); });
+  accounts_.ForEachDue(cutoff, [this](BlockId id, RemovalCause cause) { Unpublish(id, cause); });
 }
 
 void BlockPool::EvictDownTo(int64_t bytes) {
   KVKEEP_CHECK(open_chains_ == 0);
   while (cached_bytes_ > bytes) {
+    // Retention is only a preference: it yields when nothing else is left.
     Unpublish(candidates_ > 0 ? policy_->Victim() : accounts_.RetainedVictim(),
-              Departure::kEvicted);
+              RemovalCause::kEvicted);
   }
 }
 
 void BlockPool::EvictIfCached(BlockId id) {
-  if (holders(id) == 0 && !retained_until(id)) Unpublish(id, Departure::kEvicted);
+  if (holders(id) == 0 && !retained_until(id)) Unpublish(id, RemovalCause::kEvicted);
 }
 
 void BlockPool::Retain(std::span<const BlockId> chain, Instant until) {
@@ -173,6 +175,7 @@ void BlockPool::Release(BlockId id) {
     accounts_.Cache(id, time_);
     if (!retained_until(id)) return Offer(id);
   }
+  // A keyed block that stays held or retained is the parent of the chain released before it.
   if (keyed && !chain_.empty() && !chain_parent_) chain_parent_ = id;
 }
 
@@ -208,16 +211,16 @@ void BlockPool::EndLapsedRetention() {
   });
 }
 
-void BlockPool::Unpublish(BlockId id, Departure why) {
-  if (listener_) listener_(id, why);
-  if (LacksRoom(why)) ++evictions_;
+void BlockPool::Unpublish(BlockId id, RemovalCause cause) {
+  if (listener_) listener_(id, cause);
+  if (IsEviction(cause)) ++evictions_;
   if (holders(id) == 0) {
     Uncache(id, /*used=*/false);
     Free(id);
   }
   index_.Remove(Index(id));
   accounts_.Close(id);
-  policy_->Unpublish(id, why);
+  policy_->Unpublish(id, cause);
 }
 
 void BlockPool::Free(BlockId id) {
@@ -225,6 +228,7 @@ void BlockPool::Free(BlockId id) {
   classes_[place(id).size_class].free_resident.push_back(id);
 }
 
+// Takes the bytes from other classes' free blocks if the budget has none to spare.
 void BlockPool::AddResidentSlot(int32_t size_class) {
   SizeClass& sizes = classes_[size_class];
   resident_bytes_ += sizes.bytes;

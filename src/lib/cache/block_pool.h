@@ -17,7 +17,7 @@
 #include "lib/cache/block.h"
 #include "lib/cache/block_memory.h"
 #include "lib/cache/eviction_policy.h"
-#include "lib/cache/id_index.h"
+#include "lib/cache/id_list.h"
 
 namespace kvkeep {
 
@@ -51,7 +51,7 @@ class BlockPool {
  public:
   // Called just before a block loses its key, while its bytes are whole. It must not change this
   // pool.
-  using UnpublishListener = std::function<void(BlockId id, Departure why)>;
+  using UnpublishListener = std::function<void(BlockId id, RemovalCause cause)>;
 
   // Leases that end while this lives are one sequence's, last block first. Nothing else may be done
   // to the pool meanwhile.
@@ -162,7 +162,7 @@ class BlockPool {
   void Offer(BlockId id);
   void EndChain();
   void EndLapsedRetention();
-  void Unpublish(BlockId id, Departure why);
+  void Unpublish(BlockId id, RemovalCause cause);
   void Free(BlockId id);
   void AddResidentSlot(int32_t size_class);
 

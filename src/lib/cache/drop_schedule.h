@@ -1,12 +1,17 @@
-// When a sequence under a ContextBound drops blocks, and how many. An immutable value.
+// When a sequence under a ContextBound drops blocks, and which. Not thread-safe.
 //
 // Drops happen at fixed positions that depend on the bound and the block size alone. A drop "at" a
 // position hides blocks from that position's query and all later ones, so no step may cross one.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <list>
+#include <span>
 #include <string_view>
+#include <unordered_map>
+#include <vector>
 
 #include "kvkeep/context_bound.h"
 #include "kvkeep/layout.h"
@@ -16,6 +21,7 @@ namespace kvkeep {
 
 inline constexpr int32_t kNever = std::numeric_limits<int32_t>::max();  // As a position.
 
+// When, and how many. An immutable value.
 class DropSchedule {
  public:
   // Drops nothing.
@@ -55,6 +61,70 @@ class DropSchedule {
   int32_t kept_blocks_ = 0;  // Just after a drop.
   int32_t drop_blocks_ = 0;
   Digest key_{};
+};
+
+// One sequence's drops, as far as they are known. They follow from the tokens, so they may be known
+// beyond what the sequence has computed.
+class DropRecord {
+ public:
+  explicit DropRecord(const DropSchedule& schedule) : schedule_(schedule) {}
+
+  const DropSchedule& schedule() const { return schedule_; }
+
+  // The position of the first drop that is not known.
+  int32_t known_until() const { return schedule_.PositionOf(num_known_); }
+
+  // The position of the drop that takes block `index`, or kNever if no known one does.
+  int32_t DroppedAt(int32_t index) const;
+
+  // Of a known drop.
+  std::span<const int32_t> BlocksOf(int32_t drop) const;
+
+  // What the first unknown drop takes, of the blocks between sinks and window: the oldest if the
+  // schedule does not choose, and otherwise those with the lowest `ratings`, by block.
+  std::vector<int32_t> Oldest() const;
+  std::vector<int32_t> LowestRated(std::span<const float> ratings) const;
+
+  // Makes the first unknown drop known.
+  void Add(std::span<const int32_t> blocks);
+
+  // Forgets the drops that depend on more than the first `num_tokens`.
+  void Rewind(int32_t num_tokens);
+
+ private:
+  DropSchedule schedule_;
+  int32_t num_known_ = 0;
+  std::vector<int32_t> blocks_;      // [drop][drop_blocks]
+  std::vector<int32_t> dropped_at_;  // [block]
+};
+
+// Remembers what each drop under a budget took, for longer than the blocks that it was chosen from
+// may stay cached. A later request with the same prefix then needs only the blocks that survived.
+// Without an entry it needs all that the drop chose from, and chooses again, with the same result.
+class DropMemo {
+ public:
+  // An entry takes under 256 bytes. The least recently used goes first.
+  explicit DropMemo(size_t max_entries = 65536) : max_entries_(max_entries) {}
+
+  // Empty if it is not known. Valid until the next call.
+  std::span<const int32_t> Find(const Digest& key);
+
+  // `key` is not known yet.
+  void Add(const Digest& key, uint32_t owner_id, std::vector<int32_t> blocks);
+
+  void ForgetOwner(uint32_t owner_id);
+  void ForgetAll();
+
+ private:
+  struct Entry {
+    Digest key;
+    uint32_t owner_id;
+    std::vector<int32_t> blocks;
+  };
+
+  size_t max_entries_;
+  std::list<Entry> by_use_;
+  std::unordered_map<Digest, std::list<Entry>::iterator, DigestHash> entries_;
 };
 
 }  // namespace kvkeep

@@ -29,7 +29,7 @@ class EvictionPolicy {
   virtual void Remove(BlockId id, bool used) = 0;
 
   // A block that is not a candidate has lost its key.
-  virtual void Unpublish(BlockId /*id*/, Departure /*why*/) {}
+  virtual void Unpublish(BlockId /*id*/, RemovalCause /*cause*/) {}
 
   // Called only while there is a candidate.
   virtual BlockId Victim() = 0;

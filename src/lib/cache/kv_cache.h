@@ -12,7 +12,7 @@
 #include "kvkeep/layout.h"
 #include "lib/cache/block_memory.h"
 #include "lib/cache/block_pool.h"
-#include "lib/cache/drop_memo.h"
+#include "lib/cache/drop_schedule.h"
 
 namespace kvkeep {
 

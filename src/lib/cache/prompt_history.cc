@@ -63,6 +63,7 @@ void PromptHistory::Record(const Sequence& sequence, int32_t prompt_tokens, Inst
   const Digest tail_key =
       ChainKey(ParentKey(sequence, blocks), tokens.last(tokens.size() % block_tokens_));
   std::optional<Id> child;
+  // From the tail to the root, at -1, so that a parent is always newer than its children.
   for (int32_t index = blocks; index >= -1; --index) {
     const Id id = DigestHash()(index == blocks ? tail_key : ParentKey(sequence, index + 1));
     Node& node = Use(id, sequence.scope()->owner.id, now);

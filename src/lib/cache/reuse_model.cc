@@ -123,6 +123,7 @@ void ReuseModel::FitFactor(int factor) {
       expected[level] += table.waits[band] * rates[band];
     }
   }
+  // Each level becomes uses over expected uses, drawn towards its prior.
   const float strength = factor == kAge ? 1 : kPriorUses;
   float prior = factor == kAge ? kPriorRate : 1;
   for (size_t level = 0; level < levels.size(); ++level) {

@@ -12,12 +12,12 @@
 namespace kvkeep {
 
 enum class RunKind : uint8_t {
-  kBody,       // What a request added, and the conversation that it continued.
-  kTip,        // Its last block, which the next turn often rewrites.
-  kShared,     // A prefix that requests have branched from.
-  kAbandoned,  // The end of a body, which the next turn did not take up.
-  kLone,       // A block released by itself, as a sliding window does.
-  kExpected,   // The same, where a later prompt is expected to need it.
+  kBody,         // What a request added, and the conversation that it continued.
+  kTail,         // Its last block, which the next turn often rewrites.
+  kShared,       // A prefix that requests have branched from.
+  kAbandoned,    // The end of a body, which the next turn did not take up.
+  kSingleBlock,  // A block released by itself, as a sliding window does.
+  kExpected,     // The same, where a later prompt is expected to need it.
 };
 
 struct RunTraits {

@@ -24,6 +24,7 @@ void Runs::Advance(int64_t new_blocks, float weight) {
   weight_ = weight;
   evidence_ += weight;
   const double unfitted = evidence_ - evidence_at_fit_;
+  // Fits are frequent at first, when each observation changes most.
   if (unfitted < std::min(kMaxFitInterval, 1 + evidence_ / 8)) return;
   model_.Fit(static_cast<float>(std::exp2(-unfitted / kEvidenceHalfLife)));
   evidence_at_fit_ = evidence_;
@@ -120,6 +121,7 @@ uint32_t Runs::LeastWorth() {
   return least_ == kNoId ? kNoId : runs_[least_].candidates.front();
 }
 
+// Tells the model of the time that the run's members have waited since it last heard.
 void Runs::Observe(Run& run) {
   const int64_t from = std::exchange(run.observed_until, now_);
   if (run.waiting == 0 || from == now_) return;

@@ -1,6 +1,7 @@
 #include "lib/cache/sequence.h"
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "lib/base/check.h"
@@ -26,7 +27,7 @@ Sequence::Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<
       tokens_(std::move(tokens)),
       tables_(cache.layout().groups().size()),
       drops_(schedule),
-      left_behind_(cache.layout(), cache.pool()) {
+      out_of_window_(cache.layout(), cache.pool()) {
   ExtendKeys();
   RecallDrops();
   AddResumePoint(num_tokens());
@@ -53,6 +54,7 @@ int32_t Sequence::LongestPrefixInStages(const std::function<bool(const BlockKey&
   return LongestPrefixUpTo(kNever, has);
 }
 
+// A missing block need not end the search: a span may have left it behind further on.
 int32_t Sequence::LongestPrefixUpTo(int32_t position,
                                     const std::function<bool(const BlockKey&)>& has) const {
   if (num_remaining_tokens() <= 1) return 0;
@@ -91,6 +93,7 @@ void Sequence::ForEachNeededBlock(int32_t prefix_blocks, const BlockVisitor& vis
 void Sequence::AdoptCachedPrefix() {
   RecallDrops();
   if (num_computed_tokens_ == 0) NoteSharedPrefix();
+  // Under a budget, each jump may reveal the next drop's choice, and so a longer prefix.
   while (const int32_t prefix_blocks = LongestCachedPrefix()) Adopt(prefix_blocks);
 }
 
@@ -102,6 +105,7 @@ bool Sequence::Reserve(int32_t count) {
   const int32_t end = layout.BlocksFor(num_computed_tokens_ + count);
   const bool continues_block = first < num_blocks();
 
+  // Counted first, so that a failure changes nothing. A shared last block needs a copy.
   int64_t bytes = 0;
   for (int32_t group = 0; group < num_groups(); ++group) {
     const bool copies = continues_block && pool.holders(tables_[group][first].id()) > 1;
@@ -112,7 +116,7 @@ bool Sequence::Reserve(int32_t count) {
   }
   if (bytes > pool.available_bytes()) return false;
 
-  left_behind_.MakeRoom(pool, bytes);
+  out_of_window_.MakeRoom(pool, bytes);
   for (int32_t group = 0; group < num_groups(); ++group) {
     BlockTable& table = tables_[group];
     if (continues_block) pool.MakeWritable(table[first]);
@@ -143,11 +147,36 @@ void Sequence::HoldResumePoints() {
   for (int32_t index = 0; scope_ && index < num_computed_tokens_ / block_tokens(); ++index) {
     for (int32_t group = 0; group < num_groups(); ++group) {
       BlockLease& lease = tables_[group][index];
-      if (lease || !left_behind_.IsWanted(ViewOf(group, index))) continue;
+      if (lease || !out_of_window_.IsWanted(ViewOf(group, index))) continue;
       if (const std::optional<BlockId> id = pool.Find(KeyOf(group, index)))
         lease = pool.Acquire(*id);
     }
   }
+}
+
+int32_t Sequence::RetainPrefix(int32_t prompt_tokens, int32_t max_tokens, Instant until) {
+  BlockPool& pool = cache_->pool();
+  Sequence later = Fork();  // As a request that has yet to compute anything sees it.
+  later.Release();
+  const int32_t end = std::min(std::min(max_tokens, num_computed_tokens_) / block_tokens(),
+                               later.num_reusable_blocks());
+
+  std::map<std::pair<int32_t, int32_t>, BlockId, std::greater<>> needed;  // By index and group.
+  for (const int32_t blocks : {std::min((prompt_tokens - 1) / block_tokens(), end), end}) {
+    later.ForEachNeededBlock(blocks, [&](int32_t group, int32_t index, const BlockKey& key) {
+      if (const std::optional<BlockId> id = pool.Find(key)) needed[{index, -group}] = *id;
+    });
+  }
+  std::vector<BlockId> chain;
+  chain.reserve(needed.size());
+  for (const auto& [place, id] : needed) chain.push_back(id);
+  pool.Retain(chain, until);
+
+  const int32_t retained = later.LongestPrefix([&](const BlockKey& key) {
+    const std::optional<BlockId> id = pool.Find(key);
+    return id && pool.retained_until(*id) >= until;
+  });
+  return std::min(retained, end) * block_tokens();
 }
 
 void Sequence::Release() {
@@ -158,7 +187,7 @@ void Sequence::Release() {
     for (BlockTable& table : tables_) table.pop_back();
   }
   num_computed_tokens_ = 0;
-  left_behind_.ForgetBlocks();
+  out_of_window_.ForgetBlocks();
 }
 
 void Sequence::Suspend() {
@@ -192,7 +221,7 @@ Sequence Sequence::Fork() const {
   fork.chain_keys_ = chain_keys_;
   fork.num_computed_tokens_ = num_computed_tokens_;
   fork.drops_ = drops_;
-  fork.left_behind_ = left_behind_;
+  fork.out_of_window_ = out_of_window_;
   const int32_t blocks = cache_->layout().BlocksFor(num_computed_tokens_);
   for (int32_t group = 0; group < num_groups(); ++group) {
     for (int32_t index = 0; index < blocks; ++index) {
@@ -253,6 +282,7 @@ void Sequence::Adopt(int32_t prefix_blocks) {
   AdvanceTo(PrefixTokens(prefix_blocks));
 }
 
+// Lets go of what falls out of each span, and of what the drops on the way take.
 void Sequence::AdvanceTo(int32_t num_computed_tokens) {
   const int32_t from = std::exchange(num_computed_tokens_, num_computed_tokens);
   for (int32_t group = 0; group < num_groups(); ++group) {
@@ -273,8 +303,8 @@ void Sequence::LetGo(int32_t group, int32_t index) {
   BlockLease& lease = tables_[group][index];
   if (lease && scope_) {
     const BlockView view = ViewOf(group, index);
-    left_behind_.Add(KeyOf(group, index), cache_->pool().bytes(lease.id()), view);
-    if (left_behind_.IsWanted(view)) cache_->pool().Expect(lease.id());
+    out_of_window_.Add(KeyOf(group, index), cache_->pool().bytes(lease.id()), view);
+    if (out_of_window_.IsWanted(view)) cache_->pool().Expect(lease.id());
   }
   lease.Reset();
 }

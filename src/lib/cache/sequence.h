@@ -11,9 +11,9 @@
 
 #include "kvkeep/token.h"
 #include "lib/cache/block_pool.h"
-#include "lib/cache/drop_record.h"
+#include "lib/cache/drop_schedule.h"
 #include "lib/cache/kv_cache.h"
-#include "lib/cache/left_behind.h"
+#include "lib/cache/out_of_window.h"
 
 namespace kvkeep {
 
@@ -39,6 +39,7 @@ class Sequence {
   int32_t num_computed_tokens() const { return num_computed_tokens_; }
   int32_t num_remaining_tokens() const { return num_tokens() - num_computed_tokens_; }
 
+  int32_t block_tokens() const { return cache_->layout().block_tokens(); }
   const DropSchedule& drop_schedule() const { return drops_.schedule(); }
 
   // How far one step may take the sequence: to its end, or to its next drop.
@@ -88,11 +89,17 @@ class Sequence {
   void Commit(int32_t count);
 
   // A later prompt is likely to part from this one at `position`.
-  void AddResumePoint(int32_t position) { left_behind_.AddResumePoint(position); }
+  void AddResumePoint(int32_t position) { out_of_window_.AddResumePoint(position); }
 
   // Takes back the cached blocks that are in view at resume points, so that they are released with
   // the rest, and last as long. Only Release may follow.
   void HoldResumePoints();
+
+  // Retains the blocks from which a later prompt could continue the first `max_tokens` that are
+  // computed. Sliding layers keep only what is seen from there, and from the end of the prompt.
+  // Returns the tokens of the longest prefix that is now retained that long, which the pool's
+  // limits may have cut short.
+  int32_t RetainPrefix(int32_t prompt_tokens, int32_t max_tokens, Instant until);
 
   // Lets go of every block, and starts again from no computed tokens.
   void Release();
@@ -111,7 +118,6 @@ class Sequence {
   Sequence Fork() const;
 
  private:
-  int32_t block_tokens() const { return cache_->layout().block_tokens(); }
   int32_t num_groups() const { return static_cast<int32_t>(tables_.size()); }
   int32_t FirstVisibleBlock(int32_t group, int32_t position) const;
   int32_t LongestPrefixUpTo(int32_t position,
@@ -136,7 +142,7 @@ class Sequence {
   std::vector<BlockTable> tables_;  // [layer group]
   int32_t num_computed_tokens_ = 0;
   DropRecord drops_;
-  LeftBehind left_behind_;
+  OutOfWindowBlocks out_of_window_;
 };
 
 }  // namespace kvkeep

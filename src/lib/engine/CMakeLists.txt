@@ -1,1 +1,1 @@
-kvkeep_library(engine PUBLIC kvkeep_manager)
+kvkeep_library(engine PUBLIC kvkeep_schedule)

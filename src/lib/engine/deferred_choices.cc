@@ -7,7 +7,7 @@ namespace kvkeep {
 void DeferredChoices::Add(RequestId id, std::span<const float> logits) {
   Entry& entry = entries_[id];
   entry.logits = logits;
-  entry.served_in_turn = turn_;
+  entry.served_in_round = round_;
 }
 
 bool DeferredChoices::Continue(Instant::duration allowance) {
@@ -16,11 +16,11 @@ bool DeferredChoices::Continue(Instant::duration allowance) {
     if (!entry.logits.empty()) order.push_back(id);
   }
   if (order.empty()) return false;
-  ++turn_;
+  ++round_;
   std::ranges::stable_sort(
       order, {}, [this](RequestId id) { return entries_.at(id).last_cost + entries_.at(id).cost; });
   const RequestId longest_waiting =
-      std::ranges::min(order, {}, [this](RequestId id) { return entries_.at(id).served_in_turn; });
+      std::ranges::min(order, {}, [this](RequestId id) { return entries_.at(id).served_in_round; });
 
   const Instant until = now_() + allowance * 3 / 4;
   for (const RequestId id : order) {
@@ -37,11 +37,12 @@ void DeferredChoices::Serve(RequestId id, Instant until) {
   if (found == entries_.end() || found->second.logits.empty()) return;
   const Instant start = now_();
   const bool chosen = offer_(id, found->second.logits, until);
+  // The choice may have ended the job.
   found = entries_.find(id);
   if (found == entries_.end()) return;
   Entry& entry = found->second;
   entry.cost += now_() - start;
-  entry.served_in_turn = turn_;
+  entry.served_in_round = round_;
   if (chosen) entry = {.last_cost = entry.cost};
 }
 

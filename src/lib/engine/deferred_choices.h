@@ -2,7 +2,7 @@
 // For the engine's thread.
 //
 // Those whose choices are cheapest go first, so that a slow one delays only its own reply. The one
-// that has waited longest also gets a share of each turn, so that none starves.
+// that has waited longest also gets a share of each round, so that none starves.
 #pragma once
 
 #include <chrono>
@@ -43,7 +43,7 @@ class DeferredChoices {
     Instant::duration cost{0};                       // Of this choice so far.
     // A newcomer's is a guess, between those of plain grammars and of slow ones.
     Instant::duration last_cost = std::chrono::microseconds(500);
-    int64_t served_in_turn = 0;
+    int64_t served_in_round = 0;
   };
 
   void Serve(RequestId id, Instant until);
@@ -52,7 +52,7 @@ class DeferredChoices {
   const std::function<Instant()> now_;
   const Offer offer_;
   std::map<RequestId, Entry> entries_;
-  int64_t turn_ = 0;
+  int64_t round_ = 0;
 };
 
 }  // namespace kvkeep

@@ -1,22 +1,21 @@
+// The side of an engine that any thread may call: it checks what comes in, and posts it to the
+// loop.
 #include "kvkeep/engine.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <numeric>
 #include <utility>
 
 #include "lib/engine/factory.h"
 #include "lib/engine/loop.h"
-#include "lib/manager/bound_rules.h"
-#include "lib/manager/shared_constants.h"
 
 namespace kvkeep {
 namespace {
 
-constexpr std::chrono::years kMaxTime{10};
-constexpr size_t kMaxNumericsIdChars = 16;
-
+// OpenTiers checks the rest.
 Status CheckOptions(const EngineOptions& options) {
   for (const auto& [name, value] :
        {std::pair<const char*, int64_t>{"kv_cache_bytes", options.kv_cache_bytes},
@@ -32,28 +31,34 @@ Status CheckOptions(const EngineOptions& options) {
   const AdmissionOptions& admission = options.admission;
   if (!(admission.watermark > 0 && admission.watermark <= 1) ||
       admission.max_waiting_requests < 0 ||
-      std::max(admission.max_queue_time, admission.aging_time) > kMaxTime) {
+      std::max(admission.max_queue_time, admission.aging_time) > kMaxDuration) {
     return Fail(ErrorCode::kInvalidArgument, "an option of admission is out of range", "admission");
   }
-  const TierOptions& tiers = options.tiers;
-  if (!options.enable_prefix_caching &&
-      (tiers.ram_bytes != 0 || !tiers.disk_directory.empty() || !tiers.remote_url.empty())) {
-    return Fail(ErrorCode::kInvalidArgument, "cache tiers need prefix caching",
-                "enable_prefix_caching");
-  }
-  if (options.cache_ttl.count() < 0 || options.cache_ttl > kMaxTime) {
-    return Fail(ErrorCode::kInvalidArgument, "cache_ttl must be from 0 to 10 years", "cache_ttl");
-  }
-  if (!(options.max_retained_share >= 0 && options.max_retained_share <= 1)) {
-    return Fail(ErrorCode::kInvalidArgument, "max_retained_share must be from 0 to 1",
-                "max_retained_share");
-  }
-  if (options.numerics_id.size() > kMaxNumericsIdChars) {
-    return Fail(ErrorCode::kInvalidArgument,
-                fmt::format("numerics_id is longer than {} characters", kMaxNumericsIdChars),
-                "numerics_id");
-  }
   return {};
+}
+
+Status CheckBound(const ModelInfo& info, const ContextBound& bound) {
+  if (bound.budget_tokens > 0 && info.rating_id.empty()) {
+    return Fail(ErrorCode::kUnsupported, "a budget needs an executor that rates blocks",
+                "context_bound");
+  }
+  return CheckContextBound(bound);
+}
+
+DropSchedule ScheduleOf(const ModelInfo& info, const ContextBound& bound) {
+  return {bound, info.layout.block_tokens(), info.rating_id};
+}
+
+// The served context: all of the model's if what the bound, which is valid, keeps fits the cache.
+int32_t MaxModelLen(const ModelInfo& info, const EngineOptions& options,
+                    const ContextBound& bound) {
+  const DropSchedule schedule = ScheduleOf(info, bound);
+  const int32_t longest = std::max(info.max_model_len, info.max_bounded_len);
+  const int32_t step_tokens = options.max_num_batched_tokens;
+  const int64_t bytes = options.kv_cache_bytes;
+  if (schedule.drops() && schedule.PeakBytes(info.layout, longest, step_tokens) <= bytes)
+    return longest;
+  return info.layout.LongestSequence(bytes, step_tokens, info.max_model_len);
 }
 
 Status CheckDecoders(const Request& request, int32_t max_num_seqs) {
@@ -74,9 +79,13 @@ Status CheckDecoders(const Request& request, int32_t max_num_seqs) {
   return {};
 }
 
-Status CheckRequest(const Request& request, const BoundRules& bounds, int32_t vocab_size) {
-  if (Status valid = bounds.Check(request.context_bound); !valid) return valid;
-  const int32_t max_model_len = bounds.MaxModelLen(request.context_bound);
+// Checks the request, moves its prompt into the result, and caps its reply at the end of the
+// context.
+Result<PrefixQuery> TakePrompt(Request& request, const ModelInfo& info,
+                               const EngineOptions& options) {
+  const ContextBound bound = request.context_bound.value_or(options.context_bound);
+  if (Status valid = CheckBound(info, bound); !valid) return Fail(valid.error());
+  const int32_t max_model_len = MaxModelLen(info, options, bound);
   if (request.max_tokens < 1) {
     return Fail(ErrorCode::kInvalidArgument, "max_tokens must be at least 1.", "max_tokens");
   }
@@ -91,28 +100,72 @@ Status CheckRequest(const Request& request, const BoundRules& bounds, int32_t vo
                 "prompt");
   }
   const auto outside = std::ranges::find_if(
-      request.prompt, [&](Token token) { return token < 0 || token >= vocab_size; });
+      request.prompt, [&](Token token) { return token < 0 || token >= info.vocab_size; });
   if (outside != request.prompt.end()) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("prompt[{}] is not a token id from 0 to {}.",
-                            outside - request.prompt.begin(), vocab_size - 1),
+                            outside - request.prompt.begin(), info.vocab_size - 1),
                 "prompt");
   }
-  return {};
+  request.max_tokens =
+      std::min<int32_t>(request.max_tokens, max_model_len - std::ssize(request.prompt));
+  return PrefixQuery{.tokens = std::move(request.prompt),
+                     .tenant = request.tenant,
+                     .cache_salt = std::move(request.cache_salt),
+                     .schedule = ScheduleOf(info, bound),
+                     .resume_points = std::move(request.resume_points),
+                     .received_at = request.received_at};
+}
+
+KvManagerOptions ManagerOptionsOf(const EngineOptions& options, const HistoryLimits& limits = {}) {
+  KvManagerOptions manager = CommonOptionsOf(options);
+  manager.max_retained_share = options.max_retained_share;
+  manager.evict_by_lru = options.eviction_policy == EvictionPolicyKind::kLru;
+  manager.history = limits;
+  return manager;
 }
 
 }  // namespace
 
-Result<TierBackends> EngineFactory::OpenTiers(const ModelInfo& info, const EngineOptions& options) {
-  if (Status valid = CheckOptions(options); !valid) return Fail(valid.error());
-  return OpenBackends(
-      options.tiers,
-      {options.cache_ttl, ServedNumericsId(info, options).substr(0, kMaxNumericsIdChars)},
-      SizeClassBytes(info.layout));
+Status CheckContextBound(const ContextBound& bound) {
+  for (const int32_t tokens : {bound.window_tokens, bound.sink_tokens, bound.budget_tokens}) {
+    if (tokens < 0 || tokens > kMaxBoundTokens) {
+      return Fail(ErrorCode::kInvalidArgument,
+                  fmt::format("a window, sinks or a budget must be from 0 to {} tokens, not {}",
+                              kMaxBoundTokens, tokens),
+                  "context_bound");
+    }
+  }
+  if (bound.budget_tokens > 0 && bound.budget_tokens <= bound.sink_tokens + bound.window_tokens) {
+    return Fail(
+        ErrorCode::kInvalidArgument,
+        fmt::format("a budget of {} tokens must be more than the {} of its sinks and window",
+                    bound.budget_tokens, bound.sink_tokens + bound.window_tokens),
+        "context_bound");
+  }
+  return {};
+}
+
+std::string_view NameOf(MissReason reason) {
+  static constexpr std::array kNames = {"never_seen", "evicted",       "expired",
+                                        "diverged",   "partial_block", "caching_off"};
+  return kNames.at(static_cast<size_t>(reason));
+}
+
+HistoryLimits HistoryLimitsFor(const EngineOptions& options) {
+  constexpr int64_t kWholeMib = 512;
+  const int64_t disk_bytes = options.tiers.disk_directory.empty() ? 0 : options.tiers.disk_bytes;
+  const int64_t mib = std::clamp<int64_t>(
+      (options.kv_cache_bytes >> 20) + (options.tiers.ram_bytes >> 20) + (disk_bytes >> 20),
+      kWholeMib / 32, kWholeMib);
+  const HistoryLimits whole;
+  return {.prompt_bytes = whole.prompt_bytes * mib / kWholeMib,
+          .evicted_keys = whole.evicted_keys * mib / kWholeMib};
 }
 
 Result<std::unique_ptr<Engine>> Engine::Create(Executor& executor, const EngineOptions& options) {
-  Result<TierBackends> backends = EngineFactory::OpenTiers(executor.info(), options);
+  if (Status valid = CheckOptions(options); !valid) return Fail(valid.error());
+  Result<TierBackends> backends = OpenTiers(executor.info(), ManagerOptionsOf(options));
   if (!backends) return Fail(backends.error());
   return EngineFactory::Create(executor, options, std::move(*backends), HistoryLimitsFor(options));
 }
@@ -127,10 +180,8 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
   served.max_num_seqs =
       std::min({options.max_num_seqs, info.max_step_sequences, served.max_num_batched_tokens});
 
-  const BoundRules bounds(info, served);
-  if (Status valid = bounds.Check(std::nullopt); !valid) return Fail(valid.error());
-  const int32_t max_model_len = bounds.MaxModelLen(std::nullopt);
-  if (max_model_len == 0) {
+  if (Status valid = CheckBound(info, options.context_bound); !valid) return Fail(valid.error());
+  if (MaxModelLen(info, served, options.context_bound) == 0) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("a KV cache of {} bytes is too small: one block of {} tokens takes {}",
                             options.kv_cache_bytes, info.layout.block_tokens(),
@@ -143,69 +194,77 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
   served.kv_cache_bytes -= served.kv_cache_bytes % unit_bytes;
   Result<PageArena> arena = PageArena::Create(SizeClassBytes(info.layout), options.kv_cache_bytes);
   if (!arena) return Fail(arena.error());
-  ShareKvConstants(info, options, backends, [&](std::string_view constants) {
+  const KvManagerOptions manager_options = ManagerOptionsOf(served, limits);
+  ShareKvConstants(info, manager_options, backends, [&](std::string_view constants) {
     return executor.AdoptKvConstants(constants);
   });
   return std::unique_ptr<Engine>(new Engine(std::make_unique<Engine::Loop>(
-      executor, served, max_model_len, std::move(*arena), std::move(backends), limits)));
+      executor, served, manager_options, std::move(*arena), std::move(backends))));
 }
 
 void EngineFactory::CheckInvariants(const Engine& engine) {
-  engine.loop_->pool().CheckInvariants();
+  engine.loop_->manager().pool().CheckInvariants();
 }
 
 Engine::Engine(std::unique_ptr<Loop> loop) : loop_(std::move(loop)) {}
 
 Engine::~Engine() = default;
 
-int32_t Engine::max_model_len() const { return loop_->max_model_len(); }
+int32_t Engine::max_model_len() const { return max_model_len(options().context_bound); }
 
 int32_t Engine::max_model_len(const ContextBound& bound) const {
-  return loop_->bounds().Check(bound) ? loop_->bounds().MaxModelLen(bound) : 0;
+  return CheckBound(loop_->info(), bound) ? MaxModelLen(loop_->info(), options(), bound) : 0;
 }
 
 const EngineOptions& Engine::options() const { return loop_->options(); }
 
-const Layout& Engine::layout() const { return loop_->layout(); }
+const Layout& Engine::layout() const { return loop_->manager().layout(); }
 
 Result<RequestId> Engine::Submit(Request request) {
-  const Status valid = CheckDecoders(request, options().max_num_seqs).and_then([&] {
-    return CheckRequest(request, loop_->bounds(), loop_->vocab_size());
+  if (Status valid = CheckDecoders(request, options().max_num_seqs); !valid)
+    return Fail(valid.error());
+  if (!options().admission.enable_priorities) request.priority = 0;
+  return TakePrompt(request, loop_->info(), options()).and_then([&](PrefixQuery query) {
+    return loop_->mailbox().Submit(std::move(request),
+                                   loop_->manager().StartLookup(std::move(query)));
   });
-  if (!valid) return Fail(valid.error());
-  return loop_->Submit(std::move(request));
 }
 
 Status Engine::Explain(Request request, std::function<void(const Explanation&)> done) {
-  return CheckRequest(request, loop_->bounds(), loop_->vocab_size()).and_then([&] {
-    return loop_->Explain(std::move(request), std::move(done));
+  return TakePrompt(request, loop_->info(), options()).and_then([&](PrefixQuery query) {
+    Lookup lookup = loop_->manager().StartLookup(std::move(query), Recency::kKeep);
+    return loop_->mailbox().Ask({std::move(lookup), std::move(done)});
   });
 }
 
-void Engine::Cancel(RequestId id) { loop_->Cancel(id); }
+void Engine::Cancel(RequestId id) {
+  loop_->mailbox().Post(std::bind_front(&Loop::Cancel, loop_.get(), id));
+}
 
 void Engine::Erase(const std::string& tenant, std::function<void(const ErasureReport&)> done) {
-  loop_->Erase(tenant, std::move(done));
+  loop_->manager().Erase(tenant, std::move(done));
 }
 
 void Engine::EraseAll(std::function<void(const ErasureReport&)> done) {
-  loop_->Erase(std::nullopt, std::move(done));
+  loop_->manager().Erase(std::nullopt, std::move(done));
 }
 
-Status Engine::FinishErasures() { return loop_->tiering().FinishErasures(kErasureWait); }
+Status Engine::FinishErasures() { return loop_->manager().FinishErasures(); }
 
-uint64_t Engine::ErasureEpoch(std::string_view tenant) const { return loop_->ErasureEpoch(tenant); }
+uint64_t Engine::ErasureEpoch(std::string_view tenant) const {
+  return loop_->manager().ErasureEpoch(tenant);
+}
 
 uint64_t Engine::RecheckErasureEpoch(std::string_view tenant) {
-  loop_->tiering().lookups().RecheckSecret(tenant);
+  loop_->manager().RecheckErasure(tenant);
   return ErasureEpoch(tenant);
 }
 
 void Engine::ResetPrefixCache(std::function<void()> done) {
-  loop_->ResetPrefixCache(std::move(done));
+  loop_->mailbox().Post(std::bind_front(&Loop::ResetPrefixCache, loop_.get(), std::move(done)));
 }
 
-EngineStats Engine::stats() const { return loop_->stats(); }
+EngineStats Engine::stats() const { return loop_->mailbox().stats(); }
 
 bool Engine::Step(Clock::time_point now) { return loop_->Step(now); }
 

@@ -1,20 +1,20 @@
-// The steps of making an engine, which a simulation and PagedCache take apart.
+// Makes an engine on tiers and a clock of the caller's, as a simulation needs to.
 #pragma once
 
 #include <memory>
 
 #include "kvkeep/engine.h"
-#include "lib/engine/history_limits.h"
-#include "lib/store/backends.h"
+#include "lib/manager/options.h"
 
 namespace kvkeep {
 
-struct EngineFactory {
-  // Checks the options, and opens the stores that they name.
-  static Result<TierBackends> OpenTiers(const ModelInfo& info, const EngineOptions& options);
+// Histories fill with traffic, so beside a small cache they are small, and its memory levels off
+// early and low. They are whole where pool, RAM and disk hold 512 MiB together, and below that
+// shrink in proportion, down to a 32nd.
+HistoryLimits HistoryLimitsFor(const EngineOptions& options);
 
-  // Engine::Create, with tiers that the caller has made. Of `options.tiers`, only the timeout
-  // counts.
+struct EngineFactory {
+  // Engine::Create, with options that are valid. Of `options.tiers`, only the timeout counts.
   static Result<std::unique_ptr<Engine>> Create(Executor& executor, const EngineOptions& options,
                                                 TierBackends backends,
                                                 const HistoryLimits& limits = {});

@@ -1,13 +1,11 @@
 #include "lib/engine/loop.h"
 
 #include <algorithm>
-#include <functional>
+#include <cmath>
 #include <optional>
 #include <utility>
 
 #include "lib/base/check.h"
-#include "lib/cache/retention.h"
-#include "lib/engine/step_outputs.h"
 
 namespace kvkeep {
 namespace {
@@ -15,67 +13,81 @@ namespace {
 // The scheduler bounds the queue, since only it knows whom to refuse. This bounds what may pile up
 // beyond that during one step.
 constexpr int64_t kMaxSurplusArrivals = 4096;
-constexpr std::chrono::milliseconds kMaxRetention = std::chrono::years(10);  // Lest time overflow.
 
 // For deferred choices, beside a short step and with no step to wait for.
 constexpr Instant::duration kLeastChoiceTime = std::chrono::microseconds(200);
 constexpr Instant::duration kIdleChoiceTime = std::chrono::milliseconds(2);
 
 // 53 bits of each key, which every reader of JSON keeps exactly.
-std::vector<uint64_t> BlockIdsOf(const Sequence& sequence, const Layout& layout) {
+std::vector<uint64_t> BlockIdsOf(const Sequence& sequence) {
   std::vector<uint64_t> ids;
-  const size_t computed = sequence.num_computed_tokens() / layout.block_tokens();
+  const size_t computed = sequence.num_computed_tokens() / sequence.block_tokens();
   for (const Digest& key : sequence.chain_keys()) {
     if (ids.size() < computed) ids.push_back(DigestHash()(key) >> 11);
   }
   return ids;
 }
 
+// The request had `count` sequences of the executor's last step, from `first` on. `logits` are
+// theirs, or none.
+Status CheckStepOutputs(const Executor& executor, size_t first, size_t count,
+                        std::span<const std::span<const float>> logits) {
+  for (size_t index = first; index < first + count; ++index) {
+    if (Status status = executor.SequenceStatus(index); !status) return status;
+  }
+  if (std::ranges::none_of(logits, HasNan)) return {};
+  return Fail(ErrorCode::kUnsupported, "its logits are NaN");
+}
+
 }  // namespace
 
-Engine::Loop::Loop(Executor& executor, const EngineOptions& options, int32_t max_model_len,
-                   PageArena arena, TierBackends backends, const HistoryLimits& limits)
+bool HasNan(std::span<const float> logits) {
+  // Runs of a fixed length with no early exit, which compilers vectorise.
+  constexpr size_t kRun = 256;
+  for (; logits.size() >= kRun; logits = logits.subspan(kRun)) {
+    const float* run = logits.data();
+    int32_t found = 0;
+    for (size_t i = 0; i < kRun / 2; ++i)
+      found |= std::isunordered(run[i], run[i + kRun / 2]) ? -1 : 0;
+    if (found != 0) return true;
+  }
+  return std::ranges::any_of(logits, [](float logit) { return std::isnan(logit); });
+}
+
+void Engine::Loop::Client::ForEachListener(
+    const std::function<void(RequestListener&)>& visit) const {
+  if (decoder) visit(*decoder);
+  if (beam_decoder) visit(*beam_decoder);
+  for (const std::unique_ptr<Decoder>& fork : forks) visit(*fork);
+}
+
+Engine::Loop::Loop(Executor& executor, const EngineOptions& options,
+                   const KvManagerOptions& manager_options, PageArena arena, TierBackends backends)
     : executor_(executor),
+      info_(executor.info()),
       options_(options),
-      vocab_size_(executor.info().vocab_size),
-      max_model_len_(max_model_len),
-      bounds_(executor.info(), options),
       mailbox_(kMaxSurplusArrivals + options.admission.max_waiting_requests),
       pages_(std::move(arena)),
-      cache_(executor.info().layout, options.kv_cache_bytes, pages_,
-             options.eviction_policy == EvictionPolicyKind::kLru
-                 ? MakeLruPolicy()
-                 : MakeLearnedPolicy(limits.evicted_keys)),
       deferred_(backends.now,
                 [this](RequestId id, std::span<const float> logits, Instant until) {
                   return DecodeOne(*scheduler_.Find(id), logits, until);
                 }),
-      tiering_(executor.info(), options, std::move(backends), cache_, pages_,
+      manager_(info_, manager_options, pages_, std::move(backends),
                {.wake = [this] { mailbox_.Wake(); },
-                .on_retire =
-                    [this](const std::shared_ptr<const Owner>& owner) {
-                      mailbox_.Post([this, owner] { Retire(*owner); });
-                    }}),
-      explainer_(options, cache_.layout(), limits.prompt_bytes, tiering_,
-                 std::bind_front(&Loop::MakeSequence, this)),
-      scheduler_(cache_, {.max_running = options.max_num_seqs,
-                          .step_tokens = options.max_num_batched_tokens,
-                          .admission = options.admission,
-                          .on_admit =
-                              [this](Job& job) {
-                                clients_.at(job.id()).ForEachListener(
-                                    std::mem_fn(&RequestListener::Admitted));
-                              },
-                          .on_preempt = [this](Job& job) { tiering_.OnPreempted(job); }}) {
-  cache_.set_rater([this](std::span<const BlockTable> tables) {
-    return executor_.RateBlocks(StepViews().BuildTables(tables, cache_.pool(), pages_));
-  });
+                .rate_blocks = std::bind_front(&Executor::RateBlocks, &executor)}),
+      scheduler_(manager_, {.max_running = options.max_num_seqs,
+                            .step_tokens = options.max_num_batched_tokens,
+                            .admission = options.admission,
+                            .on_admit = [this](Job& job) {
+                              clients_.at(job.id()).ForEachListener(&RequestListener::Admitted);
+                            }}) {
   Report();
 }
 
+// Every request and question that was accepted is owed one answer.
 Engine::Loop::~Loop() {
   ReadMail();
-  explainer_.AnswerDue(now_, /*all=*/true);
+  AnswerQuestions(Instant::max());
   while (!looking_up_.empty()) Add(std::move(looking_up_.extract(looking_up_.begin()).mapped()));
   while (!clients_.empty()) {
     End(*scheduler_.Find(clients_.begin()->first), FinishReason::kCancelled);
@@ -83,57 +95,39 @@ Engine::Loop::~Loop() {
   Report();
 }
 
-Result<RequestId> Engine::Loop::Submit(Request request) {
-  if (!options_.admission.enable_priorities) request.priority = 0;
-  Lookup lookup = tiering_.lookups().Start(request);
-  return mailbox_.Submit(std::move(request), std::move(lookup));
-}
-
-Status Engine::Loop::Explain(Request request, Explainer::Callback done) {
-  return explainer_.Ask(std::move(request), std::move(done)).map([this] { mailbox_.Wake(); });
-}
-
+// A request that is still looking up becomes a job first, so that all end in one way.
 void Engine::Loop::Cancel(RequestId id) {
-  mailbox_.Post([this, id] {
-    if (auto entry = looking_up_.extract(id)) Add(std::move(entry.mapped()));
-    for (auto next = clients_.lower_bound(id);
-         next != clients_.end() && next->second.request_id == id;) {
-      End(*scheduler_.Find((next++)->first), FinishReason::kCancelled);
-    }
-  });
+  if (auto entry = looking_up_.extract(id)) Add(std::move(entry.mapped()));
+  for (auto next = clients_.lower_bound(id);
+       next != clients_.end() && next->second.request_id == id;) {
+    End(*scheduler_.Find((next++)->first), FinishReason::kCancelled);
+  }
 }
 
-void Engine::Loop::Erase(const std::optional<std::string>& tenant, Erasures::Callback done) {
-  mailbox_.Post([this, retired = tiering_.ReplaceSecrets(tenant), done = std::move(done)] {
-    for (const auto& owner : retired) Retire(*owner);
-    tiering_.erasures().Watch(done, now_);
-  });
-}
-
-void Engine::Loop::ResetPrefixCache(std::function<void()> done) {
-  mailbox_.Post([this, done = std::move(done)] {
-    tiering_.ResetMemory();
-    explainer_.history().Clear();
-    Report();
-    done();
-  });
+void Engine::Loop::ResetPrefixCache(const std::function<void()>& done) {
+  manager_.ResetPrefixCache();
+  Report();
+  done();
 }
 
 bool Engine::Loop::Step(Instant now) {
   // A step that computes is followed at once by the next, so the gap between them is its time.
-  tiering_.ObserveStep(std::exchange(last_step_tokens_, 0), now - now_);
+  manager_.ObserveStep(std::exchange(last_step_tokens_, 0), now - now_);
   now_ = now;
-  cache_.pool().set_time(now);
+  manager_.set_time(now);
   ReadMail();
-  tiering_.BeginStep(now);
-  explainer_.AnswerDue(now);
+  manager_.Poll();
+  AnswerQuestions(now);
   scheduler_.Admit(now);
   while (const auto refusal = scheduler_.NextRefusal(now)) End(*refusal->job, refusal->reason);
-  tiering_.StartLoads(scheduler_.running(), now);
+  for (const Job* job : scheduler_.running()) {
+    // A load is planned for a sequence's known tokens, and a choosing job's are about to change.
+    if (!job->is_choosing) manager_.StartLoad(job->kv);
+  }
   const StepPlan plan = scheduler_.Plan();
   if (plan.stuck != nullptr) End(*plan.stuck, FinishReason::kLength);
   Report();
-  tiering_.erasures().ReportDue(now);
+  manager_.ReportErasures();  // After the statistics that show them.
   if (plan.chunks.empty()) {
     if (!deferred_.Continue(kIdleChoiceTime)) return plan.stuck != nullptr;
   } else {
@@ -146,40 +140,25 @@ bool Engine::Loop::Step(Instant now) {
 }
 
 void Engine::Loop::WaitForWork(const std::stop_token& stop, Instant now) {
-  std::optional<Instant> until = tiering_.NextDeadline(now);
-  if (!looking_up_.empty()) {
-    until = std::clamp(tiering_.lookups().DueAt(looking_up_.begin()->second.lookup), now,
-                       std::max(now, *until));
-  }
-  if (const std::optional<Instant> due = explainer_.NextDeadline()) {
-    until = std::min(std::max(*due, now), until.value_or(Instant::max()));
-  }
-  mailbox_.WaitForMail(stop, until);
+  Instant until = manager_.NextDeadline(now);
+  if (!looking_up_.empty()) until = std::min(until, looking_up_.begin()->second.lookup.due_at());
+  mailbox_.WaitForMail(stop, now, until);
 }
 
 void Engine::Loop::ReadMail() {
   Mailbox::Mail mail = mailbox_.Take(now_);
   for (Mailbox::Arrival& arrival : mail.arrivals) looking_up_[arrival.id] = std::move(arrival);
-  AddThoseDue();
-  for (const std::function<void()>& command : mail.commands) command();
-}
-
-void Engine::Loop::AddThoseDue() {
   for (auto next = looking_up_.begin(); next != looking_up_.end();) {
     const auto entry = next++;
-    if (tiering_.lookups().DueAt(entry->second.lookup) <= now_) {
-      Add(std::move(looking_up_.extract(entry).mapped()));
-    }
+    if (entry->second.lookup.due_at() <= now_) Add(std::move(looking_up_.extract(entry).mapped()));
   }
+  for (const std::function<void()>& command : mail.commands) command();
 }
 
 void Engine::Loop::Add(Mailbox::Arrival arrival) {
   auto& [id, request, lookup] = arrival;
-  tiering_.lookups().Finish(lookup, now_);
-  const auto prompt_tokens = static_cast<int32_t>(request.prompt.size());
   const auto replies = static_cast<int32_t>(1 + request.forks.size());
-  const int32_t room_tokens = bounds_.MaxModelLen(request.context_bound) - prompt_tokens;
-  const JobShape shape{.max_tokens = std::min(request.max_tokens, room_tokens),
+  const JobShape shape{.max_tokens = request.max_tokens,
                        .width = request.beam_decoder ? request.beam_decoder->width()
                                                      : std::min(replies, options_.max_num_seqs),
                        .needs_width = request.beam_decoder != nullptr};
@@ -187,30 +166,26 @@ void Engine::Loop::Add(Mailbox::Arrival arrival) {
                 .priority = request.priority,
                 .tenant = std::move(request.tenant),
                 .arrived_at = lookup.received_at,
-                .weight = prompt_tokens,
+                .weight = std::ssize(lookup.query.tokens),
                 .group = std::move(request.group),
                 .count = std::max(replies, shape.width)};
-  Sequence sequence = MakeSequence(request, lookup);
-  tiering_.Add(scheduler_.Add(Job(std::move(ticket), std::move(sequence), shape)),
-               std::move(lookup));
+  const SequenceGroup& kv = manager_.Allocate(static_cast<uint64_t>(id), std::move(lookup));
+  scheduler_.Add({std::move(ticket), kv, shape});
   clients_[id] = {id, std::move(request.decoder), std::move(request.beam_decoder),
                   std::move(request.forks), request.retention};
 }
 
-Sequence Engine::Loop::MakeSequence(Request& request, const Lookup& lookup) {
-  Sequence sequence(cache_, tiering_.lookups().ScopeOf(lookup, request.cache_salt),
-                    std::move(request.prompt), bounds_.ScheduleOf(request.context_bound));
-  for (const int32_t position : request.resume_points) sequence.AddResumePoint(position);
-  return sequence;
-}
-
-void Engine::Loop::Retire(const Owner& owner) {
-  tiering_.Retire(owner);
-  explainer_.history().Forget(owner.cache_owner().id);
+void Engine::Loop::AnswerQuestions(Instant due_by) {
+  for (auto& [lookup, done] : mailbox_.TakeQuestions(due_by)) {
+    done(manager_.Explain(std::move(lookup)));
+  }
 }
 
 void Engine::Loop::Execute(std::span<const Chunk> plan) {
-  const auto logits = executor_.Execute(views_.Build(plan, cache_.pool(), pages_));
+  std::vector<GroupChunk> chunks;
+  chunks.reserve(plan.size());
+  for (const auto& [job, tokens] : plan) chunks.push_back({&job->kv, tokens});
+  const auto logits = executor_.Execute(manager_.MapPages(chunks, views_));
   ++stats_.steps;
   if (!logits) {
     for (const Chunk& chunk : plan) End(*chunk.job, FinishReason::kFailed, logits.error().message);
@@ -219,8 +194,8 @@ void Engine::Loop::Execute(std::span<const Chunk> plan) {
   Logits unread = *logits;
   size_t sequences = 0;
   for (const auto& [job, tokens] : plan) {
-    const size_t branches = job->branches().size();
-    const size_t rows = job->WantsLogitsAfter(tokens) ? branches : 0;
+    const size_t branches = job->num_branches();
+    const size_t rows = job->kv.WantsLogitsAfter(tokens) ? branches : 0;
     KVKEEP_CHECK(unread.size() >= rows);
     const Logits own = std::exchange(unread, unread.subspan(rows)).first(rows);
     const Status sound = CheckStepOutputs(executor_, sequences, branches, own);
@@ -230,9 +205,7 @@ void Engine::Loop::Execute(std::span<const Chunk> plan) {
       End(*job, FinishReason::kFailed, sound.error().message);
       continue;
     }
-    const int32_t first = job->sequence().num_computed_tokens();
-    stats_.recomputed_tokens += job->Commit(tokens, now_);
-    tiering_.OnComputed(*job, first);
+    stats_.recomputed_tokens += scheduler_.Commit({job, tokens}, now_);
     if (!own.empty()) Decode(*job, own);
   }
   stats_.computed_tokens += last_step_tokens_;
@@ -240,20 +213,20 @@ void Engine::Loop::Execute(std::span<const Chunk> plan) {
 
 void Engine::Loop::Decode(Job& job, Logits logits) {
   Client& client = clients_.at(job.id());
-  if (job.generated_tokens() == 0) {
-    client.ForEachListener([&](RequestListener& each) { each.Prefilled(job.CachedTokens()); });
-    stats_.prefix_cache_queries += job.prompt_tokens();
-    stats_.prefix_cache_hits += job.CachedTokens();
-    explainer_.OnPrefilled(job, now_);
+  if (job.kv.generated_tokens() == 0) {
+    client.ForEachListener([&](RequestListener& each) { each.Prefilled(job.kv.CachedTokens()); });
+    stats_.prefix_cache_queries += job.kv.prompt_tokens();
+    stats_.prefix_cache_hits += job.kv.CachedTokens();
+    manager_.RecordPrefill(job.kv);
   }
   if (client.beam_decoder) return DecodeBeams(job, logits);
 
+  // Forks are made only now, so that the prompt is computed and stored once.
   std::vector<Job*> jobs = {&job};
-  const int32_t places = job.shape().width;
+  const int32_t slots = job.shape.width;
   for (std::unique_ptr<Decoder>& decoder : std::exchange(client.forks, {})) {
     const RequestId id{static_cast<uint64_t>(job.id()) + jobs.size()};
-    jobs.push_back(&scheduler_.Fork(job, id, /*has_place=*/std::ssize(jobs) < places));
-    tiering_.AddFork(job, *jobs.back());
+    jobs.push_back(&scheduler_.Fork(job, id, /*has_slot=*/std::ssize(jobs) < slots));
     clients_[id] = {
         .request_id = job.id(), .decoder = std::move(decoder), .retention = client.retention};
   }
@@ -267,15 +240,15 @@ void Engine::Loop::Decode(Job& job, Logits logits) {
 bool Engine::Loop::DecodeOne(Job& job, std::span<const float> logits, Instant until) {
   const std::optional<Decoder::Choice> choice =
       clients_.at(job.id()).decoder->NextBy(logits, until);
-  job.set_choosing(!choice);
+  job.is_choosing = !choice;
   if (!choice) return false;
   if (!IsToken(choice->token)) {
     End(job, FinishReason::kFailed, "the decoder chose a token outside the vocabulary");
     return true;
   }
-  job.sequence().Append(choice->token);
+  manager_.Append(job.kv, choice->token);
   ++stats_.generated_tokens;
-  if (choice->stop || job.generated_tokens() == job.shape().max_tokens) {
+  if (choice->stop || job.kv.generated_tokens() == job.shape.max_tokens) {
     End(job, choice->stop ? FinishReason::kStop : FinishReason::kLength);
   }
   return true;
@@ -287,44 +260,35 @@ void Engine::Loop::DecodeBeams(Job& job, Logits logits) {
   const bool valid = std::ranges::all_of(next, [&](const Branch& branch) {
     return IsToken(branch.token) && branch.parent >= 0 && branch.parent < std::ssize(logits);
   });
-  if (!valid || std::ssize(next) > job.shape().width) {
+  if (!valid || std::ssize(next) > job.shape.width) {
     return End(job, FinishReason::kFailed, "the decoder chose branches that cannot be");
   }
   stats_.generated_tokens += std::ssize(next);
-  job.Continue(std::move(next));
-  if (job.generated_tokens() == job.shape().max_tokens) End(job, FinishReason::kLength);
+  manager_.ForkBranches(job.kv, std::move(next));
+  if (job.kv.generated_tokens() == job.shape.max_tokens) End(job, FinishReason::kLength);
 }
 
+// The listeners hear of it at the next Report.
 void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
-  const int32_t retained_tokens = Retain(job, clients_.at(job.id()).retention);
-  endings_.emplace_back(
-      std::move(clients_.extract(job.id()).mapped()),
-      Outcome{.reason = reason,
-              .prompt_tokens = job.prompt_tokens(),
-              .cached_tokens = job.CachedTokens(),
-              .restored_tokens = tiering_.RestoredTokens(job),
-              .completion_tokens = job.generated_tokens(),
-              .preemptions = job.preemptions(),
-              .error = std::move(error),
-              .dropped_tokens = job.DroppedTokens(),
-              .retained_tokens = retained_tokens,
-              .block_ids = options_.report_block_ids ? BlockIdsOf(job.sequence(), cache_.layout())
-                                                     : std::vector<uint64_t>()});
-  explainer_.OnEnded(job, now_);
+  const int32_t retained_tokens = manager_.Retain(job.kv, clients_.at(job.id()).retention);
+  endings_.emplace_back(std::move(clients_.extract(job.id()).mapped()),
+                        Outcome{.reason = reason,
+                                .prompt_tokens = job.kv.prompt_tokens(),
+                                .cached_tokens = job.kv.CachedTokens(),
+                                .restored_tokens = job.kv.RestoredTokens(),
+                                .completion_tokens = job.kv.generated_tokens(),
+                                .preemptions = job.preemptions,
+                                .error = std::move(error),
+                                .dropped_tokens = job.kv.DroppedTokens(),
+                                .retained_tokens = retained_tokens,
+                                .block_ids = options_.report_block_ids ? BlockIdsOf(job.sequence())
+                                                                       : std::vector<uint64_t>()});
   deferred_.Remove(job.id());
-  tiering_.Remove(job);
   scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength);
-}
-
-int32_t Engine::Loop::Retain(const Job& job, const CacheRetention& retention) {
-  if (retention.time.count() <= 0 || retention.tokens <= 0) return 0;
-  return RetainPrefix(cache_, job.sequence(), job.prompt_tokens(), retention.tokens,
-                      now_ + std::min(retention.time, kMaxRetention));
 }
 
 // Statistics go first, so that a client that has its answer also sees its blocks released.
 void Engine::Loop::Report() {
-  const BlockPool& pool = cache_.pool();
   stats_.requests_running = static_cast<int32_t>(scheduler_.running().size());
   stats_.requests_waiting = scheduler_.num_waiting() + static_cast<int32_t>(looking_up_.size());
   stats_.background_waiting = scheduler_.NumBackgroundWaiting();
@@ -332,16 +296,12 @@ void Engine::Loop::Report() {
     if (arrival.request.priority > 0) ++stats_.background_waiting;
   }
   stats_.background_paused = scheduler_.background_paused();
-  stats_.swaps = tiering_.swaps();
+  stats_.swaps = manager_.swaps();
   stats_.preemptions = scheduler_.preemptions();
-  stats_.capacity_bytes = pool.capacity_bytes();
-  stats_.free_bytes = pool.free_bytes();
-  stats_.cached_bytes = pool.cached_bytes();
-  stats_.held_bytes = pool.held_bytes();
-  stats_.retained_bytes = pool.retained_bytes();
+  manager_.FillStats(stats_);
+  stats_.retained_bytes = manager_.pool().retained_bytes();
   stats_.unfilled_bytes = scheduler_.UnfilledBytes();
-  stats_.tiers = tiering_.stats();
-  stats_.missed_tokens = explainer_.missed_tokens();
+  stats_.missed_tokens = manager_.missed_tokens();
   mailbox_.Publish(stats_);
   for (const auto& [client, outcome] : std::exchange(endings_, {})) {
     client.ForEachListener([&](RequestListener& listener) { listener.Finish(outcome); });

@@ -1,7 +1,9 @@
-// The part of the engine that one thread owns: cache, scheduler, and the step that drives them.
+// The part of the engine that one thread owns: the step that drives the KV manager, the scheduler,
+// the executor and the requests' decoders.
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <span>
@@ -10,74 +12,68 @@
 #include <vector>
 
 #include "kvkeep/engine.h"
-#include "lib/cache/kv_cache.h"
-#include "lib/engine/client.h"
 #include "lib/engine/deferred_choices.h"
-#include "lib/engine/explainer.h"
-#include "lib/engine/history_limits.h"
 #include "lib/engine/mailbox.h"
-#include "lib/engine/step_views.h"
-#include "lib/manager/bound_rules.h"
-#include "lib/manager/tiering.h"
+#include "lib/manager/kv_manager.h"
 #include "lib/schedule/scheduler.h"
-#include "lib/store/pages.h"
 
 namespace kvkeep {
 
+// An infinity is not one.
+bool HasNan(std::span<const float> logits);
+
 class Engine::Loop {
  public:
-  // `options` are within the executor's limits, and `max_model_len` tokens fit the arena.
-  Loop(Executor& executor, const EngineOptions& options, int32_t max_model_len, PageArena arena,
-       TierBackends backends, const HistoryLimits& limits);
+  // `options` are within the executor's limits, and the served context fits the arena.
+  Loop(Executor& executor, const EngineOptions& options, const KvManagerOptions& manager_options,
+       PageArena arena, TierBackends backends);
   ~Loop();
 
-  // These are safe from any thread.
-  Result<RequestId> Submit(Request request);
-  Status Explain(Request request, Explainer::Callback done);
-  void Cancel(RequestId id);
-  void Erase(const std::optional<std::string>& tenant, Erasures::Callback done);
-  void ResetPrefixCache(std::function<void()> done);
-  EngineStats stats() const { return mailbox_.stats(); }
-  uint64_t ErasureEpoch(std::string_view tenant) { return tiering_.ErasureEpoch(tenant); }
-  Tiering& tiering() { return tiering_; }  // Its header says which calls are safe from any thread.
+  // These are for any thread. The manager's header says which of its calls are.
+  const ModelInfo& info() const { return info_; }
   const EngineOptions& options() const { return options_; }
-  const Layout& layout() const { return cache_.layout(); }
-  int32_t vocab_size() const { return vocab_size_; }
-  int32_t max_model_len() const { return max_model_len_; }
-  const BoundRules& bounds() const { return bounds_; }
+  Mailbox& mailbox() { return mailbox_; }
+  KvManager& manager() { return manager_; }
 
-  const BlockPool& pool() const { return cache_.pool(); }
   bool Step(Instant now);
   void WaitForWork(const std::stop_token& stop, Instant now);
+
+  // Commands, which come through the mailbox.
+  void Cancel(RequestId id);
+  void ResetPrefixCache(const std::function<void()>& done);
 
  private:
   using Logits = std::span<const std::span<const float>>;  // [branch]
 
+  // The decoders that wait on one job.
+  struct Client {
+    void ForEachListener(const std::function<void(RequestListener&)>& visit) const;
+
+    RequestId request_id{};  // A fork's job has one of the ids that follow its request's.
+    std::unique_ptr<Decoder> decoder;
+    std::unique_ptr<BeamDecoder> beam_decoder;
+    std::vector<std::unique_ptr<Decoder>> forks;  // Until the prompt is computed.
+    CacheRetention retention;
+  };
+
   void ReadMail();
-  void AddThoseDue();
   void Add(Mailbox::Arrival arrival);
-  Sequence MakeSequence(Request& request, const Lookup& lookup);
-  void Retire(const Owner& owner);
+  void AnswerQuestions(Instant due_by);
   void Execute(std::span<const Chunk> plan);
   void Decode(Job& job, Logits logits);
   bool DecodeOne(Job& job, std::span<const float> logits, Instant until);
   void DecodeBeams(Job& job, Logits logits);
-  bool IsToken(Token token) const { return token >= 0 && token < vocab_size_; }
+  bool IsToken(Token token) const { return token >= 0 && token < info_.vocab_size; }
   void End(Job& job, FinishReason reason, std::string error = {});
-  int32_t Retain(const Job& job, const CacheRetention& retention);
   void Report();
 
   Executor& executor_;
+  const ModelInfo info_;
   const EngineOptions options_;
-  const int32_t vocab_size_;
-  const int32_t max_model_len_;
-  const BoundRules bounds_;
-  Mailbox mailbox_;
+  Mailbox mailbox_;  // Before the manager, whose threads wake it.
   Pages pages_;
-  KvCache cache_;
   DeferredChoices deferred_;
-  Tiering tiering_;
-  Explainer explainer_;
+  KvManager manager_;
   Scheduler scheduler_;
   StepViews views_;
   std::map<RequestId, Mailbox::Arrival> looking_up_;  // Waiting for the remote tier.

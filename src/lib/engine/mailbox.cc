@@ -1,5 +1,6 @@
 #include "lib/engine/mailbox.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace kvkeep {
@@ -18,6 +19,18 @@ Result<RequestId> Mailbox::Submit(Request request, Lookup lookup) {
   mail_.arrivals.push_back({id, std::move(request), std::move(lookup)});
   WakeLocked();
   return id;
+}
+
+Status Mailbox::Ask(Question question) {
+  constexpr int64_t kMaxQuestions = 256;  // Of one tenant, so that it cannot crowd out the others.
+  const auto tenant_of = [](const Question& each) { return each.lookup.tenant_name; };
+  const std::scoped_lock lock(mutex_);
+  if (std::ranges::count(questions_, tenant_of(question), tenant_of) >= kMaxQuestions) {
+    return Fail(ErrorCode::kOverloaded, "Too many explanations are under way.");
+  }
+  questions_.push_back(std::move(question));
+  WakeLocked();
+  return {};
 }
 
 void Mailbox::Post(std::function<void()> command) {
@@ -43,10 +56,21 @@ EngineStats Mailbox::stats() const {
 Mailbox::Mail Mailbox::Take(Instant now) {
   const std::scoped_lock lock(mutex_);
   busy_since_ = now;
+  // So that they count as waiting until the next Publish has them.
   stats_.requests_waiting += static_cast<int32_t>(mail_.arrivals.size());
   stats_.background_waiting += std::exchange(background_arrivals_, 0);
   woken_ = false;
   return std::exchange(mail_, {});
+}
+
+std::list<Mailbox::Question> Mailbox::TakeQuestions(Instant due_by) {
+  const std::scoped_lock lock(mutex_);
+  std::list<Question> due;
+  for (auto next = questions_.begin(); next != questions_.end();) {
+    const auto question = next++;
+    if (question->lookup.due_at() <= due_by) due.splice(due.end(), questions_, question);
+  }
+  return due;
 }
 
 void Mailbox::Publish(const EngineStats& stats) {
@@ -54,14 +78,13 @@ void Mailbox::Publish(const EngineStats& stats) {
   stats_ = stats;
 }
 
-void Mailbox::WaitForMail(const std::stop_token& stop, std::optional<Instant> until) {
+void Mailbox::WaitForMail(const std::stop_token& stop, Instant now, Instant until) {
   std::unique_lock lock(mutex_);
   busy_since_.reset();
-  if (until) {
-    mail_arrived_.wait_until(lock, stop, *until, [this] { return woken_; });
-  } else {
-    mail_arrived_.wait(lock, stop, [this] { return woken_; });
-  }
+  if (!questions_.empty()) until = std::min(until, questions_.front().lookup.due_at());
+  // Within bounds, since a wait adds to its deadline, and either extreme would overflow.
+  mail_arrived_.wait_until(lock, stop, std::clamp(until, now, now + kMaxDuration),
+                           [this] { return woken_; });
 }
 
 void Mailbox::WakeLocked() {

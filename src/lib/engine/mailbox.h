@@ -1,10 +1,11 @@
-// All that passes between the engine's thread and others: requests and commands on the way in, and
-// statistics on the way out. Thread-safe.
+// All that passes between the engine's thread and others: requests, questions and commands on the
+// way in, and statistics on the way out. Thread-safe.
 #pragma once
 
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <stop_token>
@@ -19,8 +20,14 @@ class Mailbox {
  public:
   struct Arrival {
     RequestId id{};
-    Request request;
+    Request request;  // Checked, and its prompt has moved into the look-up.
     Lookup lookup;
+  };
+
+  // A call of Engine::Explain.
+  struct Question {
+    Lookup lookup;
+    std::function<void(const Explanation&)> done;
   };
 
   struct Mail {
@@ -32,6 +39,7 @@ class Mailbox {
 
   // Leaves an id free for each fork.
   Result<RequestId> Submit(Request request, Lookup lookup);
+  Status Ask(Question question);
   void Post(std::function<void()> command);
   void Wake();
 
@@ -40,8 +48,11 @@ class Mailbox {
 
   // The rest is for the engine's thread.
   Mail Take(Instant now);
+  // Those whose look-ups are due by then.
+  std::list<Question> TakeQuestions(Instant due_by);
   void Publish(const EngineStats& stats);
-  void WaitForMail(const std::stop_token& stop, std::optional<Instant> until);
+  // Returns early when a question falls due. Instant::max() is no limit.
+  void WaitForMail(const std::stop_token& stop, Instant now, Instant until);
 
  private:
   void WakeLocked();
@@ -50,6 +61,7 @@ class Mailbox {
   mutable std::mutex mutex_;
   std::condition_variable_any mail_arrived_;
   Mail mail_;
+  std::list<Question> questions_;  // The oldest first.
   int32_t background_arrivals_ = 0;
   bool woken_ = false;  // Since the last Take.
   EngineStats stats_;

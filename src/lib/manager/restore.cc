@@ -7,8 +7,6 @@
 namespace kvkeep {
 namespace {
 
-using Source = NeededBlock::Source;
-
 // After this long, a tier that was too slow gets another try.
 constexpr std::chrono::seconds kPaceMemory{3};
 
@@ -32,21 +30,25 @@ void RecordLoad(SlowTier& tier, const Load& load, Instant now, Seconds negligibl
 }  // namespace
 
 bool Restore::Slot::arrived() const {
-  return block.source == Source::kPool || from_ram || (load != nullptr && load->filled(load_index));
+  return block.source.level == BlockSource::kPool || from_ram ||
+         (load != nullptr && load->filled(load_index));
 }
 
-Restore::Restore(const RestoreContext& context, std::shared_ptr<const Owner> owner,
-                 const std::vector<NeededBlock>& blocks, Seconds saves)
-    : context_(context), owner_(std::move(owner)), saves_(saves) {
+Restore::Restore(BlockPool& pool, const Pages& pages, Tiers& tiers,
+                 std::shared_ptr<const Owner> owner, const std::vector<NeededBlock>& blocks,
+                 Seconds saves)
+    : pool_(pool), pages_(pages), tiers_(tiers), owner_(std::move(owner)), saves_(saves) {
   slots_.reserve(blocks.size());
   for (const NeededBlock& block : blocks) slots_.push_back({.block = block});
   AllocateAndTakeFromRam();
   for (const Slot& slot : slots_) {
-    held_bytes_ += context_.pool.bytes(slot.lease.id());
-    if (slot.block.tier != nullptr && slot.load == nullptr) StartTransfer(*slot.block.tier);
+    held_bytes_ += pool_.bytes(slot.lease.id());
+    if (slot.block.source.tier != nullptr && slot.load == nullptr)
+      StartTransfer(*slot.block.source.tier);
   }
 }
 
+// Once a load is abandoned no I/O thread writes its pages, so they may go back to the pool.
 Restore::~Restore() {
   for (const Transfer& transfer : transfers_) transfer.load->Abandon();
   while (!slots_.empty()) slots_.pop_back();  // Tails first, as a sequence does.
@@ -61,6 +63,7 @@ Seconds Restore::Cost(Instant now) const {
   for (const Transfer& transfer : transfers_) {
     elapsed = std::max(elapsed, transfer.load->Elapsed(now));
   }
+  // Blocks after a gap save nothing, since a hit is a prefix.
   const auto arrived = std::ranges::find_if_not(slots_, &Slot::arrived) - slots_.begin();
   return elapsed - saves_ * arrived / std::max<size_t>(slots_.size(), 1);
 }
@@ -69,11 +72,11 @@ void Restore::Finish(Instant now,
                      const std::function<void(const NeededBlock&, bool arrived)>& settled) {
   for (const Transfer& transfer : transfers_) {
     transfer.load->Abandon();
-    RecordLoad(*transfer.tier, *transfer.load, now, context_.negligible_wait);
+    RecordLoad(*transfer.tier, *transfer.load, now, NegligibleWait(tiers_));
   }
   for (Slot& slot : slots_) {
-    if (slot.block.source == Source::kPool) continue;
-    if (slot.arrived()) context_.pool.Publish(slot.lease, slot.block.key, owner_->cache_owner());
+    if (slot.block.source.level == BlockSource::kPool) continue;
+    if (slot.arrived()) pool_.Publish(slot.lease, slot.block.key, owner_->cache_owner());
     settled(slot.block, slot.arrived());
   }
 }
@@ -81,30 +84,30 @@ void Restore::Finish(Instant now,
 // Making room evicts from the pool into RAM, and so from RAM too. Every source is therefore held
 // before anything is allocated.
 void Restore::AllocateAndTakeFromRam() {
-  BlockPool& pool = context_.pool;
+  RamStore* ram = tiers_.ram();
   std::vector<BlockLease> in_ram(slots_.size());
   for (size_t i = 0; i < slots_.size(); ++i) {
     const NeededBlock& block = slots_[i].block;
-    if (block.source == Source::kPool) {
-      slots_[i].lease = pool.Acquire(*pool.Find(block.key));
-    } else if (block.source == Source::kRam) {
-      in_ram[i] = context_.ram->pool().Acquire(*context_.ram->pool().Find(block.key));
+    if (block.source.level == BlockSource::kPool) {
+      slots_[i].lease = pool_.Acquire(*pool_.Find(block.key));
+    } else if (block.source.level == BlockSource::kRam) {
+      in_ram[i] = ram->pool().Acquire(*ram->pool().Find(block.key));
     }
   }
 
-  const Instant start = context_.tiers.now();
-  TierStats& stats = context_.ram_stats;
+  const Instant start = tiers_.context().now();
+  TierStats& stats = tiers_.ram_stats();
   const int64_t hits_before = stats.hit_blocks;
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (!in_ram[i]) continue;
     Slot& slot = slots_[i];
-    slot.lease = pool.Allocate(slot.block.size_class);
-    slot.from_ram = context_.pages.Write(
-        pool.place(slot.lease.id()),
-        [&](std::span<std::byte> page) { return context_.ram->Take(std::move(in_ram[i]), page); });
+    slot.lease = pool_.Allocate(slot.block.size_class);
+    slot.from_ram = pages_.Write(pool_.place(slot.lease.id()), [&](std::span<std::byte> page) {
+      return ram->Take(std::move(in_ram[i]), page);
+    });
     if (slot.from_ram) {
       ++stats.hit_blocks;
-      stats.hit_bytes += pool.bytes(slot.lease.id());
+      stats.hit_bytes += pool_.bytes(slot.lease.id());
     } else {
       ++stats.missed_blocks;
       ++stats.errors;
@@ -112,26 +115,26 @@ void Restore::AllocateAndTakeFromRam() {
   }
   if (stats.hit_blocks > hits_before) {
     ++stats.loads;
-    stats.load_seconds += Seconds(context_.tiers.now() - start).count();
+    stats.load_seconds += Seconds(tiers_.context().now() - start).count();
   }
 
   for (Slot& slot : slots_) {
-    if (!slot.lease) slot.lease = pool.Allocate(slot.block.size_class);
+    if (!slot.lease) slot.lease = pool_.Allocate(slot.block.size_class);
   }
 }
 
 void Restore::StartTransfer(SlowTier& tier) {
   std::vector<Load::Target> targets;
   for (Slot& slot : slots_) {
-    if (slot.block.tier != &tier) continue;
+    if (slot.block.source.tier != &tier) continue;
     slot.load_index = targets.size();
     const BlockId id = slot.lease.id();
-    targets.push_back({slot.block.key, context_.pool.place(id), context_.pool.bytes(id)});
+    targets.push_back({slot.block.key, pool_.place(id), pool_.bytes(id)});
   }
   const auto load =
-      std::make_shared<Load>(owner_, context_.pages, std::move(targets), context_.tiers.now());
+      std::make_shared<Load>(owner_, pages_, std::move(targets), tiers_.context().now());
   for (Slot& slot : slots_) {
-    if (slot.block.tier == &tier) slot.load = load.get();
+    if (slot.block.source.tier == &tier) slot.load = load.get();
   }
   transfers_.push_back({&tier, load});
   tier.reader.Start(load);

@@ -1,5 +1,5 @@
-// One attempt to bring a job's prefix from the tiers into the pool. It holds every block of that
-// prefix until it is destroyed, and no I/O touches them after that. For the engine's thread.
+// One attempt to bring a prefix from the tiers into the pool. It holds every block of that
+// prefix until it is destroyed, and no I/O touches them after that. For the manager's owner.
 #pragma once
 
 #include <cstdint>
@@ -7,44 +7,30 @@
 #include <memory>
 #include <vector>
 
-#include "lib/base/instant.h"
-#include "lib/cache/block_pool.h"
-#include "lib/manager/slow_tier.h"
+#include "lib/manager/tiers.h"
 #include "lib/store/load.h"
-#include "lib/store/pages.h"
-#include "lib/store/ram_store.h"
 
 namespace kvkeep {
 
-// A block that a prefix needs, and the fastest place that has it.
+// A block that a prefix needs, and where it is.
 struct NeededBlock {
-  enum class Source { kPool, kRam, kSlowTier };
-
   BlockKey key{};
   int32_t size_class = 0;
   int64_t bytes = 0;
   int32_t index = 0;  // In its block table.
-  Source source = Source::kPool;
-  SlowTier* tier = nullptr;  // With kSlowTier.
+  BlockSource source;
   // Those just before it that the prefix does not need. Their tokens count as coming with it.
   int32_t skipped_blocks = 0;
 };
 
-struct RestoreContext {
-  BlockPool& pool;
-  const Pages& pages;
-  RamStore* ram;  // May be null.
-  TierStats& ram_stats;
-  const TierContext& tiers;
-  // A load shorter than this is always worth making, and says nothing of a tier's pace.
-  Seconds negligible_wait;
-};
+// A load shorter than this is always worth making, and says nothing of a tier's pace.
+inline Seconds NegligibleWait(const Tiers& tiers) { return tiers.timeout() / 5.0; }
 
 class Restore {
  public:
   // `blocks` are in order of position, and fit the pool. Those from RAM are in place on return.
   // `saves` is the compute that having all of them spares.
-  Restore(const RestoreContext& context, std::shared_ptr<const Owner> owner,
+  Restore(BlockPool& pool, const Pages& pages, Tiers& tiers, std::shared_ptr<const Owner> owner,
           const std::vector<NeededBlock>& blocks, Seconds saves);
   Restore(const Restore&) = delete;
   Restore& operator=(const Restore&) = delete;
@@ -69,7 +55,7 @@ class Restore {
   struct Slot {
     NeededBlock block;
     BlockLease lease;
-    bool from_ram = false;  // And whole.
+    bool from_ram = false;  // And its checksum held.
     const Load* load = nullptr;
     size_t load_index = 0;
 
@@ -79,7 +65,9 @@ class Restore {
   void AllocateAndTakeFromRam();
   void StartTransfer(SlowTier& tier);
 
-  const RestoreContext& context_;
+  BlockPool& pool_;
+  const Pages& pages_;
+  Tiers& tiers_;
   const std::shared_ptr<const Owner> owner_;
   const Seconds saves_;
   std::vector<Slot> slots_;

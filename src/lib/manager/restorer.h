@@ -1,46 +1,40 @@
-// Decides, for each job that still has a prefix to get through, whether to load it from the tiers
-// or compute it, and gives a load up as soon as computing would have been quicker. For the engine's
-// thread.
+// Decides, for each group that still has a prefix to get through, whether to load it from the tiers
+// or compute it, and gives a load up as soon as computing would have been quicker. For the
+// manager's owner.
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
-#include <unordered_set>
 #include <vector>
 
-#include "kvkeep/layout.h"
-#include "lib/base/instant.h"
-#include "lib/manager/lookup.h"
 #include "lib/manager/restore.h"
-#include "lib/schedule/job.h"
 
 namespace kvkeep {
 
 class Restorer {
  public:
-  // Called for each block that has come into the pool from a tier.
-  using ArrivalListener = std::function<void(Lookup&, const NeededBlock&)>;
-
-  Restorer(const RestoreContext& context, const Layout& layout, std::vector<SlowTier*> tiers,
-           ArrivalListener on_arrival);
+  Restorer(KvCache& cache, const Pages& pages, Tiers& tiers)
+      : layout_(cache.layout()), pool_(cache.pool()), pages_(pages), tiers_(tiers) {}
 
   // A step of `tokens` took this long.
   void ObserveStep(int32_t tokens, Seconds time);
 
-  // Marks the job as loading if it has to wait, for a load of its own or for another job's load of
-  // the same blocks. The job and `lookup` must stay until the load is finished or abandoned.
-  void Start(Job& job, Lookup& lookup, Instant now);
+  // Marks the group as loading if it has to wait, for a load of its own or for another's load of
+  // the same blocks. It must stay until the load is finished or abandoned.
+  void Start(SequenceGroup& group, Instant now);
 
-  // Ends loads that are complete or late. Their jobs adopt what has arrived.
+  // Ends loads that are complete or late. Their groups adopt what has arrived.
   void FinishDue(Instant now);
 
-  void Abandon(Job& job);
+  void Abandon(SequenceGroup& group);
 
   // When the next load is late, unless more of it arrives first.
-  std::optional<Instant> NextDeadline(Instant now) const;
+  Instant NextDeadline(Instant now) const;
+
+  // The swapped-out groups that have had a block back from a tier.
+  int64_t swaps() const { return swaps_; }
 
  private:
   struct Plan {
@@ -49,28 +43,26 @@ class Restorer {
   };
 
   struct Pending {
-    Job* job;
-    Lookup* lookup;
+    SequenceGroup* group;
     std::vector<BlockKey> keys;  // Its entries in loading_keys_.
     std::unique_ptr<Restore> restore;
   };
 
-  void StartStage(Job& job, Lookup& lookup, Instant now);
-  std::optional<NeededBlock> Locate(const BlockKey& key, const Lookup& lookup,
-                                    const std::vector<SlowTier*>& tiers) const;
-  Plan PlanFrom(const Sequence& sequence, const Lookup& lookup,
-                const std::vector<SlowTier*>& tiers) const;
-  Plan PlanWorthwhile(const Sequence& sequence, Lookup& lookup, Instant now);
+  void StartStage(SequenceGroup& group, Instant now);
+  Plan PlanFrom(const SequenceGroup& group, const std::vector<SlowTier*>& tiers) const;
+  Plan PlanWorthwhile(SequenceGroup& group, Instant now);
   int64_t BytesToHold(const Plan& plan) const;
   void Finish(Pending& pending, Instant now);
+  void OnArrival(TierState& state, const NeededBlock& block);
 
-  const RestoreContext context_;
   const Layout& layout_;
-  const std::vector<SlowTier*> tiers_;
-  const ArrivalListener on_arrival_;
+  BlockPool& pool_;
+  const Pages& pages_;
+  Tiers& tiers_;
   std::optional<Seconds> compute_per_token_;
-  std::map<RequestId, Pending> pending_;
-  std::unordered_set<BlockKey, DigestHash> loading_keys_;
+  std::map<uint64_t, Pending> pending_;  // By group.
+  KeySet loading_keys_;                  // On their way from a slow tier, so none is read twice.
+  int64_t swaps_ = 0;
 };
 
 }  // namespace kvkeep

@@ -7,7 +7,6 @@ endif()
 target_link_libraries(kvkeep_cuda_device PRIVATE kvkeep_attention kvkeep_store)
 
 kvkeep_library(paged
-  SOURCES core.cc cpu_device.cc float_rows.cc kv_calibration.cc open_step.cc paged_cache.cc
-          paged_step.cc tensor_checks.cc thread_team.cc
-  PUBLIC kvkeep_engine
+  SOURCES core.cc cpu_device.cc kv_calibration.cc open_step.cc paged_cache.cc tensors.cc
+  PUBLIC kvkeep_manager
   PRIVATE kvkeep_attention kvkeep_cuda_device)

@@ -1,5 +1,6 @@
 #include <fmt/format.h>
 
+#include <optional>
 #include <vector>
 
 #include "lib/attention/kv_constants.h"
@@ -42,7 +43,13 @@ class CudaStep final : public DeviceStep {
  public:
   CudaStep(const Layout& layout, const cuda::Device& device, std::span<const StepSequence> step,
            cudaStream_t stream)
-      : layout_(layout), device_(device), step_(device.BeginStep(SequencesByGroup(step), stream)) {}
+      : layout_(layout),
+        device_(device),
+        stream_(stream),
+        step_(device.BeginStep(SequencesByGroup(step), stream)) {
+    for (const StepSequence& each : step)
+      overflowed_.resize(overflowed_.size() + each.tokens.size());
+  }
 
   Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values) override {
     return CheckOnGpu("keys", keys.data, device_.arena().gpu())
@@ -50,7 +57,8 @@ class CudaStep final : public DeviceStep {
         .and_then([&] {
           return StatusOf(
               step_->Append(layout_.layers()[layer].group, device_.layer(layer), keys, values));
-        });
+        })
+        .map([&] { appended_ = true; });
   }
 
   Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
@@ -69,10 +77,16 @@ class CudaStep final : public DeviceStep {
             [&] { return StatusOf(step_->Attend(placement.group, attention, options.sinks)); });
   }
 
+  Status Map() override {
+    if (!mapped_) mapped_.emplace(device_.arena(), stream_, std::vector<std::byte*>());
+    return StatusOf(mapped_->Use([](std::span<std::byte* const>) { return cudaSuccess; }));
+  }
+
   Status Finish() override {
-    return StatusOf(step_->Finish()).and_then([&] {
-      return StatusOf(step_->ReadOverflowed(overflowed_));
-    });
+    return StatusOf(mapped_ ? mapped_->Settle() : cudaSuccess)
+        .and_then([&] { return StatusOf(step_->Finish()); })
+        .and_then(
+            [&] { return appended_ ? StatusOf(step_->ReadOverflowed(overflowed_)) : Status(); });
   }
 
   std::span<const uint8_t> overflowed() const override { return overflowed_; }
@@ -80,7 +94,10 @@ class CudaStep final : public DeviceStep {
  private:
   const Layout& layout_;
   const cuda::Device& device_;
+  cudaStream_t stream_;
   const std::unique_ptr<cuda::Step> step_;
+  std::optional<cuda::Arena::Loan> mapped_;  // Orders the caller's own kernels on the stream.
+  bool appended_ = false;
   std::vector<uint8_t> overflowed_;
 };
 

@@ -10,8 +10,7 @@
 #include "lib/attention/calibration.h"
 #include "lib/attention/calibration_text.h"
 #include "lib/attention/kv_codec.h"
-#include "lib/paged/float_rows.h"
-#include "lib/paged/tensor_checks.h"
+#include "lib/paged/tensors.h"
 
 namespace kvkeep {
 namespace {

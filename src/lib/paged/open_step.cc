@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "lib/attention/paged_sequences.h"
-#include "lib/paged/tensor_checks.h"
+#include "lib/paged/tensors.h"
 
 namespace kvkeep {
 namespace {
@@ -19,17 +19,18 @@ tl::unexpected<Error> NotAppended(int64_t layer) {
 
 }  // namespace
 
-OpenStep::OpenStep(const Layout& layout, Location location, std::vector<Chunk> chunks, Instant now)
+OpenStep::OpenStep(const Layout& layout, Location location, std::vector<GroupChunk> chunks,
+                   Instant now)
     : layout_(layout),
       location_(location),
       chunks_(std::move(chunks)),
       began_at_(now),
       appended_(layout.layers().size()) {
-  for (const Chunk& chunk : chunks_) rows_ += chunk.tokens;
+  for (const GroupChunk& chunk : chunks_) rows_ += chunk.tokens;
 }
 
-Status OpenStep::Prepare(const BlockPool& pool, PageDevice& device, void* stream) {
-  sequences_ = views_.Build(chunks_, pool, device.pages());
+Status OpenStep::Prepare(const KvManager& manager, PageDevice& device, void* stream) {
+  sequences_ = manager.MapPages(chunks_, views_);
   return device.Prepare(sequences_, stream).map([this](std::unique_ptr<DeviceStep> kernels) {
     kernels_ = std::move(kernels);
   });
@@ -40,6 +41,25 @@ Status OpenStep::Append(int32_t layer, const InputTensor& keys, const InputTenso
   return CheckAppend({layout_.layers()[layer].shape, rows_, location_}, keys, values)
       .and_then([&] { return kernels_->Append(layer, keys, values); })
       .map([&] { appended_[layer] = true; });
+}
+
+Result<std::vector<LayerPages>> OpenStep::MapLayer(int32_t layer) {
+  const Status ready = CheckLayer(layout_, layer).and_then([&] { return kernels_->Map(); });
+  if (!ready) return Fail(ready.error());
+  appended_[layer] = true;
+  const auto& [shape, group, offset_bytes, first_offset_bytes] = layout_.layers()[layer];
+  std::vector<LayerPages> mapped;
+  for (const StepSequence& sequence : sequences_) {
+    LayerPages& pages = mapped.emplace_back();
+    for (std::byte* block : sequence.page_tables[group]) {
+      const bool first = pages.empty();
+      const size_t bytes = layout_.block_tokens() *
+                           (first ? shape.first_block_bytes_per_token() : shape.bytes_per_token());
+      pages.push_back(block ? std::span(block + (first ? first_offset_bytes : offset_bytes), bytes)
+                            : std::span<std::byte>());
+    }
+  }
+  return mapped;
 }
 
 Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,

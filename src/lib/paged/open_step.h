@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "lib/base/instant.h"
-#include "lib/engine/step_views.h"
+#include "lib/manager/kv_manager.h"
 #include "lib/paged/page_device.h"
 
 namespace kvkeep {
@@ -16,17 +16,18 @@ namespace kvkeep {
 class OpenStep {
  public:
   // The chunks' blocks are reserved.
-  OpenStep(const Layout& layout, Location location, std::vector<Chunk> chunks, Instant now);
+  OpenStep(const Layout& layout, Location location, std::vector<GroupChunk> chunks, Instant now);
 
   // Before anything else.
-  Status Prepare(const BlockPool& pool, PageDevice& device, void* stream);
+  Status Prepare(const KvManager& manager, PageDevice& device, void* stream);
 
-  std::span<const Chunk> chunks() const { return chunks_; }
+  std::span<const GroupChunk> chunks() const { return chunks_; }
   std::span<const StepSequence> sequences() const { return sequences_; }
   int32_t rows() const { return rows_; }
   Instant began_at() const { return began_at_; }
 
   Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values);
+  Result<std::vector<LayerPages>> MapLayer(int32_t layer);
   Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                 AttendOptions options);
 
@@ -37,10 +38,10 @@ class OpenStep {
  private:
   const Layout& layout_;
   const Location location_;
-  const std::vector<Chunk> chunks_;
+  const std::vector<GroupChunk> chunks_;
   const Instant began_at_;
   int32_t rows_ = 0;
-  std::vector<bool> appended_;  // [layer]
+  std::vector<bool> appended_;  // [layer] By Append, or by the caller's own kernel.
   StepViews views_;
   std::span<const StepSequence> sequences_;
   std::unique_ptr<DeviceStep> kernels_;

@@ -23,8 +23,12 @@ class DeviceStep {
   virtual Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                         const AttendOptions& options) = 0;
 
+  // Before the caller's own kernels use the pages: puts them behind what the pool has done to
+  // those.
+  virtual Status Map() { return {}; }
+
   // Before a commit. After it, the tiers and other steps may read what was appended.
-  virtual Status Finish() = 0;
+  virtual Status Finish() { return {}; }
 
   // After Finish: [row] 1 if any of its keys or values overflowed, as for kernels::AppendKeys.
   virtual std::span<const uint8_t> overflowed() const = 0;

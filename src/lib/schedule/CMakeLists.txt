@@ -1,1 +1,1 @@
-kvkeep_library(schedule PUBLIC kvkeep_cache)
+kvkeep_library(schedule PUBLIC kvkeep_manager)

@@ -14,9 +14,9 @@ namespace {
 // In the smallest models, attention to so many tokens costs about as much as the rest of a token.
 constexpr int32_t kDoublingPosition = 2048;
 
-bool IsInteractive(const Job* job) { return !job->ticket().is_background(); }
+bool IsInteractive(const Job* job) { return !job->ticket.is_background(); }
 bool IsPrefilling(const Job* job) {
-  return !job->is_choosing() && job->sequence().num_remaining_tokens() > 1;
+  return !job->is_choosing && job->sequence().num_remaining_tokens() > 1;
 }
 
 // Hands out a step's prefill tokens, and remembers who computes which block.
@@ -28,7 +28,7 @@ class PrefillBudget {
         paced_tokens_(std::max(shape.step_tokens / 8, shape.block_tokens)),
         highest_cost_(paced_tokens_ / shape.block_tokens) {
     for (const Job* job : jobs) {
-      if (IsInteractive(job) && !IsPrefilling(job)) streaming_.insert(job->ticket().tenant);
+      if (IsInteractive(job) && !IsPrefilling(job)) streaming_.insert(job->ticket.tenant);
     }
   }
 
@@ -48,21 +48,22 @@ class PrefillBudget {
     if (end < sequence.num_tokens() && aligned_end > sequence.num_computed_tokens()) {
       end = std::max(aligned_end, start);
     }
-    end = Claim(*chunk.job, start, end);
+    end = StopBeforeSharedBlock(*chunk.job, start, end);
     chunk.tokens += end - start;
     tokens_ -= end - start;
     paced_tokens_ -= (end - start) * CostOf(*chunk.job);
   }
 
  private:
-  // What each of the job's tokens takes of `paced_tokens_`.
+  // What each of the job's tokens takes of `paced_tokens_`: nothing if no other tenant streams.
   int32_t CostOf(const Job& job) const {
-    if (streaming_.size() == streaming_.count(job.ticket().tenant)) return 0;
+    if (streaming_.size() == streaming_.count(job.ticket.tenant)) return 0;
     return std::min(1 + job.sequence().num_computed_tokens() / kDoublingPosition, highest_cost_);
   }
 
-  // Returns how far towards `end` the job gets before a block that it can take from another job.
-  int32_t Claim(const Job& job, int32_t start, int32_t end) {
+  // Returns how far towards `end` the job gets before a block that another job computes in this
+  // step. The blocks up to there are then this job's to compute.
+  int32_t StopBeforeSharedBlock(const Job& job, int32_t start, int32_t end) {
     const std::span<const Digest> keys = job.sequence().chain_keys();
     for (int32_t index = start / block_tokens_;
          index * block_tokens_ < end && index < std::ssize(keys); ++index) {
@@ -91,6 +92,7 @@ int32_t BackgroundTokens(std::span<Job* const> jobs, const StepShape& shape) {
 }  // namespace
 
 std::vector<Chunk> ShareStep(std::span<Job* const> jobs, const StepShape& shape) {
+  // While an interactive prompt is being computed, background work sits the step out.
   const bool urgent = std::ranges::any_of(
       jobs, [](const Job* job) { return IsInteractive(job) && IsPrefilling(job); });
   int32_t tokens = shape.step_tokens;
@@ -98,15 +100,17 @@ std::vector<Chunk> ShareStep(std::span<Job* const> jobs, const StepShape& shape)
   chunks.reserve(jobs.size());
   std::vector<Chunk*> prefills;
   for (Job* job : jobs) {
-    if (job->is_choosing() || (urgent && !IsInteractive(job) && job != shape.aged)) continue;
+    if (job->is_choosing || (urgent && !IsInteractive(job) && job != shape.aged)) continue;
     chunks.push_back({.job = job, .tokens = IsPrefilling(job) ? 0 : 1});
-    tokens -= chunks.back().tokens * static_cast<int32_t>(job->branches().size());
+    tokens -= chunks.back().tokens * job->num_branches();
     if (IsPrefilling(job)) prefills.push_back(&chunks.back());
   }
   KVKEEP_CHECK(tokens >= std::ssize(prefills));
 
   const int32_t background_tokens = BackgroundTokens(jobs, shape);
   PrefillBudget budget(urgent ? tokens : std::min(tokens, background_tokens), jobs, shape);
+  // The first prefill gets half. An aged one does not use up that right of the first interactive
+  // one.
   for (Chunk* chunk : prefills) {
     const bool ahead_of_its_class = urgent && !IsInteractive(chunk->job);
     const int32_t half = (budget.TokensFor(*chunk->job) + 1) / 2;
@@ -114,7 +118,7 @@ std::vector<Chunk> ShareStep(std::span<Job* const> jobs, const StepShape& shape)
     if (!ahead_of_its_class) break;
   }
   std::ranges::stable_sort(prefills, {}, [](const Chunk* chunk) {
-    return std::pair(chunk->job->ticket().priority, chunk->job->sequence().num_remaining_tokens());
+    return std::pair(chunk->job->ticket.priority, chunk->job->sequence().num_remaining_tokens());
   });
   for (Chunk* chunk : prefills) budget.Extend(*chunk);
 

@@ -7,41 +7,40 @@ namespace kvkeep {
 
 // No job is expected to grow by more than a quarter of the pool, so that a run of long replies
 // cannot stop requests from running together.
-DemandModel::DemandModel(const KvCache& cache, int32_t step_tokens)
-    : cache_(cache),
+DemandModel::DemandModel(const KvManager& manager, int32_t step_tokens)
+    : layout_(manager.layout()),
+      pool_(manager.pool()),
       step_tokens_(step_tokens),
-      max_growth_tokens_(static_cast<int32_t>(std::min<int64_t>(
-          cache.layout().TokensThatFit(cache.pool().capacity_bytes()) / 4, 1 << 20))) {}
+      max_growth_tokens_(static_cast<int32_t>(
+          std::min<int64_t>(layout_.TokensThatFit(pool_.capacity_bytes()) / 4, 1 << 20))) {}
 
 void DemandModel::Learn(const Job& job) {
-  const int32_t tokens = job.generated_tokens();
+  const int32_t tokens = job.kv.generated_tokens();
   // A reply that its cap cut short says nothing about how long others may be.
-  if (tokens == job.shape().max_tokens && tokens < reply_tokens_) return;
+  if (tokens == job.shape.max_tokens && tokens < reply_tokens_) return;
   reply_tokens_ += (tokens - reply_tokens_) / 8;
 }
 
 Demand DemandModel::ToFinish(const Job& job) const {
-  return From(job, job.sequence().num_blocks(), -job.loading_bytes().value_or(0));
+  return From(job, job.sequence().num_blocks(), -job.kv.loading_bytes());
 }
 
 Demand DemandModel::ToStart(const Job& job) const {
-  const BlockPool& pool = cache_.pool();
   const int32_t prefix_blocks = job.sequence().LongestCachedPrefix();
   int64_t unheld_bytes = 0;
   job.sequence().ForEachNeededBlock(prefix_blocks, [&](int32_t, int32_t, const BlockKey& key) {
-    const BlockId id = *pool.Find(key);
-    if (pool.holders(id) == 0) unheld_bytes += pool.bytes(id);
+    const BlockId id = *pool_.Find(key);
+    if (pool_.holders(id) == 0) unheld_bytes += pool_.bytes(id);
   });
   return From(job, prefix_blocks, unheld_bytes);
 }
 
 int64_t DemandModel::Share(const Job& job) const {
-  const BlockPool& pool = cache_.pool();
-  int64_t bytes = ToFinish(job).expected_bytes + job.loading_bytes().value_or(0);
-  for (const Sequence& branch : job.branches()) {
+  int64_t bytes = ToFinish(job).expected_bytes + job.kv.loading_bytes();
+  for (const Sequence& branch : job.kv.branches()) {
     for (const BlockTable& table : branch.block_tables()) {
       for (const BlockLease& lease : table) {
-        if (lease) bytes += pool.bytes(lease.id()) / pool.holders(lease.id());
+        if (lease) bytes += pool_.bytes(lease.id()) / pool_.holders(lease.id());
       }
     }
   }
@@ -50,19 +49,17 @@ int64_t DemandModel::Share(const Job& job) const {
 
 // At least a block, so that a job is not admitted only to be preempted.
 int32_t DemandModel::ExpectedGrowth(const Job& job) const {
-  const int32_t generated = job.generated_tokens();
+  const int32_t generated = job.kv.generated_tokens();
   const int32_t likely =
       std::min(static_cast<int32_t>(reply_tokens_) - generated, max_growth_tokens_);
-  return std::min(std::max(likely, cache_.layout().block_tokens()),
-                  job.shape().max_tokens - generated - 1);
+  return std::min(std::max(likely, layout_.block_tokens()), job.shape.max_tokens - generated - 1);
 }
 
 int64_t DemandModel::OwnBytes(const Sequence& sequence) const {
-  const BlockPool& pool = cache_.pool();
   int64_t bytes = 0;
   for (const BlockTable& table : sequence.block_tables()) {
     for (const BlockLease& lease : table) {
-      if (lease && pool.holders(lease.id()) == 1) bytes += pool.bytes(lease.id());
+      if (lease && pool_.holders(lease.id()) == 1) bytes += pool_.bytes(lease.id());
     }
   }
   return bytes;
@@ -73,33 +70,34 @@ int64_t DemandModel::OwnBytes(const Sequence& sequence) const {
 int64_t DemandModel::Headroom(const Job& job) const {
   const DropSchedule& schedule = job.sequence().drop_schedule();
   if (!schedule.drops()) return std::numeric_limits<int64_t>::max();
-  return std::max<int64_t>(schedule.PeakBytes(cache_.layout(), kNever, step_tokens_) -
-                               OwnBytes(job.sequence()) - job.loading_bytes().value_or(0),
+  return std::max<int64_t>(schedule.PeakBytes(layout_, kNever, step_tokens_) -
+                               OwnBytes(job.sequence()) - job.kv.loading_bytes(),
                            0);
 }
 
+// For a job that has `held_blocks` already. `adjustment_bytes` corrects for blocks that it has and
+// nobody holds yet, or that it holds and has yet to load.
 Demand DemandModel::From(const Job& job, int32_t held_blocks, int64_t adjustment_bytes) const {
-  const Layout& layout = cache_.layout();
   // Of blocks [first, end).
   const auto bytes = [&](int32_t first, int32_t end) -> int64_t {
     if (first >= end) return 0;
     const int64_t from_start =
-        layout.PeakBytes((end - first) * layout.block_tokens(), step_tokens_);
-    return first == 0 ? from_start : from_start - layout.PeakBytes(1, 1) + layout.RowBytes();
+        layout_.PeakBytes((end - first) * layout_.block_tokens(), step_tokens_);
+    return first == 0 ? from_start : from_start - layout_.PeakBytes(1, 1) + layout_.RowBytes();
   };
   const int32_t known_tokens = job.sequence().num_tokens();
-  const int32_t final_tokens = job.prompt_tokens() + job.generated_tokens() + ExpectedGrowth(job);
+  const int32_t final_tokens =
+      job.kv.prompt_tokens() + job.kv.generated_tokens() + ExpectedGrowth(job);
   // Each further branch has its own blocks from the one that it shares last.
   const int64_t headroom = Headroom(job);
   const int64_t branch = std::min(
-      bytes(known_tokens / layout.block_tokens(), layout.BlocksFor(final_tokens)), headroom);
+      bytes(known_tokens / layout_.block_tokens(), layout_.BlocksFor(final_tokens)), headroom);
   const auto to_reach = [&](int32_t tokens) {
-    return std::clamp<int64_t>(bytes(held_blocks, layout.BlocksFor(tokens)) + adjustment_bytes, 0,
+    return std::clamp<int64_t>(bytes(held_blocks, layout_.BlocksFor(tokens)) + adjustment_bytes, 0,
                                headroom);
   };
-  return {to_reach(known_tokens),
-          to_reach(final_tokens) +
-              std::min((job.shape().width - 1) * branch, cache_.pool().capacity_bytes() / 4)};
+  return {to_reach(known_tokens), to_reach(final_tokens) + std::min((job.shape.width - 1) * branch,
+                                                                    pool_.capacity_bytes() / 4)};
 }
 
 }  // namespace kvkeep

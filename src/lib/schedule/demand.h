@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "lib/cache/kv_cache.h"
+#include "lib/manager/kv_manager.h"
 #include "lib/schedule/job.h"
 
 namespace kvkeep {
@@ -16,8 +16,8 @@ struct Demand {
 
 class DemandModel {
  public:
-  // Borrows the cache.
-  DemandModel(const KvCache& cache, int32_t step_tokens);
+  // Borrows the manager.
+  DemandModel(const KvManager& manager, int32_t step_tokens);
 
   // The job's reply is complete.
   void Learn(const Job& job);
@@ -38,10 +38,11 @@ class DemandModel {
   int64_t Headroom(const Job& job) const;
   Demand From(const Job& job, int32_t held_blocks, int64_t adjustment_bytes) const;
 
-  const KvCache& cache_;
+  const Layout& layout_;
+  const BlockPool& pool_;
   const int32_t step_tokens_;
   const int32_t max_growth_tokens_;
-  double reply_tokens_ = 128;
+  double reply_tokens_ = 128;  // A moving average.
 };
 
 }  // namespace kvkeep

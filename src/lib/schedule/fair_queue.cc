@@ -72,12 +72,14 @@ FairQueue::Shares FairQueue::SharesByClass() const {
   for (const auto& [priority, lanes] : lanes_) {
     for (const auto& [tenant, lane] : lanes) {
       Share& share = shares[{tenant, priority > 0}];
+      // Priorities rise, so the last lane of a class has the one to refuse.
       share = {share.count + lane.count, *lane.ids.rbegin()};
     }
   }
   return shares;
 }
 
+// Never before the last admitted start, so that a tenant cannot save up by being idle.
 int64_t FairQueue::StartOf(const std::string& tenant) const {
   const auto charged = charged_.find(tenant);
   return charged == charged_.end() ? last_start_ : std::max(charged->second, last_start_);

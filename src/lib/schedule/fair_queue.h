@@ -75,8 +75,8 @@ class FairQueue {
   int64_t StartOf(const std::string& tenant) const;
 
   std::map<RequestId, Ticket> tickets_;
-  std::map<int32_t, Lanes> lanes_;  // By priority. None is empty.
-  std::map<std::string, int64_t> charged_;
+  std::map<int32_t, Lanes> lanes_;          // By priority. None is empty.
+  std::map<std::string, int64_t> charged_;  // By tenant, the virtual time at which it is paid up.
   int64_t last_start_ = 0;
   int64_t count_ = 0;
   int64_t weight_ = 0;

@@ -14,33 +14,39 @@ constexpr int64_t kMaxWaitingTokens = int64_t{4} << 20;
 
 }  // namespace
 
-Scheduler::Scheduler(KvCache& cache, SchedulerOptions options)
-    : cache_(cache),
+Scheduler::Scheduler(KvManager& manager, SchedulerOptions options)
+    : manager_(manager),
       options_(std::move(options)),
       aging_(options_.admission.aging_time),
-      demand_(cache, options_.step_tokens),
+      demand_(manager, options_.step_tokens),
       watermark_(options_.admission.watermark) {
   KVKEEP_CHECK(options_.max_running > 0 && options_.max_running <= options_.step_tokens);
 }
 
 Job& Scheduler::Add(Job job) {
-  KVKEEP_CHECK(job.shape().width <= options_.max_running);
+  KVKEEP_CHECK(job.shape.width <= options_.max_running);
   Job& added = Own(std::move(job));
   waiting_.AddNew(added);
   return added;
 }
 
-Job& Scheduler::Fork(Job& parent, RequestId id, bool has_place) {
-  if (!has_place) surplus_forks_.push_back(id);
-  return *running_.emplace_back(&Own(parent.Fork(id)));
+Job& Scheduler::Fork(Job& parent, RequestId id, bool has_slot) {
+  if (!has_slot) surplus_forks_.push_back(id);
+  parent.shape.width = 1;  // It hands the rest of its slots to its forks.
+  Ticket ticket = parent.ticket;
+  ticket.id = id;
+  ticket.count = 1;
+  Job& fork = Own({std::move(ticket), manager_.Fork(parent.kv, static_cast<uint64_t>(id)),
+                   parent.shape, parent.progressed_at, parent.started_at});
+  return *running_.emplace_back(&fork);
 }
 
 void Scheduler::Remove(Job& job, bool complete) {
   if (complete) demand_.Learn(job);
-  job.sequence().HoldResumePoints();
   std::erase(running_, &job);
   waiting_.Remove(job);
   aging_.Remove(job);
+  manager_.Free(job.kv);
   jobs_.erase(job.id());
 }
 
@@ -53,12 +59,12 @@ void Scheduler::Admit(Instant now) {
   aging_.Update(now);
   SortRunning();
   // Others may have computed part of a prompt since its job was admitted.
-  for (Job* job : running_) job->sequence().AdoptCachedPrefix();
-  Reckon();
+  for (const Job* job : running_) manager_.AdoptCachedPrefix(job->kv);
+  RecountRunning();
   QueueSurplusForks();
 
   if (!StartAged(now)) return;
-  while (running_width_ < options_.max_running || Yields(*running_.back())) {
+  while (running_width_ < options_.max_running || IsPreemptible(*running_.back())) {
     Job* job = waiting_.Choose(now, [this](const Job& offered) { return MakeRoom(offered); });
     if (job == nullptr) return;
     Start(*job, now);
@@ -86,43 +92,52 @@ std::optional<Scheduler::Refusal> Scheduler::NextRefusal(Instant now) {
 
 StepPlan Scheduler::Plan() {
   std::vector<Job*> ready = running_;
-  std::erase_if(ready, [](const Job* job) { return job->loading_bytes().has_value(); });
-  const StepShape shape{options_.step_tokens, cache_.layout().block_tokens(), aging_.aged()};
+  std::erase_if(ready, [](const Job* job) { return job->kv.is_loading(); });
+  const StepShape shape{options_.step_tokens, manager_.layout().block_tokens(), aging_.aged()};
   StepPlan plan;
   // In order of precedence, so a victim of preemption is never in the plan already.
   for (const Chunk& chunk : ShareStep(ready, shape)) {
     if (waiting_.contains(chunk.job->id())) break;
-    bool reserved = chunk.job->Reserve(chunk.tokens);
-    for (; !reserved && running_.back() != chunk.job; reserved = chunk.job->Reserve(chunk.tokens)) {
+    bool reserved = manager_.Reserve(chunk.job->kv, chunk.tokens);
+    while (!reserved && running_.back() != chunk.job) {
       PreemptLast();
+      reserved = manager_.Reserve(chunk.job->kv, chunk.tokens);
     }
     // With nobody left to preempt, a job keeps its blocks and sits this step out.
     if (reserved) {
       plan.chunks.push_back(chunk);
     } else if (running_.size() == 1) {
-      KVKEEP_CHECK(chunk.job->branches().size() > 1);
+      KVKEEP_CHECK(chunk.job->num_branches() > 1);
       plan.stuck = chunk.job;
     }
   }
   KVKEEP_CHECK(!plan.chunks.empty() || plan.stuck || running_.empty() ||
-               running_.front()->loading_bytes() || running_.front()->is_choosing());
+               running_.front()->kv.is_loading() || running_.front()->is_choosing);
   return plan;
+}
+
+int32_t Scheduler::Commit(const Chunk& chunk, Instant now) {
+  const int32_t tokens = chunk.tokens * chunk.job->num_branches();
+  const int32_t recomputed = manager_.Commit(chunk.job->kv, chunk.tokens);
+  if (recomputed < tokens) chunk.job->progressed_at = now;
+  return recomputed;
 }
 
 int32_t Scheduler::NumBackgroundWaiting() const {
   const auto running =
-      std::ranges::count_if(running_, [](const Job* job) { return job->ticket().is_background(); });
+      std::ranges::count_if(running_, [](const Job* job) { return job->ticket.is_background(); });
   return aging_.num_background() - static_cast<int32_t>(running);
 }
 
 int64_t Scheduler::UnfilledBytes() const {
-  const Layout& layout = cache_.layout();
+  const Layout& layout = manager_.layout();
   double tokens = 0;
   for (const Job* job : running_) {
-    for (const Sequence& branch : job->branches()) {
+    for (const Sequence& branch : job->kv.branches()) {
       const int32_t unfilled = branch.num_blocks() * layout.block_tokens() - branch.num_tokens();
       if (unfilled <= 0) continue;
-      tokens += 1.0 * unfilled / cache_.pool().holders(branch.block_tables()[0].back().id());
+      // Forks that share a last block count it once between them.
+      tokens += 1.0 * unfilled / manager_.pool().holders(branch.block_tables()[0].back().id());
     }
   }
   return static_cast<int64_t>(tokens * layout.RowBytes()) / layout.block_tokens();
@@ -138,27 +153,27 @@ Job& Scheduler::Own(Job job) {
 
 void Scheduler::SortRunning() {
   std::ranges::sort(running_, {}, [this](const Job* job) {
-    return std::tuple(job != aging_.aged(), job->ticket().priority, job->id());
+    return std::tuple(job != aging_.aged(), job->ticket.priority, job->id());
   });
 }
 
 // Whether the job waits at the watermark, and gives way when another wants to start.
-bool Scheduler::Yields(const Job& job) const {
-  return job.ticket().is_background() && &job != aging_.aged();
+bool Scheduler::IsPreemptible(const Job& job) const {
+  return job.ticket.is_background() && &job != aging_.aged();
 }
 
-void Scheduler::Reckon() {
-  promised_ = {};
+void Scheduler::RecountRunning() {
+  running_demand_ = {};
   running_width_ = 0;
   for (const Job* job : running_) {
     const Demand demand = demand_.ToFinish(*job);
-    promised_.known_bytes += demand.known_bytes;
-    promised_.expected_bytes += demand.expected_bytes;
-    running_width_ += job->shape().width;
+    running_demand_.known_bytes += demand.known_bytes;
+    running_demand_.expected_bytes += demand.expected_bytes;
+    running_width_ += job->shape.width;
   }
   // Prompts that are admitted and not yet computed count as held, or a burst would overshoot.
-  const BlockPool& pool = cache_.pool();
-  watermark_.Observe(static_cast<double>(pool.held_bytes() + promised_.known_bytes) /
+  const BlockPool& pool = manager_.pool();
+  watermark_.Observe(static_cast<double>(pool.held_bytes() + running_demand_.known_bytes) /
                      static_cast<double>(pool.capacity_bytes()));
 }
 
@@ -166,19 +181,16 @@ void Scheduler::Reckon() {
 // allocated on demand: fitting only makes it likely that they will be there.
 bool Scheduler::FitsWithout(const Job& job, const std::function<bool(const Job&)>& gone) const {
   int32_t width = running_width_;
-  int64_t spare_bytes = cache_.pool().available_bytes() - promised_.expected_bytes;
+  int64_t spare_bytes = manager_.pool().available_bytes() - running_demand_.expected_bytes;
   for (const Job* other : running_) {
     if (!gone(*other)) continue;
-    width -= other->shape().width;
+    width -= other->shape.width;
     spare_bytes += demand_.Share(*other);
   }
-  const int32_t places = job.shape().needs_width ? job.shape().width : 1;
-  return width == 0 || (width + places <= options_.max_running &&
+  const int32_t slots = job.shape.needs_width ? job.shape.width : 1;
+  // A job always fits an empty pool, since the served context was chosen so.
+  return width == 0 || (width + slots <= options_.max_running &&
                         demand_.ToStart(job).expected_bytes <= spare_bytes);
-}
-
-bool Scheduler::Fits(const Job& job) const {
-  return FitsWithout(job, [](const Job&) { return false; });
 }
 
 // Returns whether others may start too.
@@ -189,28 +201,32 @@ bool Scheduler::StartAged(Instant now) {
     Start(*aged, now);
     return true;
   }
-  const auto may_go = [this](const Job& job) { return Yields(job) || aging_.StartedSince(job); };
+  const auto may_go = [this](const Job& job) {
+    return IsPreemptible(job) || aging_.StartedSince(job);
+  };
   return !FitsWithout(*aged, may_go) || !aging_.HoldsOthersBack(now);
 }
 
+// Preempts background work if, and only if, that lets the job start.
 bool Scheduler::MakeRoom(const Job& job) {
-  if (Yields(job)) return watermark_.is_open() && Fits(job);
+  if (IsPreemptible(job)) return watermark_.is_open() && Fits(job);
   if (Fits(job)) return true;
-  const auto yields = [this](const Job& other) { return Yields(other); };
-  if (!yields(*running_.back()) || !FitsWithout(job, yields)) return false;
-  while (!Fits(job) && yields(*running_.back())) PreemptLast();
+  const auto preemptible = [this](const Job& other) { return IsPreemptible(other); };
+  if (!preemptible(*running_.back()) || !FitsWithout(job, preemptible)) return false;
+  while (!Fits(job) && preemptible(*running_.back())) PreemptLast();
   return Fits(job);
 }
 
 void Scheduler::Start(Job& job, Instant now) {
-  job.Start(now, options_.max_running - running_width_);
-  job.sequence().AdoptCachedPrefix();
+  job.started_at = now;
+  job.shape.width = std::min(job.shape.width, options_.max_running - running_width_);
+  manager_.AdoptCachedPrefix(job.kv);
   waiting_.Admit(job, job.sequence().num_remaining_tokens() +
-                          int64_t{job.shape().width} * demand_.ExpectedGrowth(job));
+                          int64_t{job.shape.width} * demand_.ExpectedGrowth(job));
   running_.push_back(&job);
   SortRunning();
-  Reckon();
-  if (job.preemptions() == 0) options_.on_admit(job);
+  RecountRunning();
+  if (job.preemptions == 0) options_.on_admit(job);
 }
 
 // They never displace a running job. Background work gives way to them as to any other arrival.
@@ -225,10 +241,10 @@ void Scheduler::QueueSurplusForks() {
 
 void Scheduler::Preempt(Job& job) {
   std::erase(running_, &job);
-  job.Preempt();
-  options_.on_preempt(job);
+  manager_.SwapOut(job.kv);
+  ++job.preemptions;
   ++preemptions_;
-  Reckon();
+  RecountRunning();
 }
 
 void Scheduler::PreemptLast() {

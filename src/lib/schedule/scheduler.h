@@ -1,5 +1,5 @@
 // Decides which jobs hold memory and what each step computes. It owns its jobs, and borrows the
-// cache. Not thread-safe.
+// KV manager. Not thread-safe.
 //
 // Running jobs have an order of precedence: the aged one, then by priority, then by age. The last
 // is preempted first. The first is therefore in every step, and finishes provided that its longest
@@ -13,12 +13,11 @@
 #include <vector>
 
 #include "kvkeep/admission.h"
-#include "lib/cache/kv_cache.h"
-#include "lib/schedule/aging.h"
+#include "lib/manager/kv_manager.h"
 #include "lib/schedule/chunking.h"
 #include "lib/schedule/demand.h"
 #include "lib/schedule/job.h"
-#include "lib/schedule/waiting_room.h"
+#include "lib/schedule/wait_queue.h"
 #include "lib/schedule/watermark.h"
 
 namespace kvkeep {
@@ -29,8 +28,6 @@ struct SchedulerOptions {
   AdmissionOptions admission;
   // Called when a job starts for the first time.
   std::function<void(Job&)> on_admit;
-  // Called when a job has been preempted, before its blocks can be evicted.
-  std::function<void(Job&)> on_preempt;
 };
 
 struct StepPlan {
@@ -48,16 +45,16 @@ class Scheduler {
     FinishReason reason;
   };
 
-  Scheduler(KvCache& cache, SchedulerOptions options);
+  Scheduler(KvManager& manager, SchedulerOptions options);
 
   // The job keeps its address until Remove. Its width is within max_running.
   Job& Add(Job job);
 
-  // Adds a running job that shares all that `parent` has computed. Unless it `has_place`, one that
-  // the parent was given, it joins the queue at the next Admit if the places are too few.
-  Job& Fork(Job& parent, RequestId id, bool has_place);
+  // Adds a running job that shares all that `parent` has computed. Unless it `has_slot`, one that
+  // the parent was given, it joins the queue at the next Admit if the slots are too few.
+  Job& Fork(Job& parent, RequestId id, bool has_slot);
 
-  // Destroys the job, which frees its blocks. A reply that is `complete` teaches how long they are.
+  // Destroys the job, and frees its group. A reply that is `complete` teaches how long replies are.
   void Remove(Job& job, bool complete);
 
   // Null if there is no such job.
@@ -75,6 +72,9 @@ class Scheduler {
   // Preempts as needed. Commit or remove each of the chunks' jobs before the next call.
   StepPlan Plan();
 
+  // As KvManager::Commit.
+  int32_t Commit(const Chunk& chunk, Instant now);
+
   int32_t num_waiting() const { return waiting_.size(); }
   int32_t NumBackgroundWaiting() const;
   bool background_paused() const { return !watermark_.is_open(); }
@@ -86,10 +86,12 @@ class Scheduler {
  private:
   Job& Own(Job job);
   void SortRunning();
-  bool Yields(const Job& job) const;
-  void Reckon();
+  bool IsPreemptible(const Job& job) const;
+  void RecountRunning();
   bool FitsWithout(const Job& job, const std::function<bool(const Job&)>& gone) const;
-  bool Fits(const Job& job) const;
+  bool Fits(const Job& job) const {
+    return FitsWithout(job, [](const Job&) { return false; });
+  }
   bool StartAged(Instant now);
   bool MakeRoom(const Job& job);
   void Start(Job& job, Instant now);
@@ -97,17 +99,17 @@ class Scheduler {
   void Preempt(Job& job);
   void PreemptLast();
 
-  KvCache& cache_;
+  KvManager& manager_;
   const SchedulerOptions options_;
   std::map<RequestId, Job> jobs_;
   std::vector<Job*> running_;
   std::vector<RequestId> surplus_forks_;  // Since the last Admit.
-  WaitingRoom waiting_;
+  WaitQueue waiting_;
   Aging aging_;
   DemandModel demand_;
   Watermark watermark_;
-  // Of all running jobs together, as Reckon last found them.
-  Demand promised_;
+  // Of all running jobs together, as RecountRunning last found them.
+  Demand running_demand_;
   int32_t running_width_ = 0;
   int64_t preemptions_ = 0;
 };

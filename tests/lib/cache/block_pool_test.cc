@@ -74,16 +74,16 @@ TEST(BlockPool, DroppingAnOwnerClearsItsBlocksAndNoOthers) {
 TEST(BlockPool, TrimEvictsOverQuotaAndDropsWhatIsOld) {
   RecordingMemory memory;
   BlockPool pool({10}, 100, memory);
-  std::vector<std::pair<BlockKey, Departure>> gone;
-  pool.set_listener([&](BlockId id, Departure why) { gone.emplace_back(pool.key(id), why); });
+  std::vector<std::pair<BlockKey, RemovalCause>> gone;
+  pool.set_listener([&](BlockId id, RemovalCause why) { gone.emplace_back(pool.key(id), why); });
   const Instant later = Instant() + std::chrono::seconds(1);
   Cache(pool, 1, {.id = 1});
   pool.set_time(later);
   Cache(pool, 2, {.id = 1});
   for (const int64_t number : {3, 4, 5}) Cache(pool, number, {.id = 2, .quota_bytes = 20});
   pool.Trim(later);
-  EXPECT_EQ(gone, (std::vector<std::pair<BlockKey, Departure>>{{Key(1), Departure::kExpired},
-                                                               {Key(3), Departure::kOverQuota}}));
+  EXPECT_EQ(gone, (std::vector<std::pair<BlockKey, RemovalCause>>{
+                      {Key(1), RemovalCause::kExpired}, {Key(3), RemovalCause::kOverQuota}}));
 }
 
 TEST(BlockPool, OneSizeNeverDiscardsMemory) {

@@ -13,7 +13,7 @@ TEST(LearnedPolicy, NeverEvictsABlockThatACachedOneFollows) {
   NoBlockMemory memory;
   BlockPool pool({1}, 60, memory, MakeLearnedPolicy());
   std::map<BlockKey, BlockKey> parents;  // Of the blocks that are in the pool.
-  pool.set_listener([&](BlockId id, Departure /*why*/) {
+  pool.set_listener([&](BlockId id, RemovalCause /*why*/) {
     parents.erase(pool.key(id));
     for (const auto& [child, parent] : parents) ASSERT_NE(parent, pool.key(id));
   });

@@ -94,6 +94,25 @@ TEST_F(CudaCacheTest, StoresTheBytesThatTheCpuDoes) {
   }
 }
 
+TEST_F(CudaCacheTest, WhatOnesOwnStreamWroteComesBackFromDisk) {
+  AddDisk();
+  for (const int32_t cached_tokens : {0, 16}) {
+    const auto cache = Open(options_);
+    const Allocation allocation = cache->Allocate(Count(17)).value();
+    ASSERT_EQ(allocation.cached_tokens, cached_tokens);
+    PagedStep step = Begin(*cache, allocation.id);
+    for (int32_t layer = 0; layer < 2; ++layer) {
+      const std::span<std::byte> page = step.MapLayer(layer).value().at(0).at(0);
+      if (cached_tokens == 0) {
+        ASSERT_EQ(cudaMemsetAsync(page.data(), 7 + layer, page.size(), stream_.get()), cudaSuccess);
+      } else {
+        EXPECT_THAT(cuda::Download(page, stream_.get()), testing::Each(std::byte(7 + layer)));
+      }
+    }
+    EXPECT_TRUE(step.Commit());
+  }
+}
+
 TEST_F(CudaCacheTest, AHitOrAForkChangesNoBit) {
   const KvFormat format{KvType::kInt8, KvType::kInt4};
   const auto cache = Open(options_, format);

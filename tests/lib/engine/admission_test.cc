@@ -19,10 +19,10 @@ using Work = FakeExecutor::Work;
 
 class Admission : public testing::Test {
  protected:
-  FakeEngine& Start(int32_t pool_tokens, int32_t places = 64,
+  FakeEngine& Start(int32_t pool_tokens, int32_t slots = 64,
                     const AdmissionOptions& admission = {}) {
     return fake.emplace(EngineOptions{
-        .kv_cache_bytes = BytesFor(pool_tokens), .max_num_seqs = places, .admission = admission});
+        .kv_cache_bytes = BytesFor(pool_tokens), .max_num_seqs = slots, .admission = admission});
   }
 
   // Every prompt is new.
@@ -81,9 +81,9 @@ TEST_F(Admission, BackgroundWaitsFromTheWatermarkUntilWellBelowIt) {
 }
 
 TEST_F(Admission, InteractiveWorkTakesMemoryAndPlacesFromBackgroundWork) {
-  for (const int32_t places : {1, 64}) {
-    Start(1024, places);
-    const auto background = Submit(places == 1 ? 10 : 700, 100, 1);
+  for (const int32_t slots : {1, 64}) {
+    Start(1024, slots);
+    const auto background = Submit(slots == 1 ? 10 : 700, 100, 1);
     StepUntilStarted(*background);
     const auto interactive = Submit(500, 1);
     fake->Step();
@@ -159,7 +159,7 @@ TEST_F(Admission, AnAgedRequestThatNeedsTheWholePoolStillStarts) {
   EXPECT_TRUE(large->outcome);
 }
 
-TEST_F(Admission, AnAgedRequestYieldsAgainAfterItsTurn) {
+TEST_F(Admission, AnAgedRequestYieldsAgainAfterItsBoost) {
   Start(8192, 1, {.aging_time = 1s}).token_time = {};
   const auto background = Submit(10, 5000, 1);
   int longest_wait = 0;

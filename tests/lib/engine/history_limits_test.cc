@@ -1,6 +1,4 @@
 // What an engine remembers of past traffic is bounded by the size of its caches.
-#include "lib/engine/history_limits.h"
-
 #include <gtest/gtest.h>
 
 #include <chrono>
@@ -9,6 +7,7 @@
 #include <span>
 
 #include "lib/base/instant.h"
+#include "lib/engine/factory.h"
 #include "support/fake_executor.h"
 #include "support/prompts.h"
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "lib/engine/step_outputs.h"
+#include "lib/engine/loop.h"
 #include "support/every_tier.h"
 
 namespace kvkeep {

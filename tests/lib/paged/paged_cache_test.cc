@@ -80,6 +80,20 @@ TEST(PagedCacheTest, AStepThatIsDroppedLeavesNothing) {
   EXPECT_EQ(Forward(*cache, {{id}}), Cold(Count(50)));
 }
 
+TEST(PagedCacheTest, AMappedLayerMayStandBesideAnAppendedOne) {
+  const auto cache = Open();
+  const SequenceId id = cache->Allocate(Count(50)).value().id;
+  PagedStep step = cache->BeginStep(Parts{{id}}).value();
+  const std::vector<float> rows = Embed(step);
+  const InputTensor input{.data = rows.data(), .rows = 50, .heads = 2, .dim = kDim};
+  ASSERT_TRUE(step.Append(0, input, input));
+  EXPECT_EQ(step.MapLayer(2).error().message, "layer must be from 0 to 1, not 2");
+  EXPECT_EQ(step.Commit().error().message, "layer 1 has not been appended in this step");
+  EXPECT_EQ(step.MapLayer(1).value().at(0).at(3).data(), step.sequences()[0].page_tables[1][3]);
+  EXPECT_TRUE(step.Commit());
+  EXPECT_EQ(cache->Length(id).value().computed_tokens, 50);
+}
+
 TEST(PagedCacheTest, ASequenceInAStepCanOnlyBeFreed) {
   const auto cache = Open();
   const SequenceId id = cache->Allocate(Count(50)).value().id;

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <chrono>
 #include <map>
 #include <string>
@@ -47,6 +48,48 @@ TEST_F(PagedTiersTest, WhatThePoolEvictsComesBackFromRam) {
   const Answer again = Ask(*cache, Count(100));
   EXPECT_EQ(again.allocation.restored_tokens, (ByTier{{"ram", 96}}));
   EXPECT_EQ(again.outputs, Cold(Count(100)));
+}
+
+// A kernel of the caller's own, which fills a position's bytes with a number of its own.
+// Checks every position that is in view, and commits. Returns how many it checked.
+int32_t RunOwnKernel(PagedCache& cache, SequenceId id) {
+  PagedStep step = cache.BeginStep(std::vector<StepPart>{{id}}).value();
+  const int32_t first = step.sequences()[0].first_position;
+  int32_t checked = 0;
+  for (int32_t layer = 0; layer < 2; ++layer) {
+    EXPECT_EQ(step.Commit().error().message,
+              "layer " + std::to_string(layer) + " has not been appended in this step");
+    const LayerPages pages = step.MapLayer(layer).value().at(0);
+    for (int32_t position = 0; position < first + step.rows(); ++position) {
+      const std::span<std::byte> page = pages.at(position / 16);
+      if (page.empty()) continue;
+      const std::span<std::byte> own =
+          page.subspan(position % 16 * page.size() / 16, page.size() / 16);
+      const auto value = static_cast<std::byte>(position + layer + 1);
+      if (position >= first) std::ranges::fill(own, value);
+      EXPECT_EQ(std::ranges::count(own, value), own.size()) << layer << ' ' << position;
+      ++checked;
+    }
+  }
+  EXPECT_TRUE(step.Commit());
+  EXPECT_EQ(step.MapLayer(0).error().message, "the step has ended");
+  return checked;
+}
+
+TEST_F(PagedTiersTest, PagesThatAKernelOfOnesOwnWroteAreHitAndRestored) {
+  for (const KvType type : {KvType::kF16, KvType::kInt4}) {
+    auto cache = Open(options_, {type, type});
+    EXPECT_EQ(RunOwnKernel(*cache, cache->Allocate(Count(100)).value().id), 200);
+    for (const ByTier& restored : {ByTier{}, ByTier{{"disk", 96}}}) {
+      const Allocation again = cache->Allocate(Count(100)).value();
+      EXPECT_EQ(again.cached_tokens, 96);
+      EXPECT_EQ(again.restored_tokens, restored);
+      // The sliding layer has only the blocks from position 48 on.
+      EXPECT_EQ(RunOwnKernel(*cache, again.id), 100 + 52);
+      cache->Close();
+      cache = Open(options_, {type, type});
+    }
+  }
 }
 
 TEST_F(PagedTiersTest, TenantsAndSaltsShareNothing) {

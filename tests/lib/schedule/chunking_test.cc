@@ -18,12 +18,13 @@ using testing::ElementsAre;
 std::vector<int32_t> Shares(const std::vector<std::vector<Token>>& prompts, int32_t step_tokens) {
   RecordingMemory memory;
   KvCache cache(FakeLayout(), kBlockAlignmentBytes, memory);
+  std::deque<SequenceGroup> groups;
   std::deque<Job> jobs;
   std::vector<Job*> order;
   order.reserve(prompts.size());
   for (const std::vector<Token>& prompt : prompts) {
-    order.push_back(&jobs.emplace_back(Ticket{.id = RequestId{jobs.size()}},
-                                       Sequence(cache, CacheScope{}, prompt)));
+    groups.emplace_back(groups.size(), Sequence(cache, CacheScope{}, prompt));
+    order.push_back(&jobs.emplace_back(Job{{.id = RequestId{jobs.size()}}, groups.back()}));
   }
   std::vector<int32_t> shares(prompts.size());
   for (const Chunk& chunk : ShareStep(order, {step_tokens, 16})) {
@@ -63,11 +64,12 @@ TEST(Chunking, NobodyWaitsForABlockThatItMustComputeAnyway) {
 int32_t ChunkBesideAStream(const std::string& tenant, int32_t position) {
   RecordingMemory memory;
   KvCache cache(FakeLayout(), int64_t{64} << 20, memory);
-  Job stream({.id = RequestId{1}, .tenant = "a"}, Sequence(cache, std::nullopt, Prompt(1, 1)));
-  Job prompt({.id = RequestId{2}, .tenant = tenant},
-             Sequence(cache, std::nullopt, Prompt(2, position + 1000)));
-  EXPECT_TRUE(prompt.Reserve(position));
-  prompt.Commit(position, {});
+  const SequenceGroup decoding(1, Sequence(cache, std::nullopt, Prompt(1, 1)));
+  SequenceGroup prefilling(2, Sequence(cache, std::nullopt, Prompt(2, position + 1000)));
+  EXPECT_TRUE(prefilling.sequence().Reserve(position));
+  prefilling.Commit(position);
+  Job stream{{.id = RequestId{1}, .tenant = "a"}, decoding};
+  Job prompt{{.id = RequestId{2}, .tenant = tenant}, prefilling};
   return ShareStep(std::vector{&stream, &prompt}, {512, 16}).back().tokens;
 }
 

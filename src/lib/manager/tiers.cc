@@ -1,0 +1,245 @@
+#include "lib/manager/tiers.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "lib/cache/block_keys.h"
+
+namespace kvkeep {
+namespace {
+
+// How often a store is asked to agree on secrets, and to delete what is erased or expired.
+constexpr std::chrono::seconds kUpkeepInterval{2};
+// How often a backlog is retried while a rate limit or a fault holds it back.
+constexpr std::chrono::milliseconds kBacklogInterval{100};
+constexpr std::chrono::seconds kMaxFlushTime{30};
+// Blocks are read several at a time, so that a device copies the next while this one is staged.
+constexpr size_t kReadAheadBlocks = 32;
+
+Keyring::Reach WidestReach(const TierBackends& backends) {
+  const bool shared =
+      std::ranges::count(backends.stores, Keyring::Reach::kShared, &StoreBackend::reach) > 0;
+  return shared ? Keyring::Reach::kShared : Keyring::Reach::kLocal;
+}
+
+}  // namespace
+
+WriteBehind::WriteBehind(TierWriter& writer, const BlockPool& pool, const Pages& pages,
+                         int64_t bytes_per_second)
+    : writer_(writer),
+      pool_(pool),
+      pages_(pages),
+      bytes_per_second_(static_cast<double>(bytes_per_second)),
+      allowance_bytes_(bytes_per_second_) {}
+
+void WriteBehind::Add(BlockId id, std::shared_ptr<const Owner> owner) {
+  if (!entries_.contains(id)) entries_[id] = queue_.insert(queue_.end(), {id, std::move(owner)});
+}
+
+void WriteBehind::Remove(BlockId id, bool evicted) {
+  const auto entry = entries_.extract(id);
+  if (!entry) return;
+  const auto write = [&](std::span<const std::byte> page) { Write(*entry.mapped(), page); };
+  if (evicted && !(HasRoomFor(*entry.mapped()) && pages_.Read(pool_.place(id), write)))
+    ++lost_blocks_;
+  queue_.erase(entry.mapped());
+}
+
+bool WriteBehind::Pump(Instant now) {
+  const Seconds passed = now - std::exchange(pumped_at_, now);
+  allowance_bytes_ =
+      std::min(allowance_bytes_ + passed.count() * bytes_per_second_, bytes_per_second_);
+  bool wrote = false;
+  while (WriteSome()) wrote = true;
+  return wrote;
+}
+
+bool WriteBehind::HasRoomFor(const Entry& entry) const {
+  return (bytes_per_second_ <= 0 || allowance_bytes_ > 0) &&
+         writer_.CanWrite(pool_.bytes(entry.id));
+}
+
+void WriteBehind::Write(const Entry& entry, std::span<const std::byte> page) {
+  allowance_bytes_ -= static_cast<double>(page.size());
+  writer_.Write(entry.owner, pool_.key(entry.id), pool_.used_at(entry.id), page);
+}
+
+bool WriteBehind::WriteSome() {
+  if (queue_.empty() || !HasRoomFor(queue_.front())) return false;
+  std::vector<BlockPlace> places;
+  for (const Entry& entry : queue_) {
+    if (places.size() == kReadAheadBlocks) break;
+    places.push_back(pool_.place(entry.id));
+  }
+  const size_t before = queue_.size();
+  pages_.ReadEach(places, [&](std::span<const std::byte> page) {
+    Write(queue_.front(), page);
+    Remove(queue_.front().id, /*evicted=*/false);
+    return !queue_.empty() && HasRoomFor(queue_.front());
+  });
+  return queue_.size() < before;
+}
+
+SlowTier::SlowTier(StoreBackend& backend, const TierBackends& backends, const TierContext& context,
+                   const BlockPool& pool, const Pages& pages)
+    : link(backend, context),
+      reader(link, backends.make_queue(Lane::kReads), backends.read_batch_bytes),
+      writer(link, backends.make_queue(Lane::kWrites)),
+      write_behind(writer, pool, pages, backend.write_bytes_per_second),
+      stats{.name = backend.name, .capacity_bytes = backend.capacity_bytes},
+      block_header_bytes(backend.block_header_bytes) {}
+
+bool SlowTier::Has(const TierState& state, const BlockKey& key, Recency recency) {
+  if (!is_local()) return state.remote_keys.contains(key);
+  return reader.Contains(*state.owner, {&key, 1}, Deadline::max(), recency).front();
+}
+
+std::string_view BlockSource::name() const {
+  if (tier != nullptr) return tier->link.name();
+  return level == kRam ? "ram" : "pool";
+}
+
+Tiers::Tiers(const KvManagerOptions& options, TierBackends& backends, KvCache& cache,
+             const Pages& pages, std::function<void()> wake, Keyring::RetireListener on_retire)
+    : timeout_(options.tiers.timeout),
+      cache_(cache),
+      pages_(pages),
+      keyring_(backends.cache_key, options.cache_quota_bytes, WidestReach(backends), backends.now,
+               std::move(on_retire)),
+      ledger_(backends.ledger_directory.empty()
+                  ? nullptr
+                  : std::make_unique<ErasureLedger>(backends.ledger_directory, keyring_)),
+      context_{keyring_,
+               ledger_.get(),
+               backends.now,
+               std::move(wake),
+               options.on_notice ? options.on_notice : [](std::string_view) {},
+               options.cache_ttl.count() > 0},
+      ram_(std::move(backends.ram)) {
+  for (StoreBackend& backend : backends.stores) {
+    slow_.push_back(&owned_.emplace_back(backend, backends, context_, cache.pool(), pages));
+  }
+  cache.pool().set_listener(std::bind_front(&Tiers::OnUnpublish, this));
+  for (BlockPool* pool : {&cache.pool(), ram_ ? &ram_->pool() : nullptr}) {
+    if (pool == nullptr) continue;
+    pool->set_retention_limit(std::llround(options.max_retained_share * pool->capacity_bytes()));
+  }
+  for (const std::string& notice : backends.notices) context_.notify(notice);
+  if (!ledger_ && !slow_.empty()) {
+    context_.notify("With no state folder, an erasure that a tier misses is lost at a restart.");
+  }
+}
+
+std::optional<BlockSource> Tiers::Locate(const BlockKey& key, const TierState& state,
+                                         std::span<SlowTier* const> among, Recency recency) const {
+  if (cache_.pool().Find(key)) return BlockSource{BlockSource::kPool};
+  if (ram_ && ram_->pool().Find(key)) return BlockSource{BlockSource::kRam};
+  for (int32_t i = 0; i < std::ssize(among); ++i) {
+    if (among[i]->Has(state, key, recency)) return BlockSource{BlockSource::kRam + 1 + i, among[i]};
+  }
+  return std::nullopt;
+}
+
+void Tiers::QueueWrite(TierState& state, const BlockKey& key, int32_t index) {
+  const std::optional<BlockId> id = cache_.pool().Find(key);
+  if (!id || state.unconfirmed_period) return;
+  const Layout& layout = cache_.layout();
+  const int64_t quota_bytes = state.owner->cache_owner().quota_bytes;
+  for (SlowTier* tier : slow_) {
+    // A block past the quota would evict one before it, without which it is of no use.
+    const int64_t row_bytes =
+        layout.RowBytes() + std::ssize(layout.groups()) * tier->block_header_bytes;
+    if ((quota_bytes > 0 && (index + 1) * row_bytes > quota_bytes) || tier->Has(state, key)) {
+      continue;
+    }
+    if (!tier->is_local()) state.remote_keys.insert(key);
+    tier->write_behind.Add(*id, state.owner);
+  }
+}
+
+void Tiers::QueueWrites(TierState& state, std::span<const Digest> chain_keys, int32_t index) {
+  if (slow_.empty()) return;
+  for (const Digest& chain_key : chain_keys) {
+    for (int32_t group = 0; group < std::ssize(cache_.layout().groups()); ++group) {
+      QueueWrite(state, GroupKey(chain_key, group), index);
+    }
+    ++index;
+  }
+}
+
+void Tiers::Touch(const SequenceGroup& group) {
+  for (SlowTier* tier : slow_) {
+    if (!tier->is_local()) continue;
+    tier->reader.Contains(*group.tier_state().owner,
+                          GroupKeys(group.sequence().chain_keys(), cache_.layout()),
+                          Deadline::max());
+  }
+}
+
+void Tiers::Poll(Instant now, Instant cutoff) {
+  if (ram_) ram_->Trim(now, cutoff);
+  for (SlowTier* tier : slow_) tier->write_behind.Pump(now);
+  if (now < next_upkeep_) return;
+  next_upkeep_ = now + kUpkeepInterval;
+  for (SlowTier* tier : slow_) tier->writer.RequestUpkeep();
+}
+
+Instant Tiers::NextDeadline(Instant now) const {
+  const bool backlog =
+      std::ranges::any_of(slow_, [](SlowTier* tier) { return tier->write_behind.size() > 0; });
+  return backlog ? std::min(next_upkeep_, now + kBacklogInterval) : next_upkeep_;
+}
+
+void Tiers::FlushAtExit() {
+  const Instant give_up_at = context_.now() + kMaxFlushTime;
+  for (SlowTier* tier : slow_) {
+    tier->write_behind.LiftRateLimit();
+    do {
+      tier->writer.Drain();
+    } while (context_.now() < give_up_at && tier->write_behind.Pump(context_.now()));
+    if (const int64_t left = tier->write_behind.size(); left > 0) {
+      context_.notify(
+          fmt::format("{} blocks could not be written to the {} cache.", left, tier->link.name()));
+    }
+  }
+}
+
+std::vector<TierStats> Tiers::stats() const {
+  std::vector<TierStats> all;
+  if (ram_) {
+    TierStats& stats = all.emplace_back(ram_stats_);
+    stats.capacity_bytes = ram_->pool().capacity_bytes();
+    stats.stored_bytes = ram_->pool().cached_bytes();
+    stats.written_bytes = ram_->written_bytes();
+    stats.evicted_blocks = ram_->pool().evictions();
+  }
+  for (SlowTier* tier : slow_) {
+    TierStats& stats = all.emplace_back(tier->stats);
+    // First, so that a block which is no longer pending is in the store's figures.
+    stats.pending_blocks = tier->write_behind.size() + tier->link.staging().size();
+    const StoreStats store = tier->link.store().stats();
+    stats.stored_bytes = store.bytes;
+    stats.written_bytes = store.written_bytes;
+    stats.unwritten_blocks = tier->write_behind.lost_blocks() + tier->writer.lost_blocks();
+    stats.evicted_blocks = store.evicted_blocks;
+    stats.errors = tier->link.errors() + store.damaged_entries;
+    stats.pending_erasures = tier->link.eraser().pending();
+  }
+  return all;
+}
+
+// A block that is erased or expired must go nowhere; only one that lacks room goes down.
+void Tiers::OnUnpublish(BlockId id, RemovalCause cause) {
+  const bool evicted = IsEviction(cause);
+  const BlockPool& pool = cache_.pool();
+  if (evicted && ram_) {
+    pages_.Read(pool.place(id),
+                [&](std::span<const std::byte> page) { ram_->Put(pool, id, page); });
+  }
+  for (SlowTier* tier : slow_) tier->write_behind.Remove(id, evicted);
+}
+
+}  // namespace kvkeep
