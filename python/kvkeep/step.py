@@ -22,8 +22,15 @@ class Part(NamedTuple):
     tokens: list[int]
 
 
+class Page(NamedTuple):
+    """One layer's bytes in one block, in the memory of the cache's device."""
+
+    address: int
+    size_bytes: int
+
+
 class Step:
-    """For each layer in turn, `append` and then `attend`; at the end, `commit`.
+    """For each layer in turn, `append` and then `attend`, or `map_layer`; at the end, `commit`.
 
     A `with` block commits it, or aborts it on an exception. Kernels run without the GIL.
     """
@@ -38,6 +45,19 @@ class Step:
     def append(self, layer: int, keys: Tensor, values: Tensor | None = None) -> None:
         """Stores keys, after RoPE, and values. A layer with `value_in_key` takes no values."""
         self._native.append(locals())
+
+    def map_layer(self, layer: int) -> list[list[Page | None]]:
+        """In place of `append`, for a kernel of your own: each part's pages, until the step ends.
+
+        Page i holds `block_size` positions from `i * block_size` on, and is None if the layer no
+        longer sees them. The layer now counts as appended, so you must store every row, in any
+        form that `model_identity` names, and write no other position. On a GPU, call this first,
+        and then launch on the step's stream.
+        """
+        return [
+            [Page(address, size) if size else None for address, size in pages]
+            for pages in self._native.map_layer(layer)
+        ]
 
     def attend(
         self,

@@ -4,8 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(kvkeep_python NB_SUPPRESS_WARNINGS NB_DOMAIN kvkeep
-  arguments.cc bind_cache.cc bind_calibration.cc bind_checksum.cc bind_layout.cc bind_plan.cc
-  module.cc tensors.cc)
+  bind_cache.cc bind_layout.cc bind_plan.cc bindings.cc module.cc)
 # nanobind's own sources are not written to share a file, and are not ours to lint.
 set_target_properties(nanobind-static PROPERTIES UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF)
 kvkeep_set_flags(kvkeep_python)

@@ -6,14 +6,13 @@
 
 #include <memory>
 #include <mutex>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "kvkeep/paged_cache.h"
-#include "native/arguments.h"
 #include "native/bindings.h"
-#include "native/tensors.h"
 
 namespace kvkeep::python {
 namespace {
@@ -150,6 +149,20 @@ void Append(PagedStep& step, const nb::dict& arguments) {
   WithoutGil([&] { return step.Append(layer, keys.view, values.view); });
 }
 
+// [sequence][block] Each page's address and size, which is 0 for a hole.
+nb::list MapLayer(PagedStep& step, nb::handle index) {
+  const int32_t layer = Argument(index, "layer").Integer();
+  nb::list sequences;
+  for (const LayerPages& pages : WithoutGil([&] { return step.MapLayer(layer); })) {
+    nb::list blocks;
+    for (const std::span<std::byte> page : pages) {
+      blocks.append(nb::make_tuple(reinterpret_cast<uintptr_t>(page.data()), page.size()));
+    }
+    sequences.append(blocks);
+  }
+  return sequences;
+}
+
 void Attend(PagedStep& step, const nb::dict& arguments) {
   const int32_t layer = Argument(arguments, "layer").Integer();
   const HeldInput queries = HoldInput(arguments["queries"], "queries");
@@ -224,6 +237,7 @@ void BindCache(nb::module_& module) {
   nb::class_<PagedStep>(module, "Step")
       .def("parts", PartsOf)
       .def("append", Append)
+      .def("map_layer", MapLayer, nb::arg().none())
       .def("attend", Attend)
       .def("commit", [](PagedStep& step) { WithoutGil([&] { return step.Commit(); }); })
       .def("abort", &PagedStep::Abort, without_gil);

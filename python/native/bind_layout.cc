@@ -1,11 +1,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
+#include <string>
 #include <vector>
 
+#include "kvkeep/calibration.h"
 #include "kvkeep/layout.h"
 #include "kvkeep/paged_step.h"
-#include "native/arguments.h"
 #include "native/bindings.h"
 
 namespace kvkeep::python {
@@ -39,6 +40,27 @@ int32_t TokenCount(nb::handle value, const char* name) {
   return tokens;
 }
 
+KvCalibration StartCalibration(const Layout& layout, const std::vector<nb::dict>& descriptions) {
+  std::vector<Rope> ropes;
+  ropes.reserve(descriptions.size());
+  for (const nb::dict& rope : descriptions) {
+    ropes.push_back({.frequencies = Argument(rope, "frequencies").Numbers(),
+                     .first_channel = Argument(rope, "first_channel").Integer(),
+                     .interleaved = Argument(rope, "interleaved").Flag()});
+  }
+  return OrRaise(KvCalibration::Create(layout, ropes));
+}
+
+// It keeps the GIL, since a calibration is not thread-safe.
+void AddSamples(KvCalibration& calibration, const nb::dict& arguments) {
+  const HeldInput queries = HoldInput(arguments["queries"], "queries");
+  const HeldInput keys = HoldInput(arguments["keys"], "keys");
+  const HeldInput values = HoldInput(arguments["values"], "values");
+  OrRaise(calibration.Add(Argument(arguments, "layer").Integer(),
+                          Argument(arguments, "first_position").Integer(), queries.view, keys.view,
+                          values.view));
+}
+
 }  // namespace
 
 void BindLayout(nb::module_& module) {
@@ -60,6 +82,15 @@ void BindLayout(nb::module_& module) {
       .def("longest_sequence", [](const Layout& layout, nb::handle size, nb::handle step_tokens) {
         return layout.LongestSequence(Argument(size, "kv_cache_bytes").Bytes(),
                                       TokenCount(step_tokens, "step_tokens"), kMaxSequenceTokens);
+      });
+
+  module.attr("CALIBRATION_TEXT") = Text(std::string(CalibrationText()));
+  module.def("start_calibration", StartCalibration);
+  nb::class_<KvCalibration>(module, "Calibration")
+      .def("add", AddSamples)
+      .def("finish", [](const KvCalibration& calibration) {
+        const std::string constants = calibration.Finish();
+        return nb::bytes(constants.data(), constants.size());
       });
 }
 

@@ -10,7 +10,6 @@
 #include "lib/plan/known_models.h"
 #include "lib/plan/plan.h"
 #include "lib/plan/plan_json.h"
-#include "native/arguments.h"
 #include "native/bindings.h"
 
 namespace kvkeep::python {

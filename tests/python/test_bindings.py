@@ -1,5 +1,6 @@
 """The Python API, on NumPy. tests/slow has PyTorch, and the package as pip installs it."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -106,6 +107,32 @@ def test_the_disk_gives_the_same_bits_to_the_same_tenant_until_it_is_erased(tmp_
             np.testing.assert_array_equal(forward(cache, sequence), cold[96:])
         assert cache.erase("a").erased_tiers == ["pool", "disk"]
         assert cache.allocate(PROMPT, tenant="a").cached_tokens == 0
+
+
+def own_kernel(cache, sequence):
+    """Stores each token's keys in a form of its own. Returns all that the layer then sees."""
+    with cache.step(sequence) as step:
+        (pages,), ((first, tokens),) = step.map_layer(0), step.parts
+        memory = [
+            page and (ctypes.c_byte * page.size_bytes).from_address(page.address) for page in pages
+        ]
+        blocks = [each and np.frombuffer(each, "f").reshape(16, KV_HEADS, DIM) for each in memory]
+        for position, token in enumerate(tokens, first):
+            blocks[position // 16][position % 16] = TABLES[1][token]
+        return np.concatenate([block for block in blocks if block is not None])
+
+
+@pytest.mark.parametrize(("window", "first_seen"), [(None, 0), (20, 64)])
+def test_pages_that_ones_own_kernel_wrote_are_hit_and_restored(tmp_path, window, first_seen):
+    tiers = kvkeep.Tiers(disk_directory=tmp_path / "kv", disk_bytes="16MiB", timeout_seconds=20)
+    for restored in ({}, {"disk": 96}):
+        with open_cache(layout_of(sliding_window=window), tiers=tiers) as cache:
+            if not restored:
+                own_kernel(cache, cache.allocate(PROMPT))
+            sequence = cache.allocate(PROMPT)
+            assert (sequence.cached_tokens, sequence.restored_tokens) == (96, restored)
+            seen = own_kernel(cache, sequence)[: 100 - first_seen]
+            np.testing.assert_array_equal(seen, TABLES[1][first_seen:100])
 
 
 def test_blocks_of_other_arithmetic_are_misses_and_the_log_says_so(tmp_path, caplog):
@@ -220,6 +247,7 @@ def test_outputs_must_be_writable():
         (lambda: open_cache().allocate([1], tenant=None), "tenant must be a string"),
         (lambda: open_cache().allocate([0] * 5000), "but kv_cache_bytes is 1048576"),
         (lambda: open_cache().step(open_cache().allocate([1])), "of this cache"),
+        (lambda: (one := open_cache()).step(one.allocate([1])).map_layer(1), "layer must be from"),
         (lambda: kvkeep.Calibration(layout_of(), [kvkeep.Rope((1.0,), 31)]), "lie within"),
         (lambda: kvkeep.plan("llama-3-8b", gpu="H100", gpu_memory="8GiB"), "gpu, gpu_memory and"),
     ],
