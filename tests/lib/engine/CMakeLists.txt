@@ -9,3 +9,5 @@ target_compile_definitions(engine_test
 kvkeep_test(threads
   SOURCES threads_test.cc ../paged/paged_threads_test.cc
   LIBRARIES kvkeep_fakes kvkeep_paged kvkeep_valkey_server)
+
+kvkeep_test(shared_library SOURCES shared_library_test.cc LIBRARIES kvkeep_shared)
