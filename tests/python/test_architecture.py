@@ -39,6 +39,12 @@ def test_a_folder_includes_and_links_nothing_above_it(folder):
         assert not linked & found_in(SRC / other, r"library\((\w+)", "CMakeLists.txt")
 
 
+def test_no_api_includes_another():
+    apis = {path.name for path in (SRC / "server/api").iterdir() if path.is_dir()}
+    for api in apis:
+        assert found_in(SRC / "server/api" / api, r'#include "server/api/(\w+)/') == {api}
+
+
 def test_the_python_extension_needs_only_the_library():
     levels = {folder.split("/")[0] for folder in found_in(ROOT / "python/native", INCLUDE)}
     assert levels == {"lib"}
