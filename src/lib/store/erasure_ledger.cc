@@ -48,6 +48,7 @@ Status ErasureLedger::Sync() {
 
 // A file is a tenant's name and then its record, and is called by the name in hexadecimal.
 Status ErasureLedger::Read() {
+  // It runs in every pass of upkeep, so an unchanged folder costs only a stat.
   std::error_code absent;
   const fs::file_time_type version = fs::last_write_time(directory_, absent);
   if (!absent && version == read_version_) return {};
@@ -91,6 +92,7 @@ Status ErasureLedger::UpdateGarbage(std::string_view location, const std::set<Ow
                                     const std::set<OwnerTag>& after) const {
   return WithFileLock(GarbageFile(location).replace_filename(".lock"), [&] {
     const std::vector<fs::path> files = GarbageFiles(location);
+    // Read again under the lock, since other processes keep their tags in the same file.
     std::set<OwnerTag> tags = LoadGarbage(location);
     for (const OwnerTag& tag : before) tags.erase(tag);
     tags.insert(after.begin(), after.end());

@@ -157,6 +157,7 @@ TenantSecret Keyring::Merge(const Digest& name, const std::optional<TenantSecret
                             Reach reach) {
   const std::scoped_lock lock(mutex_);
   const bool shared = reach == Reach::kShared;
+  // During an erasure of all, a tenant that is new here gets a new secret, and not the stored one.
   if (stored && !entries_.contains(name) && !erasing_all_) Install(name, *stored);
   Entry& entry = EntryOf(name);
   if (stored && stored->generation >= entry.secret.generation) {
@@ -166,6 +167,7 @@ TenantSecret Keyring::Merge(const Digest& name, const std::optional<TenantSecret
     } else if (shared && entry.erasure_unshared) {
       // Two erasures crossed, and clocks cannot be trusted to say which was the later: honour both.
       on_retire_(Erase(name, stored->generation));
+      // A shared store also wins a tie, so that servers which began together come to agree.
     } else if (shared || stored->generation > entry.secret.generation) {
       on_retire_(Install(name, *stored));
     }

@@ -94,6 +94,7 @@ Status StoreEraser::Record() {
   const bool all_known = listings_left_ == 0;
   std::set<OwnerTag> tags = Unfinished();
   lock.unlock();
+  // Secrets before garbage, so that no restart deletes blocks under a secret that it still uses.
   if (Status synced = ledger_->Sync(); !synced) return synced;
   if (tags != recorded_) {
     if (Status saved = ledger_->UpdateGarbage(location_, recorded_, tags); !saved) return saved;
@@ -118,6 +119,7 @@ Status StoreEraser::Delete(Deadline deadline) {
 
 Result<int64_t> StoreEraser::Persist(int64_t pass, Deadline deadline) {
   std::unique_lock lock(mutex_);
+  // No pass is complete while the store may have tenants that have not been found.
   if (listings_left_ > 0) return complete_pass_;
   while (!persisting_.empty() || !deleted_.empty()) {
     if (persisting_.empty()) {

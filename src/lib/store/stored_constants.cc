@@ -14,6 +14,7 @@ StoredConstants::StoredConstants(const Digest& cache_key, const Digest& model_ke
       key_(model_key) {
   const uint64_t size = constants.size();
   page_.append(reinterpret_cast<const char*>(&size), sizeof size).append(constants);
+  // A store takes only whole pages.
   page_.resize((page_.size() / kBlockAlignmentBytes + 1) * kBlockAlignmentBytes);
 }
 

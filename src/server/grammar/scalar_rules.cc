@@ -86,6 +86,7 @@ std::optional<Automaton> WithinBound(const NumberBound& bound, WorkBudget& budge
     const int32_t order = key[3];
     const std::string_view theirs = in_fraction ? limit.fraction : limit.whole;
     const auto size = static_cast<int32_t>(theirs.size());
+    // Of two whole parts the longer is the larger, whatever their digits.
     const int32_t so_far = in_fraction || digits == size ? order : SignOf(digits - size);
     add({'-', '-'}, {-1, 0, 0, 0});
     add({'.', '.'}, {sign, 1, 0, so_far});

@@ -56,6 +56,8 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
     if (!verdict.within_limits) return Fail(verdict.within_limits.error());
     if (schema.strict && !verdict.enforced) return Fail(verdict.enforced.error());
     if (rules_.size() + gbnf.text().size() > kMaxRulesBytes) {
+      // The wasted work counts, so that many such schemas in one request cannot each take this
+      // long.
       budget_.Spend(kMaxRulesBytes);
       return RefuseSchema(
           schema.path, fmt::format("needs a grammar over the limit of {} bytes", kMaxRulesBytes));
@@ -73,6 +75,7 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
   if (must_be_object && !IsAlwaysObject(compiler.shapes())) {
     return RefuseSchema(schema.path, "must be the schema of an object");
   }
+  // Only now, so that a schema that is refused leaves no rules behind.
   rules_ += gbnf.text();
   width_ = std::max(width_, *width);
   return compiler.rule(0);

@@ -70,6 +70,7 @@ class WidthCheck {
         return ambiguities.push_back(objects);
       }
     }
+    // Different keys part them at once. Under one key, only constants that differ can.
     for (const auto& [key, alike] : by_key) {
       const auto is_scalar = [&](int32_t id) { return IsScalar(shapes_[id].parts[index]); };
       if (alike.size() == 1 || !std::ranges::all_of(alike, is_scalar)) {

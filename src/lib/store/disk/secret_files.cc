@@ -86,6 +86,7 @@ Status SecretFiles::Set(const Digest& name, std::string_view value) {
   for (const int role : kSecretRoles) {
     if (Status written = WriteCopy(role, slot, record); !written) return written;
   }
+  // Readers see the new value only once both copies are durable.
   const std::scoped_lock lock(mutex_);
   records_[slot] = record;
   return {};

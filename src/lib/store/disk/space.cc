@@ -16,6 +16,7 @@ Space::Space(const std::array<int64_t, kDataFiles>& file_pages, int64_t target_f
 }
 
 bool Space::Claim(std::span<const Extent> extents) {
+  // One at a time, since a damaged record's extents may overlap each other.
   for (size_t i = 0; i < extents.size(); ++i) {
     if (FreeExtentAt(extents[i].address).end() < extents[i].end()) {
       Release(extents.first(i));

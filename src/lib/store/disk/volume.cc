@@ -88,6 +88,7 @@ Result<Volume::Batch> Volume::SelectMissing(std::span<const StoredBlock> blocks,
   int64_t pages = 0;
   for (size_t i = 0; i < blocks.size(); ++i) {
     if (catalog_.IsExpired(blocks[i].used_at) || !seen.insert(names[i].id).second) continue;
+    // Those that are present count too, or the batch could evict its own start.
     pages += PagesOf(&blocks[i]);
     if (quota_bytes > 0 && pages * kPageBytes > quota_bytes) break;
     if (pages + index_.PagesLacking(std::ssize(batch) + 1) > room_pages + 1) break;

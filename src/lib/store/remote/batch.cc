@@ -172,6 +172,7 @@ class Batch {
     const bool suspicious = now >= suspect_at_;
     if (suspicious) suspect_at_ = Clock::time_point::max();
     if ((suspicious || !stranded_.empty()) && slots_.is_cluster()) RefreshMap();
+    // A stranded command goes on only if the map now names another node for it.
     while (!stranded_.empty() && !IsWaitingForMap()) {
       const auto [index, node] = std::move(stranded_.back());
       stranded_.pop_back();

@@ -38,6 +38,7 @@ Status KeyScan::Scan(Servers& servers, Deadline pause_at, Deadline deadline,
   }
   std::set<Endpoint> nodes;
   for (const auto& [node, cursor] : cursors_) nodes.insert(node);
+  // A node that fails drops out of `nodes`, and the others go on.
   Status status;
   do {
     Status step = Step(servers, nodes, deadline, handler);

@@ -169,6 +169,7 @@ Result<bool> Persistence::Rewrite(const NodeInfo& info, const FileKind& kind, bo
   if (awaited == 0) return true;
   const int64_t begun = info.Number(kind.begun);
   awaited = std::min(awaited, begun + 1);  // The count may have been reset.
+  // The left side counts the writes that have ended.
   if (begun - info.Number(kind.running) >= awaited) {
     awaited = succeeded ? 0 : begun + 1;
     if (succeeded) return true;

@@ -127,6 +127,7 @@ Status ReplyParser::Drain() {
       return Fail(ErrorCode::kIo, "sent a malformed reply; is it a Valkey or Redis server?");
     }
     if (complete == nullptr) break;
+    // Builder::String has handed those over already.
     if (root_.kind != Reply::Kind::kString && !root_.IsError()) (*handler_)(root_);
     root_ = {};
     element_texts_.clear();

@@ -6,13 +6,11 @@
 #include <chrono>
 #include <csignal>
 #include <deque>
-#include <ranges>
 #include <sstream>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "lib/base/check.h"
 #include "lib/store/remote/blocks.h"
 #include "lib/store/remote/format.h"
 #include "lib/store/remote/slot_map.h"
@@ -32,37 +30,30 @@ class ClusterTest : public ::testing::Test {
  protected:
   // A node refuses to serve for its first two seconds, so those of all tests spend them together.
   static void SetUpTestSuite() {
-    const int tests = ::testing::UnitTest::GetInstance()->current_test_suite()->test_to_run_count();
-    while (started.size() < 3 * tests + 2) {
-      started.emplace_back(std::vector<std::string>{
-          "--cluster-enabled", "yes", "--cluster-require-full-coverage", "no",
-          "--cluster-allow-replica-migration", "no", "--repl-diskless-sync-delay", "0", "--hz",
-          "100", "--cluster-ping-interval", "100"});
+    unused.resize(::testing::UnitTest::GetInstance()->current_test_suite()->test_to_run_count());
+    for (std::deque<ValkeyServer>& cluster : unused) {
+      for (int first = 0; first < kNumSlots; first += kSlotsPerNode) {
+        const int last = std::min(first + kSlotsPerNode, kNumSlots) - 1;
+        const ValkeyServer& node = StartNode(cluster);
+        node.Call({"CLUSTER", "SET-CONFIG-EPOCH", to_string(cluster.size())});
+        ASSERT_EQ(node.Call({"CLUSTER", "ADDSLOTSRANGE", to_string(first), to_string(last)}), "OK");
+      }
     }
-  }
-
-  static void TearDownTestSuite() { started.clear(); }
-
-  void TearDown() override {
-    for (size_t used = nodes.size(); used > 0; --used) started.pop_front();
   }
 
   void SetUp() override {
-    for (int first = 0; first < kNumSlots; first += kSlotsPerNode) {
-      const int last = std::min(first + kSlotsPerNode, kNumSlots) - 1;
-      ValkeyServer& node = AddNode();
-      node.Call({"CLUSTER", "SET-CONFIG-EPOCH", to_string(nodes.size())});
-      ASSERT_EQ(node.Call({"CLUSTER", "ADDSLOTSRANGE", to_string(first), to_string(last)}), "OK");
-    }
+    nodes.swap(unused.front());
+    unused.pop_front();
     ASSERT_NO_FATAL_FAILURE(Meet());
     store = Open(nodes[0].url());
     ASSERT_EQ(ErrorOf(blocks.WriteTo(*store)), "");
   }
 
-  ValkeyServer& AddNode() {
-    KVKEEP_CHECK(nodes.end() != started.end());
-    nodes = {nodes.begin(), std::next(nodes.end())};
-    return nodes.back();
+  static ValkeyServer& StartNode(std::deque<ValkeyServer>& cluster) {
+    return cluster.emplace_back(std::vector<std::string>{
+        "--cluster-enabled", "yes", "--cluster-require-full-coverage", "no",
+        "--cluster-allow-replica-migration", "no", "--repl-diskless-sync-delay", "0", "--hz", "100",
+        "--cluster-ping-interval", "100"});
   }
 
   void Meet() {
@@ -107,8 +98,8 @@ class ClusterTest : public ::testing::Test {
     for (const ValkeyServer& node : nodes) node.Call({"CLUSTER", "SETSLOT", slot, "NODE", Id(to)});
   }
 
-  static inline std::deque<ValkeyServer> started;
-  std::ranges::subrange<std::deque<ValkeyServer>::iterator> nodes{started.begin(), started.begin()};
+  static inline std::deque<std::deque<ValkeyServer>> unused;
+  std::deque<ValkeyServer> nodes;
   std::unique_ptr<BlockStore> store;
   const Blocks blocks{90};
 };
@@ -144,7 +135,7 @@ TEST_F(ClusterTest, SecretsAreListedLimitsAppliedAndErasuresSavedOnEveryNode) {
 }
 
 TEST_F(ClusterTest, ReshardingToANewNodeLosesNoReadOrWrite) {
-  const ValkeyServer& joined = AddNode();
+  const ValkeyServer& joined = StartNode(nodes);
   ASSERT_NO_FATAL_FAILURE(Meet());
   const int64_t moved = Total("errorstat_MOVED:count=");
   const Blocks late(1, 8192, -1);
@@ -221,7 +212,7 @@ class FailoverTest : public ClusterTest {
  protected:
   // Gives the first node a replica, stops that node with `signal`, and promotes the replica.
   void FailOver(int signal) {
-    const ValkeyServer& replica = AddNode();
+    const ValkeyServer& replica = StartNode(nodes);
     ASSERT_NO_FATAL_FAILURE(Meet());
     ASSERT_EQ(replica.Call({"CLUSTER", "REPLICATE", Id(nodes[0])}), "OK");
     ASSERT_TRUE(Eventually([&] { return replica.Call({"DBSIZE"}) == nodes[0].Call({"DBSIZE"}); }));
