@@ -60,7 +60,8 @@ class EngineSimulation final : public Simulation {
  private:
   void ChooseOptions() {
     const Layout& layout = model_.info().layout;
-    options_ = {.kv_cache_bytes = BytesFor(32 + Below(300), layout) + Below(5000),
+    const int32_t odd_bytes = Below(5000);
+    options_ = {.kv_cache_bytes = BytesFor(32 + Below(300), layout) + odd_bytes,
                 .max_num_seqs = 1 + Below(8),
                 .max_num_batched_tokens = 1 + Below(100),
                 .enable_prefix_caching = tiers_.disk || tiers_.remote || Below(4) > 0,
@@ -69,15 +70,15 @@ class EngineSimulation final : public Simulation {
                               .max_waiting_requests = Below(40),
                               .max_queue_time = milliseconds(500 + Below(20'000)),
                               .aging_time = milliseconds(1 + Below(500))},
-                .tiers = {.ram_bytes = Below(2) * BytesFor(1 + Below(300), layout)},
+                .tiers = {.ram_bytes = Below(2) == 0 ? 0 : BytesFor(1 + Below(300), layout)},
                 .cache_ttl = milliseconds(Below(4) == 0 ? 1 + Below(500) : 0),
-                .cache_quota_bytes = {{"b", Below(2) * BytesFor(Below(100), layout)}}};
+                .cache_quota_bytes = {{"b", Below(2) == 0 ? 0 : BytesFor(Below(100), layout)}}};
   }
 
   // Few, so that requests often have the same one.
   void ChooseBounds() {
     for (int32_t count = Below(4); count > 0; --count) {
-      ContextBound bound{.window_tokens = Below(2) * Below(50), .sink_tokens = Below(20)};
+      ContextBound bound{.window_tokens = Below(2) == 0 ? 0 : Below(50), .sink_tokens = Below(20)};
       if (bound.window_tokens == 0 || Below(3) == 0) {
         bound.budget_tokens = bound.window_tokens + bound.sink_tokens + 1 + Below(80);
       }
@@ -88,7 +89,7 @@ class EngineSimulation final : public Simulation {
   // Most prompts continue a part of a recent conversation, often on that one's terms.
   Request ChooseRequest() {
     Request request{.max_tokens = 1 + Below(80),
-                    .priority = Below(2) * (Below(4) - 1),
+                    .priority = Below(2) == 0 ? 0 : Below(4) - 1,
                     .tenant = AnyTenant(),
                     .cache_salt = Below(6) == 0 ? "salt" : "",
                     .context_bound = bounds_[Below(bounds_.size())],
@@ -97,7 +98,8 @@ class EngineSimulation final : public Simulation {
     if (!asked_.empty() && Below(4) > 0) {
       const Asked& earlier = asked_[asked_.size() - 1 - Below(1 + Below(asked_.size()))];
       prompt = earlier.replies.back()->paths.back();
-      prompt.resize(prompt.size() - Below(prompt.size()) / (2 << Below(3)));
+      const int32_t divisor = 2 << Below(3);
+      prompt.resize(prompt.size() - Below(prompt.size()) / divisor);
       if (Below(3) > 0) {
         request.tenant = earlier.tenant;
         request.context_bound = earlier.replies.back()->bound;

@@ -33,11 +33,11 @@ class PagedSimulation final : public Simulation {
  public:
   PagedSimulation(uint32_t seed, Coverage& coverage) : Simulation(seed, coverage) {
     options_ = {.model_identity = "fake",
-                .kv_cache_bytes = BytesFor(32 + Below(300), layout()) + Below(5000),
-                .tiers = {.ram_bytes = Below(2) * BytesFor(1 + Below(300), layout())},
+                .kv_cache_bytes = BytesFor(32 + Below(300), layout()),
+                .tiers = {.ram_bytes = Below(2) == 0 ? 0 : BytesFor(1 + Below(300), layout())},
                 .enable_prefix_caching = tiers_.disk || tiers_.remote || Below(4) > 0,
                 .cache_ttl = milliseconds(Below(4) == 0 ? 1 + Below(500) : 0),
-                .cache_quota_bytes = {{"b", Below(2) * BytesFor(Below(100), layout())}}};
+                .cache_quota_bytes = {{"b", Below(2) == 0 ? 0 : BytesFor(Below(100), layout())}}};
     max_tokens_ = layout().LongestSequence(options_.kv_cache_bytes, 1, kContext);
     Open();
   }

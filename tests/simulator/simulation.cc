@@ -23,7 +23,8 @@ Layout Simulation::ChooseLayout() {
     // A model whose layers are all chunked rightly needs no block at a chunk's start.
     const auto kind = static_cast<Kind>(Below(spans.empty() ? 2 : 3));
     // Equal spans make a group of several layers, and so blocks of unequal sizes.
-    spans.insert(spans.end(), 1 + Below(2), {kind, kind == Kind::kFull ? 0 : 2 + Below(70)});
+    const int32_t layers = 1 + Below(2);
+    spans.insert(spans.end(), layers, {kind, kind == Kind::kFull ? 0 : 2 + Below(70)});
   }
   const int32_t block_tokens = 16 << Below(2);
   const int32_t sizes = Below(4);
@@ -35,6 +36,8 @@ void Simulation::DisturbTiers(int32_t fault, FakeIo& io) {
   for (auto* delay : {&io.lookup_delay, &io.read_delay, &io.write_delay}) {
     if (Below(10) == 0) *delay = milliseconds(Below(2) == 0 ? 0 : Below(400));
   }
+  // Reads that end just after their load was given up, when its pages are in use again.
+  if (fault > 9) io.read_delay = TierOptions().timeout + milliseconds(20 + Below(100));
   const std::shared_ptr<FakeStorage>& storage = Below(2) == 0 ? tiers_.disk : tiers_.remote;
   if (!storage) return;
   storage->down = fault == 2;

@@ -38,6 +38,7 @@ class Simulation {
   // Those cached in the pool and the RAM tier, as of now.
   virtual int64_t BytesInMemory() = 0;
 
+  // Never draw twice where C++ leaves the order open, or a seed would depend on the compiler.
   int32_t Below(size_t limit) { return static_cast<int32_t>(random_() % limit); }
   std::string AnyTenant() { return Below(2) == 0 ? "a" : "b"; }
   // Prompts may share blocks only if this is equal.
@@ -45,7 +46,7 @@ class Simulation {
     return tenant + std::to_string(erasures_[tenant]) + salt;
   }
 
-  // A `fault` from 2 to 5 befalls one store, and any other heals it.
+  // A `fault` from 2 to 5 befalls one store, and any other heals it. From 10 on, reads are late.
   void DisturbTiers(int32_t fault, FakeIo& io);
   void Heal(FakeIo& io);
   // Before a restart, so that blocks which wait to be written are lost, as in a crash.
