@@ -177,6 +177,9 @@ std::vector<int32_t> SchemaCompiler::ListAlternatives(SchemaNode& node, std::str
 std::vector<std::string> SchemaCompiler::ReadTypes(SchemaNode& node) const {
   std::set<std::string> types;
   if (const Json* listed = node.Read("type")) {
+    if (listed->empty() || listed->is_object()) {
+      node.Refuse("type", "must name types of JSON Schema", ErrorCode::kInvalidArgument);
+    }
     for (const Json& type : *listed) {  // A single value is a list of itself.
       if (type.is_string() && kKeywordsByType.contains(type.get<std::string>())) {
         types.insert(type.get<std::string>());
