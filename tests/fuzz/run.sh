@@ -46,7 +46,8 @@ for name; do
 
   if "$build/tests/fuzz/${name}_fuzzer" "$work/corpus" -dict="$work/dictionary" \
     -artifact_prefix="$work/" -seed="${KVKEEP_FUZZ_SEED:-1}" -max_total_time="$seconds" \
-    -max_len=4096 -timeout=120 -rss_limit_mb=2048 -malloc_limit_mb=512 >"$work/log" 2>&1; then
+    -max_len=4096 -entropic_scale_per_exec_time=1 \
+    -timeout=120 -rss_limit_mb=2048 -malloc_limit_mb=512 >"$work/log" 2>&1; then
     awk -v name="$name" '$2 == "DONE" {
       printf "%-7s %8d runs, %5d edges, %5d features\n", name, substr($1, 2), $4, $6 }' "$work/log"
   else

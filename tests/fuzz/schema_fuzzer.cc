@@ -133,7 +133,8 @@ void Fuzz(std::string_view input) {
   const Json schema = ParseJson(input).value_or(Json{{"pattern", ToValidUtf8(input)}});
   // One that is not strict is the same where a strict one is accepted, and passes over the rest.
   for (const bool strict : {true, false}) {
-    SchemaGrammar grammar("s");
+    // A request's whole budget would take seconds to spend under the sanitizers.
+    SchemaGrammar grammar("s", /*work_steps=*/200'000);
     const Result<std::string> root = grammar.Add({&schema, "s", strict}, /*must_be_object=*/false);
     if (!root) continue;
     const auto text = Generate("root ::= " + *root + "\n" + grammar.rules(), RandomFor(input));

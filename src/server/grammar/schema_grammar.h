@@ -23,8 +23,9 @@ struct JsonSchema {
 // Holds the schemas of one request, which share its limits.
 class SchemaGrammar {
  public:
-  // The names of rules begin with `prefix`.
-  explicit SchemaGrammar(std::string prefix) : prefix_(std::move(prefix)) {}
+  // The names of rules begin with `prefix`. All the schemas together may take `work_steps`.
+  explicit SchemaGrammar(std::string prefix, int64_t work_steps = 8'000'000)
+      : prefix_(std::move(prefix)), budget_(work_steps) {}
 
   // Returns the name of the schema's rule. One that is not strict fails only past a limit.
   Result<std::string> Add(const JsonSchema& schema, bool must_be_object);
@@ -37,7 +38,7 @@ class SchemaGrammar {
   const std::string& AnyObject();
 
   const std::string prefix_;
-  WorkBudget budget_{8'000'000};
+  WorkBudget budget_;
   int64_t values_ = 0;
   int64_t text_bytes_ = 0;
   int32_t schemas_ = 0;
