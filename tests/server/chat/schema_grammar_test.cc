@@ -120,6 +120,9 @@ TEST_F(SchemaGrammarTest, WhatCannotBeEnforcedIsRefusedOnlyIfStrict) {
            {R"x({"pattern": "(?=a)"})x", "lookaround"},
            {R"({"pattern": "a[ab]{40}$"})", "too complex"},
            {R"({"minimum": 2, "maximum": 1})", "no value"},
+           {R"({"type": []})", "'s.type' must name types"},
+           {R"({"type": null})", "'s.type' must name types"},
+           {R"({"type": {"a": "string"}})", "'s.type' must name types"},
            {R"({"$ref": "other.json"})", "'s.$ref'"}}) {
     EXPECT_THAT(Refusal(schema), testing::HasSubstr(cause));
     EXPECT_TRUE(Compile(schema, /*strict=*/false)) << schema;
