@@ -1,5 +1,5 @@
 // One forward pass over some sequences of a PagedCache: for each layer in turn, Append and then
-// Attend, or MapLayer and kernels of your own; at the end, Commit. Move-only, and safe from any
+// Attend, or run kernels of your own on the pages; at the end, Commit. Move-only, and safe from any
 // thread. It may outlive its cache, and then only returns errors.
 #pragma once
 
@@ -40,8 +40,13 @@ class PagedStep {
   // The tokens of all its sequences together. Tensors have this many rows, in the step's order.
   int32_t rows() const;
 
-  // Each sequence's tokens, first position and page tables. Valid until the step ends.
+  // Each sequence's tokens, first position and page tables. Valid until the step ends. On the CPU,
+  // kernels of your own may store every layer through these, as an Executor does: Commit takes that
+  // to be so if no layer was appended or mapped.
   std::span<const StepSequence> sequences() const;
+
+  // The same without the page tables, for a caller that must Append or MapLayer every layer.
+  std::vector<StepSequence> parts() const;
 
   // Stores keys [row][kv_heads][key_dim], after RoPE, and values [row][kv_heads][value_dim]. A
   // layer with `value_in_key` takes no values. Commit reports rows that overflow.
@@ -59,8 +64,8 @@ class PagedStep {
   Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                 const AttendOptions& options = {});
 
-  // Ends the step, once every layer is appended or mapped. Its tokens now count as computed, and
-  // full blocks can be reused and go to the tiers.
+  // Ends the step, once every layer is stored. Its tokens now count as computed, and full blocks
+  // can be reused and go to the tiers.
   //
   // A sequence whose keys or values were NaN, infinite or past 65504 is left out, as by Abort, and
   // its outputs mean nothing. The others are committed all the same, the step ends, and the result

@@ -178,7 +178,7 @@ void Attend(PagedStep& step, const nb::dict& arguments) {
 // Each sequence's first position and tokens. Only for a step that no other thread has seen yet.
 nb::list PartsOf(const PagedStep& step) {
   nb::list parts;
-  for (const StepSequence& sequence : step.sequences()) {
+  for (const StepSequence& sequence : step.parts()) {
     parts.append(nb::make_tuple(sequence.first_position,
                                 std::vector(sequence.tokens.begin(), sequence.tokens.end())));
   }

@@ -120,7 +120,8 @@ void Eraser::FinishAtExit() {
 }
 
 void Eraser::Report(const Watched& watched) {
-  ErasureReport report{.erased_tiers = {"pool"}};
+  ErasureReport report;
+  report.erased_tiers.emplace_back("pool");
   if (tiers_.ram() != nullptr) report.erased_tiers.emplace_back("ram");
   for (size_t i = 0; i < watched.tickets.size(); ++i) {
     const SlowTier& tier = *tiers_.slow()[i];

@@ -75,7 +75,10 @@ Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputT
 
 Result<std::vector<Status>> OpenStep::Finish() {
   const auto missing = std::find(appended_.begin(), appended_.end(), false);
-  if (missing != appended_.end()) return NotAppended(missing - appended_.begin());
+  // A GPU's pages must be mapped, to order the caller's kernels after the pool's copies.
+  const bool all_by_caller = page_tables_taken_ && location_.kind == Location::Kind::kCpu &&
+                             std::ranges::count(appended_, true) == 0;
+  if (missing != appended_.end() && !all_by_caller) return NotAppended(missing - appended_.begin());
   return kernels_->Finish().map(
       [&] { return OverflowsBySequence(sequences_, kernels_->overflowed()); });
 }

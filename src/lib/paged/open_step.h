@@ -26,6 +26,12 @@ class OpenStep {
   int32_t rows() const { return rows_; }
   Instant began_at() const { return began_at_; }
 
+  // The caller may now write any layer without saying so.
+  std::span<const StepSequence> TakePageTables() {
+    page_tables_taken_ = true;
+    return sequences_;
+  }
+
   Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values);
   Result<std::vector<LayerPages>> MapLayer(int32_t layer);
   Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
@@ -42,6 +48,7 @@ class OpenStep {
   const Instant began_at_;
   int32_t rows_ = 0;
   std::vector<bool> appended_;  // [layer] By Append, or by the caller's own kernel.
+  bool page_tables_taken_ = false;
   StepViews views_;
   std::span<const StepSequence> sequences_;
   std::unique_ptr<DeviceStep> kernels_;

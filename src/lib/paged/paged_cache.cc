@@ -261,10 +261,19 @@ PagedStep::~PagedStep() { Abort(); }
 int32_t PagedStep::rows() const { return state_->rows; }
 
 std::span<const StepSequence> PagedStep::sequences() const {
-  const auto views = [](PagedCore& /*core*/, const OpenStep& step) {
-    return Result<std::span<const StepSequence>>(step.sequences());
+  const auto views = [](PagedCore& /*core*/, OpenStep& step) {
+    return Result<std::span<const StepSequence>>(step.TakePageTables());
   };
   return state_->With(views).value_or(std::span<const StepSequence>());
+}
+
+std::vector<StepSequence> PagedStep::parts() const {
+  const auto copies = [](PagedCore& /*core*/, const OpenStep& step) {
+    std::vector<StepSequence> parts(step.sequences().begin(), step.sequences().end());
+    for (StepSequence& part : parts) part.page_tables = {};
+    return Result<std::vector<StepSequence>>(std::move(parts));
+  };
+  return state_->With(copies).value_or(std::vector<StepSequence>());
 }
 
 Status PagedStep::Append(int32_t layer, const InputTensor& keys, const InputTensor& values) {

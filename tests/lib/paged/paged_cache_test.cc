@@ -80,6 +80,20 @@ TEST(PagedCacheTest, AStepThatIsDroppedLeavesNothing) {
   EXPECT_EQ(Forward(*cache, {{id}}), Cold(Count(50)));
 }
 
+TEST(PagedCacheTest, PagesWrittenThroughThePageTablesAloneAreCommittedAndHit) {
+  const auto cache = Open();
+  PagedStep step = cache->BeginStep(Parts{{cache->Allocate(Count(50)).value().id}}).value();
+  EXPECT_TRUE(step.parts().at(0).page_tables.empty());
+  EXPECT_FALSE(step.Commit());
+  for (const PageTable table : step.sequences()[0].page_tables) table[2][0] = std::byte{7};
+  EXPECT_TRUE(step.Commit());
+
+  const Allocation again = cache->Allocate(Count(50)).value();
+  EXPECT_EQ(again.cached_tokens, 48);
+  const PagedStep next = cache->BeginStep(Parts{{again.id}}).value();
+  EXPECT_EQ(next.sequences()[0].page_tables[0][2][0], std::byte{7});
+}
+
 TEST(PagedCacheTest, AMappedLayerMayStandBesideAnAppendedOne) {
   const auto cache = Open();
   const SequenceId id = cache->Allocate(Count(50)).value().id;

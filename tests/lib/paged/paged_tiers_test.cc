@@ -54,7 +54,7 @@ TEST_F(PagedTiersTest, WhatThePoolEvictsComesBackFromRam) {
 // Checks every position that is in view, and commits. Returns how many it checked.
 int32_t RunOwnKernel(PagedCache& cache, SequenceId id) {
   PagedStep step = cache.BeginStep(std::vector<StepPart>{{id}}).value();
-  const int32_t first = step.sequences()[0].first_position;
+  const int32_t first = step.parts()[0].first_position;
   int32_t checked = 0;
   for (int32_t layer = 0; layer < 2; ++layer) {
     EXPECT_EQ(step.Commit().error().message,
