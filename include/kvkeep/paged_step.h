@@ -42,7 +42,7 @@ class PagedStep {
 
   // Each sequence's tokens, first position and page tables. Valid until the step ends. On the CPU,
   // kernels of your own may store every layer through these, as an Executor does: Commit takes that
-  // to be so if no layer was appended or mapped.
+  // to be so if Append, MapLayer and Attend were never called.
   std::span<const StepSequence> sequences() const;
 
   // The same without the page tables, for a caller that must Append or MapLayer every layer.

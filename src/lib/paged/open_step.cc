@@ -37,14 +37,14 @@ Status OpenStep::Prepare(const KvManager& manager, PageDevice& device, void* str
 }
 
 Status OpenStep::Append(int32_t layer, const InputTensor& keys, const InputTensor& values) {
-  if (Status known = CheckLayer(layout_, layer); !known) return known;
+  if (Status known = NameLayer(layer); !known) return known;
   return CheckAppend({layout_.layers()[layer].shape, rows_, location_}, keys, values)
       .and_then([&] { return kernels_->Append(layer, keys, values); })
       .map([&] { appended_[layer] = true; });
 }
 
 Result<std::vector<LayerPages>> OpenStep::MapLayer(int32_t layer) {
-  const Status ready = CheckLayer(layout_, layer).and_then([&] { return kernels_->Map(); });
+  const Status ready = NameLayer(layer).and_then([&] { return kernels_->Map(); });
   if (!ready) return Fail(ready.error());
   appended_[layer] = true;
   const auto& [shape, group, offset_bytes, first_offset_bytes] = layout_.layers()[layer];
@@ -64,7 +64,7 @@ Result<std::vector<LayerPages>> OpenStep::MapLayer(int32_t layer) {
 
 Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                         AttendOptions options) {
-  if (Status known = CheckLayer(layout_, layer); !known) return known;
+  if (Status known = NameLayer(layer); !known) return known;
   if (!appended_[layer]) return NotAppended(layer);
   const LayerShape& shape = layout_.layers()[layer].shape;
   if (!options.scale) options.scale = 1 / std::sqrt(static_cast<float>(shape.key_dim));
@@ -76,11 +76,18 @@ Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputT
 Result<std::vector<Status>> OpenStep::Finish() {
   const auto missing = std::find(appended_.begin(), appended_.end(), false);
   // A GPU's pages must be mapped, to order the caller's kernels after the pool's copies.
-  const bool all_by_caller = page_tables_taken_ && location_.kind == Location::Kind::kCpu &&
-                             std::ranges::count(appended_, true) == 0;
+  const bool all_by_caller =
+      page_tables_taken_ && !layer_named_ && location_.kind == Location::Kind::kCpu;
   if (missing != appended_.end() && !all_by_caller) return NotAppended(missing - appended_.begin());
   return kernels_->Finish().map(
       [&] { return OverflowsBySequence(sequences_, kernels_->overflowed()); });
+}
+
+// A caller that names one layer accounts for all. Otherwise a step whose every Append had failed
+// would pass for one that was written through its page tables.
+Status OpenStep::NameLayer(int32_t layer) {
+  layer_named_ = true;
+  return CheckLayer(layout_, layer);
 }
 
 }  // namespace kvkeep

@@ -42,6 +42,8 @@ class OpenStep {
   Result<std::vector<Status>> Finish();
 
  private:
+  Status NameLayer(int32_t layer);
+
   const Layout& layout_;
   const Location location_;
   const std::vector<GroupChunk> chunks_;
@@ -49,6 +51,7 @@ class OpenStep {
   int32_t rows_ = 0;
   std::vector<bool> appended_;  // [layer] By Append, or by the caller's own kernel.
   bool page_tables_taken_ = false;
+  bool layer_named_ = false;  // In any call, even one that failed.
   StepViews views_;
   std::span<const StepSequence> sequences_;
   std::unique_ptr<DeviceStep> kernels_;

@@ -94,6 +94,21 @@ TEST(PagedCacheTest, PagesWrittenThroughThePageTablesAloneAreCommittedAndHit) {
   EXPECT_EQ(next.sequences()[0].page_tables[0][2][0], std::byte{7});
 }
 
+TEST(PagedCacheTest, AFailedCallDoesNotPassForAWriteThroughThePageTables) {
+  const auto cache = Open();
+  const SequenceId id = cache->Allocate(Count(50)).value().id;
+  const auto commits_after = [&](const auto& call) {
+    PagedStep step = cache->BeginStep(Parts{{id}}).value();
+    EXPECT_EQ(step.sequences().size(), 1);
+    call(step);
+    return step.Commit().has_value();
+  };
+  EXPECT_FALSE(commits_after([](PagedStep& step) { EXPECT_FALSE(step.Append(0, {})); }));
+  EXPECT_FALSE(commits_after([](PagedStep& step) { EXPECT_FALSE(step.MapLayer(2)); }));
+  EXPECT_FALSE(commits_after([](PagedStep& step) { EXPECT_FALSE(step.Attend(0, {}, {})); }));
+  EXPECT_TRUE(commits_after([](PagedStep& /*step*/) {}));
+}
+
 TEST(PagedCacheTest, AMappedLayerMayStandBesideAnAppendedOne) {
   const auto cache = Open();
   const SequenceId id = cache->Allocate(Count(50)).value().id;
