@@ -1,6 +1,7 @@
 // A decoder that takes the likeliest token, and records what the engine tells it.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <span>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "kvkeep/request.h"
+#include "lib/base/check.h"
 
 namespace kvkeep {
 
@@ -21,8 +23,16 @@ class GreedyDecoder final : public Decoder {
  public:
   explicit GreedyDecoder(std::shared_ptr<Reply> reply) : reply_(std::move(reply)) {}
 
-  Choice Next(std::span<const float> logits) override;
-  void Finish(const Outcome& outcome) override;
+  Choice Next(std::span<const float> logits) override {
+    KVKEEP_CHECK(!reply_->outcome);
+    reply_->tokens.push_back(static_cast<Token>(std::ranges::max_element(logits) - logits.begin()));
+    return {.token = reply_->tokens.back()};
+  }
+
+  void Finish(const Outcome& outcome) override {
+    KVKEEP_CHECK(!reply_->outcome);
+    reply_->outcome = outcome;
+  }
 
  private:
   std::shared_ptr<Reply> reply_;

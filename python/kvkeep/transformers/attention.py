@@ -69,7 +69,7 @@ class PagedAttender:
 
     def __init__(self, step: Step, active: torch.Tensor | None) -> None:
         self.step = step
-        self._active = active  # The places in [batch * token] of the step's rows. None is all.
+        self._active = active  # The indices in [batch * token] of the step's rows. None is all.
         self._layer = 0
 
     def __call__(

@@ -120,8 +120,8 @@ class BatchCache(Cache):
         except BaseException:
             self.release()
             raise
-        places = None if active.all() else active.flatten().nonzero().flatten().to(device)
-        self._pass = _Pass(self, PagedAttender(step, places), first, width, fills, tokens, real)
+        rows = None if active.all() else active.flatten().nonzero().flatten().to(device)
+        self._pass = _Pass(self, PagedAttender(step, rows), first, width, fills, tokens, real)
         inputs = inputs | {
             "input_ids": tokens[:, first:].to(device),
             "position_ids": positions[:, first:].clamp(min=0).to(device),

@@ -48,7 +48,7 @@ class Survey:
         self._model = model
         self._samples: list[_Sample] = []
         inputs = torch.tensor([tokens], device=model.device)
-        # Given a count of logits, not their places, some models drop their last layers' queries.
+        # Given a count of logits, not their indices, some models drop their last layers' queries.
         last = inputs.new_tensor([len(tokens) - 1])
         model(inputs, use_cache=False, logits_to_keep=last, **{ATTENDER: self._record})
 

@@ -52,20 +52,21 @@ bool AreUsable(const LayerConstants& layer) {
          std::ranges::all_of(layer.value_scales, scale);
 }
 
-std::vector<float> MakeTurns(const std::vector<float>& frequencies, int32_t max_tokens) {
+// Taken at the middle of each tile and scaled by TileGain, which gives their mean over the tile.
+std::vector<float> MakeCosSin(const std::vector<float>& frequencies, int32_t max_tokens) {
   const auto dim = static_cast<int32_t>(2 * frequencies.size());
-  const int64_t runs = max_tokens / (kTurnTiles * kTileTokens) + 1;
-  std::vector<float> turns(runs * dim * kTurnTiles);
+  const int64_t runs = max_tokens / (kCosSinTiles * kTileTokens) + 1;
+  std::vector<float> cos_sin(runs * dim * kCosSinTiles);
   for (int32_t row = 0; row < dim; row += 2) {
     const double frequency = frequencies[row / 2];
     const double gain = TileGain(frequency);
     for (int64_t position = 0; position < max_tokens; position += kTileTokens) {
       const double angle = frequency * (static_cast<double>(position) + (kTileTokens - 1) / 2.0);
-      turns[TurnIndex(dim, position, row)] = static_cast<float>(gain * std::cos(angle));
-      turns[TurnIndex(dim, position, row + 1)] = static_cast<float>(gain * std::sin(angle));
+      cos_sin[CosSinIndex(dim, position, row)] = static_cast<float>(gain * std::cos(angle));
+      cos_sin[CosSinIndex(dim, position, row + 1)] = static_cast<float>(gain * std::sin(angle));
     }
   }
-  return turns;
+  return cos_sin;
 }
 
 }  // namespace
@@ -103,8 +104,8 @@ Result<KvTransforms> KvTransforms::Parse(std::string_view bytes, const Layout& l
     return Fail(ErrorCode::kInvalidArgument, "the KV constants are damaged, or another model's");
   }
   for (const LayerConstants& layer : transforms.layers_) {
-    std::vector<float>& turns = transforms.turns_[layer.frequencies];
-    if (turns.empty()) turns = MakeTurns(layer.frequencies, max_tokens);
+    std::vector<float>& cos_sin = transforms.cos_sin_[layer.frequencies];
+    if (cos_sin.empty()) cos_sin = MakeCosSin(layer.frequencies, max_tokens);
   }
   return transforms;
 }
@@ -124,7 +125,7 @@ PagedLayer KvTransforms::View(const Layout& layout, int32_t layer) const {
   view.transform = {.keys = {constants.key_means.data(), constants.key_scales.data()},
                     .values = {constants.value_means.data(), constants.value_scales.data()},
                     .pairs = constants.pairs.data(),
-                    .turns = turns_.at(constants.frequencies).data()};
+                    .cos_sin = cos_sin_.at(constants.frequencies).data()};
   return view;
 }
 

@@ -46,7 +46,7 @@ class KvTransforms {
 
  private:
   std::vector<LayerConstants> layers_;
-  std::map<std::vector<float>, std::vector<float>> turns_;  // By frequencies, which layers share.
+  std::map<std::vector<float>, std::vector<float>> cos_sin_;  // By frequencies, which layers share.
 };
 
 // How much is left of a unit vector that turns at `frequency`, when it is averaged over a tile.

@@ -15,12 +15,12 @@
 
 namespace kvkeep::kernels {
 
-// KvTransform::turns is stored by runs of this many tiles.
-inline constexpr int32_t kTurnTiles = 16;
+// KvTransform::cos_sin is stored by runs of this many tiles.
+inline constexpr int32_t kCosSinTiles = 16;
 
-KVKEEP_HOST_DEVICE inline int64_t TurnIndex(int32_t key_dim, int32_t position, int32_t row) {
+KVKEEP_HOST_DEVICE inline int64_t CosSinIndex(int32_t key_dim, int32_t position, int32_t row) {
   const int64_t tile = position / kTileTokens;
-  return (tile / kTurnTiles * key_dim + row) * kTurnTiles + tile % kTurnTiles;
+  return (tile / kCosSinTiles * key_dim + row) * kCosSinTiles + tile % kCosSinTiles;
 }
 
 // H mixes runs of this many channels. No run straddles the end of a value that is part of a key.
@@ -76,8 +76,8 @@ KVKEEP_HOST_DEVICE inline void AddMean(const PagedLayer& layer, KvSide side, con
   for (int32_t row = 0; row < layer.key_dim; row += 2) {
     const int32_t a = transform.pairs[row];
     const int32_t b = transform.pairs[row + 1];
-    const float cosine = transform.turns[TurnIndex(layer.key_dim, position, row)];
-    const float sine = transform.turns[TurnIndex(layer.key_dim, position, row + 1)];
+    const float cosine = transform.cos_sin[CosSinIndex(layer.key_dim, position, row)];
+    const float sine = transform.cos_sin[CosSinIndex(layer.key_dim, position, row + 1)];
     vector[a] += factor * (means[a] * cosine - means[b] * sine);
     vector[b] += factor * (means[a] * sine + means[b] * cosine);
   }
@@ -128,11 +128,11 @@ KVKEEP_HOST_DEVICE inline void TransformQuery(const PagedLayer& layer, int32_t k
 }
 
 KVKEEP_HOST_DEVICE inline bool HasTurningMeans(const PagedLayer& layer) {
-  return IsQuantised(layer, KvSide::kKeys) && layer.transform.turns != nullptr;
+  return IsQuantised(layer, KvSide::kKeys) && layer.transform.cos_sin != nullptr;
 }
 
 // If HasTurningMeans, for a query that is not yet transformed: query . mean is the sum over
-// rows of terms[row * stride] * turns[TurnIndex(key_dim, position, row)].
+// rows of terms[row * stride] * cos_sin[CosSinIndex(key_dim, position, row)].
 KVKEEP_HOST_DEVICE inline void MeanTerms(const PagedLayer& layer, int32_t kv_head,
                                          const float* query, float* terms, int64_t stride) {
   const float* means = HeadConstants(layer, KvSide::kKeys, kv_head).means;

@@ -82,13 +82,13 @@ HWY_FLATTEN void AppendToTile(const PagedLayer& layer, const PagedSequence& sequ
 void Append(const PagedLayer& layer, std::span<const PagedSequence> sequences,
             HeadsView<const float> rows, KvSide side, Worker worker,
             std::span<uint8_t> overflowed) {
-  int64_t turn = 0;
+  int64_t dealt = 0;
   for (const PagedSequence& sequence : sequences) {
     const int32_t end = sequence.first_position + sequence.tokens;
     for (int32_t first = sequence.first_position; first < end;) {
       const int32_t stop = std::min<int64_t>(end, (first / kTileTokens + 1) * kTileTokens);
       for (int32_t kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
-        if (turn++ % worker.count() != worker.index()) continue;
+        if (dealt++ % worker.count() != worker.index()) continue;
         AppendToTile(layer, sequence, kv_head, first, stop, rows, side, overflowed);
       }
       first = stop;

@@ -21,8 +21,8 @@ struct KvTransform {
   ChannelConstants keys;  // The means are those at position 0, and turn with RoPE.
   ChannelConstants values;
   const int32_t* pairs = nullptr;  // [key_dim / 2][2] The channels that turn together.
-  // By TurnIndex: each pair's cosine and sine, averaged over each tile.
-  const float* turns = nullptr;
+  // By CosSinIndex: each pair's cosine and sine, averaged over each tile.
+  const float* cos_sin = nullptr;
 };
 
 // Where one layer lies in each block, and in what form. page_tile.h has the layout.

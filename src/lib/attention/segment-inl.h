@@ -24,7 +24,7 @@ namespace kvkeep::kernels::HWY_NAMESPACE {
 inline constexpr int64_t kSegmentTiles = kSegmentTokens / kTileTokens;
 
 static_assert(kTileTokens == kTileWidth && kTaskQueries % kTileRows == 0);
-static_assert(kSegmentTiles == kTurnTiles && kTurnTiles == kTileWidth);
+static_assert(kSegmentTiles == kCosSinTiles && kCosSinTiles == kTileWidth);
 
 // Finds the tiles of one KV head in a sequence's pages, with the arithmetic done once.
 class HeadTiles {
@@ -116,9 +116,9 @@ class Segment {
     if (quantised) {
       Tile<kRows> sums;
       if (HasTurningMeans(layer_)) {
-        const float* turns = layer_.transform.turns + TurnIndex(layer_.key_dim, start_, 0);
-        sums.template Accumulate<1, kTileRows>(mean_terms, turns, kTurnTiles, layer_.key_dim,
-                                               turns);
+        const float* cos_sin = layer_.transform.cos_sin + CosSinIndex(layer_.key_dim, start_, 0);
+        sums.template Accumulate<1, kTileRows>(mean_terms, cos_sin, kCosSinTiles, layer_.key_dim,
+                                               cos_sin);
       }
       sums.Store(biases, kSegmentTiles);
     }

@@ -52,6 +52,7 @@ BlockLease BlockPool::Allocate(int32_t size_class) {
 
 void BlockPool::Publish(BlockLease& lease, const BlockKey& key, const CacheOwner& owner) {
   KVKEEP_CHECK(lease);
+  // Another sequence computed the same block first. Both now share that one, and this is freed.
   if (const std::optional<BlockId> present = Find(key)) {
     lease = Acquire(*present);
     return;
@@ -212,7 +213,7 @@ void BlockPool::EndLapsedRetention() {
 }
 
 void BlockPool::Unpublish(BlockId id, RemovalCause cause) {
-  if (listener_) listener_(id, cause);
+  if (listener_) listener_(id, cause);  // First, while the block still has its key and its bytes.
   if (IsEviction(cause)) ++evictions_;
   if (holders(id) == 0) {
     Uncache(id, /*used=*/false);

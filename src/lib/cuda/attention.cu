@@ -32,7 +32,7 @@ __device__ void RunTask(const AttentionArguments& arguments) {
                                            slice, ptx::SharedMemory());
   WarpAttention warp(arguments, task, kv_head, slice, queries);
   Partial merged;
-  // The first turns only fetch. Each makes one group of copies, even if that is empty.
+  // The first rounds only fetch. Each makes one group of copies, even if that is empty.
   for (int tile = task.first_tile - (kStages - 1); tile < task.end_tile; ++tile) {
     ptx::AwaitCopies<kStages - 2>();
     __syncthreads();

@@ -59,8 +59,9 @@ cudaError_t Device::Open(const std::vector<int64_t>& slot_bytes, int64_t budget_
       MoveToGpu(side->scales, int64_t{layer.kv_heads} * dim, stream.get());
     }
     MoveToGpu(transform.pairs, layer.key_dim, stream.get());
-    const int64_t last_turn = kernels::TurnIndex(layer.key_dim, max_tokens - 1, layer.key_dim - 1);
-    MoveToGpu(transform.turns, last_turn + 1, stream.get());
+    const int64_t last_entry =
+        kernels::CosSinIndex(layer.key_dim, max_tokens - 1, layer.key_dim - 1);
+    MoveToGpu(transform.cos_sin, last_entry + 1, stream.get());
   }
   if (gpu_.Check(cudaStreamSynchronize(stream.get()))) {
     arena_ = Arena::Create(gpu_, slot_bytes, budget_bytes);

@@ -19,7 +19,7 @@ Step::~Step() {
 cudaError_t Step::Append(int32_t group, const kernels::PagedLayer& layer, const InputTensor& keys,
                          const InputTensor& values) {
   return Run([&] {
-    if (!has_rows_) {
+    if (!has_rows_) {  // Every layer has the same rows, so they are uploaded once.
       std::vector<RowPlace> rows;
       for (const SequencePlace& sequence : sequences_) {
         for (int32_t token = 0; token < sequence.tokens; ++token) {
@@ -40,6 +40,7 @@ cudaError_t Step::Append(int32_t group, const kernels::PagedLayer& layer, const 
 
 cudaError_t Step::Attend(int32_t group, const Attention& attention, std::span<const float> sinks) {
   const auto group_heads = static_cast<int32_t>(attention.queries.heads / attention.layer.kv_heads);
+  // Layers of one span and one ratio of heads divide their work alike, and share a plan.
   UploadedPlan& plan = plans_[{group, group_heads}];
   return Run([&] {
     cudaError_t result = Upload(sinks_, std::as_bytes(sinks));

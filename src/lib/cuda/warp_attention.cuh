@@ -166,8 +166,8 @@ class WarpAttention {
     float sum = 0;
 #pragma unroll 4
     for (int row = lane_ % kQuadLanes; row < layer.key_dim; row += kQuadLanes) {
-      const int64_t turn = kernels::TurnIndex(layer.key_dim, first_position, row);
-      sum = fmaf(terms[row], layer.transform.turns[turn], sum);
+      const int64_t entry = kernels::CosSinIndex(layer.key_dim, first_position, row);
+      sum = fmaf(terms[row], layer.transform.cos_sin[entry], sum);
     }
     return SumOverQuad(sum);
   }

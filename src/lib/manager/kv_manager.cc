@@ -160,7 +160,7 @@ void KvManager::set_time(Instant now) {
 }
 
 void KvManager::Poll() {
-  ApplyErasures();
+  ApplyErasures();  // First, so that no load publishes, and no write takes, an erased block.
   restorer_.FinishDue(now_);
   const Instant cutoff = ttl_.count() > 0 ? now_ - ttl_ : Instant::min();
   cache_.pool().Trim(cutoff);

@@ -44,6 +44,7 @@ Result<Allocation> PagedCore::Allocate(std::span<const Token> tokens,
                                         .cache_salt = options.cache_salt});
   Lock lock = Enter();
   for (Instant due = lookup.due_at(); now_ < due; due = lookup.due_at()) WaitForTiers(lock, due);
+  // Until it has an entry, no other call can name the group, though the mutex is let go.
   const SequenceGroup& kv = manager_.Allocate(next_id_++, std::move(lookup));
   manager_.AdoptCachedPrefix(kv);
   for (manager_.StartLoad(kv); kv.is_loading(); manager_.StartLoad(kv)) WaitForTiers(lock);

@@ -77,6 +77,7 @@ class CudaStep final : public DeviceStep {
             [&] { return StatusOf(step_->Attend(placement.group, attention, options.sinks)); });
   }
 
+  // An empty launch, which puts the stream behind the copies that the pool has under way.
   Status Map() override {
     if (!mapped_) mapped_.emplace(device_.arena(), stream_, std::vector<std::byte*>());
     return StatusOf(mapped_->Use([](std::span<std::byte* const>) { return cudaSuccess; }));
@@ -97,8 +98,8 @@ class CudaStep final : public DeviceStep {
   cudaStream_t stream_;
   const std::unique_ptr<cuda::Step> step_;
   std::optional<cuda::Arena::Loan> mapped_;  // Orders the caller's own kernels on the stream.
-  bool appended_ = false;
-  std::vector<uint8_t> overflowed_;
+  bool appended_ = false;                    // Only then has the GPU any overflows to report.
+  std::vector<uint8_t> overflowed_;          // [row]
 };
 
 class CudaDevice final : public PageDevice {

@@ -9,6 +9,8 @@
 namespace kvkeep::plan {
 namespace {
 
+// Name, repository, model type; layers, heads, KV heads; hidden, intermediate and vocabulary sizes;
+// context; and any other fields of its config.
 constexpr auto kKnownModels = std::to_array<KnownModel>({
     {"llama-2-7b", "meta-llama/Llama-2-7b-chat-hf", "llama", 32, 32, 32, 4096, 11008, 32000, 4096},
     {"llama-2-13b", "meta-llama/Llama-2-13b-chat-hf", "llama", 40, 40, 40, 5120, 13824, 32000,

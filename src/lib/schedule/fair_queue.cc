@@ -43,22 +43,22 @@ const Ticket* FairQueue::Oldest() const {
   return tickets_.empty() ? nullptr : &tickets_.begin()->second;
 }
 
-std::vector<std::vector<const Ticket*>> FairQueue::Turns(size_t depth) const {
-  std::vector<std::vector<const Ticket*>> turns;
-  if (lanes_.empty()) return turns;
+std::vector<std::vector<const Ticket*>> FairQueue::HeadsByTenant(size_t depth) const {
+  std::vector<std::vector<const Ticket*>> heads;
+  if (lanes_.empty()) return heads;
   for (const auto& [tenant, lane] : lanes_.begin()->second) {
-    std::vector<const Ticket*>& turn = turns.emplace_back();
-    for (auto id = lane.ids.begin(); id != lane.ids.end() && turn.size() < depth; ++id) {
-      turn.push_back(&tickets_.at(*id));
+    std::vector<const Ticket*>& head = heads.emplace_back();
+    for (auto id = lane.ids.begin(); id != lane.ids.end() && head.size() < depth; ++id) {
+      head.push_back(&tickets_.at(*id));
     }
   }
-  std::ranges::sort(turns, {}, [this](const std::vector<const Ticket*>& turn) {
-    return std::pair(StartOf(turn.front()->tenant), turn.front()->id);
+  std::ranges::sort(heads, {}, [this](const std::vector<const Ticket*>& head) {
+    return std::pair(StartOf(head.front()->tenant), head.front()->id);
   });
-  return turns;
+  return heads;
 }
 
-RequestId FairQueue::LeastDeserving(By measure) const {
+RequestId FairQueue::NextToShed(By measure) const {
   const auto largest =
       std::ranges::max_element(lanes_.rbegin()->second, {}, [&](const auto& entry) {
         const Lane& lane = entry.second;

@@ -1,8 +1,5 @@
-// Requests that have not been admitted: by priority, then fairly between tenants, then by age. It
-// deals in ids, so the scheduler and the gate both use it. Not thread-safe.
-//
-// Fairness is start-time fair queuing: a tenant's turn comes when it has been charged the least,
-// and being idle earns it nothing.
+// The parts of admission that the scheduler and the gate share: the order of the requests that
+// wait, and the watermark. They deal in ids and shares, never in blocks. Not thread-safe.
 #pragma once
 
 #include <cstddef>
@@ -32,6 +29,8 @@ struct Ticket {
   bool is_background() const { return priority > 0; }
 };
 
+// By priority, then fairly between tenants, then by age. Fairness is start-time fair queuing: the
+// tenant that has been charged the least goes next, and being idle earns it nothing.
 class FairQueue {
  public:
   enum class By { kCount, kWeight };
@@ -50,16 +49,17 @@ class FairQueue {
   // Null if the queue is empty.
   const Ticket* Oldest() const;
 
-  // The first `depth` tickets of each tenant that waits at the best priority, in order of turn.
-  std::vector<std::vector<const Ticket*>> Turns(size_t depth) const;
+  // The first `depth` tickets of each tenant that waits at the best priority, the next tenant
+  // first.
+  std::vector<std::vector<const Ticket*>> HeadsByTenant(size_t depth) const;
 
   // The one to refuse when the queue is too long: of the worst priority, the newest of the tenant
   // that has most. So no class or tenant can fill the queue against another. It must not be empty.
-  RequestId LeastDeserving(By measure) const;
+  RequestId NextToShed(By measure) const;
 
   struct Share {
     int64_t count = 0;
-    RequestId least_deserving{};
+    RequestId next_to_shed{};
   };
   using Shares = std::map<std::pair<std::string_view, bool>, Share>;  // By tenant and class.
   Shares SharesByClass() const;
@@ -80,6 +80,22 @@ class FairQueue {
   int64_t last_start_ = 0;
   int64_t count_ = 0;
   int64_t weight_ = 0;
+};
+
+// Says whether background work may start, from the share of KV memory that is held. It closes at
+// the watermark and opens again a tenth below it, so that it does not flap.
+class Watermark {
+ public:
+  explicit Watermark(double level) : level_(level) {}
+
+  double level() const { return level_; }
+  bool is_open() const { return open_; }
+
+  void Observe(double held_share) { open_ = held_share < (open_ ? level_ : 0.9 * level_); }
+
+ private:
+  double level_;
+  bool open_ = true;
 };
 
 }  // namespace kvkeep

@@ -79,13 +79,13 @@ std::optional<Scheduler::Refusal> Scheduler::NextRefusal(Instant now) {
   }
   const int32_t max_waiting = options_.admission.max_waiting_requests;
   if (queue.count() > max_waiting) {
-    return Refusal{Find(queue.LeastDeserving(FairQueue::By::kCount)), FinishReason::kQueueFull};
+    return Refusal{Find(queue.NextToShed(FairQueue::By::kCount)), FinishReason::kQueueFull};
   }
   if (const std::optional<RequestId> over = waiting_.OverBacklog(max_waiting)) {
     return Refusal{Find(*over), FinishReason::kQueueFull};
   }
   if (queue.size() > 1 && queue.weight() > kMaxWaitingTokens) {
-    return Refusal{Find(queue.LeastDeserving(FairQueue::By::kWeight)), FinishReason::kQueueFull};
+    return Refusal{Find(queue.NextToShed(FairQueue::By::kWeight)), FinishReason::kQueueFull};
   }
   return std::nullopt;
 }

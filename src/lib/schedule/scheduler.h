@@ -16,9 +16,9 @@
 #include "lib/manager/kv_manager.h"
 #include "lib/schedule/chunking.h"
 #include "lib/schedule/demand.h"
+#include "lib/schedule/fair_queue.h"
 #include "lib/schedule/job.h"
 #include "lib/schedule/wait_queue.h"
-#include "lib/schedule/watermark.h"
 
 namespace kvkeep {
 

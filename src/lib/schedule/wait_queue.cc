@@ -55,13 +55,13 @@ std::optional<RequestId> WaitQueue::OverBacklog(int32_t max_waiting) const {
   if (new_jobs_.count() <= max_waiting) return std::nullopt;
   const FairQueue::Shares all = new_jobs_.SharesByClass();
   for (const auto& [owner, share] : refusable_.SharesByClass()) {
-    if (all.at(owner).count > max_waiting) return share.least_deserving;
+    if (all.at(owner).count > max_waiting) return share.next_to_shed;
   }
   return std::nullopt;
 }
 
 Job* WaitQueue::Choose(Instant now, const std::function<bool(const Job&)>& fits) {
-  const std::vector<std::vector<const Ticket*>> tenants = new_jobs_.Turns(kJobsPerTenant);
+  const std::vector<std::vector<const Ticket*>> tenants = new_jobs_.HeadsByTenant(kJobsPerTenant);
   if (!reserved_.empty() &&
       (tenants.empty() || reserved_.begin()->first <= tenants[0][0]->priority)) {
     Job* reserved = entries_.at(reserved_.begin()->second).job;

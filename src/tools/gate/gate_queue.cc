@@ -78,10 +78,10 @@ GateQueue::Decisions GateQueue::Decide(Instant now) {
     Start(decisions.started.emplace_back(next->id));
   }
   while (waiting_.total() > options_.max_waiting_requests) {
-    Remove(decisions.overflowed.emplace_back(queue_.LeastDeserving(FairQueue::By::kCount)));
+    Remove(decisions.overflowed.emplace_back(queue_.NextToShed(FairQueue::By::kCount)));
   }
   while (queue_.weight() > kMaxWaitingBytes) {
-    Remove(decisions.overflowed.emplace_back(queue_.LeastDeserving(FairQueue::By::kWeight)));
+    Remove(decisions.overflowed.emplace_back(queue_.NextToShed(FairQueue::By::kWeight)));
   }
   return decisions;
 }
@@ -110,8 +110,8 @@ const Ticket* GateQueue::NextToStart(Instant now) const {
   const bool background_may_start =
       waiting_.background > 0 && running_.background < max_background_ && throttle_.allows_start(1);
   if (waiting_.interactive == 0 && !background_may_start) return nullptr;
-  for (const std::vector<const Ticket*>& turn : queue_.Turns(kPassingDepth)) {
-    for (const Ticket* ticket : turn) {
+  for (const std::vector<const Ticket*>& tickets : queue_.HeadsByTenant(kPassingDepth)) {
+    for (const Ticket* ticket : tickets) {
       const bool has_room = !ticket->is_background() || throttle_.allows_start(ticket->count);
       if (has_room && HasSlots(*ticket, max_background_)) return ticket;
       if (now < ticket->arrived_at + options_.aging_time) continue;

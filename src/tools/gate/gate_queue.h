@@ -13,7 +13,6 @@
 #include "kvkeep/admission.h"
 #include "lib/base/instant.h"
 #include "lib/schedule/fair_queue.h"
-#include "lib/schedule/watermark.h"
 #include "tools/gate/upstream_load.h"
 
 namespace kvkeep {

@@ -62,19 +62,19 @@ kernels::KvTransform TestPool::MakeConstants(const PoolShape& shape, int32_t max
   }
   // RoPE leaves alone the channels that are also a value.
   const int32_t still = shape.value_in_key ? shape.value_dim : 0;
-  turns_.resize(kernels::TurnIndex(shape.key_dim, max_tokens - 1, shape.key_dim - 1) + 1);
+  cos_sin_.resize(kernels::CosSinIndex(shape.key_dim, max_tokens - 1, shape.key_dim - 1) + 1);
   for (int32_t row = 0; row < shape.key_dim; row += 2) {
     pairs_.insert(pairs_.end(), {row + 1, row});
     for (int32_t position = 0; position < max_tokens; position += kernels::kTileTokens) {
       const double angle = row < still ? 0 : position / (1.0 + row);
-      turns_[kernels::TurnIndex(shape.key_dim, position, row)] = std::cos(angle);
-      turns_[kernels::TurnIndex(shape.key_dim, position, row + 1)] = std::sin(angle);
+      cos_sin_[kernels::CosSinIndex(shape.key_dim, position, row)] = std::cos(angle);
+      cos_sin_[kernels::CosSinIndex(shape.key_dim, position, row + 1)] = std::sin(angle);
     }
   }
   return {{means_[0].data(), scales_[0].data()},
           {means_[1].data(), scales_[1].data()},
           pairs_.data(),
-          turns_.data()};
+          cos_sin_.data()};
 }
 
 }  // namespace kvkeep::cuda

@@ -45,7 +45,7 @@ class TestPool {
   std::vector<float> means_[2];  // Of keys, and of values.
   std::vector<float> scales_[2];
   std::vector<int32_t> pairs_;
-  std::vector<float> turns_;
+  std::vector<float> cos_sin_;
   std::vector<kernels::PagedLayer> layers_;
   int64_t block_bytes_ = 0;
   OwnedStream stream_;
