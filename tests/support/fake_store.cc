@@ -47,6 +47,7 @@ class FakeStore final : public BlockStore {
   }
 
   Result<std::vector<bool>> Peek(std::span<const BlockName> names, Deadline /*deadline*/) override {
+    storage_->blocks_asked += std::ssize(names);
     return Up().map([&] {
       std::vector<bool> found;
       for (const BlockName& name : names) found.push_back(storage_->blocks.contains(name.id));

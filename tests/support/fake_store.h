@@ -34,7 +34,8 @@ struct FakeStorage {
   bool still_persisting = false;     // Erasures do not become durable.
   int64_t blocks_offered = 0;        // To Write, whether or not the store had them.
   int64_t blocks_read = 0;
-  int64_t blocks_touched = 0;  // Asked about in a way that counts as a use.
+  int64_t blocks_asked = 0;
+  int64_t blocks_touched = 0;  // Those of them that were asked about as a use.
 };
 
 std::unique_ptr<BlockStore> OpenFakeStore(std::shared_ptr<FakeStorage> storage,

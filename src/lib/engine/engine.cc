@@ -232,6 +232,8 @@ Result<RequestId> Engine::Submit(Request request) {
 
 Status Engine::Explain(Request request, std::function<void(const Explanation&)> done) {
   return TakePrompt(request, loop_->info(), options()).and_then([&](PrefixQuery query) {
+    // First, so that a flood of questions does not reach the remote tier.
+    if (Status may = loop_->mailbox().MayAsk(query.tenant); !may) return may;
     Lookup lookup = loop_->manager().StartLookup(std::move(query), Recency::kKeep);
     return loop_->mailbox().Ask({std::move(lookup), std::move(done)});
   });

@@ -21,16 +21,17 @@ Result<RequestId> Mailbox::Submit(Request request, Lookup lookup) {
   return id;
 }
 
-Status Mailbox::Ask(Question question) {
-  constexpr int64_t kMaxQuestions = 256;  // Of one tenant, so that it cannot crowd out the others.
-  const auto tenant_of = [](const Question& each) { return each.lookup.tenant_name; };
+Status Mailbox::MayAsk(const std::string& tenant) const {
   const std::scoped_lock lock(mutex_);
-  if (std::ranges::count(questions_, tenant_of(question), tenant_of) >= kMaxQuestions) {
-    return Fail(ErrorCode::kOverloaded, "Too many explanations are under way.");
-  }
-  questions_.push_back(std::move(question));
-  WakeLocked();
-  return {};
+  return MayAskLocked(tenant);
+}
+
+Status Mailbox::Ask(Question question) {
+  const std::scoped_lock lock(mutex_);
+  return MayAskLocked(question.lookup.query.tenant).map([&] {
+    questions_.push_back(std::move(question));
+    WakeLocked();
+  });
 }
 
 void Mailbox::Post(std::function<void()> command) {
@@ -85,6 +86,13 @@ void Mailbox::WaitForMail(const std::stop_token& stop, Instant now, Instant unti
   // Within bounds, since a wait adds to its deadline, and either extreme would overflow.
   mail_arrived_.wait_until(lock, stop, std::clamp(until, now, now + kMaxDuration),
                            [this] { return woken_; });
+}
+
+Status Mailbox::MayAskLocked(const std::string& tenant) const {
+  constexpr int64_t kMaxQuestions = 256;  // Of one tenant, so that it cannot crowd out the others.
+  const auto is_own = [&](const Question& each) { return each.lookup.query.tenant == tenant; };
+  if (std::ranges::count_if(questions_, is_own) < kMaxQuestions) return {};
+  return Fail(ErrorCode::kOverloaded, "Too many explanations are under way.");
 }
 
 void Mailbox::WakeLocked() {

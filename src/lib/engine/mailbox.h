@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <stop_token>
+#include <string>
 #include <vector>
 
 #include "kvkeep/engine.h"
@@ -39,6 +40,8 @@ class Mailbox {
 
   // Leaves an id free for each fork.
   Result<RequestId> Submit(Request request, Lookup lookup);
+  // Fails if the tenant has too many questions waiting, as Ask then does.
+  Status MayAsk(const std::string& tenant) const;
   Status Ask(Question question);
   void Post(std::function<void()> command);
   void Wake();
@@ -55,6 +58,7 @@ class Mailbox {
   void WaitForMail(const std::stop_token& stop, Instant now, Instant until);
 
  private:
+  Status MayAskLocked(const std::string& tenant) const;
   void WakeLocked();
 
   const int64_t max_arrivals_;

@@ -2,8 +2,11 @@
 #include <gmock/gmock.h>
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <random>
+#include <string>
+#include <tuple>
 
 #include "support/every_tier.h"
 #include "support/prompts.h"
@@ -124,6 +127,21 @@ TEST(Explain, RefusesABadPromptAndAFlood) {
   EXPECT_TRUE(fake.engine().Explain({.prompt = Prompt(1, 20), .tenant = "b"}, [](const auto&) {}));
   fake.Step();
   EXPECT_EQ(answers, 256);
+}
+
+TEST(Explain, ARefusedQuestionDoesNotReachTheRemoteTier) {
+  const auto remote = std::make_shared<FakeStorage>();
+  FakeEngine fake({.kv_cache_bytes = BytesFor(512)}, {.remote = remote});
+  const auto blocks_asked_for = [&](const std::string& tenant) {
+    const int64_t before = remote->blocks_asked;
+    std::ignore =
+        fake.engine().Explain({.prompt = Prompt(1, 20), .tenant = tenant}, [](const auto&) {});
+    fake.io().Run();
+    return remote->blocks_asked - before;
+  };
+  for (int i = 0; i < 256; ++i) ASSERT_GT(blocks_asked_for("a"), 0);
+  EXPECT_EQ(blocks_asked_for("a"), 0);
+  EXPECT_GT(blocks_asked_for("b"), 0);
 }
 
 class ExplainTier : public TierTest {};
