@@ -118,6 +118,14 @@ def test_a_huge_prompt_is_refused_for_its_length(server, path, field, value):
     assert server.metrics()[COMPUTED] == computed
 
 
+def test_a_turn_of_very_many_blocks_is_read(server):
+    """To copy the text so far for each block would outlast the client's patience."""
+    blocks = [{"type": "text", "text": text} for text in ["word " * 3_200_000] + ["a"] * 16_383]
+    status, reply = server.send(ANTHROPIC, {"messages": user(blocks), "max_tokens": 1}).result()
+    assert status == 400
+    assert "maximum context length is 8192" in reply["error"]["message"]
+
+
 def test_a_model_without_a_template_refuses_chat(serve, endless_model):
     assert "no chat template" in serve(model=endless_model).refusal(CHAT, BASE[CHAT])["message"]
 

@@ -3,6 +3,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "server/api/anthropic/anthropic.h"
@@ -38,8 +39,9 @@ void ReadCacheMarksIn(const Field& content, size_t messages, CacheMarks& marks) 
   }
 }
 
-void AddLine(std::optional<std::string>& text, const std::string& line) {
-  text = text ? std::move(*text) + '\n' + line : line;
+// In place, since a message may have thousands of blocks.
+void AddLine(std::optional<std::string>& text, std::string_view line) {
+  (text ? * text += '\n' : text.emplace()) += line;
 }
 
 // Templates have no mark for a result that is an error, so it is said in words.
