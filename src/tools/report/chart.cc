@@ -77,6 +77,16 @@ std::string Label(double x, double y, std::string_view anchor, std::string_view 
                      Escape(text));
 }
 
+// The margins have room for "100,000" and no more, so what is larger is written as 1.5M or 2G.
+std::string ShortNumber(double value) {
+  if (std::round(value) < 1e6) return FormatNumber(value);
+  std::string_view prefixes = "MGTPE";
+  for (value /= 1e6; std::round(value) >= 1000 && prefixes.size() > 1; value /= 1000) {
+    prefixes.remove_prefix(1);
+  }
+  return FormatNumber(value) + prefixes.front();
+}
+
 std::string Colored(size_t color, bool is_secondary, std::string_view svg) {
   return fmt::format("<g class='series c{}{}'>{}</g>\n", color % kNumColors,
                      is_secondary ? " secondary" : "", svg);
@@ -100,11 +110,11 @@ std::string DrawAxes(const LineChart& chart, const Plot& plot) {
   std::string labels;
   for (const double tick : plot.x.ticks()) {
     grid += fmt::format("M{:.1f} {}V{}", plot.X(tick), kTop, kBottom);
-    labels += Label(plot.X(tick), kBottom + 17, "middle", FormatNumber(tick));
+    labels += Label(plot.X(tick), kBottom + 17, "middle", ShortNumber(tick));
   }
   for (const double tick : plot.y.ticks()) {
     grid += fmt::format("M{} {:.1f}H{}", kLeft, plot.Y(tick), kRight);
-    labels += Label(kLeft - 7, plot.Y(tick) + 4, "end", FormatNumber(tick));
+    labels += Label(kLeft - 7, plot.Y(tick) + 4, "end", ShortNumber(tick));
   }
   return fmt::format("<path class='grid' d='{}'/>{}{}<g transform='rotate(-90)'>{}</g>\n", grid,
                      labels, Label((kLeft + kRight) / 2, kBottom + 37, "middle", chart.x.title),
@@ -225,7 +235,7 @@ std::string RenderHtml(const BarChart& chart) {
       svg += Colored(bars.color, false,
                      fmt::format("<rect x='{}' y='{}' width='{:.1f}' height='{}' rx='2'/>", kStart,
                                  y, length, kPitch - 3));
-      svg += Label(kStart + length + 5, y + 12, "start", value ? FormatNumber(*value) : "none");
+      svg += Label(kStart + length + 5, y + 12, "start", value ? ShortNumber(*value) : "none");
       y += kPitch;
     }
   }

@@ -53,6 +53,14 @@ TEST(Chart, WithNothingToDrawIsLeftOut) {
   EXPECT_THAT(RenderHtml(LineChart{.series = {{.points = {{1, 1}}}}}), HasSubstr("<circle"));
 }
 
+TEST(Chart, LargeNumbersAreShortenedToFitItsMargins) {
+  const std::string line = RenderHtml(LineChart{.series = {{.points = {{5e9, 2'345'678}}}}});
+  for (const char* text : {">500,000<", ">1M<", ">2.5M<", ">5G<", "; 2,345,678</title>"}) {
+    EXPECT_THAT(line, HasSubstr(text));
+  }
+  EXPECT_THAT(RenderHtml(BarChart{"", {"a"}, {{"b", 0, {999'999.9}}}}), HasSubstr(">1M<"));
+}
+
 TEST(Page, EveryStringStaysText) {
   const std::string text = "<b a='\">&";
   Page page(text);
