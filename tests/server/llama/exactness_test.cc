@@ -16,6 +16,11 @@ namespace kvkeep {
 namespace {
 
 constexpr int32_t kOutputTokens = 20;
+constexpr int32_t kRealOutputTokens = 3;  // A step of the real model is slow.
+// On every path and model, decoding fills this prompt's last block and goes on into a new one. A
+// reply's last token is never computed.
+constexpr int32_t kBoundaryPromptTokens = 3 * kDefaultBlockTokens - 1;
+static_assert(kBoundaryPromptTokens + kRealOutputTokens - 1 > 3 * kDefaultBlockTokens);
 constexpr int64_t kRoomyBytes = int64_t{64} << 20;
 
 struct Recording {
@@ -119,14 +124,13 @@ class ExactnessTest : public ModelTest {
   }
 
   static std::vector<std::vector<Token>> Prompts() {
-    std::vector<std::vector<Token>> prompts = {SomeTokens(53, 1), SomeTokens(47, 1),
-                                               SomeTokens(14, 2)};
+    std::vector<std::vector<Token>> prompts = {
+        SomeTokens(53, 1), SomeTokens(kBoundaryPromptTokens, 1), SomeTokens(14, 2)};
     prompts[1][40] += 1;  // It shares two blocks with the first.
     return prompts;
   }
 
-  // A step of the real model is slow. Three still take the second prompt into a new block.
-  const int32_t output_tokens = IsReal(GetParam()) ? 3 : kOutputTokens;
+  const int32_t output_tokens = IsReal(GetParam()) ? kRealOutputTokens : kOutputTokens;
   const std::vector<std::vector<Token>> prompts = Prompts();
   std::vector<std::vector<float>> cold{prompts.size()};
   std::unique_ptr<Engine> engine;
