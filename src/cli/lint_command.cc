@@ -57,7 +57,7 @@ Status LintFile(const LintFlags& flags) {
   const Result<VocabularyFile> model = PullModel(flags.model).and_then(LoadVocabulary);
   if (!model) return Fail(model.error());
   const PromptBuilder prompts(model->vocabulary, model->trained_context, *chat);
-  if (Status ready = prompts.PrepareChat();
+  if (Status ready = prompts.chat().Prepare();
       !ready && ready.error().code == ErrorCode::kUnsupported) {
     return ready;
   }

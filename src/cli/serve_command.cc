@@ -145,7 +145,7 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
            const RequestLog* log, WarmFile warm, LoadedModel loaded) {
   const Vocabulary& vocabulary = loaded.model->vocabulary();
   const PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
-  if (const Status ready = prompts.PrepareChat(); !ready) {
+  if (const Status ready = prompts.chat().Prepare(); !ready) {
     if (ready.error().code == ErrorCode::kUnsupported) return ready;
     spdlog::warn("Chat is unavailable, but completions work: {}", ready.error().message);
   }

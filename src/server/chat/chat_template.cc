@@ -33,6 +33,7 @@ Result<Json> Checked(Result<Json> reply) {
   return TemplateFailure(ErrorCode::kInvalidArgument, reply->value("template_error", ""));
 }
 
+// Each piece but the first begins where a reserved token is meant.
 Result<RenderedChat> JoinPieces(const Json& reply) {
   if (!reply.contains("pieces")) return Abandoned();
   RenderedChat chat;
@@ -62,6 +63,8 @@ Result<RenderedChat> ChatTemplate::Render(const Json& variables, const std::stop
   return Checked(std::move(reply)).and_then(JoinPieces);
 }
 
+// The slot is taken under the lock, so a worker counts against the limit while it is still
+// starting.
 Result<ChatTemplate::Worker> ChatTemplate::Acquire(const std::stop_token& stop) {
   std::unique_lock lock(mutex_);
   const auto workers = [&] { return slot_.use_count() - 1; };

@@ -19,11 +19,6 @@ Status TooLong(int32_t max_model_len, std::string_view prompt_tokens) {
                           max_model_len, prompt_tokens));
 }
 
-Error BlameMessages(Error error) {
-  error.field = "messages";
-  return error;
-}
-
 }  // namespace
 
 PromptBuilder::PromptBuilder(const Vocabulary& vocabulary, int32_t max_model_len,
@@ -59,6 +54,7 @@ Result<std::vector<Token>> PromptBuilder::FromRendered(const RenderedChat& chat,
 
 Result<RenderedChat> PromptBuilder::RenderChat(const Json& variables,
                                                std::string_view prefill) const {
+  // Checked first, so that a chat which cannot fit never costs a worker the time to render it.
   int64_t text_bytes = std::ssize(prefill);
   for (const auto& message : variables["messages"]) {
     text_bytes += std::ssize(message["content"].get_ref<const std::string&>());
@@ -70,13 +66,10 @@ Result<RenderedChat> PromptBuilder::RenderChat(const Json& variables,
         prefilled[kPrefillVariable] = prefill;
         return chat_->Render(prefilled, stop_);
       })
-      .map_error(BlameMessages);
-}
-
-Result<std::vector<Token>> PromptBuilder::FromChat(const Json& variables, bool add_special) const {
-  return RenderChat(variables)
-      .and_then([&](const RenderedChat& chat) { return FromRendered(chat, add_special); })
-      .map_error(BlameMessages);
+      .map_error([](Error error) {
+        error.field = "messages";
+        return error;
+      });
 }
 
 Status PromptBuilder::CheckTextSize(int64_t bytes) const {

@@ -32,9 +32,6 @@ class PromptBuilder {
   // Rendering and tokenising fail soon after it is requested.
   void set_stop(std::stop_token stop) { stop_ = std::move(stop); }
 
-  // See ChatRenderer::Prepare.
-  Status PrepareChat() const { return chat_->Prepare(); }
-
   // Whatever spells a control token is that token.
   Result<std::vector<Token>> FromText(std::string_view text, bool add_special) const;
   // Only what the template wrote is.
@@ -43,15 +40,14 @@ class PromptBuilder {
   // `variables` are the template's, and each of its `messages` has a string as `content`.
   // The text ends with `prefill`, which counts as an assistant's.
   Result<RenderedChat> RenderChat(const Json& variables, std::string_view prefill = {}) const;
-  Result<std::vector<Token>> FromChat(const Json& variables, bool add_special) const;
-
-  // Refuses, without the cost of tokenising it, a text so long that it cannot fit in the context.
-  Status CheckTextSize(int64_t bytes) const;
 
   // Refuses a prompt that leaves no room for a reply.
   Status CheckLength(int64_t tokens) const;
 
  private:
+  // Refuses, without the cost of tokenising it, a text so long that it cannot fit in the context.
+  Status CheckTextSize(int64_t bytes) const;
+
   const Vocabulary& vocabulary_;
   const WordTokenizer tokenizer_;
   std::shared_ptr<WordMemo> memo_;  // May be null.

@@ -21,6 +21,7 @@ ReplyDecoder::ReplyDecoder(const Vocabulary& vocabulary, const ReplyOptions& opt
   if (options.grammar) constraint_.emplace(vocabulary, syntax_, *options.grammar, idle_thread);
 }
 
+// A prompt is admitted once, however many choices it has.
 void ReplyDecoder::Admitted() {
   if (choice_ == 0) sink_.admitted();
 }

@@ -23,6 +23,7 @@ ReasoningParser::Parts ReasoningParser::Finish(std::string_view text) {
   return parts;
 }
 
+// Only white space may come before the block. Templates write the line breaks that follow it.
 void ReasoningParser::Add(char byte, Parts& parts) {
   if (state_ == State::kInside) return AddInside(byte, parts);
   if (state_ == State::kAfter && byte == '\n') return;
@@ -37,6 +38,8 @@ void ReasoningParser::Add(char byte, Parts& parts) {
   parts.answer += byte;
 }
 
+// Line breaks at either end of the reasoning are the template's too, so those at its start are
+// dropped, and the others are held back until more reasoning follows.
 void ReasoningParser::AddInside(char byte, Parts& parts) {
   if (mark_.empty() && byte == '\n') {
     if (has_reasoning_) space_ += byte;

@@ -15,7 +15,8 @@ namespace {
 // Each choice has a copy of its own.
 constexpr size_t kMaxGrammarBytesInAll = 2 << 20;
 
-// Templates test whether a key is there, so what a message lacks is left out, and not null.
+// Templates test whether a key is there, so what a message lacks is left out, and not null. One
+// that prints a whole object shows its keys in this order, which is then a part of block keys.
 Json TemplateMessage(ChatMessage message) {
   Json json = {{"role", message.role}, {"content", std::move(message.content)}};
   if (message.name) json["name"] = std::move(*message.name);
@@ -57,6 +58,13 @@ Result<std::vector<Token>> TokensOf(TextOrTokens prompt, bool add_special,
   const std::string* text = std::get_if<std::string>(&prompt);
   if (text == nullptr) return std::get<std::vector<Token>>(std::move(prompt));
   return Blame("prompt", prompts.FromText(*text, add_special));
+}
+
+Result<std::vector<Token>> TokensOfChat(const Json& variables, std::string_view prefill,
+                                        bool add_special, const PromptBuilder& prompts) {
+  return prompts.RenderChat(variables, prefill).and_then([&](const RenderedChat& rendered) {
+    return Blame("messages", prompts.FromRendered(rendered, add_special));
+  });
 }
 
 // Appends the prompt, if a reply can follow it.
@@ -127,10 +135,10 @@ void RetainOnly(size_t num_messages, Json variables, const PromptBuilder& prompt
   if (num_messages >= messages.size()) return;
   messages.resize(num_messages);
   messages.push_back(TemplateMessage({.role = "user"}));
-  if (const auto other = prompts.FromChat(variables, /*add_special=*/false)) {
-    const std::vector<Token>& prompt = request.prompts.front();
-    request.delivery.retention.tokens = std::ranges::mismatch(prompt, *other).in1 - prompt.begin();
-  }
+  const auto other = TokensOfChat(variables, /*prefill=*/{}, /*add_special=*/false, prompts);
+  if (!other) return;  // The template refuses that chat, so all of the prompt is retained.
+  const std::vector<Token>& prompt = request.prompts.front();
+  request.delivery.retention.tokens = std::ranges::mismatch(prompt, *other).in1 - prompt.begin();
 }
 
 Status AddChat(Chat& chat, bool add_special, const PromptBuilder& prompts,
@@ -174,10 +182,7 @@ Result<std::vector<Token>> TokenizePrompt(ApiRequest request, const PromptBuilde
     return TokensOf(std::move(batch->front()), add_special, prompts);
   }
   Chat& chat = std::get<Chat>(request.input);
-  return prompts.RenderChat(TakeVariables(chat, prompts), chat.prefill)
-      .and_then([&](const RenderedChat& rendered) {
-        return Blame("messages", prompts.FromRendered(rendered, add_special));
-      });
+  return TokensOfChat(TakeVariables(chat, prompts), chat.prefill, add_special, prompts);
 }
 
 }  // namespace kvkeep

@@ -27,6 +27,7 @@ void AddToKey(const T& value, Hasher& key) {
   } else if constexpr (std::is_same_v<T, std::string> || std::is_same_v<T, std::vector<Token>>) {
     key.Add("bytes", std::as_bytes(std::span(value)));
   } else if constexpr (std::ranges::sized_range<T>) {
+    static_assert(!std::is_same_v<T, Json>, "A JSON scalar is a range of itself. Keep its text.");
     AddToKey(std::ranges::size(value), key);
     for (const auto& item : value) AddToKey(item, key);
   } else if constexpr (requires { *value; }) {  // An optional or a smart pointer.
@@ -68,6 +69,7 @@ std::shared_ptr<Generation> ResponseCache::Claim(const Digest& key, const std::s
     }
     Remove(found);
   }
+  // The epoch alone would not do: a request that was queued during an erasure reads the new one.
   if (const auto erased = erased_at_.find(tenant);
       erased != erased_at_.end() && received_at <= erased->second) {
     return fresh;

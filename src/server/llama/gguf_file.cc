@@ -84,6 +84,7 @@ Status AddPart(const std::filesystem::path& path, bool is_first, GgufHeader& hea
         AddUp(header.expert_parameters, ggml_nelements(tensor));
       }
     }
+    // Every part has tensors, but only the first has the model's settings.
     const int64_t keys = is_first ? gguf_get_n_kv(file.get()) : 0;
     if (keys > kMaxHeaderKeys) {
       throw std::length_error(fmt::format("it is over the limit of {} keys", kMaxHeaderKeys));

@@ -47,6 +47,8 @@ Operation KvSamples::Watch(const ggml_tensor* node, Operation operation) {
   const kernels::HeadsView<const float> view{RowAt<float>(input, 0), FloatStride(input, 1),
                                              head_stride};
   return [=, this, operation = std::move(operation)](float* output, kernels::Worker worker) {
+    // One thread samples, so the constants do not depend on how many there are. The barrier keeps
+    // the others from writing an output that may share the input's memory.
     if (worker.index() == 0) {
       kernels::LayerCalibration& layer = layers_[index].value();
       const auto tokens = static_cast<int32_t>(input->ne[1]);
@@ -85,7 +87,7 @@ Result<std::string> CalibrationCache::Get(const ModelInfo& info,
     return constants_[name] = *recalled;
   }
   return calibrate().map([&](const std::string& constants) {
-    if (file) {
+    if (file) {  // If it cannot be written, the next start only calibrates again.
       std::ignore =
           WritePrivateFile(*file, ChecksumLine(name, constants) + constants, IfPresent::kReplace);
     }

@@ -29,6 +29,8 @@ const char* UnservableKind(const llama_model* model) {
   return nullptr;
 }
 
+// As in `name-00001-of-00003.gguf`. The name tells them before any is opened, so that each one's
+// state is noted ahead of its reading.
 std::vector<std::filesystem::path> PartsByName(const std::filesystem::path& gguf) {
   const std::string stem = gguf.stem();
   const std::string digits = stem.substr(stem.rfind('-') + 1);

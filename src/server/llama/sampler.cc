@@ -14,6 +14,7 @@
 namespace kvkeep {
 namespace {
 
+// JSON has no infinity, so an impossible token gets this, as it does from OpenAI.
 constexpr float kLowestLogprob = -9999;
 // A million tokens this far below the likeliest one weigh less together than a float's rounding.
 constexpr float kNegligibleLogit = -32;

@@ -34,7 +34,7 @@ struct SamplingOptions {
 
 struct TokenLogprob {
   Token token = 0;
-  float logprob = 0;  // Of the model's own distribution, before penalties and temperature.
+  float logprob = 0;  // Finite. Of the model's own distribution, before penalties and temperature.
 };
 
 struct Sample {

@@ -69,6 +69,7 @@ size_t StopMatcher::Advance(char byte, bool hidden) {
   return first;
 }
 
+// Where in `held_` its last `bytes` shown bytes begin. Hidden ones may lie between them.
 size_t StopMatcher::StartOfLastShown(size_t bytes) const {
   size_t start = held_.size();
   while (bytes > 0) bytes -= kinds_[--start] == Kind::kShown ? 1 : 0;

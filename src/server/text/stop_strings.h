@@ -28,7 +28,6 @@ class StopStrings {
   StopStrings() : StopStrings(std::vector<std::string>()) {}
 
   std::span<const Pattern> patterns() const { return *patterns_; }
-  bool empty() const { return patterns_->empty(); }
 
  private:
   std::shared_ptr<const std::vector<Pattern>> patterns_;

@@ -31,9 +31,6 @@ struct ReplyShape {
   std::span<const Column> logprobs;
 };
 
-// JSON has no infinity, so an impossible token gets -9999, as it does from OpenAI.
-double FiniteLogprob(float logprob) { return logprob > -9999 ? logprob : -9999; }
-
 void AddCalls(const ReplyPart& part, bool whole, int32_t& calls, Json& message) {
   for (const auto& [kind, text] : part.spans) {
     if (kind == ReplySpan::Kind::kCall) {
@@ -67,7 +64,7 @@ void AddMessage(const ReplyPart& part, ReplyShape::Place place, int32_t& calls, 
 Json FormatToken(const TokenLogprob& scored, const Vocabulary& vocabulary) {
   const std::string piece = vocabulary.Piece(scored.token);
   return {{"token", piece},
-          {"logprob", FiniteLogprob(scored.logprob)},
+          {"logprob", scored.logprob},
           {"bytes", std::vector<uint8_t>(piece.begin(), piece.end())}};
 }
 
@@ -98,7 +95,7 @@ std::string TokenText(const Vocabulary& vocabulary, Token token) {
 Json FormatAlternatives(const ScoredToken& token, const Vocabulary& vocabulary) {
   Json top;
   const auto add = [&](const TokenLogprob& scored) {
-    top.emplace(TokenText(vocabulary, scored.token), FiniteLogprob(scored.logprob));
+    top.emplace(TokenText(vocabulary, scored.token), scored.logprob);
   };
   std::ranges::for_each(token.sample.top, add);
   add(token.sample.chosen);
@@ -109,9 +106,7 @@ constexpr std::array<ReplyShape::Column, 4> kCompletionLogprobs = {{
     {"text_offset",
      [](const ScoredToken& token, const Vocabulary&) { return Json(token.text_offset); }},
     {"token_logprobs",
-     [](const ScoredToken& token, const Vocabulary&) {
-       return Json(FiniteLogprob(token.sample.chosen.logprob));
-     }},
+     [](const ScoredToken& token, const Vocabulary&) { return Json(token.sample.chosen.logprob); }},
     {"tokens",
      [](const ScoredToken& token, const Vocabulary& vocabulary) {
        return Json(TokenText(vocabulary, token.sample.chosen.token));
