@@ -18,11 +18,11 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 include(cmake/Dependencies.cmake)
 include(cmake/Targets.cmake)
 include(cmake/Cuda.cmake)
-if(KVKEEP_BUILD_TESTS)
+if(KVKEEP_BUILD_TESTS AND NOT CMAKE_DISABLE_PRECOMPILE_HEADERS)
   include(cmake/Precompile.cmake)
 endif()
 
-# Each level depends only on those before it, as docs/architecture.md has them.
+# Each level depends only on those before it, as docs/internals/architecture.md has them.
 add_subdirectory(src/lib)
 include(cmake/Package.cmake)
 if(KVKEEP_BUILD_PYTHON)
@@ -33,7 +33,7 @@ if(KVKEEP_BUILD_PROGRAM)
   add_subdirectory(src/tools)
   add_subdirectory(src/cli)
   kvkeep_optimise_lightly(kvkeep kvkeep_bench kvkeep_cli kvkeep_lint kvkeep_plan kvkeep_plan_tool
-                          kvkeep_pull kvkeep_quality_tool kvkeep_report)
+                          kvkeep_pull kvkeep_quality kvkeep_quality_tool kvkeep_report)
 endif()
 
 if(KVKEEP_BUILD_TESTS)

@@ -46,6 +46,8 @@ dependencies:
   - pytest=9.1.1
   - pytest-xdist=3.8.0
   - pyyaml=6.0.3
+  - curl=8.23.0
+  - jq=1.8.2
   - valkey-server=9.1.0
   - ruff=0.16.9
   - mypy=1.20.0

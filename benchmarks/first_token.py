@@ -1,6 +1,6 @@
 """Time to first token of Hugging Face's `generate`, with and without a cached 2,048-token prefix.
 
-Run it with a Python that has kvkeep[transformers]. See docs/transformers.md.
+Run it with a Python that has kvkeep[transformers]. See docs/library.md.
 """
 
 import argparse

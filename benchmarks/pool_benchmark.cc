@@ -1,5 +1,5 @@
 // The time that the block pool takes for a block, against the size of the pool. The pool is full,
-// and so is the default policy's memory of evicted keys. See docs/eviction.md.
+// and so is the default policy's memory of evicted keys. See docs/internals/eviction.md.
 #include <fmt/format.h>
 
 #include <chrono>

@@ -1,4 +1,7 @@
-"""End-to-end benchmarks on SmolLM2-135M. Run them on an idle machine. See docs/benchmarks.md."""
+"""End-to-end benchmarks on SmolLM2-135M. Run them on an idle machine.
+
+See docs/internals/measurements.md.
+"""
 
 import argparse
 import os

@@ -1,6 +1,6 @@
 """What kvkeep.transformers pays to notice that a model has changed, beside a decoded token.
 
-Run it with a Python that has kvkeep[transformers]. See docs/transformers.md.
+Run it with a Python that has kvkeep[transformers]. See docs/library.md.
 """
 
 import statistics

@@ -1,20 +1,21 @@
-# Other people's headers, which most sources include and which take longer to read than the sources
-# do. Only our own builds precompile them, so the wheel's build shows a missing #include.
+# Compiles precompiled.h once for each level of optimisation, since the flags must match.
 
 find_package(GTest REQUIRED)
 file(CONFIGURE OUTPUT empty.cc CONTENT "")
 
-foreach(target product_headers test_headers)
+add_library(instantiations STATIC cmake/precompiled.cc)
+target_link_libraries(instantiations PUBLIC fmt::fmt nlohmann_json::nlohmann_json)
+set_target_properties(instantiations PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
+foreach(target product_headers light_headers test_headers)
   add_library(${target} OBJECT ${PROJECT_BINARY_DIR}/empty.cc)
   kvkeep_set_flags(${target})
   target_compile_options(${target} PRIVATE -pthread)
   target_link_libraries(${target} PRIVATE fmt::fmt nlohmann_json::nlohmann_json tl::expected)
-  target_precompile_headers(${target} PRIVATE
-    <algorithm> <atomic> <chrono> <cmath> <condition_variable> <deque> <filesystem> <fstream>
-    <functional> <future> <list> <map> <memory> <mutex> <numeric> <optional> <random> <ranges> <set>
-    <span> <string> <thread> <unordered_map> <unordered_set> <variant> <vector>
-    <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp> <tl/expected.hpp>)
+  target_precompile_headers(${target} PRIVATE cmake/precompiled.h)
+  set_target_properties(${target} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 endforeach()
+kvkeep_optimise_lightly(light_headers)
 target_compile_options(test_headers PRIVATE -O0)
 target_link_libraries(test_headers PRIVATE GTest::gmock_main)
 target_precompile_headers(test_headers PRIVATE <gmock/gmock.h> <gtest/gtest.h>)

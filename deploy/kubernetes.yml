@@ -1,6 +1,6 @@
 # An example, for a cluster with KEDA and the Prometheus Operator. Supply the image, the volume claim
 # `models`, the secret `kvkeep`, a storage class that several pods can write to, and the address of
-# your Prometheus. See docs/monitoring.md.
+# your Prometheus. See docs/internals/deployment.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

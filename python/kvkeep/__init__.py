@@ -1,4 +1,4 @@
-"""A paged KV cache with prefix reuse and tiers, for engines in Python. See docs/python.md.
+"""A paged KV cache with prefix reuse and tiers, for engines in Python. See docs/library.md.
 
 The program runs `kvkeep._jobs` as child processes, which need no compiled extension. They import
 this file, so it loads each name only when that is first used.

@@ -60,7 +60,7 @@ class PagedCache:
     Blocks are reused only where `model_identity` is equal, so it must cover the weights' content
     and every setting that changes keys or values. A size is bytes, or text such as "2GiB".
     `device` is "cpu", "cuda" or "cuda:N". `kv_constants` come from a `Calibration`.
-    docs/python.md has the other options. The tiers' faults go to the logger "kvkeep".
+    docs/internals/library.md has the other options. The tiers' faults go to the logger "kvkeep".
     """
 
     def __init__(

@@ -1,4 +1,7 @@
-"""Finds the constants with which a model's KV is best quantised. See docs/quantised-kv.md."""
+"""Finds the constants with which a model's KV is best quantised.
+
+See docs/internals/quantised-kv.md.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

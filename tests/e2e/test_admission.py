@@ -89,6 +89,7 @@ def test_interactive_work_preempts_background_work(serve, endless_model):
         assert server.wait_for_metrics(lambda found: found[GENERATED] > generated)[PREEMPTIONS] == 1
 
 
+@pytest.mark.bulk
 def test_the_blocks_add_up_through_a_thousand_mixed_requests(serve):
     server = serve(*pool(1024), "--ram-cache", "1MiB")
     states = [f"kvkeep_kv_cache_blocks/{state}" for state in ("free", "cached", "held")]

@@ -110,6 +110,7 @@ def test_a_body_with_very_many_keys_is_read(server):
     ],
     ids=["ids", "text", "one word", "batch", "chat", "huge chat"],
 )
+@pytest.mark.bulk
 def test_a_huge_prompt_is_refused_for_its_length(server, path, field, value):
     computed = server.wait_until_idle()[COMPUTED]
     error = server.refusal(path, {field: value})
@@ -118,6 +119,7 @@ def test_a_huge_prompt_is_refused_for_its_length(server, path, field, value):
     assert server.metrics()[COMPUTED] == computed
 
 
+@pytest.mark.bulk
 def test_a_turn_of_very_many_blocks_is_read(server):
     """To copy the text so far for each block would outlast the client's patience."""
     blocks = [{"type": "text", "text": text} for text in ["word " * 3_200_000] + ["a"] * 16_383]

@@ -26,6 +26,7 @@ def blocked(serve, endless_model):
     return server, holder
 
 
+@pytest.mark.bulk
 def test_a_thousand_open_streams_all_finish(blocked):
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -231,6 +231,7 @@ def peak_bytes(server):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
 
 
+@pytest.mark.bulk
 def test_a_whole_reply_takes_a_small_multiple_of_its_size_to_build(serve):
     server = serve()
     body = {"messages": user("Hi"), "max_tokens": 200, "n": 32, "ignore_eos": True}

@@ -44,6 +44,7 @@ def test_a_hit_gives_the_same_log_probabilities(serve, model):
     assert first["choices"] == second["choices"]
 
 
+@pytest.mark.bulk
 def test_requests_that_overflow_the_pool_all_finish_as_they_would_alone(serve, cold):
     server = serve(*pool(2048))
     body = GREEDY | {"max_tokens": 600, "logprobs": 0, "stream": True}
@@ -73,6 +74,7 @@ def test_a_prompt_larger_than_the_pool_is_refused_with_both_counts(serve):
     assert reply["choices"][0]["finish_reason"] == "length"
 
 
+@pytest.mark.bulk
 def test_max_tokens_reserves_nothing(serve):
     server = serve(*pool(4096), "--max-model-len", 4096)
     body = GREEDY | {"max_tokens": 65535}

@@ -1,6 +1,6 @@
 """Every tier at once, with cancels, and a Valkey that is killed and restarted.
 
-KVKEEP_SOAK_SECONDS sets the length. Memory is checked only in runs of five minutes or more.
+KVKEEP_SOAK_SECONDS sets the length. Only a long run can judge memory, so a short one skips that.
 """
 
 import collections
@@ -9,8 +9,10 @@ import random
 import re
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-from harness import COMPLETIONS, GREEDY, HELD, pool, tier, together, tokens
+import pytest
+from harness import COMPLETIONS, GREEDY, HELD, Server, pool, tier, together, tokens
 from valkey import Valkey
 
 SECONDS = float(os.environ.get("KVKEEP_SOAK_SECONDS", 4))
@@ -36,11 +38,16 @@ def ask(server, cold, generator):
     return "cancelled"
 
 
-def test_no_answer_is_wrong_and_no_request_fails(serve, cold, key_file, tmp_path):
-    with Valkey("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru") as valkey:
-        flags = [*pool(2048), "--ram-cache", "2MiB", "--cache-key-file", key_file]
-        flags += ["--disk-cache", tmp_path / "cache", "--disk-cache-size", "8MiB"]
-        server = serve(*flags, "--remote-cache", valkey.url)
+@pytest.fixture(scope="module")
+def soak(cold, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("soak")
+    (folder / "key").write_text("a key for tests, which is long enough to be one")
+    flags = [*pool(2048), "--ram-cache", "2MiB", "--cache-key-file", folder / "key"]
+    flags += ["--disk-cache", folder / "cache", "--disk-cache-size", "8MiB"]
+    with (
+        Valkey("--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru") as valkey,
+        Server(*flags, "--remote-cache", valkey.url, home=folder / "home") as server,
+    ):
         end = time.monotonic() + SECONDS
         outcomes = collections.Counter()
         resident = {"VmRSS": [], "RssAnon": []}  # Mapped files pad the first, and can hide a leak.
@@ -67,9 +74,18 @@ def test_no_answer_is_wrong_and_no_request_fails(serve, cold, key_file, tmp_path
         hits = {name: metrics[tier("hits_total", name)] for name in ("ram", "disk", "remote")}
         cancelled = sum(count for (_, kind), count in outcomes.items() if kind == "cancelled")
         print(f"{outcomes.total()} requests, {cancelled} cancelled; hits {hits}; MiB {resident}")
-        assert metrics[HELD] == 0
-        assert all(outcomes[client, "answered"] for client in range(CLIENTS))
-        if SECONDS >= 300:
-            assert all(hits.values())
-            for sizes in resident.values():
-                assert max(sizes[ROUNDS // 2 :]) < 1.05 * max(sizes[: ROUNDS // 2])
+        return SimpleNamespace(metrics=metrics, outcomes=outcomes, hits=hits, resident=resident)
+
+
+def test_no_answer_is_wrong_and_no_request_fails(soak):
+    assert soak.metrics[HELD] == 0
+    assert all(soak.outcomes[client, "answered"] for client in range(CLIENTS))
+
+
+@pytest.mark.skipif(
+    SECONDS < 300, reason=f"cannot judge memory in {SECONDS:g} s: set KVKEEP_SOAK_SECONDS=300"
+)
+def test_memory_levels_off_with_every_tier_in_use(soak):
+    assert all(soak.hits.values())
+    for sizes in soak.resident.values():
+        assert max(sizes[ROUNDS // 2 :]) < 1.05 * max(sizes[: ROUNDS // 2])

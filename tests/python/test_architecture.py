@@ -1,4 +1,4 @@
-"""The levels and folders of src/ are layered as the table in docs/architecture.md says."""
+"""The folders of src/ are layered as the table in docs/internals/architecture.md says."""
 
 import re
 from pathlib import Path
@@ -9,7 +9,9 @@ ROOT = Path(__file__).parents[2]
 SRC = ROOT / "src"
 # Both from the top down.
 LEVELS = ["cli", "tools", "server", "lib"]
-FOLDERS = re.findall(r"^\| `src/([\w/]+)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+FOLDERS = re.findall(
+    r"^\| `src/([\w/]+)` \|", (ROOT / "docs/internals/architecture.md").read_text(), re.M
+)
 INCLUDE = r'#include "(cli|\w+/\w+)/'
 
 

@@ -1,4 +1,4 @@
-"""The Python API, on NumPy. tests/slow has PyTorch, and the package as pip installs it."""
+"""The Python API, on NumPy. tests/package has PyTorch, and the package as pip installs it."""
 
 import ctypes
 import os

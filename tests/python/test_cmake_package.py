@@ -1,4 +1,4 @@
-"""The library as `cmake --install` leaves it. tests/slow has FetchContent."""
+"""The library as `cmake --install` leaves it. tests/package has FetchContent."""
 
 import re
 import sys

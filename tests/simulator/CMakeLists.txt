@@ -1,6 +1,7 @@
 add_library(simulation OBJECT
   engine_simulation.cc paged_simulation.cc simulation.cc simulator_test.cc)
 kvkeep_set_flags(simulation)
+kvkeep_use_precompiled(simulation product_headers)
 target_link_libraries(simulation PUBLIC kvkeep_fakes kvkeep_paged GTest::gmock_main)
 
 add_executable(simulator_test)
@@ -23,6 +24,9 @@ function(plant_bug name file right wrong)
   string(REPLACE "${right}" "${wrong}" text "${text}")
   file(GENERATE OUTPUT ${name}.cc CONTENT "${text}")
   add_executable(planted_${name} ${CMAKE_CURRENT_BINARY_DIR}/${name}.cc)
+  kvkeep_set_flags(planted_${name})
+  kvkeep_compile_as_test(planted_${name})
+  target_compile_options(planted_${name} PRIVATE -w)
   set_target_properties(planted_${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   target_link_libraries(planted_${name} PRIVATE simulation)
   foreach(simulation ${ARGN})

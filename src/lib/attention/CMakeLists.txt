@@ -18,12 +18,18 @@ endif()
 list(JOIN skipped_targets "|" skipped_targets)
 target_compile_definitions(kvkeep_highway INTERFACE "HWY_DISABLED_TARGETS=(${skipped_targets})")
 
+# kvkeep_kernel_library(NAME KERNELS ... PUBLIC ...). Highway includes each of the KERNELS again for
+# each instruction set, so those cannot share a batch.
 function(kvkeep_kernel_library name)
-  kvkeep_library(${name} ${ARGN} PRIVATE kvkeep_highway)
-  # Highway includes each source again for each instruction set.
-  set_target_properties(kvkeep_${name} PROPERTIES UNITY_BUILD OFF DISABLE_PRECOMPILE_HEADERS ON)
-  # Unoptimised or under ThreadSanitizer, they would be too slow to test anything else with.
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "KERNELS;PUBLIC")
+  kvkeep_library(${name} PUBLIC ${arg_PUBLIC} PRIVATE kvkeep_highway)
+  # Unoptimised or instrumented, they would be too slow to test anything else with.
   target_compile_options(kvkeep_${name} PRIVATE -O2 -fno-sanitize=thread)
+  set_target_properties(kvkeep_${name} PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(${arg_KERNELS} PROPERTIES
+    SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -fno-sanitize=all)
 endfunction()
 
-kvkeep_kernel_library(attention PUBLIC kvkeep_layout kvkeep_memory)
+kvkeep_kernel_library(attention
+  KERNELS attention.cc numerics.cc paged_kv.cc
+  PUBLIC kvkeep_layout kvkeep_memory)

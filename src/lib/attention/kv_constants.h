@@ -25,7 +25,7 @@ struct LayerConstants {
   bool operator==(const LayerConstants&) const = default;
 };
 
-// A stored format, described in docs/quantised-kv.md.
+// A stored format, described in docs/internals/quantised-kv.md.
 std::string SerializeConstants(const std::vector<LayerConstants>& layers);
 
 // Immutable.

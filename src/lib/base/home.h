@@ -14,8 +14,9 @@ namespace kvkeep {
 Result<std::filesystem::path> HomeDirectory();
 
 // For what cannot: the two entries below, and `revisions-v1/`, the revisions of models. It is
-// $XDG_STATE_HOME/kvkeep, else $KVKEEP_HOME, else ~/.local/state/kvkeep; docs/security.md has the
-// two cases in which the home folder stands in. With neither folder it fails with kUnavailable.
+// $XDG_STATE_HOME/kvkeep, else $KVKEEP_HOME, else ~/.local/state/kvkeep; docs/internals/tenants.md
+// has the two cases in which the home folder stands in. With neither folder it fails with
+// kUnavailable.
 Result<std::filesystem::path> FindStateDirectory();
 
 // The same, but it first moves the two entries out of the home folder, where they used to be, and

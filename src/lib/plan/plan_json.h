@@ -1,4 +1,4 @@
-// A plan as JSON. docs/sizing.md lists the fields.
+// A plan as JSON. docs/internals/plan.md lists the fields.
 #pragma once
 
 #include <string>

@@ -1,6 +1,6 @@
 // Rates blocks for a budget, by their stored values alone. A token stands out if its value points
 // away from its head's mean direction, or is short, as those that draw much attention are. A block
-// is as good as its best quarter. docs/bounded-context.md has the figures.
+// is as good as its best quarter. docs/internals/bounded-context.md has the figures.
 #pragma once
 
 #include <span>

@@ -23,7 +23,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr int kRecordVersion = 2;
-constexpr size_t kChunkBytes = size_t{1} << 20;  // Part of the digest's definition.
+constexpr size_t kReadBytes = size_t{1} << 20;  // Part of the digest's definition.
 
 struct Stamp {
   std::string inode;
@@ -55,7 +55,7 @@ Result<uint64_t> ChecksumOf(const fs::path& file, const FileHead& head, Hasher* 
   std::ifstream stream(file, std::ios::binary);
   if (head.replaced_bytes > 0) stream.seekg(head.replaced_bytes);
   std::string_view unread_head = head.content;
-  std::vector<char> chunk(kChunkBytes);
+  std::vector<char> chunk(kReadBytes);
   uint64_t checksum = 0;
   while (true) {
     const size_t filled = unread_head.copy(chunk.data(), chunk.size());

@@ -1,6 +1,6 @@
 // The steps of tokenising that come before words: added tokens, normalisation, and SentencePiece's
 // leading space. They follow Hugging Face's `tokenizers`, as llama.cpp's do only in part. What a
-// GGUF has no field for is read from the keys `tokenizer.kvkeep.*` of docs/prompts.md.
+// GGUF has no field for is read from the keys `tokenizer.kvkeep.*` of docs/internals/chat.md.
 // Immutable; safe to use from any thread.
 #pragma once
 

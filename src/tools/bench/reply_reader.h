@@ -15,7 +15,7 @@
 namespace kvkeep::bench {
 
 struct Failure {
-  std::string cause;    // One of those that docs/bench.md lists.
+  std::string cause;    // One of those that docs/internals/bench.md lists.
   std::string message;  // May be the server's words, of any length.
 };
 

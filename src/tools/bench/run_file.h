@@ -1,4 +1,4 @@
-// A run as JSON, which users keep. docs/bench.md describes the format.
+// A run as JSON, which users keep. docs/internals/bench.md describes the format.
 #pragma once
 
 #include <filesystem>

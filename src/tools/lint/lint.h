@@ -1,4 +1,5 @@
-// Finds the layouts in a log of requests that waste a prefix cache. See docs/lint.md.
+// Finds the layouts in a log of requests that waste a prefix cache. See
+// docs/internals/cache-misses.md.
 #pragma once
 
 #include <cstdint>

@@ -16,3 +16,4 @@ target_compile_definitions(llama_test PRIVATE
   KVKEEP_MULTIPLY="${multiply}"
   KVKEEP_ATTEND="${attend}"
   KVKEEP_NORM="${norm}")
+set_tests_properties(llama PROPERTIES PROCESSORS 2) # Its threads spin at barriers.

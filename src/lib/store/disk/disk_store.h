@@ -1,5 +1,5 @@
-// A BlockStore in a folder on a local disk; docs/disk-format.md describes the files. It starts no
-// threads and ignores deadlines. Destroying it flushes it and releases the folder.
+// A BlockStore in a folder on a local disk; docs/internals/tiers.md describes the files. It starts
+// no threads and ignores deadlines. Destroying it flushes it and releases the folder.
 #pragma once
 
 #include <cstdint>

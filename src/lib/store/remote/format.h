@@ -1,4 +1,4 @@
-// The keys and values that kvkeep keeps on a server: see docs/remote-format.md.
+// The keys and values that kvkeep keeps on a server: see docs/internals/remote-tier.md.
 #pragma once
 
 #include <chrono>

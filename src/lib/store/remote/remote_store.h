@@ -1,5 +1,5 @@
-// A BlockStore on Valkey or Redis, one node or a cluster: see docs/remote-format.md. Thread-safe,
-// and Read's callback may call the store.
+// A BlockStore on Valkey or Redis, one node or a cluster: see docs/internals/remote-tier.md.
+// Thread-safe, and Read's callback may call the store.
 //
 // A quota counts each block with its header. When part of a cluster is out of reach, Contains
 // reports its blocks as absent and fails only if no node answered; the other calls do all that they

@@ -1,5 +1,5 @@
 // As much of CUDA as src/lib/cuda uses, on the CPU, so that a C++ compiler can build and run its
-// very source. docs/cuda.md says what that shows and what it does not.
+// very source. docs/internals/cuda.md says what that shows and what it does not.
 //
 // It is as unkind as the real one may be. A stream runs nothing until somebody waits for it, and
 // then only what the wait depends on. The host faults if it touches device memory, which starts as

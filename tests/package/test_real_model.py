@@ -6,6 +6,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvkeep.transformers import ModelCache
 
+pytestmark = pytest.mark.slow
+
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     "What is the capital of France?",

@@ -1,8 +1,9 @@
-"""Installing from a git URL, outside the checkout. The first two tests each build the library."""
+"""The package as pip has installed it, and installing from a git URL, all outside the checkout."""
 
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import example_engine
 import pytest
@@ -17,14 +18,9 @@ add_subdirectory(example)
 """
 
 
-@pytest.fixture(autouse=True)
-def without_cuda(monkeypatch):
-    """The main build compiles the kernels."""
-    monkeypatch.setenv("KVKEEP_CUDA", "OFF")
-
-
-def manual_example():
-    return re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
+def manual_example(title="engine.py"):
+    page = (ROOT / "docs/library.md").read_text()
+    return re.search(rf'```python title="{title}"\n(.*?)```', page, re.DOTALL)[1]
 
 
 @pytest.fixture(scope="module")
@@ -41,15 +37,32 @@ def git_url(tmp_path_factory):
     return folder.as_uri()
 
 
+def check_manual_example(python, folder):
+    printed = [run(python, "-c", manual_example(), cwd=folder) for _ in range(2)]
+    assert printed == ["0 tokens were cached\n", "96 tokens were cached\n"]
+
+
+def test_the_installed_package_runs_the_manuals_example(tmp_path):
+    found = Path(run(sys.executable, "-c", "import kvkeep; print(*kvkeep.__path__)").strip())
+    assert found.parent.name == "site-packages"
+    assert not (found / "_jobs").exists()
+    check_manual_example(sys.executable, tmp_path)
+
+
+def test_the_manuals_transformers_example_names_paris(tmp_path):
+    assert "Paris" in run(sys.executable, "-c", manual_example("generate.py"), cwd=tmp_path)
+
+
+@pytest.mark.slow
 def test_a_wheel_from_a_git_url_runs_the_manuals_example(git_url, tmp_path):
     run(sys.executable, "-m", "venv", tmp_path / "env")
     python = tmp_path / "env/bin/python"
     run(python, "-m", "pip", "wheel", f"git+{git_url}", cwd=tmp_path)
     run(python, "-m", "pip", "install", "numpy", *tmp_path.glob("kvkeep-*.whl"))
-    printed = [run(python, "-c", manual_example(), cwd=tmp_path) for _ in range(2)]
-    assert printed == ["0 tokens were cached\n", "96 tokens were cached\n"]
+    check_manual_example(python, tmp_path)
 
 
+@pytest.mark.slow
 def test_fetch_content_builds_the_example(git_url, tmp_path):
     example_engine.copy_to(tmp_path / "example")
     (tmp_path / "CMakeLists.txt").write_text(FETCHING_PROJECT.format(url=git_url))
