@@ -112,15 +112,15 @@ class Validator {
   }
 
   bool ArrayObeys(const Json& items, std::string_view keyword, const Json& rule) const {
-    if (keyword == "minItems") return items.size() >= rule;
-    if (keyword == "maxItems") return items.size() <= rule;
+    if (keyword == "minItems") return items.size() >= rule.get<double>();
+    if (keyword == "maxItems") return items.size() <= rule.get<double>();
     const auto fits = [&](const Json& item) { return Fits(item, rule); };
     return keyword != "items" || std::all_of(items.begin(), items.end(), fits);
   }
 
   static bool StringObeys(const std::string& text, std::string_view keyword, const Json& rule) {
-    if (keyword == "minLength") return CountCharacters(text) >= rule;
-    if (keyword == "maxLength") return CountCharacters(text) <= rule;
+    if (keyword == "minLength") return CountCharacters(text) >= rule.get<double>();
+    if (keyword == "maxLength") return CountCharacters(text) <= rule.get<double>();
     return keyword != "pattern" || Matches(rule.get<std::string>(), text);
   }
 
