@@ -81,7 +81,9 @@ std::string Label(double x, double y, std::string_view anchor, std::string_view 
 std::string ShortNumber(double value) {
   if (std::round(value) < 1e6) return FormatNumber(value);
   std::string_view prefixes = "MGTPE";
-  for (value /= 1e6; std::round(value) >= 1000 && prefixes.size() > 1; value /= 1000) {
+  value /= 1e6;
+  while (std::round(value) >= 1000 && prefixes.size() > 1) {
+    value /= 1000;
     prefixes.remove_prefix(1);
   }
   return FormatNumber(value) + prefixes.front();
