@@ -1,7 +1,6 @@
 # Compiles precompiled.h once for each level of optimisation, since the flags must match.
 
 find_package(GTest REQUIRED)
-file(CONFIGURE OUTPUT empty.cc CONTENT "")
 
 add_library(instantiations STATIC cmake/precompiled.cc)
 target_link_libraries(instantiations PUBLIC fmt::fmt nlohmann_json::nlohmann_json)

@@ -1,5 +1,7 @@
 # Helpers that give every target the same flags.
 
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+
 function(kvkeep_set_flags target)
   # No implicit fused multiply-add: whether the compiler fuses depends on inlining and unrolling,
   # which would make results depend on the batch shape.
@@ -33,8 +35,8 @@ endmacro()
 function(kvkeep_library name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;FOLDERS;PUBLIC;PRIVATE")
   kvkeep_find_sources()
-  # A sanitizer's preset takes from the default build what its tests do not bear on.
-  if(name IN_LIST KVKEEP_UNSANITIZED)
+  # A build for one check takes from the default build what that check does not bear on.
+  if(name IN_LIST KVKEEP_PREBUILT)
     file(RELATIVE_PATH folder ${PROJECT_SOURCE_DIR} ${CMAKE_CURRENT_SOURCE_DIR})
     list(PREPEND arg_PUBLIC ${PROJECT_SOURCE_DIR}/build/${folder}/libkvkeep_${name}.a)
     set(sources ${PROJECT_BINARY_DIR}/empty.cc)

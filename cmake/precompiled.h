@@ -1,5 +1,5 @@
 // Other people's headers, which most sources include and which take longer to read than the sources
-// do. Only our own builds precompile them, so the wheel's build shows a missing #include.
+// do. The lint reads the sources without them, and so shows a missing #include.
 #pragma once
 
 #include <fmt/format.h>

@@ -94,6 +94,7 @@ def test_only_a_chat_takes_a_response_format(server):
     assert server.refusal(COMPLETIONS, body)["code"] == "unsupported_parameter"
 
 
+@pytest.mark.bulk
 def test_a_body_with_very_many_keys_is_read(server):
     server.post(COMPLETIONS, **BASE[COMPLETIONS], metadata=dict.fromkeys(range(300_000), 0))
 

@@ -91,6 +91,7 @@ def test_a_file_warms_each_prompt_for_its_tenant_alone(serve, tmp_path, two_tena
     assert [cached(caller.complete(body["prompt"], 1)) for body in bodies] == [96, 0] * 3
 
 
+@pytest.mark.bulk
 def test_a_stop_does_not_wait_for_the_file(serve, tmp_path):
     bodies = [{"prompt": tokens(seed, 8000)} for seed in range(40)]
     server = serve("--warm", write_log(tmp_path / "warm.jsonl", bodies))
