@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "lib/base/strings.h"
 #include "lib/json/json.h"
 
 namespace kvkeep {
@@ -175,7 +176,7 @@ std::optional<std::string> RepairJsonObject(std::string_view text) {
   for (const char byte : text) {
     if (!repair.Add(byte, json)) return std::nullopt;
   }
-  if (!repair.is_whole() || !json.starts_with('{')) return std::nullopt;
+  if (!repair.is_whole() || !Trim(json).starts_with('{')) return std::nullopt;
   return json;
 }
 

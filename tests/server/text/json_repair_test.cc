@@ -14,6 +14,7 @@ TEST(JsonRepairTest, MendsWhatHasOneMeaning) {
            {R"({"a": True, "b": [False, None]})", R"({"a": true, "b": [false, null]})"},
            {R"({"a": [1, 2, ], "b": {"c": 3,}, })", R"({"a": [1, 2], "b": {"c": 3}})"},
            {R"({'a': 'say "it\'s"'})", R"({"a": "say \"it's\""})"},
+           {"\n{} ", "\n{} "},
            {R"({city: "Paris"})", R"({"city": "Paris"})"},
            {"{\"a\": \"x\n\ty\x01\"}", R"({"a": "x\n\ty\u0001"})"},
            {R"({"a": "\d+\"\users", "b": "\n"})", R"({"a": "\\d+\"\\users", "b": "\n"})"},
