@@ -91,7 +91,8 @@ struct EngineStats {
   // The prompt tokens that were not hits, for every reason. They add up to queries less hits.
   std::map<MissReason, int64_t> missed_tokens;
 
-  int64_t retained_bytes = 0;  // The part of the pool, cached or held, that requests retain.
+  int64_t retained_bytes = 0;    // The part of the pool, cached or held, that requests retain.
+  int64_t checkpoint_bytes = 0;  // Likewise, the part that is checkpoints of recurrent state.
 };
 
 class Engine {

@@ -21,6 +21,16 @@ namespace kvkeep {
 // of positions that are not yet written are arbitrary.
 using PageTable = std::span<std::byte* const>;
 
+// One sequence's blocks of one state group, for one step. The executor writes the whole of each
+// layer's state, and the same bits however the tokens are cut into steps.
+struct StatePages {
+  // The state before the step's first token. Null at position 0, where a model starts afresh. Other
+  // sequences of the step may read it too, unless it is `after`.
+  const std::byte* before = nullptr;
+  // For the state after the step's last token. It is `before`, or else holds arbitrary bytes.
+  std::byte* after = nullptr;
+};
+
 // One sequence's share of a step. The executor stores keys and values for `tokens` at positions
 // from `first_position` on, and attends over those and all earlier ones.
 struct StepSequence {
@@ -30,6 +40,7 @@ struct StepSequence {
   bool wants_logits = false;               // For the last of `tokens`.
   // With `wants_logits`: for how many of the last tokens. The engine never asks for more than one.
   int32_t logit_rows = 1;
+  std::span<const StatePages> states;  // [state group]
 };
 
 // Constant while an engine has the executor, apart from AdoptKvConstants.

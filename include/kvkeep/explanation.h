@@ -18,6 +18,9 @@ enum class MissReason {
   kDiverged,      // An earlier prompt began in the same way, and went on otherwise.
   kPartialBlock,  // Seen before, but only whole blocks are kept, and never the last token's.
   kCachingOff,
+  // Only with recurrent layers, where a hit must end at a checkpoint of their state.
+  kNoCheckpoint,       // Computed before, but no checkpoint was taken among these tokens.
+  kCheckpointEvicted,  // The attention layers' blocks are there, and the checkpoint is lost.
 };
 
 // "never_seen", "evicted" and so on.

@@ -139,7 +139,8 @@ struct Request {
   // Takes the place of the engine's, whole.
   std::optional<ContextBound> context_bound;
   // Positions at which later prompts are likely to part from this one, such as the end of its
-  // system prompt. Layers that see only recent tokens keep cached what a hit there needs.
+  // system prompt. Layers that see only recent tokens keep cached what a hit there needs, and
+  // recurrent layers take a checkpoint.
   std::vector<int32_t> resume_points;
   CacheRetention retention;
 };

@@ -44,6 +44,8 @@ class Sequence {
 
   // How far one step may take the sequence: to its end, or to its next drop.
   int32_t StepEnd() const;
+  // How far it should: no further than the next checkpoint, which a longer step would skip.
+  int32_t ChunkEnd() const { return StepEnd(); }
 
   // All groups' tables have num_blocks() entries.
   const std::vector<BlockTable>& block_tables() const { return tables_; }

@@ -147,8 +147,9 @@ Status CheckContextBound(const ContextBound& bound) {
 }
 
 std::string_view NameOf(MissReason reason) {
-  static constexpr std::array kNames = {"never_seen", "evicted",       "expired",
-                                        "diverged",   "partial_block", "caching_off"};
+  static constexpr std::array kNames = {"never_seen",    "evicted",           "expired",
+                                        "diverged",      "partial_block",     "caching_off",
+                                        "no_checkpoint", "checkpoint_evicted"};
   return kNames.at(static_cast<size_t>(reason));
 }
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <limits>
+#include <numeric>
 #include <ranges>
 
 namespace kvkeep {
@@ -14,8 +16,12 @@ constexpr int32_t kMaxBlockTokens = 256;
 // Far beyond any model. With these, no size of a sequence overflows.
 constexpr int32_t kMaxLayerExtent = 1 << 20;
 constexpr int64_t kMaxTokenBytes = 1 << 30;
+constexpr int32_t kMaxGroups = 256;  // A block's key has one byte for its group.
+constexpr int64_t kStateAlignmentBytes = 64;
 
 int64_t DivideUp(int64_t value, int64_t divisor) { return (value + divisor - 1) / divisor; }
+
+int64_t RoundUp(int64_t value, int64_t unit) { return DivideUp(value, unit) * unit; }
 
 bool IsValid(const LayerShape& layer) {
   return std::min({layer.kv_heads, layer.key_dim, layer.value_dim}) > 0 &&
@@ -42,13 +48,18 @@ int64_t LayerShape::bytes_per_token() const { return TokenBytes(*this, format); 
 
 int64_t LayerShape::first_block_bytes_per_token() const { return TokenBytes(*this, KvFormat()); }
 
-Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t block_tokens) {
+Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t block_tokens,
+                              const std::vector<int64_t>& state_bytes,
+                              int64_t max_state_block_bytes) {
   if (block_tokens < kMinBlockTokens || block_tokens > kMaxBlockTokens ||
       !std::has_single_bit(static_cast<uint32_t>(block_tokens))) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("the block size must be 16, 32, 64, 128 or 256, not {}", block_tokens));
   }
-  if (layers.empty()) return Fail(ErrorCode::kInvalidArgument, "the model has no attention layer");
+  if (layers.empty() && state_bytes.empty()) {
+    return Fail(ErrorCode::kInvalidArgument,
+                "the model has no attention layer, and no recurrent one");
+  }
 
   Layout layout;
   layout.block_tokens_ = block_tokens;
@@ -82,10 +93,39 @@ Result<Layout> Layout::Create(const std::vector<LayerShape>& layers, int32_t blo
   }
   for (LayerGroup& group : groups) {
     for (int64_t* bytes : {&group.block_bytes, &group.first_block_bytes}) {
-      *bytes = DivideUp(*bytes, kBlockAlignmentBytes) * kBlockAlignmentBytes;
+      *bytes = RoundUp(*bytes, kBlockAlignmentBytes);
     }
   }
+  const int64_t max_block_bytes = std::min(max_state_block_bytes, kMaxStateBlockBytes);
+  if (Status placed = layout.PlaceState(state_bytes, max_block_bytes); !placed) {
+    return Fail(placed.error());
+  }
+  if (layout.num_groups() > kMaxGroups) {
+    return Fail(ErrorCode::kUnsupported,
+                fmt::format("the layers fall into {} groups, and the most is {}",
+                            layout.num_groups(), kMaxGroups));
+  }
   return layout;
+}
+
+Status Layout::PlaceState(const std::vector<int64_t>& state_bytes, int64_t max_block_bytes) {
+  for (const int64_t bytes : state_bytes) {
+    if (bytes <= 0 || bytes > max_block_bytes) {
+      return Fail(
+          ErrorCode::kInvalidArgument,
+          fmt::format("the state of recurrent layer {} must have from 1 to {} bytes, not {}",
+                      state_layers_.size(), max_block_bytes, bytes));
+    }
+    if (state_groups_.empty() || state_groups_.back() + bytes > max_block_bytes) {
+      state_groups_.push_back(0);
+    }
+    state_layers_.push_back({.bytes = bytes,
+                             .group = static_cast<int32_t>(state_groups_.size() - 1),
+                             .offset_bytes = state_groups_.back()});
+    state_groups_.back() += RoundUp(bytes, kStateAlignmentBytes);
+  }
+  for (int64_t& bytes : state_groups_) bytes = RoundUp(bytes, kBlockAlignmentBytes);
+  return {};
 }
 
 bool Layout::quantised() const {
@@ -98,6 +138,7 @@ int32_t Layout::BlocksFor(int32_t tokens) const {
 }
 
 int64_t Layout::BlockBytes(int32_t group, int32_t index) const {
+  if (group >= std::ssize(groups_)) return state_groups_[group - groups_.size()];
   return index == 0 ? groups_[group].first_block_bytes : groups_[group].block_bytes;
 }
 
@@ -107,13 +148,25 @@ int64_t Layout::RowBytes() const {
   return bytes;
 }
 
+int64_t Layout::FirstRowBytes() const {
+  int64_t bytes = 0;
+  for (const LayerGroup& group : groups_) bytes += group.first_block_bytes;
+  return bytes;
+}
+
+int64_t Layout::StateBytes() const {
+  return std::reduce(state_groups_.begin(), state_groups_.end());
+}
+
 int64_t Layout::TokensThatFit(int64_t budget_bytes) const {
   const int64_t rest_bytes = budget_bytes - PeakBytes(1, 1);
-  return rest_bytes < 0 ? 0 : (1 + rest_bytes / RowBytes()) * block_tokens_;
+  if (rest_bytes < 0) return 0;
+  if (groups_.empty()) return std::numeric_limits<int32_t>::max();
+  return (1 + rest_bytes / RowBytes()) * block_tokens_;
 }
 
 int64_t Layout::PeakBytes(int32_t tokens, int32_t step_tokens) const {
-  int64_t bytes = 0;
+  int64_t bytes = tokens > 0 ? StateBytes() : 0;
   for (const LayerGroup& group : groups_) {
     int64_t blocks = BlocksFor(tokens);
     if (group.span.kind != AttentionSpan::Kind::kFull) {

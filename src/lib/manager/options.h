@@ -11,6 +11,7 @@
 
 #include "kvkeep/executor.h"
 #include "kvkeep/tiers.h"
+#include "lib/cache/checkpoint.h"
 #include "lib/cache/eviction_policy.h"
 #include "lib/store/backends.h"
 
@@ -34,6 +35,10 @@ struct KvManagerOptions {
   double max_retained_share = 0.5;
   bool evict_by_lru = false;
   HistoryLimits history;
+  CheckpointRule checkpoint_rule = CheckpointRule::kDefault;
+  // Whether a reserved step may be given up after it has run. It then never updates a recurrent
+  // state in place, so each sequence holds two.
+  bool steps_can_abort = false;
 };
 
 // Takes the fields that EngineOptions and PagedCacheOptions have in common.
