@@ -5,8 +5,9 @@ if(KVKEEP_BUILD_PROGRAM)
   set(models ${PROJECT_BINARY_DIR}/models)
   add_custom_command(OUTPUT ${models}/complete
     COMMAND Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/make_models.py ${models}
+    COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/make_hybrids.py ${models}
     COMMAND ${CMAKE_COMMAND} -E touch ${models}/complete
-    DEPENDS make_models.py
+    DEPENDS make_models.py make_hybrids.py
     COMMENT "Generating test models")
   add_custom_target(test_models ALL DEPENDS ${models}/complete)
 endif()

@@ -318,29 +318,6 @@ def deepseek2(model, *, absorbed=True):
     model.feed_forward(layers[1], "_shexp")
 
 
-def mamba(model):
-    inner, kernel, state, rank = 2 * model.width, 4, 16, 8
-    model.writer.add_ssm_inner_size(inner)
-    model.writer.add_ssm_conv_kernel(kernel)
-    model.writer.add_ssm_state_size(state)
-    model.writer.add_ssm_time_step_rank(rank)
-    for layer in model.begin():
-        model.norm(layer + "attn_norm")
-        model.matrix(layer + "ssm_in", 2 * inner, model.width)
-        model.vector(layer + "ssm_conv1d.weight", inner, kernel)
-        model.vector(layer + "ssm_conv1d.bias", inner)
-        model.matrix(layer + "ssm_x", rank + 2 * state, inner)
-        model.matrix(layer + "ssm_dt", inner, rank, bias=True)
-        model.vector(layer + "ssm_a", inner, state, mean=-1)
-        model.vector(layer + "ssm_d", inner)
-        model.matrix(layer + "ssm_out", model.width, inner)
-
-
-def lfm2(model):
-    model.writer.add_uint32("lfm2.shortconv.l_cache", 3)
-    dense(model, head_norms=True, tied=True, last_norm="token_embd_norm")
-
-
 def non_causal(model):
     model.writer.add_causal_attention(False)
     dense(model)
@@ -382,8 +359,6 @@ MODELS: dict[str, tuple[str, Callable, dict]] = {
     "deepseek2-q8_0": ("deepseek2", deepseek2, {"types": [Type.Q8_0]}),
     "deepseek2-expanded": ("deepseek2", partial(deepseek2, absorbed=False), {}),
     "grok": ("grok", grok, {}),
-    "mamba": ("mamba", mamba, {}),
-    "lfm2": ("lfm2", lfm2, {}),
     "dream": ("dream", partial(dense, bias=True), {}),
     "non-causal": ("llama", non_causal, {}),
     "embedding": ("qwen3", embedding, {}),
