@@ -13,6 +13,6 @@ if(KVKEEP_BUILD_PROGRAM)
 endif()
 
 kvkeep_library(fakes
-  SOURCES checked_decoders.cc fake_engine.cc fake_executor.cc fake_io.cc fake_store.cc
+  SOURCES checked_decoders.cc fake_engine.cc fake_executor.cc fake_io.cc fake_state.cc fake_store.cc
   PUBLIC kvkeep_engine GTest::gtest)
 target_include_directories(kvkeep_fakes PUBLIC ${PROJECT_SOURCE_DIR}/tests)

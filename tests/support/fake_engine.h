@@ -18,7 +18,8 @@
 
 namespace kvkeep {
 
-// The budget that holds `tokens` in every layer of `layout`.
+// The budget that holds `tokens` in every layer of `layout`, with one recurrent state if it has
+// any.
 int64_t BytesFor(int32_t tokens, const Layout& layout = FakeLayout());
 
 // The RAM tier is real, and comes from the engine's options.

@@ -7,16 +7,12 @@
 
 #include "lib/base/check.h"
 #include "lib/cache/drop_schedule.h"
+#include "support/fake_state.h"
 
 namespace kvkeep {
 namespace {
 
-uint64_t Mix(uint64_t state, uint64_t value) {
-  state = (state ^ value) * 0x9e3779b97f4a7c15 + 1;
-  return state ^ (state >> 29);
-}
-
-// Every word of a position's KV in a layer holds the position's state.
+// Every word of a position's KV in a layer holds the same hash.
 std::span<uint64_t> Words(const Layout& layout, const LayerPlacement& layer,
                           const StepSequence& sequence, int32_t position) {
   const PageTable& table = sequence.page_tables[layer.group];
@@ -37,14 +33,14 @@ const LayerPlacement* LayerThatLooksBack(const Layout& layout, int32_t position)
   return layer == layout.layers().end() ? nullptr : &*layer;
 }
 
-// Hashes `state(layer, position)` over all that `last` sees, but for blocks that are `hidden`.
-template <typename Hidden, typename State>
-uint64_t HashVisible(const Layout& layout, int32_t last, const Hidden& hidden, const State& state) {
+// Hashes `kv(layer, position)` over all that `last` sees, but for blocks that are `hidden`.
+template <typename Hidden, typename Kv>
+uint64_t HashVisible(const Layout& layout, int32_t last, const Hidden& hidden, const Kv& kv) {
   uint64_t hash = 0;
   for (const LayerPlacement& layer : layout.layers()) {
     for (int32_t position = layer.shape.span.FirstVisible(last); position <= last; ++position) {
       if (!hidden(layer.group, position / layout.block_tokens()))
-        hash = Mix(hash, state(layer, position));
+        hash = MixHash(hash, kv(layer, position));
     }
   }
   return hash;
@@ -58,7 +54,7 @@ uint64_t HashHoles(const Layout& layout, int32_t position, const Hidden& hidden)
     const int32_t first = layout.groups()[group].span.FirstVisible(position);
     const int32_t end = position / layout.block_tokens();
     for (int32_t index = first / layout.block_tokens(); index < end; ++index) {
-      if (hidden(group, index)) hash = Mix(hash, index);
+      if (hidden(group, index)) hash = MixHash(hash, index);
     }
   }
   return hash;
@@ -69,12 +65,12 @@ auto HolesOf(const StepSequence& sequence) {
       [&](int32_t group, int32_t index) { return sequence.page_tables[group][index] == nullptr; };
 }
 
-float RatingOf(uint64_t state) { return static_cast<float>(1 + state % 16); }  // With many ties.
+float RatingOf(uint64_t kv) { return static_cast<float>(1 + kv % 16); }  // With many ties.
 
-// Applies the drop at the position that follows `states`.
-void Drop(const Layout& layout, const DropSchedule& schedule, std::span<const uint64_t> states,
+// Applies the drop at the position that follows `kvs`.
+void Drop(const Layout& layout, const DropSchedule& schedule, std::span<const uint64_t> kvs,
           std::vector<bool>& dropped) {
-  const auto position = static_cast<int32_t>(states.size());
+  const auto position = static_cast<int32_t>(kvs.size());
   const int32_t end = position / layout.block_tokens() - schedule.window_blocks();
   std::set<std::pair<float, int32_t>> order;
   for (int32_t index = schedule.sink_blocks(); index < end; ++index) {
@@ -82,8 +78,7 @@ void Drop(const Layout& layout, const DropSchedule& schedule, std::span<const ui
     const bool seen = std::ranges::any_of(layout.groups(), [&](const LayerGroup& group) {
       return group.span.FirstVisible(position) <= last;
     });
-    if (!dropped[index])
-      order.emplace(seen && schedule.chooses() ? RatingOf(states[last]) : 0, index);
+    if (!dropped[index]) order.emplace(seen && schedule.chooses() ? RatingOf(kvs[last]) : 0, index);
   }
   for (int32_t count = 0; count < schedule.drop_blocks(); ++count) {
     dropped[order.extract(order.begin()).value().second] = true;
@@ -99,7 +94,7 @@ Layout LayoutOf(const LayerShape& shape, const std::vector<AttentionSpan>& spans
 
 uint64_t SeedOf(const ModelInfo& info) {
   uint64_t seed = 0;
-  for (const char letter : info.identity + info.kv_constants) seed = Mix(seed, letter);
+  for (const char letter : info.identity + info.kv_constants) seed = MixHash(seed, letter);
   return seed;
 }
 
@@ -115,6 +110,19 @@ Layout QuantisedFakeLayout(const std::vector<AttentionSpan>& spans, int32_t bloc
   return LayoutOf(
       {.kv_heads = 6, .key_dim = 16, .value_dim = 16, .format = {KvType::kInt4, KvType::kInt4}},
       spans, block_tokens);
+}
+
+Layout HybridFakeLayout(const std::vector<int64_t>& state_bytes, const Layout& attention,
+                        int64_t max_state_block_bytes) {
+  std::vector<LayerShape> layers(attention.layers().size());
+  std::ranges::transform(attention.layers(), layers.begin(), &LayerPlacement::shape);
+  return Layout::Create(layers, attention.block_tokens(), state_bytes, max_state_block_bytes)
+      .value();
+}
+
+Layout RecurrentFakeLayout(const std::vector<int64_t>& state_bytes, int32_t block_tokens,
+                           int64_t max_state_block_bytes) {
+  return Layout::Create({}, block_tokens, state_bytes, max_state_block_bytes).value();
 }
 
 FakeExecutor::FakeExecutor(Layout layout, std::string identity)
@@ -141,19 +149,24 @@ Result<std::vector<std::span<const float>>> FakeExecutor::Execute(
   last_step_.clear();
   logits_.clear();
   statuses_.clear();
+  CheckStatePages(info_.layout, step);
   // As in a real model, every sequence writes before any reads.
   for (const StepSequence& sequence : step) {
     last_step_.push_back({sequence.first_position, static_cast<int32_t>(sequence.tokens.size())});
     Write(sequence);
-    const bool overflows = std::ranges::count(sequence.tokens, overflowing_token_) > 0;
-    statuses_.push_back(overflows ? Fail(ErrorCode::kUnsupported, "planned overflow") : Status());
   }
-  if (std::exchange(fail_next_step_, false)) return Fail(ErrorCode::kInternal, "planned failure");
+  const bool step_fails = std::exchange(fail_next_step_, false);
   for (const StepSequence& sequence : step) {
+    const uint64_t state = AdvanceState(sequence);
+    const bool overflows = std::ranges::count(sequence.tokens, overflowing_token_) > 0;
+    const bool has_nan = sequence.wants_logits && sequence.tokens.back() == nan_logit_.first;
+    statuses_.push_back(overflows ? Fail(ErrorCode::kUnsupported, "planned overflow") : Status());
+    if (step_fails || overflows || has_nan) SpoilFakeState(info_.layout, sequence);
     if (!sequence.wants_logits) continue;
-    logits_.emplace_back(kVocabSize)[ReadVisible(sequence) % kVocabSize] = 1;
-    if (sequence.tokens.back() == nan_logit_.first) logits_.back()[nan_logit_.second] = NAN;
+    logits_.emplace_back(kVocabSize)[(ReadVisible(sequence) ^ state) % kVocabSize] = 1;
+    if (has_nan) logits_.back()[nan_logit_.second] = NAN;
   }
+  if (step_fails) return Fail(ErrorCode::kInternal, "planned failure");
   return std::vector<std::span<const float>>(logits_.begin(), logits_.end());
 }
 
@@ -178,25 +191,27 @@ std::vector<Token> FakeExecutor::Expected(std::vector<Token> prompt, int32_t cou
   const DropSchedule schedule(bound, layout.block_tokens(), info_.rating_id);
   std::vector<bool> dropped(layout.BlocksFor(static_cast<int32_t>(prompt_tokens) + count));
   const auto hidden = [&](int32_t, int32_t index) -> bool { return dropped[index]; };
-  std::vector<uint64_t> states;
+  std::vector<uint64_t> kvs;
+  uint64_t state = layout.has_state() ? seed_ : 0;
   for (int32_t position = 0, drops = 0; prompt.size() < prompt_tokens + count; ++position) {
     if (position == schedule.PositionOf(drops)) {
-      Drop(layout, schedule, states, dropped);
+      Drop(layout, schedule, kvs, dropped);
       ++drops;
     }
-    const uint64_t previous = LayerThatLooksBack(layout, position) ? states.back() : 0;
+    const uint64_t previous = LayerThatLooksBack(layout, position) ? kvs.back() : 0;
     const uint64_t holes = drops > 0 ? HashHoles(layout, position, hidden) : 0;
-    states.push_back(NextState(previous + holes, prompt[position], position));
-    if (states.size() < prompt.size()) continue;
-    const uint64_t hash = HashVisible(
-        layout, position, hidden, [&](const LayerPlacement&, int32_t at) { return states[at]; });
-    prompt.push_back(static_cast<Token>(hash % kVocabSize));
+    kvs.push_back(NextKv(previous + holes, prompt[position], position));
+    if (layout.has_state()) state = MixHash(state, prompt[position]);
+    if (kvs.size() < prompt.size()) continue;
+    const uint64_t hash = HashVisible(layout, position, hidden,
+                                      [&](const LayerPlacement&, int32_t at) { return kvs[at]; });
+    prompt.push_back(static_cast<Token>((hash ^ state) % kVocabSize));
   }
   return {prompt.begin() + prompt_tokens, prompt.end()};
 }
 
-uint64_t FakeExecutor::NextState(uint64_t previous, Token token, int32_t position) const {
-  return Mix(Mix(previous ^ seed_, token), position);
+uint64_t FakeExecutor::NextKv(uint64_t previous, Token token, int32_t position) const {
+  return MixHash(MixHash(previous ^ seed_, token), position);
 }
 
 void FakeExecutor::Write(const StepSequence& sequence) const {
@@ -208,10 +223,18 @@ void FakeExecutor::Write(const StepSequence& sequence) const {
     const uint64_t holes = HashHoles(layout, position, HolesOf(sequence));
     for (const LayerPlacement& layer : layout.layers()) {
       std::ranges::fill(Words(layout, layer, sequence, position),
-                        NextState(previous + holes, token, position));
+                        NextKv(previous + holes, token, position));
     }
     ++position;
   }
+}
+
+uint64_t FakeExecutor::AdvanceState(const StepSequence& sequence) const {
+  if (!info_.layout.has_state()) return 0;
+  uint64_t hash = ReadFakeState(info_.layout, seed_, sequence);
+  for (const Token token : sequence.tokens) hash = MixHash(hash, token);
+  WriteFakeState(info_.layout, seed_, sequence, hash);
+  return hash;
 }
 
 uint64_t FakeExecutor::ReadVisible(const StepSequence& sequence) const {

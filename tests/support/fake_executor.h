@@ -1,6 +1,7 @@
 // An executor with no model. The KV of a position is a hash of the tokens that lead to it, and the
 // logits are a hash of all visible KV as read back from the pages, so any wrong reuse changes them.
-// KV also covers which blocks were hidden when it was computed.
+// KV also covers which blocks were hidden when it was computed. If the layout has recurrent state,
+// each step checks that (fake_state.h), and the logits depend on it too.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +22,17 @@ Layout FakeLayout(const std::vector<AttentionSpan>& spans = {{}}, int32_t block_
 // The same, but a sequence's first block is larger than the others.
 Layout QuantisedFakeLayout(const std::vector<AttentionSpan>& spans = {{}},
                            int32_t block_tokens = 16);
+
+// The layers of `attention`, and a recurrent one for each of `state_bytes` (16 or more). By default
+// a state takes as much of the pool as four blocks do.
+Layout HybridFakeLayout(const std::vector<int64_t>& state_bytes = {8000, 8000},
+                        const Layout& attention = FakeLayout(),
+                        int64_t max_state_block_bytes = kMaxStateBlockBytes);
+
+// The same with no attention layer.
+Layout RecurrentFakeLayout(const std::vector<int64_t>& state_bytes = {8000, 8000},
+                           int32_t block_tokens = 16,
+                           int64_t max_state_block_bytes = kMaxStateBlockBytes);
 
 class FakeExecutor final : public Executor {
  public:
@@ -54,6 +66,7 @@ class FakeExecutor final : public Executor {
                               const ContextBound& bound = {}) const;
 
   const std::vector<Work>& last_step() const { return last_step_; }
+  // Each of these faults also spoils the recurrent state that the step wrote.
   void FailNextStep() { fail_next_step_ = true; }
   // A sequence that computes this token overflows.
   void set_overflowing_token(Token token) { overflowing_token_ = token; }
@@ -61,8 +74,10 @@ class FakeExecutor final : public Executor {
   void set_nan_logit(Token token, Token index) { nan_logit_ = {token, index}; }
 
  private:
-  uint64_t NextState(uint64_t previous, Token token, int32_t position) const;
+  uint64_t NextKv(uint64_t previous, Token token, int32_t position) const;
   void Write(const StepSequence& sequence) const;
+  // Returns the hash that the state now stands for, or 0 if the layout has none.
+  uint64_t AdvanceState(const StepSequence& sequence) const;
   uint64_t ReadVisible(const StepSequence& sequence) const;
 
   ModelInfo info_;
