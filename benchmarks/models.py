@@ -54,9 +54,29 @@ class Shape:
         return self.layers * self.kv_heads * self.head_size * 2 * 2
 
 
+@dataclass(frozen=True)
+class HybridShape(Shape):
+    """Its other layers are Mamba-2 with one group, or with no `state_size` short convolutions."""
+
+    attention_layers: tuple[int, ...]
+    kernel: int
+    state_heads: int = 0
+    state_size: int = 0
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return super().kv_bytes_per_token // self.layers * len(self.attention_layers)
+
+
 SHAPES = {
     "Llama-3.2-1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128_256),
     "Qwen3-0.6B": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151_936),
+}
+HYBRID_SHAPES = {
+    "LFM2-350M": HybridShape("lfm2", 16, 1024, 4608, 16, 8, 64, 65_536, (2, 5, 8, 10, 12, 14), 3),
+    "Granite-4.0-H-350M": HybridShape(
+        "granitehybrid", 32, 768, 2048, 12, 4, 64, 100_352, (10, 13, 17, 27), 4, 48, 128
+    ),
 }
 
 
@@ -70,13 +90,11 @@ def _writing(path: Path, architecture: str) -> Iterator[gguf.GGUFWriter]:
 
 
 def _add_settings(writer: gguf.GGUFWriter, shape: Shape) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
     writer.add_block_count(shape.layers)
     writer.add_context_length(32768)
     writer.add_embedding_length(shape.width)
     writer.add_feed_forward_length(shape.hidden)
     writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
     writer.add_key_length(shape.head_size)
     writer.add_value_length(shape.head_size)
     writer.add_rope_freq_base(500_000)
@@ -129,6 +147,8 @@ def generate(shape: Shape, tokenizer_donor: Path, path: Path) -> None:
     """Random Q4_K_M weights in a real model's shape. Speed depends on nothing else about them."""
     generator = np.random.default_rng(1)
     with _writing(path, shape.architecture) as writer:
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_K_M)
+        writer.add_head_count_kv(shape.kv_heads)
         _add_settings(writer, shape)
         _add_tokenizer(writer, tokenizer_donor, shape.vocabulary)
         for name, size in _norms(shape).items():
@@ -144,6 +164,89 @@ def generate(shape: Shape, tokenizer_donor: Path, path: Path) -> None:
             else:
                 blocks[..., -2:] = np.array([2e-5], "<f2").view("u1")
             writer.add_tensor(f"{name}.weight", blocks.reshape(rows, -1), raw_dtype=kind)
+
+
+def _hybrid_layer(shape: HybridShape, layer: int) -> dict[str, tuple[int, ...]]:
+    width, hidden = shape.width, shape.hidden
+    tensors: dict[str, tuple[int, ...]] = {
+        "attn_norm.weight": (width,),
+        "ffn_norm.weight": (width,),
+        "ffn_gate.weight": (hidden, width),
+        "ffn_up.weight": (hidden, width),
+        "ffn_down.weight": (width, hidden),
+    }
+    if layer in shape.attention_layers:
+        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+        if shape.architecture == "lfm2":
+            tensors |= {f"attn_{part}_norm.weight": (shape.head_size,) for part in "qk"}
+        return tensors | {
+            "attn_q.weight": (queries, width),
+            "attn_k.weight": (keys, width),
+            "attn_v.weight": (keys, width),
+            "attn_output.weight": (width, queries),
+        }
+    if shape.state_size == 0:
+        return tensors | {
+            "shortconv.in_proj.weight": (3 * width, width),
+            "shortconv.conv.weight": (width, shape.kernel),
+            "shortconv.out_proj.weight": (width, width),
+        }
+    inner, heads = 2 * width, shape.state_heads
+    channels = inner + 2 * shape.state_size
+    return tensors | {
+        "ssm_in.weight": (inner + channels + heads, width),
+        "ssm_conv1d.weight": (channels, shape.kernel),
+        "ssm_conv1d.bias": (channels,),
+        "ssm_dt.bias": (heads,),
+        "ssm_a": (heads, 1),
+        "ssm_d": (heads, 1),
+        "ssm_norm.weight": (1, inner),
+        "ssm_out.weight": (width, inner),
+    }
+
+
+def _add_state_settings(writer: gguf.GGUFWriter, shape: HybridShape) -> None:
+    attends = [layer in shape.attention_layers for layer in range(shape.layers)]
+    writer.add_head_count_kv([shape.kv_heads * flag for flag in attends])
+    if shape.state_size == 0:
+        writer.add_uint32(f"{shape.architecture}.shortconv.l_cache", shape.kernel)
+        return
+    writer.add_ssm_conv_kernel(shape.kernel)
+    writer.add_ssm_inner_size(2 * shape.width)
+    writer.add_ssm_state_size(shape.state_size)
+    writer.add_ssm_time_step_rank(shape.state_heads)
+    writer.add_uint32(f"{shape.architecture}.ssm.group_count", 1)
+    writer.add_rope_scaling_finetuned(False)  # Granite's switch for RoPE.
+    for name, scale in {"embedding": 12, "residual": 0.25, "logit": 3}.items():
+        writer.add_float32(f"{shape.architecture}.{name}_scale", scale)
+
+
+def generate_hybrid(shape: HybridShape, tokenizer_donor: Path, path: Path) -> None:
+    """Random Q8_0 weights in a real hybrid's shape."""
+    generator = np.random.default_rng(1)
+    last_norm = "token_embd_norm" if shape.architecture == "lfm2" else "output_norm"
+    tensors: dict[str, tuple[int, ...]] = {
+        "token_embd.weight": (shape.vocabulary, shape.width),
+        f"{last_norm}.weight": (shape.width,),
+    }
+    for layer in range(shape.layers):
+        tensors |= {f"blk.{layer}.{k}": size for k, size in _hybrid_layer(shape, layer).items()}
+    with _writing(path, shape.architecture) as writer:
+        writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0)
+        _add_settings(writer, shape)
+        _add_state_settings(writer, shape)
+        _add_tokenizer(writer, tokenizer_donor, shape.vocabulary)
+        weights, size_bytes = gguf.GGML_QUANT_SIZES[Type.Q8_0]
+        for name, size in tensors.items():
+            if len(size) == 1 or min(size) < weights:
+                # Decay rates and time steps are of the order that Mamba-2 begins training with.
+                mean = -4 if name.endswith(("ssm_a", "ssm_dt.bias")) else int("conv" not in name)
+                writer.add_tensor(name, (mean + generator.uniform(-0.5, 0.5, size)).astype("f4"))
+                continue
+            rows, columns = size
+            blocks = generator.integers(-127, 128, (rows, columns // weights, size_bytes), "i1")
+            blocks[..., :2] = np.array([1 / (74 * columns**0.5)], "<f2").view("i1")
+            writer.add_tensor(name, blocks.view("u1").reshape(rows, -1), raw_dtype=Type.Q8_0)
 
 
 def convert_gpt2(target: Path) -> None:
