@@ -3,6 +3,7 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(spdlog REQUIRED)
 
 add_subdirectory(matmul)
+add_subdirectory(scan)
 add_subdirectory(llama)
 add_subdirectory(text)
 add_subdirectory(grammar)

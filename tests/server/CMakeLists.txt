@@ -1,6 +1,7 @@
 find_package(llama REQUIRED)
 
 add_subdirectory(matmul)
+add_subdirectory(scan)
 add_subdirectory(llama)
 add_subdirectory(text)
 add_subdirectory(chat)

@@ -7,7 +7,7 @@ find_package(ICU REQUIRED COMPONENTS uc)
 
 kvkeep_library(llama
   PUBLIC kvkeep_base kvkeep_layout
-  PRIVATE kvkeep_json kvkeep_matmul kvkeep::xxhash llama ICU::uc Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE kvkeep_json kvkeep_matmul kvkeep_scan kvkeep::xxhash llama ICU::uc Threads::Threads ${CMAKE_DL_LIBS})
 
 # Where a llama.cpp that loads its back ends at run time has installed them.
 set(backend_dir ${LLAMA_BIN_DIR})

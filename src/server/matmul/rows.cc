@@ -8,33 +8,11 @@
 #define HWY_TARGET_INCLUDE "server/matmul/rows.cc"
 #include <hwy/foreach_target.h>
 
-#include "lib/attention/softmax-inl.h"
+#include "server/matmul/lanes-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
 namespace {
-
-// Lanes of a row from `first` on. Those past its end read as zero.
-template <bool kWhole>
-struct RowLanes {
-  HWY_INLINE Floats Load(const float* row) const {
-    return kWhole ? hn::LoadU(kFloats, row + first) : hn::LoadN(kFloats, row + first, count);
-  }
-  HWY_INLINE void Store(Floats values, float* row) const {
-    if (kWhole) return hn::StoreU(values, kFloats, row + first);
-    hn::StoreN(values, kFloats, row + first, count);
-  }
-
-  int64_t first;
-  int64_t count;
-};
-
-template <typename Body>
-HWY_INLINE void ForEachVector(int64_t size, const Body& body) {
-  int64_t first = 0;
-  for (; first + kLanes <= size; first += kLanes) body(RowLanes<true>{first, kLanes});
-  if (first < size) body(RowLanes<false>{first, size - first});
-}
 
 void RunAdd(const float* left, const float* right, int64_t size, float* output) {
   ForEachVector(
@@ -50,7 +28,7 @@ void RunMultiply(const float* left, const float* right, int64_t size, float* out
 void RunSwiGlu(const float* gate, const float* up, int64_t size, float* output) {
   ForEachVector(size, [&](auto at) HWY_ATTR {
     const Floats x = at.Load(gate);
-    const Floats decay = Exp2(hn::Mul(hn::Abs(x), hn::Set(kFloats, -kLog2E)));
+    const Floats decay = ExpOfMinusAbs(x);
     const Floats top = hn::IfNegativeThenElse(x, hn::Mul(x, decay), x);
     at.Store(hn::Mul(hn::Div(top, hn::Add(hn::Set(kFloats, 1), decay)), at.Load(up)), output);
   });

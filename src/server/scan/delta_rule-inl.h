@@ -1,0 +1,150 @@
+// The gated delta rule. Compiled once for each instruction set. A panel is 16 of the values'
+// channels, by all of the keys'. A token needs a sum over the whole panel before it can change any
+// of it, so each pass finishes one token and starts the next. Sums are two chains, of the even and
+// of the odd rows.
+#if defined(KVKEEP_KERNELS_DELTA_RULE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef KVKEEP_KERNELS_DELTA_RULE_INL_H
+#undef KVKEEP_KERNELS_DELTA_RULE_INL_H
+#else
+#define KVKEEP_KERNELS_DELTA_RULE_INL_H
+#endif
+
+#include <cmath>
+
+#include "server/scan/state_panel-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace kvkeep::kernels::HWY_NAMESPACE {
+
+// Takes one panel through the tokens of a chunk. Unless `kWhole`, the panel is narrow, and each of
+// its vectors goes through them by itself.
+template <bool kWhole>
+class DeltaPanel {
+ public:
+  HWY_INLINE DeltaPanel(const DeltaRule& rule, int64_t head, const StatePanel& panel, int64_t lane)
+      : rule_(rule),
+        head_(head),
+        key_head_(head % rule.key_heads),
+        channel_(panel.first_channel + lane),
+        stride_(panel.width),
+        lanes_(panel.width - lane),
+        before_(panel.before + lane),
+        state_(panel.after + lane) {}
+
+  HWY_INLINE void Advance(const StateChunk& chunk) {
+    Pass<false, true>(before_, chunk.first_row);
+    const int64_t end = chunk.first_row + chunk.tokens;
+    for (int64_t row = chunk.first_row + 1; row < end; ++row) Pass<true, true>(state_, row);
+    Pass<true, false>(state_, end);
+  }
+
+ private:
+  static constexpr int kCount = kWhole ? kVectors : 1;
+
+  struct Sums {
+    Floats outputs[kCount];
+    Floats recalled[kCount];  // What the state holds for the key.
+  };
+
+  HWY_INLINE Floats Load(const float* from, int64_t v) const {
+    return LoadUpTo(from + v * kLanes, kWhole ? kLanes : lanes_);
+  }
+  HWY_INLINE void Store(Floats values, float* to, int64_t v) const {
+    StoreUpTo(values, to + v * kLanes, kWhole ? kLanes : lanes_);
+  }
+
+  // If `kFinishes`, adds the change of the token before `row` and writes its output. If `kStarts`,
+  // decays the state for the token at `row` and finds its change.
+  template <bool kFinishes, bool kStarts>
+  HWY_INLINE void Pass(const float* from, int64_t row) {
+    const int64_t depth = rule_.head_dim;
+    const int64_t stride = kWhole ? kTileWidth : stride_;
+    const float* old_key = kFinishes ? rule_.keys.at(row - 1, key_head_) : nullptr;
+    const float* query = kFinishes ? rule_.queries.at(row - 1, key_head_) : nullptr;
+    const float* key = kStarts ? rule_.keys.at(row, key_head_) : nullptr;
+    const float* gates = kStarts ? rule_.gates.at(row, head_) : nullptr;
+    float* to = state_;
+    HWY_ALIGN float decays[kLanes];
+    if (kStarts) hn::Store(Exp(hn::Set(kFloats, gates[0])), kFloats, decays);
+    // Half of the next panel in the first pass and half in the last, so that memory never rests.
+    const float* ahead = before_ + (kStarts ? depth : depth + depth / 2) * stride;
+
+    const auto visit = [&](int64_t i, Sums& sums) HWY_ATTR {
+      HWY_UNROLL(4)
+      for (int v = 0; v < kCount; ++v) {
+        Floats state = Load(from + i * stride, v);
+        if constexpr (kFinishes) {
+          state = hn::MulAdd(change_[v], hn::Set(kFloats, old_key[i]), state);
+          sums.outputs[v] = hn::MulAdd(state, hn::Set(kFloats, query[i]), sums.outputs[v]);
+        }
+        if constexpr (kStarts) {
+          state = hn::Mul(state, hn::Set(kFloats, decays[i & (kLanes - 1)]));
+          sums.recalled[v] = hn::MulAdd(state, hn::Set(kFloats, key[i]), sums.recalled[v]);
+        }
+        Store(state, to + i * stride, v);
+      }
+    };
+    Sums even;
+    HWY_UNROLL(4)
+    for (int v = 0; v < kCount; ++v) even.outputs[v] = even.recalled[v] = hn::Zero(kFloats);
+    Sums odd = even;
+    for (int64_t first = 0; first < depth; first += kLanes) {
+      if (kStarts && rule_.gate_per_channel) {
+        hn::Store(Exp(LoadUpTo(gates + first, depth - first)), kFloats, decays);
+      }
+      const int64_t end = std::min<int64_t>(first + kLanes, depth);
+      int64_t i = first;
+      HWY_UNROLL(1)
+      for (; i + 2 <= end; i += 2, ahead += stride) {
+        if (kFinishes != kStarts) hwy::Prefetch(ahead);
+        visit(i, even);
+        visit(i + 1, odd);
+      }
+      if (i < end) visit(i, even);
+    }
+
+    HWY_UNROLL(4)
+    for (int v = 0; v < kCount; ++v) {
+      if constexpr (kFinishes) {
+        const Floats scale = hn::Set(kFloats, 1 / std::sqrt(static_cast<float>(depth)));
+        Store(hn::Mul(hn::Add(even.outputs[v], odd.outputs[v]), scale),
+              rule_.outputs.at(row - 1, head_) + channel_, v);
+      }
+      if constexpr (kStarts) {
+        const Floats error = hn::Sub(Load(rule_.values.at(row, head_) + channel_, v),
+                                     hn::Add(even.recalled[v], odd.recalled[v]));
+        change_[v] = hn::Mul(error, hn::Set(kFloats, *rule_.betas.at(row, head_)));
+      }
+    }
+  }
+
+  Floats change_[kCount];
+  const DeltaRule& rule_;
+  int64_t head_;
+  int64_t key_head_;
+  int64_t channel_;
+  int64_t stride_;
+  int64_t lanes_;
+  const float* before_;
+  float* state_;
+};
+
+inline void DeltaChunk(const DeltaRule& rule, const StateChunk& chunk) {
+  chunk.ForEachPanel([&](const StatePanel& panel) HWY_ATTR {
+    if (panel.width == kTileWidth)
+      return DeltaPanel<true>(rule, chunk.head, panel, 0).Advance(chunk);
+    for (int64_t lane = 0; lane < panel.width; lane += kLanes) {
+      DeltaPanel<false>(rule, chunk.head, panel, lane).Advance(chunk);
+    }
+  });
+}
+
+inline void RunDeltaRule(const DeltaRule& rule, Worker worker) {
+  ForEachStateChunk(rule.sequences, {rule.heads, rule.head_dim, rule.head_dim}, worker,
+                    [&](const StateChunk& chunk) { DeltaChunk(rule, chunk); });
+}
+
+}  // namespace kvkeep::kernels::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
