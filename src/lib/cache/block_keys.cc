@@ -21,6 +21,9 @@ Digest ModelKey(std::string_view identity, std::string_view numerics_id, const L
         .Add("span_tokens", shape.span.tokens);
     if (shape.format.quantised()) hasher.Add("format", KvFormatName(shape.format));
   }
+  for (const StatePlacement& layer : layout.state_layers()) {
+    hasher.Add("state_bytes", layer.bytes).Add("state_group", layer.group);
+  }
   if (!kv_constants.empty()) hasher.Add("constants", kv_constants);
   return hasher.Finish();
 }
@@ -62,7 +65,7 @@ BlockKey GroupKey(Digest chain_key, int32_t group) {
 std::vector<BlockKey> GroupKeys(std::span<const Digest> chain_keys, const Layout& layout) {
   std::vector<BlockKey> keys;
   for (const Digest& chain_key : chain_keys) {
-    for (int32_t group = 0; group < std::ssize(layout.groups()); ++group) {
+    for (int32_t group = 0; group < layout.num_groups(); ++group) {
       keys.push_back(GroupKey(chain_key, group));
     }
   }

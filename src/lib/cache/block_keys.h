@@ -36,7 +36,7 @@ void ExtendChain(const Digest& root_key, std::span<const Token> tokens, int32_t 
 // Names one layer group's block of the tokens that `chain_key` ends with.
 BlockKey GroupKey(Digest chain_key, int32_t group);
 
-// For each of `chain_keys` in turn, that of every group.
+// For each of `chain_keys` in turn, that of every group, of either kind.
 std::vector<BlockKey> GroupKeys(std::span<const Digest> chain_keys, const Layout& layout);
 
 }  // namespace kvkeep

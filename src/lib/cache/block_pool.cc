@@ -60,6 +60,7 @@ void BlockPool::Publish(BlockLease& lease, const BlockKey& key, const CacheOwner
   const BlockId id = lease.id();
   accounts_.Open(id, owner, bytes(id));
   blocks_[Index(id)].key = key;
+  classes_[place(id).size_class].keyed_bytes += bytes(id);
   index_.Insert(DigestHash()(key), Index(id));
   policy_->Publish(id, key);
 }
@@ -77,8 +78,8 @@ void BlockPool::MakeWritable(BlockLease& lease) {
   lease = std::move(copy);
 }
 
-void BlockPool::Drop(BlockId id) {
-  if (accounts_.has_key(id)) Unpublish(id, RemovalCause::kDropped);
+void BlockPool::Drop(BlockId id, RemovalCause cause) {
+  if (accounts_.has_key(id)) Unpublish(id, cause);
 }
 
 void BlockPool::DropOwner(uint32_t owner_id) {
@@ -97,6 +98,11 @@ void BlockPool::DropAll() {
 void BlockPool::Trim(Instant cutoff) {
   EndLapsedRetention();
   accounts_.ForEachDue(cutoff, [this](BlockId id, RemovalCause cause) { Unpublish(id, cause); });
+}
+
+void BlockPool::Describe(BlockId id, const CheckpointTraits& traits, bool is_last) {
+  blocks_[Index(id)].is_rolling = traits.kind == CheckpointKind::kRolling;
+  if (is_last) policy_->Describe(id, traits);
 }
 
 void BlockPool::EvictDownTo(int64_t bytes) {
@@ -221,6 +227,8 @@ void BlockPool::Unpublish(BlockId id, RemovalCause cause) {
   }
   index_.Remove(Index(id));
   accounts_.Close(id);
+  blocks_[Index(id)].is_rolling = false;
+  classes_[place(id).size_class].keyed_bytes -= bytes(id);
   policy_->Unpublish(id, cause);
 }
 

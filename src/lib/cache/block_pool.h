@@ -98,7 +98,7 @@ class BlockPool {
   void MakeWritable(BlockLease& lease);
 
   // These take keys away. A cached block becomes free at once, and a held one when it is released.
-  void Drop(BlockId id);
+  void Drop(BlockId id, RemovalCause cause = RemovalCause::kDropped);
   void DropOwner(uint32_t owner_id);
   void DropAll();
 
@@ -113,6 +113,10 @@ class BlockPool {
   void Expect(BlockId id) {
     if (accounts_.has_key(id)) policy_->Expect(id);
   }
+
+  // A held block with a key is part of a checkpoint. The policy hears only of the last part.
+  void Describe(BlockId id, const CheckpointTraits& traits, bool is_last);
+  std::optional<Lineage> NoteReturn(const BlockKey& key) { return policy_->NoteReturn(key); }
 
   // Evicts until no more than `bytes` are cached.
   void EvictDownTo(int64_t bytes);
@@ -130,6 +134,9 @@ class BlockPool {
   int32_t holders(BlockId id) const { return blocks_[Index(id)].holders; }
   BlockPlace place(BlockId id) const { return blocks_[Index(id)].place; }
   int64_t bytes(BlockId id) const { return classes_[place(id).size_class].bytes; }
+  bool has_key(BlockId id) const { return accounts_.has_key(id); }
+  bool is_rolling(BlockId id) const { return blocks_[Index(id)].is_rolling; }
+  int64_t keyed_bytes(int32_t size_class) const { return classes_[size_class].keyed_bytes; }
   int64_t evictions() const { return evictions_; }
 
   // Counts every block afresh, and aborts unless free + cached + held is the capacity.
@@ -147,12 +154,14 @@ class BlockPool {
   struct Block {
     BlockPlace place;
     int32_t holders = 0;
+    bool is_rolling = false;  // Part of a checkpoint of that kind.
     BlockKey key{};
   };
 
   struct SizeClass {
     int64_t bytes = 0;
     int32_t slots = 0;
+    int64_t keyed_bytes = 0;
     std::vector<BlockId> free_resident;  // Free, with memory still behind them.
     std::vector<BlockId> free_discarded;
   };

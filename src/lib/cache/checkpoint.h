@@ -3,9 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
-
-#include "lib/cache/block.h"
 
 namespace kvkeep {
 
@@ -33,7 +30,6 @@ struct CheckpointTraits {
   CheckpointKind kind = CheckpointKind::kSparse;
   int32_t saved_tokens = 0;  // That a prompt would have to compute without it.
   Lineage lineage;
-  std::optional<BlockId> parent;  // The last of the attention blocks that it is useless without.
 };
 
 }  // namespace kvkeep

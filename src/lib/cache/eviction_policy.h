@@ -7,7 +7,9 @@
 #include <optional>
 #include <span>
 
+#include "kvkeep/layout.h"
 #include "lib/cache/block.h"
+#include "lib/cache/checkpoint.h"
 
 namespace kvkeep {
 
@@ -20,6 +22,13 @@ class EvictionPolicy {
 
   // A held block with a key is about to be let go of, and a later prompt is expected to need it.
   virtual void Expect(BlockId /*id*/) {}
+
+  // A held block with a key is the last of a checkpoint's, or is one for a further reason.
+  virtual void Describe(BlockId /*id*/, const CheckpointTraits& /*traits*/) {}
+
+  // A prompt goes on from the checkpoint whose last block has this key, or would if it were there.
+  // Returns the prompt's lineage, if the policy knows of that checkpoint.
+  virtual std::optional<Lineage> NoteReturn(const BlockKey& /*key*/) { return std::nullopt; }
 
   // These become candidates. They are one sequence's, last block first, and each is useless without
   // the next. `parent` is the block before them, if it is not a candidate too.
@@ -43,5 +52,9 @@ inline constexpr size_t kDefaultEvictedKeys = size_t{1} << 17;
 // Learns from the traffic how soon each kind of block is used again. It starts out much like LRU.
 // It remembers `evicted_keys` keys, or twice the pool's blocks if that is more.
 std::unique_ptr<EvictionPolicy> MakeLearnedPolicy(size_t evicted_keys = kDefaultEvictedKeys);
+
+// The same for a layout with recurrent state. It weighs what a checkpoint saves against its bytes.
+std::unique_ptr<EvictionPolicy> MakeCheckpointPolicy(const Layout& layout,
+                                                     size_t evicted_keys = kDefaultEvictedKeys);
 
 }  // namespace kvkeep

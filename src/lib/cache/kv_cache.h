@@ -12,28 +12,40 @@
 #include "kvkeep/layout.h"
 #include "lib/cache/block_memory.h"
 #include "lib/cache/block_pool.h"
+#include "lib/cache/checkpoint_plan.h"
 #include "lib/cache/drop_schedule.h"
 
 namespace kvkeep {
 
-// Each group has a class. Where first blocks are larger than others, each has a second for those.
+// Each group has a class. Where first blocks are larger than others, each group of attention layers
+// has a second for those.
 inline bool HasLargerFirstBlocks(const Layout& layout) {
-  return layout.PeakBytes(1, 1) > layout.RowBytes();
+  return layout.FirstRowBytes() > layout.RowBytes();
 }
 
 inline int32_t SizeClassOf(const Layout& layout, int32_t group, int32_t index) {
-  const auto groups = static_cast<int32_t>(layout.groups().size());
-  return index == 0 && HasLargerFirstBlocks(layout) ? groups + group : group;
+  const bool is_first = index == 0 && group < std::ssize(layout.groups());
+  return is_first && HasLargerFirstBlocks(layout) ? layout.num_groups() + group : group;
 }
 
 inline std::vector<int64_t> SizeClassBytes(const Layout& layout) {
   std::vector<int64_t> bytes;
-  bytes.reserve(2 * layout.groups().size());
-  for (const LayerGroup& group : layout.groups()) bytes.push_back(group.block_bytes);
+  bytes.reserve(layout.num_groups() + layout.groups().size());
+  for (int32_t group = 0; group < layout.num_groups(); ++group) {
+    bytes.push_back(layout.BlockBytes(group, 1));
+  }
   if (!HasLargerFirstBlocks(layout)) return bytes;
   for (const LayerGroup& group : layout.groups()) bytes.push_back(group.first_block_bytes);
   return bytes;
 }
+
+// For a layout with recurrent state.
+struct StateOptions {
+  CheckpointRule checkpoint_rule = CheckpointRule::kDefault;
+  // Whether a reserved step may be given up after it has run. It then never updates a state in
+  // place, so each sequence holds two.
+  bool steps_can_abort = false;
+};
 
 // Entry i holds positions [i, i + 1) * block_tokens. An empty lease is a hole: the group's span no
 // longer sees the block, or it was dropped.
@@ -45,13 +57,27 @@ class KvCache {
   using Rater = std::function<std::vector<float>(std::span<const BlockTable>)>;
 
   KvCache(Layout layout, int64_t capacity_bytes, BlockMemory& memory,
-          std::unique_ptr<EvictionPolicy> policy = MakeLearnedPolicy())
+          std::unique_ptr<EvictionPolicy> policy = MakeLearnedPolicy(), StateOptions options = {})
       : layout_(std::move(layout)),
+        options_(options),
         pool_(SizeClassBytes(layout_), capacity_bytes, memory, std::move(policy)) {}
 
   const Layout& layout() const { return layout_; }
   BlockPool& pool() { return pool_; }
   const BlockPool& pool() const { return pool_; }
+
+  const StateOptions& options() const { return options_; }
+  PendingPrompts& pending_prompts() { return pending_prompts_; }
+
+  // The pool's bytes, cached or held, that are checkpoints.
+  int64_t CheckpointBytes() const {
+    int64_t bytes = 0;
+    for (auto group = static_cast<int32_t>(layout_.groups().size()); group < layout_.num_groups();
+         ++group) {
+      bytes += pool_.keyed_bytes(group);
+    }
+    return bytes;
+  }
 
   // Only budgets need these.
   const Rater& rater() const { return rater_; }
@@ -60,7 +86,9 @@ class KvCache {
 
  private:
   Layout layout_;
+  StateOptions options_;
   BlockPool pool_;
+  PendingPrompts pending_prompts_;
   Rater rater_;
   DropMemo drop_memo_;
 };

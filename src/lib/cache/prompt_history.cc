@@ -72,6 +72,7 @@ void PromptHistory::Record(const Sequence& sequence, int32_t prompt_tokens, Inst
       const std::span<const Token> rest = tokens.subspan(size_t{1} * index * block_tokens_);
       node.tokens.assign(rest.begin(), rest.begin() + std::min<size_t>(rest.size(), block_tokens_));
     }
+    if (sequence.checkpoints().contains(index + 1)) node.had_checkpoint = true;
     if (index == 0) node.sketch = SketchOf(sequence.tokens().first(prompt_tokens));
     if (child) {
       std::erase(node.children, *child);
@@ -87,9 +88,10 @@ void PromptHistory::Record(const Sequence& sequence, int32_t prompt_tokens, Inst
   }
 }
 
-std::vector<Miss> PromptHistory::Explain(const Sequence& sequence, int32_t cached_tokens) const {
+std::vector<Miss> PromptHistory::Explain(const Sequence& sequence, int32_t cached_tokens,
+                                         int32_t attention_blocks) const {
   MissRuns misses(cached_tokens);
-  const int32_t index = AddLostBlocks(sequence, misses);
+  const int32_t index = AddLostBlocks(sequence, attention_blocks, misses);
   const Match match = MatchBlock(sequence, index);
   const int32_t seen_until = index * block_tokens_ + match.tokens;
   if (match.diverges) misses.Until(sequence.num_tokens(), MissReason::kDiverged, seen_until);
@@ -98,10 +100,10 @@ std::vector<Miss> PromptHistory::Explain(const Sequence& sequence, int32_t cache
   return misses.runs();
 }
 
-std::vector<Miss> PromptHistory::ExplainByBlocks(const Sequence& sequence,
-                                                 int32_t cached_tokens) const {
+std::vector<Miss> PromptHistory::ExplainByBlocks(const Sequence& sequence, int32_t cached_tokens,
+                                                 int32_t attention_blocks) const {
   MissRuns misses(cached_tokens);
-  const int32_t index = AddLostBlocks(sequence, misses);
+  const int32_t index = AddLostBlocks(sequence, attention_blocks, misses);
   if (index == sequence.num_reusable_blocks()) {
     misses.Until(sequence.num_tokens(), MissReason::kPartialBlock);
   } else if (index > 0 && AllWentOnPast(sequence, index)) {
@@ -109,6 +111,22 @@ std::vector<Miss> PromptHistory::ExplainByBlocks(const Sequence& sequence,
   }
   misses.Until(sequence.num_tokens(), MissReason::kNeverSeen);
   return misses.runs();
+}
+
+PromptHistory::SharedPrefix PromptHistory::FindSharedPrefix(const Sequence& sequence) const {
+  SharedPrefix shared;
+  const Node* last = nullptr;
+  for (; shared.blocks < sequence.num_reusable_blocks(); ++shared.blocks) {
+    const Node* node = Find(sequence.chain_keys()[shared.blocks]);
+    if (node == nullptr || node->expired) break;
+    last = node;
+  }
+  if (last == nullptr || shared.blocks == sequence.num_reusable_blocks()) return shared;
+  shared.parts = std::ranges::any_of(last->children, [this](Id id) {
+    const auto child = nodes_.find(id);
+    return child != nodes_.end() && std::ssize(child->second->tokens) == block_tokens_;
+  });
+  return shared;
 }
 
 void PromptHistory::Expire(Instant now) {
@@ -168,14 +186,23 @@ void PromptHistory::Remove(Order& order, Order::iterator node) {
 }
 
 // Those after the hit that were computed before. Returns the index of the first that was not.
-int32_t PromptHistory::AddLostBlocks(const Sequence& sequence, MissRuns& misses) const {
+int32_t PromptHistory::AddLostBlocks(const Sequence& sequence, int32_t attention_blocks,
+                                     MissRuns& misses) const {
   int32_t index = misses.end() / block_tokens_;
   for (; index < sequence.num_reusable_blocks(); ++index) {
     const Node* node = Find(sequence.chain_keys()[index]);
     if (node == nullptr) break;
-    misses.Until((index + 1) * block_tokens_,
-                 node->expired ? MissReason::kExpired : MissReason::kEvicted);
+    const int32_t end = (index + 1) * block_tokens_;
+    if (node->expired) {
+      misses.Until(end, MissReason::kExpired);
+    } else if (!sequence.has_state()) {
+      misses.Until(end, MissReason::kEvicted);
+    } else if (node->had_checkpoint) {
+      misses.Until(
+          end, index < attention_blocks ? MissReason::kCheckpointEvicted : MissReason::kEvicted);
+    }
   }
+  misses.Until(index * block_tokens_, MissReason::kNoCheckpoint);
   return index;
 }
 

@@ -41,12 +41,22 @@ class PromptHistory {
   // Notes the computed tokens of a sequence that has a scope. `now` never decreases.
   void Record(const Sequence& sequence, int32_t prompt_tokens, Instant now);
 
-  // Why the sequence's tokens from `cached_tokens` on are not cached. It has a scope.
-  std::vector<Miss> Explain(const Sequence& sequence, int32_t cached_tokens) const;
+  // Why the sequence's tokens from `cached_tokens` on are not cached. It has a scope. With
+  // recurrent state, `attention_blocks` is the prefix that lacked nothing but a checkpoint.
+  std::vector<Miss> Explain(const Sequence& sequence, int32_t cached_tokens,
+                            int32_t attention_blocks = 0) const;
 
   // The same from whole blocks alone. It compares no tokens, so it cannot confirm a guess at the
   // next one of an earlier prompt.
-  std::vector<Miss> ExplainByBlocks(const Sequence& sequence, int32_t cached_tokens) const;
+  std::vector<Miss> ExplainByBlocks(const Sequence& sequence, int32_t cached_tokens,
+                                    int32_t attention_blocks = 0) const;
+
+  // The sequence's reusable blocks that earlier ones began with.
+  struct SharedPrefix {
+    int32_t blocks = 0;
+    bool parts = false;  // One of those went on otherwise, for a block or more.
+  };
+  SharedPrefix FindSharedPrefix(const Sequence& sequence) const;
 
   // Blocks that are past the TTL lose their tokens, and keep only their place in the tree.
   void Expire(Instant now);
@@ -66,6 +76,7 @@ class PromptHistory {
     Id id = 0;
     uint32_t owner_id = 0;
     bool expired = false;
+    bool had_checkpoint = false;  // At its end.
     Instant used_at;
     std::vector<Token> tokens;
     Sketch sketch;             // Of a first block: of the last prompt that began with it.
@@ -82,7 +93,7 @@ class PromptHistory {
   const Node* Find(const Digest& key) const;
   Node& Use(Id id, uint32_t owner_id, Instant now);
   void Remove(Order& order, Order::iterator node);
-  int32_t AddLostBlocks(const Sequence& sequence, MissRuns& misses) const;
+  int32_t AddLostBlocks(const Sequence& sequence, int32_t attention_blocks, MissRuns& misses) const;
   bool AllWentOnPast(const Sequence& sequence, int32_t index) const;
   Match MatchBlock(const Sequence& sequence, int32_t index) const;
 

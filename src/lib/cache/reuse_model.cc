@@ -13,7 +13,7 @@ constexpr int kTurnSteps = 8;
 constexpr int kSizeSteps = 8;
 constexpr int kGapSteps = ReuseModel::kBands / 2 + 1;
 // Each kind, before and after its first turn.
-constexpr int kKindsAndRepeats = 2 * (static_cast<int>(RunKind::kExpected) + 1);
+constexpr int kKindsAndRepeats = 2 * (static_cast<int>(RunKind::kPartedCheckpoint) + 1);
 
 // Priors. Each factor is drawn towards 1 as by this many uses, and the rate in a band of ages
 // towards that of the band before as by one.

@@ -18,6 +18,12 @@ enum class RunKind : uint8_t {
   kAbandoned,    // The end of a body, which the next turn did not take up.
   kSingleBlock,  // A block released by itself, as a sliding window does.
   kExpected,     // The same, where a later prompt is expected to need it.
+  // A checkpoint that has not been used yet, in the order of CheckpointKind.
+  kSparseCheckpoint,
+  kResumeCheckpoint,
+  kPromptCheckpoint,
+  kReplyCheckpoint,
+  kPartedCheckpoint,
 };
 
 struct RunTraits {
@@ -25,6 +31,7 @@ struct RunTraits {
   int64_t turns = 0;       // Earlier uses.
   int64_t gap = 0;         // The age at the last of them.
   int64_t new_blocks = 0;  // Those that the request added.
+  float saving = 1;        // The compute that a use saves, for each byte, in any one unit.
 };
 
 class ReuseModel {

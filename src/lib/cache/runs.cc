@@ -111,7 +111,8 @@ uint32_t Runs::LeastWorth() {
       if (queue.empty()) continue;
       for (const uint32_t run : {queue.front(), queue.back()}) {
         const Run& state = runs_[run];
-        const std::pair rank(model_.Worth(state.model_class, now_ - state.born), state.born);
+        const float worth = model_.Worth(state.model_class, now_ - state.born);
+        const std::pair rank(worth * state.traits.saving, state.born);
         if (least_ != kNoId && rank >= least) continue;
         least = rank;
         least_ = run;

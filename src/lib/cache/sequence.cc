@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <utility>
 
 #include "lib/base/check.h"
@@ -27,10 +28,14 @@ Sequence::Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<
       tokens_(std::move(tokens)),
       tables_(cache.layout().groups().size()),
       drops_(schedule),
-      out_of_window_(cache.layout(), cache.pool()) {
+      out_of_window_(cache.layout(), cache.pool()),
+      state_(cache) {
   ExtendKeys();
   RecallDrops();
-  AddResumePoint(num_tokens());
+  out_of_window_.AddResumePoint(num_tokens());
+  if (has_state()) {
+    checkpoint_plan_ = {cache.layout(), cache.options().checkpoint_rule, num_tokens()};
+  }
 }
 
 int32_t Sequence::StepEnd() const {
@@ -54,22 +59,41 @@ int32_t Sequence::LongestPrefixInStages(const std::function<bool(const BlockKey&
   return LongestPrefixUpTo(kNever, has);
 }
 
-// A missing block need not end the search: a span may have left it behind further on.
+int32_t Sequence::LongestAttentionPrefix(const std::function<bool(const BlockKey&)>& has) const {
+  int32_t longest = 0;
+  ForEachAttentionPrefix(drops_.known_until(), has, [&](int32_t blocks) { longest = blocks; });
+  return longest;
+}
+
+// Checkpoints are sought from the far end, so that a tier renews only the one that is used.
 int32_t Sequence::LongestPrefixUpTo(int32_t position,
                                     const std::function<bool(const BlockKey&)>& has) const {
-  if (num_remaining_tokens() <= 1) return 0;
+  std::vector<int32_t> prefixes;
+  ForEachAttentionPrefix(position, has, [&](int32_t blocks) { prefixes.push_back(blocks); });
+  const auto state_groups = std::views::iota(num_tables(), cache_->layout().num_groups());
+  for (; !prefixes.empty(); prefixes.pop_back()) {
+    const auto has_part = [&](int32_t group) { return has(KeyOf(group, prefixes.back() - 1)); };
+    if (std::ranges::all_of(state_groups, has_part)) return prefixes.back();
+  }
+  return 0;
+}
+
+// Shortest first. A missing block need not end the search: a span may have left it behind further
+// on.
+void Sequence::ForEachAttentionPrefix(int32_t position,
+                                      const std::function<bool(const BlockKey&)>& has,
+                                      const std::function<void(int32_t)>& visit) const {
+  if (num_remaining_tokens() <= 1) return;
   const int32_t end =
       std::min(num_reusable_blocks() + (tail_key_ ? 1 : 0), position / block_tokens());
   int32_t past_misses = 0;  // The first position that sees none of the missing blocks.
-  int32_t longest = 0;
   for (int32_t index = num_computed_tokens_ / block_tokens(); index < end; ++index) {
-    for (int32_t group = 0; group < num_groups(); ++group) {
+    for (int32_t group = 0; group < num_tables(); ++group) {
       if (!has(KeyOf(group, index))) past_misses = std::max(past_misses, ViewOf(group, index).end);
-      if (past_misses > PrefixTokens(end)) return longest;
+      if (past_misses > PrefixTokens(end)) return;
     }
-    if (past_misses <= PrefixTokens(index + 1)) longest = index + 1;
+    if (past_misses <= PrefixTokens(index + 1)) visit(index + 1);
   }
-  return longest;
 }
 
 int32_t Sequence::LongestCachedPrefix() const {
@@ -83,11 +107,27 @@ int32_t Sequence::PrefixTokens(int32_t prefix_blocks) const {
 
 void Sequence::ForEachNeededBlock(int32_t prefix_blocks, const BlockVisitor& visit) const {
   for (int32_t index = num_computed_tokens_ / block_tokens(); index < prefix_blocks; ++index) {
-    for (int32_t group = 0; group < num_groups(); ++group) {
+    for (int32_t group = 0; group < num_tables(); ++group) {
       if (ViewOf(group, index).end <= PrefixTokens(prefix_blocks)) continue;
       visit(group, index, KeyOf(group, index));
     }
   }
+  if (prefix_blocks <= num_computed_tokens_ / block_tokens()) return;
+  for (int32_t group = num_tables(); group < cache_->layout().num_groups(); ++group) {
+    visit(group, prefix_blocks - 1, KeyOf(group, prefix_blocks - 1));
+  }
+}
+
+std::vector<BlockKey> Sequence::BlockKeys() const {
+  std::vector<BlockKey> keys;
+  for (int32_t index = 0; index < std::ssize(chain_keys_); ++index) {
+    const bool has_checkpoint = checkpoints_.contains(index + 1);
+    const int32_t groups = has_checkpoint ? cache_->layout().num_groups() : num_tables();
+    for (int32_t group = 0; group < groups; ++group) {
+      keys.push_back(GroupKey(chain_keys_[index], group));
+    }
+  }
+  return keys;
 }
 
 void Sequence::AdoptCachedPrefix() {
@@ -106,8 +146,8 @@ bool Sequence::Reserve(int32_t count) {
   const bool continues_block = first < num_blocks();
 
   // Counted first, so that a failure changes nothing. A shared last block needs a copy.
-  int64_t bytes = 0;
-  for (int32_t group = 0; group < num_groups(); ++group) {
+  int64_t bytes = state_.BytesToReserve();
+  for (int32_t group = 0; group < num_tables(); ++group) {
     const bool copies = continues_block && pool.holders(tables_[group][first].id()) > 1;
     if (copies) bytes += layout.BlockBytes(group, first);
     for (int32_t index = num_blocks(); index < end; ++index) {
@@ -117,35 +157,44 @@ bool Sequence::Reserve(int32_t count) {
   if (bytes > pool.available_bytes()) return false;
 
   out_of_window_.MakeRoom(pool, bytes);
-  for (int32_t group = 0; group < num_groups(); ++group) {
+  for (int32_t group = 0; group < num_tables(); ++group) {
     BlockTable& table = tables_[group];
     if (continues_block) pool.MakeWritable(table[first]);
     for (auto index = static_cast<int32_t>(table.size()); index < end; ++index) {
       table.push_back(pool.Allocate(SizeClassOf(layout, group, index)));
     }
   }
+  if (has_state()) ReserveState(count);
   return true;
 }
 
 void Sequence::Unreserve() {
+  state_.Unreserve();
   for (BlockTable& table : tables_) table.resize(cache_->layout().BlocksFor(num_computed_tokens_));
 }
 
 void Sequence::Commit(int32_t count) {
   const int32_t computed = num_computed_tokens_ + count;
-  KVKEEP_CHECK(computed <= num_tokens() && computed <= num_blocks() * block_tokens());
+  KVKEEP_CHECK(computed <= num_tokens());
+  KVKEEP_CHECK(tables_.empty() || computed <= num_blocks() * block_tokens());
   if (computed == num_tokens()) tail_key_.reset();
   const int32_t end = scope_ ? computed / block_tokens() : 0;
   for (int32_t index = num_computed_tokens_ / block_tokens(); index < end; ++index) {
     PublishBlock(index);
   }
+  if (has_state()) CommitState(computed);
   AdvanceTo(computed);
+}
+
+void Sequence::AddResumePoint(int32_t position) {
+  out_of_window_.AddResumePoint(position);
+  checkpoint_plan_.Add(position, CheckpointKind::kResumePoint);
 }
 
 void Sequence::HoldResumePoints() {
   BlockPool& pool = cache_->pool();
   for (int32_t index = 0; scope_ && index < num_computed_tokens_ / block_tokens(); ++index) {
-    for (int32_t group = 0; group < num_groups(); ++group) {
+    for (int32_t group = 0; group < num_tables(); ++group) {
       BlockLease& lease = tables_[group][index];
       if (lease || !out_of_window_.IsWanted(ViewOf(group, index))) continue;
       if (const std::optional<BlockId> id = pool.Find(KeyOf(group, index)))
@@ -161,10 +210,15 @@ int32_t Sequence::RetainPrefix(int32_t prompt_tokens, int32_t max_tokens, Instan
   const int32_t end = std::min(std::min(max_tokens, num_computed_tokens_) / block_tokens(),
                                later.num_reusable_blocks());
 
-  std::map<std::pair<int32_t, int32_t>, BlockId, std::greater<>> needed;  // By index and group.
-  for (const int32_t blocks : {std::min((prompt_tokens - 1) / block_tokens(), end), end}) {
+  // By index, and then in the order of Release: a checkpoint's last block first.
+  std::map<std::pair<int32_t, int32_t>, BlockId, std::greater<>> needed;
+  const auto in_pool = [&](const BlockKey& key) { return pool.Find(key).has_value(); };
+  for (int32_t blocks : {std::min((prompt_tokens - 1) / block_tokens(), end), end}) {
+    if (has_state()) blocks = later.LongestPrefixUpTo(blocks * block_tokens(), in_pool);
     later.ForEachNeededBlock(blocks, [&](int32_t group, int32_t index, const BlockKey& key) {
-      if (const std::optional<BlockId> id = pool.Find(key)) needed[{index, -group}] = *id;
+      if (const std::optional<BlockId> id = pool.Find(key)) {
+        needed[{index, group < num_tables() ? -group : group + 1}] = *id;
+      }
     });
   }
   std::vector<BlockId> chain;
@@ -172,18 +226,22 @@ int32_t Sequence::RetainPrefix(int32_t prompt_tokens, int32_t max_tokens, Instan
   for (const auto& [place, id] : needed) chain.push_back(id);
   pool.Retain(chain, until);
 
-  const int32_t retained = later.LongestPrefix([&](const BlockKey& key) {
+  const auto is_retained = [&](const BlockKey& key) {
     const std::optional<BlockId> id = pool.Find(key);
     return id && pool.retained_until(*id) >= until;
-  });
+  };
+  const int32_t retained = has_state() ? later.LongestPrefixUpTo(end * block_tokens(), is_retained)
+                                       : later.LongestPrefix(is_retained);
   return std::min(retained, end) * block_tokens();
 }
 
 void Sequence::Release() {
+  state_.Release(BlockEndingAt(num_computed_tokens_));
+  rolling_position_ = 0;
   // Last block first, across groups: eviction follows this order, and a tail is useless without
   // its head.
   const BlockPool::ChainRelease chain(cache_->pool());
-  while (!tables_.empty() && num_blocks() > 0) {
+  while (num_blocks() > 0) {
     for (BlockTable& table : tables_) table.pop_back();
   }
   num_computed_tokens_ = 0;
@@ -197,6 +255,7 @@ void Sequence::Suspend() {
         ChainKey(ParentKey(scope_->root_key, chain_keys_, index, drop_schedule()),
                  tokens().first(num_computed_tokens_).last(num_computed_tokens_ % block_tokens()));
     PublishBlock(index);
+    if (CanCheckpoint()) TakeCheckpoint(num_computed_tokens_, CheckpointKind::kReplyEnd);
   }
   Release();
 }
@@ -206,12 +265,14 @@ void Sequence::Rewind(int32_t num_tokens) {
   tokens_.resize(num_tokens);
   drops_.Rewind(num_tokens);
   chain_keys_.resize(std::min<size_t>(chain_keys_.size(), num_tokens / block_tokens()));
+  checkpoints_.erase(checkpoints_.upper_bound(num_tokens / block_tokens()), checkpoints_.end());
   tail_key_.reset();
 }
 
 void Sequence::LeaveScope() {
   scope_.reset();
   chain_keys_.clear();
+  pending_prompt_.reset();
   tail_key_.reset();
 }
 
@@ -222,8 +283,12 @@ Sequence Sequence::Fork() const {
   fork.num_computed_tokens_ = num_computed_tokens_;
   fork.drops_ = drops_;
   fork.out_of_window_ = out_of_window_;
+  state_.ShareWith(fork.state_);
+  fork.checkpoint_plan_ = checkpoint_plan_;
+  fork.checkpoints_ = checkpoints_;
+  fork.lineage_ = lineage_;
   const int32_t blocks = cache_->layout().BlocksFor(num_computed_tokens_);
-  for (int32_t group = 0; group < num_groups(); ++group) {
+  for (int32_t group = 0; group < num_tables(); ++group) {
     for (int32_t index = 0; index < blocks; ++index) {
       fork.tables_[group].push_back(tables_[group][index].Share());
     }
@@ -241,13 +306,16 @@ BlockView Sequence::ViewOf(int32_t group, int32_t index) const {
   return {begin, std::min(FirstBlindTo(span, begin + block_tokens() - 1), drops_.DroppedAt(index))};
 }
 
+const Digest& Sequence::ChainKeyOf(int32_t index) const {
+  return tail_key_ && index == num_reusable_blocks() ? *tail_key_ : chain_keys_[index];
+}
+
 BlockKey Sequence::KeyOf(int32_t group, int32_t index) const {
-  const bool is_tail = tail_key_ && index == num_reusable_blocks();
-  return GroupKey(is_tail ? *tail_key_ : chain_keys_[index], group);
+  return GroupKey(ChainKeyOf(index), group);
 }
 
 void Sequence::PublishBlock(int32_t index) {
-  for (int32_t group = 0; group < num_groups(); ++group) {
+  for (int32_t group = 0; group < num_tables(); ++group) {
     cache_->pool().Publish(tables_[group][index], KeyOf(group, index), scope_->owner);
   }
 }
@@ -260,32 +328,38 @@ void Sequence::ExtendKeys() {
 // even when the rest lack the blocks for a hit there.
 void Sequence::NoteSharedPrefix() {
   const std::vector<LayerGroup>& groups = cache_->layout().groups();
-  if (groups.size() == 1 && groups[0].span == AttentionSpan{} && !drop_schedule().drops()) return;
-  const auto full = std::ranges::find(groups, AttentionSpan{}, &LayerGroup::span);
+  const auto sees_all = [](const LayerGroup& group) { return group.span == AttentionSpan{}; };
+  if (std::ranges::all_of(groups, sees_all) && !drop_schedule().drops()) return;
+  const auto full = std::ranges::find_if(groups, sees_all);
   int32_t blocks = LongestCachedPrefix();
   if (full != groups.end()) {
     const auto group = static_cast<int32_t>(full - groups.begin());
     while (blocks < num_reusable_blocks() && cache_->pool().Find(KeyOf(group, blocks))) ++blocks;
   }
-  AddResumePoint(blocks * block_tokens());
+  out_of_window_.AddResumePoint(blocks * block_tokens());
 }
 
 void Sequence::Adopt(int32_t prefix_blocks) {
   BlockPool& pool = cache_->pool();
+  state_.Release(BlockEndingAt(num_computed_tokens_));
   for (BlockTable& table : tables_) {
     table.resize(num_computed_tokens_ / block_tokens());  // Drops a part-filled block.
     table.resize(prefix_blocks);
   }
   ForEachNeededBlock(prefix_blocks, [&](int32_t group, int32_t index, const BlockKey& key) {
-    tables_[group][index] = pool.Acquire(*pool.Find(key));
+    if (group < num_tables()) tables_[group][index] = pool.Acquire(*pool.Find(key));
   });
+  if (has_state()) AdoptState(prefix_blocks);
   AdvanceTo(PrefixTokens(prefix_blocks));
 }
 
 // Lets go of what falls out of each span, and of what the drops on the way take.
 void Sequence::AdvanceTo(int32_t num_computed_tokens) {
   const int32_t from = std::exchange(num_computed_tokens_, num_computed_tokens);
-  for (int32_t group = 0; group < num_groups(); ++group) {
+  if (pending_prompt_ && num_computed_tokens > pending_prompt_->num_blocks() * block_tokens()) {
+    pending_prompt_.reset();
+  }
+  for (int32_t group = 0; group < num_tables(); ++group) {
     const int32_t end = FirstVisibleBlock(group, num_computed_tokens);
     for (int32_t index = FirstVisibleBlock(group, from); index < end; ++index) LetGo(group, index);
   }
@@ -294,7 +368,7 @@ void Sequence::AdvanceTo(int32_t num_computed_tokens) {
        ++drop) {
     if (drops_.known_until() == schedule.PositionOf(drop)) ChooseDrop();
     for (const int32_t index : drops_.BlocksOf(drop)) {
-      for (int32_t group = 0; group < num_groups(); ++group) LetGo(group, index);
+      for (int32_t group = 0; group < num_tables(); ++group) LetGo(group, index);
     }
   }
 }

@@ -1,11 +1,16 @@
 // A list of tokens and the blocks that hold its KV. It is a count of computed tokens catching up
 // with a count of known tokens, either by computing (Reserve, then Commit) or from the cache
 // (Adopt).
+//
+// With recurrent layers it also has their state, and takes checkpoints of it. That part is in
+// sequence_checkpoints.cc.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <vector>
 
@@ -14,6 +19,7 @@
 #include "lib/cache/drop_schedule.h"
 #include "lib/cache/kv_cache.h"
 #include "lib/cache/out_of_window.h"
+#include "lib/cache/recurrent_state.h"
 
 namespace kvkeep {
 
@@ -45,11 +51,18 @@ class Sequence {
   // How far one step may take the sequence: to its end, or to its next drop.
   int32_t StepEnd() const;
   // How far it should: no further than the next checkpoint, which a longer step would skip.
-  int32_t ChunkEnd() const { return StepEnd(); }
+  int32_t ChunkEnd() const;
 
-  // All groups' tables have num_blocks() entries.
+  // One for each group of attention layers. All have num_blocks() entries.
   const std::vector<BlockTable>& block_tables() const { return tables_; }
-  int32_t num_blocks() const { return static_cast<int32_t>(tables_.front().size()); }
+  int32_t num_blocks() const {
+    return tables_.empty() ? 0 : static_cast<int32_t>(tables_.front().size());
+  }
+
+  bool has_state() const { return cache_->layout().has_state(); }
+  const RecurrentState& state() const { return state_; }
+  // Where it has taken checkpoints, or resumed from them, as counts of blocks. Some may be gone.
+  const std::set<int32_t>& checkpoints() const { return checkpoints_; }
 
   const std::optional<CacheScope>& scope() const { return scope_; }
 
@@ -65,7 +78,8 @@ class Sequence {
   void Append(Token token);
 
   // The longest prefix, in blocks, that the sequence could continue from if it had every block that
-  // `has` accepts. Each group needs only the blocks that it still sees from there. Returns 0 if no
+  // `has` accepts. Each group needs only the blocks that it still sees from there, which for
+  // recurrent layers is the checkpoint. Returns 0 if no
   // such prefix is beyond what is computed. It ends at the first drop whose choice is not known.
   int32_t LongestPrefix(const std::function<bool(const BlockKey&)>& has) const;
   int32_t LongestCachedPrefix() const;
@@ -73,10 +87,16 @@ class Sequence {
   // The same, but it goes on past such drops while it has all that they may choose from.
   int32_t LongestPrefixInStages(const std::function<bool(const BlockKey&)>& has) const;
 
+  // The same as LongestPrefix, if a hit needed no checkpoint.
+  int32_t LongestAttentionPrefix(const std::function<bool(const BlockKey&)>& has) const;
+
   int32_t PrefixTokens(int32_t prefix_blocks) const;
 
   // Visits the blocks that continuing from `prefix_blocks` needs, and that the sequence lacks.
   void ForEachNeededBlock(int32_t prefix_blocks, const BlockVisitor& visit) const;
+
+  // The keys of its blocks and checkpoints, in order.
+  std::vector<BlockKey> BlockKeys() const;
 
   // Jumps to LongestCachedPrefix() for as long as there is one.
   void AdoptCachedPrefix();
@@ -91,7 +111,16 @@ class Sequence {
   void Commit(int32_t count);
 
   // A later prompt is likely to part from this one at `position`.
-  void AddResumePoint(int32_t position) { out_of_window_.AddResumePoint(position); }
+  void AddResumePoint(int32_t position);
+
+  // With state and a scope, before anything is computed: the prompt is going to be, so other
+  // prompts take checkpoints where it parts from them. It has `shared_blocks` in common with
+  // earlier ones, and goes on from where they ended unless `parts`.
+  void AnnouncePrompt(int32_t shared_blocks, bool parts);
+
+  // The sequence stops here. Keeps a checkpoint at its last full block if it can, and returns that
+  // block's index. Only Suspend, RetainPrefix and Release may follow.
+  std::optional<int32_t> CheckpointEnd();
 
   // Takes back the cached blocks that are in view at resume points, so that they are released with
   // the rest, and last as long. Only Release may follow.
@@ -106,8 +135,8 @@ class Sequence {
   // Lets go of every block, and starts again from no computed tokens.
   void Release();
 
-  // Like Release, but a sequence that is decoding also leaves its part-filled block in the cache,
-  // so that it can resume with nothing to recompute.
+  // Like Release, but a sequence that is decoding also leaves its part-filled block and its state
+  // in the cache, so that it can resume with nothing to recompute.
   void Suspend();
 
   // Releases, and forgets all but the first `num_tokens`.
@@ -120,11 +149,14 @@ class Sequence {
   Sequence Fork() const;
 
  private:
-  int32_t num_groups() const { return static_cast<int32_t>(tables_.size()); }
+  int32_t num_tables() const { return static_cast<int32_t>(tables_.size()); }
   int32_t FirstVisibleBlock(int32_t group, int32_t position) const;
   int32_t LongestPrefixUpTo(int32_t position,
                             const std::function<bool(const BlockKey&)>& has) const;
+  void ForEachAttentionPrefix(int32_t position, const std::function<bool(const BlockKey&)>& has,
+                              const std::function<void(int32_t)>& visit) const;
   BlockView ViewOf(int32_t group, int32_t index) const;
+  const Digest& ChainKeyOf(int32_t index) const;
   BlockKey KeyOf(int32_t group, int32_t index) const;
   void PublishBlock(int32_t index);
   void ExtendKeys();
@@ -136,6 +168,17 @@ class Sequence {
   void RecallDrops();
   void ChooseDrop();
 
+  std::optional<CheckpointPlan::Point> NextCheckpoint() const;
+  int32_t LastCheckpoint() const;
+  bool CanCheckpoint() const;
+  CheckpointTraits TraitsAt(int32_t position, CheckpointKind kind) const;
+  const BlockLease& BlockEndingAt(int32_t position) const;
+  void TakeCheckpoint(int32_t position, CheckpointKind kind);
+  void NoteReturn(int32_t prefix_blocks);
+  void ReserveState(int32_t count);
+  void CommitState(int32_t num_computed_tokens);
+  void AdoptState(int32_t prefix_blocks);
+
   KvCache* cache_;
   std::optional<CacheScope> scope_;
   std::vector<Token> tokens_;
@@ -145,6 +188,14 @@ class Sequence {
   int32_t num_computed_tokens_ = 0;
   DropRecord drops_;
   OutOfWindowBlocks out_of_window_;
+
+  RecurrentState state_;
+  CheckpointPlan checkpoint_plan_;
+  std::set<int32_t> checkpoints_;
+  std::unique_ptr<PendingPrompts::Entry> pending_prompt_;
+  int32_t rolling_position_ = 0;  // Of the rolling checkpoint, or 0.
+  Lineage lineage_;
+  int32_t returned_to_blocks_ = 0;  // The furthest that the eviction policy has heard of.
 };
 
 }  // namespace kvkeep

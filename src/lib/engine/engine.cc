@@ -38,6 +38,14 @@ Status CheckOptions(const EngineOptions& options) {
 }
 
 Status CheckBound(const ModelInfo& info, const ContextBound& bound) {
+  if (bound.drops() && info.layout.has_state()) {
+    return Fail(
+        ErrorCode::kUnsupported,
+        fmt::format(
+            "a {} cannot apply to a model with recurrent layers, whose state cannot drop tokens",
+            bound.budget_tokens > 0 ? "budget" : "window"),
+        "context_bound");
+  }
   if (bound.budget_tokens > 0 && info.rating_id.empty()) {
     return Fail(ErrorCode::kUnsupported, "a budget needs an executor that rates blocks",
                 "context_bound");
@@ -109,6 +117,9 @@ Result<PrefixQuery> TakePrompt(Request& request, const ModelInfo& info,
   }
   request.max_tokens =
       std::min<int32_t>(request.max_tokens, max_model_len - std::ssize(request.prompt));
+  if (info.layout.has_state() && request.retention.time.count() > 0) {
+    request.resume_points.push_back(request.retention.tokens);
+  }
   return PrefixQuery{.tokens = std::move(request.prompt),
                      .tenant = request.tenant,
                      .cache_salt = std::move(request.cache_salt),
@@ -183,11 +194,13 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
 
   if (Status valid = CheckBound(info, options.context_bound); !valid) return Fail(valid.error());
   if (MaxModelLen(info, served, options.context_bound) == 0) {
-    return Fail(ErrorCode::kInvalidArgument,
-                fmt::format("a KV cache of {} bytes is too small: one block of {} tokens takes {}",
-                            options.kv_cache_bytes, info.layout.block_tokens(),
-                            info.layout.PeakBytes(1, 1)),
-                "kv_cache_bytes");
+    return Fail(
+        ErrorCode::kInvalidArgument,
+        fmt::format("a KV cache of {} bytes is too small: one block of {} tokens{} takes {}",
+                    options.kv_cache_bytes, info.layout.block_tokens(),
+                    info.layout.has_state() ? ", with the recurrent state," : "",
+                    info.layout.PeakBytes(1, 1)),
+        "kv_cache_bytes");
   }
   // Bytes that no mix of blocks can use would only ever count as free.
   int64_t unit_bytes = 0;

@@ -12,7 +12,7 @@ Explainer::Explainer(const KvManagerOptions& options, const Layout& layout, cons
       tiers_(tiers),
       history_(layout.block_tokens(), options.history.prompt_bytes, options.cache_ttl) {
   // Every reason has a count from the start, so that its metric does.
-  for (int reason = 0; reason <= static_cast<int>(MissReason::kCachingOff); ++reason) {
+  for (int reason = 0; reason <= static_cast<int>(MissReason::kCheckpointEvicted); ++reason) {
     missed_tokens_[static_cast<MissReason>(reason)] = 0;
   }
 }
@@ -30,6 +30,11 @@ Explanation Explainer::Explain(const Sequence& sequence, const TierState& state)
   sequence.ForEachNeededBlock(blocks, [&](int32_t /*group*/, int32_t index, const BlockKey& key) {
     slowest[index] = std::ranges::max(slowest[index], located.at(key), {}, &BlockSource::level);
   });
+  // And all wait for the checkpoint.
+  const auto checkpoint = [&](BlockSource& source) {
+    source = std::ranges::max(source, slowest.back(), {}, &BlockSource::level);
+  };
+  if (sequence.has_state()) std::ranges::for_each(slowest, checkpoint);
 
   Explanation explanation{.prompt_tokens = sequence.num_tokens(),
                           .cached_tokens = sequence.PrefixTokens(blocks),
@@ -38,17 +43,27 @@ Explanation Explainer::Explain(const Sequence& sequence, const TierState& state)
   for (const BlockSource& source : slowest) {
     explanation.tier_tokens[std::string(source.name())] += sequence.block_tokens();
   }
-  explanation.misses = sequence.scope() ? history_.Explain(sequence, explanation.cached_tokens)
+  explanation.misses = sequence.scope() ? history_.Explain(sequence, explanation.cached_tokens,
+                                                           AttentionPrefix(sequence, state))
                                         : UnscopedMisses(sequence, explanation.cached_tokens);
   return explanation;
+}
+
+int32_t Explainer::AttentionPrefix(const Sequence& sequence, const TierState& state) const {
+  if (!sequence.has_state()) return 0;
+  return sequence.LongestAttentionPrefix([&](const BlockKey& key) {
+    return tiers_.Locate(key, state, tiers_.slow(), Recency::kKeep).has_value();
+  });
 }
 
 // By whole blocks, since anyone may read the counts, and send a guess to see which of them moves.
 void Explainer::RecordPrefill(const SequenceGroup& group, Instant now) {
   const Sequence& sequence = group.sequence();
   const int32_t cached_tokens = group.CachedTokens();
-  for (const Miss& miss : sequence.scope() ? history_.ExplainByBlocks(sequence, cached_tokens)
-                                           : UnscopedMisses(sequence, cached_tokens)) {
+  for (const Miss& miss :
+       sequence.scope()
+           ? history_.ExplainByBlocks(sequence, cached_tokens, group.tier_state().attention_blocks)
+           : UnscopedMisses(sequence, cached_tokens)) {
     missed_tokens_[miss.reason] += miss.tokens;
   }
   Record(group, now);  // So that others can diverge from it while it decodes.

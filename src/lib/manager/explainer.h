@@ -17,6 +17,9 @@ class Explainer {
 
   Explanation Explain(const Sequence& sequence, const TierState& state) const;
 
+  // The blocks of a prompt that the tiers have but for a checkpoint. 0 with no recurrent state.
+  int32_t AttentionPrefix(const Sequence& sequence, const TierState& state) const;
+
   // Counts the prompt's misses, and records it.
   void RecordPrefill(const SequenceGroup& group, Instant now);
   // Notes what the group has computed, as a reason for later misses.

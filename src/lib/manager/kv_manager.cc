@@ -6,15 +6,24 @@
 #include "lib/base/check.h"
 
 namespace kvkeep {
+namespace {
+
+std::unique_ptr<EvictionPolicy> MakePolicy(const Layout& layout, const KvManagerOptions& options) {
+  if (options.evict_by_lru) return MakeLruPolicy();
+  const size_t evicted_keys = options.history.evicted_keys;
+  return layout.has_state() ? MakeCheckpointPolicy(layout, evicted_keys)
+                            : MakeLearnedPolicy(evicted_keys);
+}
+
+}  // namespace
 
 KvManager::KvManager(const ModelInfo& info, const KvManagerOptions& options, Pages& pages,
                      TierBackends backends, Hooks hooks)
     : hooks_(std::move(hooks)),
       ttl_(options.cache_ttl),
       pages_(pages),
-      cache_(
-          info.layout, options.kv_cache_bytes, pages,
-          options.evict_by_lru ? MakeLruPolicy() : MakeLearnedPolicy(options.history.evicted_keys)),
+      cache_(info.layout, options.kv_cache_bytes, pages, MakePolicy(info.layout, options),
+             {options.checkpoint_rule, options.steps_can_abort}),
       tiers_(options, backends, cache_, pages, hooks_.wake,
              [this](std::shared_ptr<const Owner> owner) { PostErasure({{std::move(owner)}}); }),
       eraser_(tiers_.context(), {tiers_.slow().begin(), tiers_.slow().end()},
@@ -46,6 +55,7 @@ const SequenceGroup& KvManager::Allocate(uint64_t id, Lookup lookup) {
   const auto [entry, is_new] = groups_.try_emplace(id, id, std::move(sequence), std::move(state));
   KVKEEP_CHECK(is_new);
   SequenceGroup& group = entry->second;
+  if (layout().has_state() && group.sequence().scope()) AnnouncePrompt(group);
   // A tier may have lost blocks that the pool still has, or been away when they were computed.
   tiers_.QueueWrites(group.tier_state(), group.sequence().chain_keys(), 0);
   tiers_.Touch(group);
@@ -110,6 +120,7 @@ void KvManager::ForkBranches(const SequenceGroup& group, std::vector<Branch> nex
 // now, before anything can evict it.
 void KvManager::SwapOut(const SequenceGroup& group) {
   SequenceGroup& own = Mutable(group);
+  CheckpointEnd(own);
   own.Suspend();
   restorer_.Abandon(own);
   TierState& state = own.tier_state();
@@ -125,12 +136,14 @@ void KvManager::SwapOut(const SequenceGroup& group) {
 
 int32_t KvManager::Retain(const SequenceGroup& group, const CacheRetention& retention) {
   if (retention.time.count() <= 0 || retention.tokens <= 0) return 0;
+  CheckpointEnd(Mutable(group));
   return Mutable(group).sequence().RetainPrefix(group.prompt_tokens(), retention.tokens,
                                                 now_ + std::min(retention.time, kMaxDuration));
 }
 
 void KvManager::Free(const SequenceGroup& group) {
   SequenceGroup& own = Mutable(group);
+  CheckpointEnd(own);
   explainer_.Record(group, now_);
   restorer_.Abandon(own);
   tiers_.Touch(group);
@@ -188,6 +201,26 @@ Sequence KvManager::MakeSequence(Lookup& lookup, const TierState& state) {
                     std::move(query.tokens), query.schedule);
   for (const int32_t position : query.resume_points) sequence.AddResumePoint(position);
   return sequence;
+}
+
+// The history knows where the prompt parts from earlier ones even when nothing of those is left.
+// Attention blocks also show it for those of another server, or from before a restart.
+void KvManager::AnnouncePrompt(SequenceGroup& group) {
+  Sequence& sequence = group.sequence();
+  const int32_t attention_blocks = explainer_.AttentionPrefix(sequence, group.tier_state());
+  group.tier_state().attention_blocks = attention_blocks;
+  PromptHistory::SharedPrefix shared = explainer_.history().FindSharedPrefix(sequence);
+  if (!layout().groups().empty() && attention_blocks > shared.blocks) {
+    shared = {.blocks = attention_blocks, .parts = true};
+  }
+  sequence.AnnouncePrompt(shared.blocks, shared.parts);
+}
+
+void KvManager::CheckpointEnd(SequenceGroup& group) {
+  if (const std::optional<int32_t> index = group.sequence().CheckpointEnd()) {
+    tiers_.QueueWrites(group.tier_state(), group.sequence().chain_keys().subspan(*index, 1),
+                       *index);
+  }
 }
 
 void KvManager::PostErasure(PendingErasure erasure) {

@@ -109,7 +109,7 @@ class KvManager {
   // Before Free. Returns the tokens of the prefix that is now retained that long.
   int32_t Retain(const SequenceGroup& group, const CacheRetention& retention);
 
-  // Destroys the group. Its full blocks stay cached.
+  // Destroys the group. Its full blocks stay cached, with a checkpoint at the last of them.
   void Free(const SequenceGroup& group);
 
   // Erasure.
@@ -140,6 +140,7 @@ class KvManager {
 
   const Layout& layout() const { return cache_.layout(); }  // For any thread.
   const BlockPool& pool() const { return cache_.pool(); }
+  int64_t checkpoint_bytes() const { return cache_.CheckpointBytes(); }
   int64_t swaps() const { return restorer_.swaps(); }
   const std::map<MissReason, int64_t>& missed_tokens() const { return explainer_.missed_tokens(); }
 
@@ -161,6 +162,8 @@ class KvManager {
 
   SequenceGroup& Mutable(const SequenceGroup& group) { return groups_.at(group.id()); }
   Sequence MakeSequence(Lookup& lookup, const TierState& state);
+  void AnnouncePrompt(SequenceGroup& group);
+  void CheckpointEnd(SequenceGroup& group);
   void PostErasure(PendingErasure erasure);
   void ApplyErasures();
   void DropOwner(const Owner& owner);

@@ -76,8 +76,7 @@ std::optional<CacheScope> Lookups::ScopeOf(const TierState& state,
 
 void Lookups::Renew(const SequenceGroup& group) {
   if (remote_ == nullptr || !remote_->reader.usable()) return;
-  queue_->Post([this, owner = group.tier_state().owner,
-                keys = GroupKeys(group.sequence().chain_keys(), layout_),
+  queue_->Post([this, owner = group.tier_state().owner, keys = group.sequence().BlockKeys(),
                 deadline = context_.now() + timeout_] {
     if (context_.now() < deadline) remote_->reader.Contains(*owner, keys, deadline);
   });

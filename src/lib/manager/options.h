@@ -35,9 +35,8 @@ struct KvManagerOptions {
   double max_retained_share = 0.5;
   bool evict_by_lru = false;
   HistoryLimits history;
+  // As in StateOptions.
   CheckpointRule checkpoint_rule = CheckpointRule::kDefault;
-  // Whether a reserved step may be given up after it has run. It then never updates a recurrent
-  // state in place, so each sequence holds two.
   bool steps_can_abort = false;
 };
 

@@ -51,6 +51,7 @@ Restore::Restore(BlockPool& pool, const Pages& pages, Tiers& tiers,
 // Once a load is abandoned no I/O thread writes its pages, so they may go back to the pool.
 Restore::~Restore() {
   for (const Transfer& transfer : transfers_) transfer.load->Abandon();
+  const BlockPool::ChainRelease chain(pool_);
   while (!slots_.empty()) slots_.pop_back();  // Tails first, as a sequence does.
 }
 
@@ -63,9 +64,15 @@ Seconds Restore::Cost(Instant now) const {
   for (const Transfer& transfer : transfers_) {
     elapsed = std::max(elapsed, transfer.load->Elapsed(now));
   }
-  // Blocks after a gap save nothing, since a hit is a prefix.
-  const auto arrived = std::ranges::find_if_not(slots_, &Slot::arrived) - slots_.begin();
-  return elapsed - saves_ * arrived / std::max<size_t>(slots_.size(), 1);
+  // Blocks after a gap save nothing, since a hit is a prefix. A checkpoint is too large to wait for
+  // within the timeout, so its share counts from the start.
+  int64_t credited_bytes = 0;
+  bool gap = false;
+  for (const Slot& slot : slots_) {
+    gap = gap || !slot.arrived();
+    if (!gap || slot.block.is_checkpoint) credited_bytes += pool_.bytes(slot.lease.id());
+  }
+  return elapsed - saves_ * credited_bytes / std::max<int64_t>(held_bytes_, 1);
 }
 
 void Restore::Finish(Instant now,

@@ -21,6 +21,7 @@ struct NeededBlock {
   BlockSource source;
   // Those just before it that the prefix does not need. Their tokens count as coming with it.
   int32_t skipped_blocks = 0;
+  bool is_checkpoint = false;
 };
 
 // A load shorter than this is always worth making, and says nothing of a tier's pace.

@@ -141,14 +141,18 @@ Restorer::Plan Restorer::PlanFrom(const SequenceGroup& group,
   });
   Plan plan;
   if (prefix_blocks == 0) return plan;
-  int32_t next_index = sequence.num_computed_tokens() / layout_.block_tokens();
+  const int32_t first_index = sequence.num_computed_tokens() / layout_.block_tokens();
+  int32_t next_index = first_index;
   const auto add = [&](int32_t layer_group, int32_t index, const BlockKey& key) {
+    const bool is_checkpoint = layer_group >= std::ssize(layout_.groups());
+    if (is_checkpoint) next_index = first_index;  // It stands for every token.
     plan.blocks.push_back({.key = key,
                            .size_class = SizeClassOf(layout_, layer_group, index),
                            .bytes = layout_.BlockBytes(layer_group, index),
                            .index = index,
                            .source = located.at(key),
-                           .skipped_blocks = std::max(index - next_index, 0)});
+                           .skipped_blocks = std::max(index - next_index, 0),
+                           .is_checkpoint = is_checkpoint});
     next_index = index + 1;
   };
   sequence.ForEachNeededBlock(prefix_blocks, add);

@@ -91,18 +91,22 @@ std::span<const StepSequence> StepViews::Build(std::span<const GroupChunk> chunk
                                                const BlockPool& pool, const Pages& pages) {
   blocks_.clear();
   tables_.clear();
+  states_.clear();
   sequences_.clear();
   // Views point into these vectors, so they must not grow while they are filled.
   size_t tables = 0;
   size_t blocks = 0;
+  size_t states = 0;
   for (const GroupChunk& chunk : chunks) {
     for (const Sequence& branch : chunk.group->branches()) {
       tables += branch.block_tables().size();
       blocks += branch.block_tables().size() * branch.num_blocks();
+      states += branch.state().after().size();
     }
   }
   blocks_.reserve(blocks);
   tables_.reserve(tables);
+  states_.reserve(states);
 
   for (const GroupChunk& chunk : chunks) {
     for (const Sequence& branch : chunk.group->branches()) {
@@ -110,7 +114,8 @@ std::span<const StepSequence> StepViews::Build(std::span<const GroupChunk> chunk
       sequences_.push_back({.tokens = branch.tokens().subspan(first, chunk.tokens),
                             .first_position = first,
                             .page_tables = AddTables(branch.block_tables(), pool, pages),
-                            .wants_logits = chunk.group->WantsLogitsAfter(chunk.tokens)});
+                            .wants_logits = chunk.group->WantsLogitsAfter(chunk.tokens),
+                            .states = AddStates(branch.state(), pool, pages)});
     }
   }
   return sequences_;
@@ -131,6 +136,18 @@ std::span<const PageTable> StepViews::AddTables(std::span<const BlockTable> tabl
     tables_.emplace_back(std::span(blocks_).last(table.size()));
   }
   return std::span(tables_).last(tables.size());
+}
+
+std::span<const StatePages> StepViews::AddStates(const RecurrentState& state, const BlockPool& pool,
+                                                 const Pages& pages) {
+  const auto page = [&](const BlockLease& lease) {
+    return pages.At(pool.place(lease.id())).data();
+  };
+  for (size_t group = 0; group < state.after().size(); ++group) {
+    states_.push_back({.before = state.before().empty() ? nullptr : page(state.before()[group]),
+                       .after = page(state.after()[group])});
+  }
+  return std::span(states_).last(state.after().size());
 }
 
 }  // namespace kvkeep

@@ -40,6 +40,7 @@ struct TierState {
   std::optional<int32_t> stuck_at_tokens;
   std::map<int32_t, std::string_view> restored_from;  // The tier, by the index of the block.
   bool swapped_out = false;                           // And nothing has come from a tier since.
+  int32_t attention_blocks = 0;  // Explainer::AttentionPrefix, when the prompt came.
 };
 
 class SequenceGroup {
@@ -114,7 +115,11 @@ class StepViews {
   std::span<const PageTable> AddTables(std::span<const BlockTable> tables, const BlockPool& pool,
                                        const Pages& pages);
 
+  std::span<const StatePages> AddStates(const RecurrentState& state, const BlockPool& pool,
+                                        const Pages& pages);
+
   std::vector<std::byte*> blocks_;
+  std::vector<StatePages> states_;
   std::vector<PageTable> tables_;
   std::vector<StepSequence> sequences_;
 };

@@ -114,16 +114,16 @@ std::optional<BlockSource> Tiers::Locate(const BlockKey& key, const TierState& s
 
 void Tiers::QueueWrite(TierState& state, const BlockKey& key, int32_t index) {
   const std::optional<BlockId> id = cache_.pool().Find(key);
-  if (!id || state.unconfirmed_period) return;
+  if (!id || cache_.pool().is_rolling(*id) || state.unconfirmed_period) return;
   const Layout& layout = cache_.layout();
   const int64_t quota_bytes = state.owner->cache_owner().quota_bytes;
   for (SlowTier* tier : slow_) {
     // A block past the quota would evict one before it, without which it is of no use.
     const int64_t row_bytes =
         layout.RowBytes() + std::ssize(layout.groups()) * tier->block_header_bytes;
-    if ((quota_bytes > 0 && (index + 1) * row_bytes > quota_bytes) || tier->Has(state, key)) {
-      continue;
-    }
+    const int64_t prefix_bytes = (index + 1) * row_bytes + layout.StateBytes() +
+                                 std::ssize(layout.state_groups()) * tier->block_header_bytes;
+    if ((quota_bytes > 0 && prefix_bytes > quota_bytes) || tier->Has(state, key)) continue;
     if (!tier->is_local()) state.remote_keys.insert(key);
     tier->write_behind.Add(*id, state.owner);
   }
@@ -132,7 +132,7 @@ void Tiers::QueueWrite(TierState& state, const BlockKey& key, int32_t index) {
 void Tiers::QueueWrites(TierState& state, std::span<const Digest> chain_keys, int32_t index) {
   if (slow_.empty()) return;
   for (const Digest& chain_key : chain_keys) {
-    for (int32_t group = 0; group < std::ssize(cache_.layout().groups()); ++group) {
+    for (int32_t group = 0; group < cache_.layout().num_groups(); ++group) {
       QueueWrite(state, GroupKey(chain_key, group), index);
     }
     ++index;
@@ -142,9 +142,7 @@ void Tiers::QueueWrites(TierState& state, std::span<const Digest> chain_keys, in
 void Tiers::Touch(const SequenceGroup& group) {
   for (SlowTier* tier : slow_) {
     if (!tier->is_local()) continue;
-    tier->reader.Contains(*group.tier_state().owner,
-                          GroupKeys(group.sequence().chain_keys(), cache_.layout()),
-                          Deadline::max());
+    tier->reader.Contains(*group.tier_state().owner, group.sequence().BlockKeys(), Deadline::max());
   }
 }
 
@@ -194,10 +192,11 @@ std::vector<TierStats> Tiers::stats() const {
   return all;
 }
 
-// A block that is erased or expired must go nowhere; only one that lacks room goes down.
+// A block that is erased or expired must go nowhere; only one that lacks room goes down, unless
+// it is a checkpoint that the next block was going to replace.
 void Tiers::OnUnpublish(BlockId id, RemovalCause cause) {
-  const bool evicted = IsEviction(cause);
   const BlockPool& pool = cache_.pool();
+  const bool evicted = IsEviction(cause) && !pool.is_rolling(id);
   if (evicted && ram_) {
     pages_.Read(pool.place(id),
                 [&](std::span<const std::byte> page) { ram_->Put(pool, id, page); });

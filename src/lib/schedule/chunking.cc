@@ -41,14 +41,14 @@ class PrefillBudget {
   void Extend(Chunk& chunk, int32_t most = INT32_MAX) {
     const Sequence& sequence = chunk.job->sequence();
     const int32_t start = sequence.num_computed_tokens() + chunk.tokens;
-    int32_t end = start + std::min({most, TokensFor(*chunk.job), sequence.StepEnd() - start});
+    int32_t end = start + std::min({most, TokensFor(*chunk.job), sequence.ChunkEnd() - start});
     if (end == start) return;
     // Only full blocks can be shared, so a chunk that leaves more to do ends with one if it can.
     const int32_t aligned_end = end - end % block_tokens_;
     if (end < sequence.num_tokens() && aligned_end > sequence.num_computed_tokens()) {
       end = std::max(aligned_end, start);
     }
-    end = StopBeforeSharedBlock(*chunk.job, start, end);
+    if (!sequence.has_state()) end = StopBeforeSharedBlock(*chunk.job, start, end);
     chunk.tokens += end - start;
     tokens_ -= end - start;
     paced_tokens_ -= (end - start) * CostOf(*chunk.job);
@@ -89,6 +89,32 @@ int32_t BackgroundTokens(std::span<Job* const> jobs, const StepShape& shape) {
   return std::max(shape.step_tokens / parts, shape.block_tokens);
 }
 
+// Whether `leader` is at least as far along as `job`, and its next block is one that `job` needs
+// too.
+bool Leads(const Job& leader, const Job& job) {
+  const Sequence& ahead = leader.sequence();
+  const Sequence& behind = job.sequence();
+  const int32_t index = ahead.num_computed_tokens() / ahead.block_tokens();
+  return ahead.has_state() && leader.ticket.priority <= job.ticket.priority &&
+         ahead.num_computed_tokens() >= behind.num_computed_tokens() &&
+         index < std::min(ahead.num_reusable_blocks(), behind.num_reusable_blocks()) &&
+         ahead.chain_keys()[index] == behind.chain_keys()[index];
+}
+
+struct Prefill {
+  Chunk* chunk;
+  int32_t remaining_tokens;  // Or those of a job that waits for it, if they are fewer.
+};
+
+// Only an earlier job can lead, so the first never waits.
+void AddPrefill(Chunk& chunk, std::vector<Prefill>& prefills) {
+  const int32_t remaining = chunk.job->sequence().num_remaining_tokens();
+  const auto leader = std::ranges::find_if(
+      prefills, [&](const Prefill& earlier) { return Leads(*earlier.chunk->job, *chunk.job); });
+  if (leader == prefills.end()) return prefills.push_back({&chunk, remaining});
+  leader->remaining_tokens = std::min(leader->remaining_tokens, remaining);
+}
+
 }  // namespace
 
 std::vector<Chunk> ShareStep(std::span<Job* const> jobs, const StepShape& shape) {
@@ -98,12 +124,12 @@ std::vector<Chunk> ShareStep(std::span<Job* const> jobs, const StepShape& shape)
   int32_t tokens = shape.step_tokens;
   std::vector<Chunk> chunks;
   chunks.reserve(jobs.size());
-  std::vector<Chunk*> prefills;
+  std::vector<Prefill> prefills;
   for (Job* job : jobs) {
     if (job->is_choosing || (urgent && !IsInteractive(job) && job != shape.aged)) continue;
     chunks.push_back({.job = job, .tokens = IsPrefilling(job) ? 0 : 1});
     tokens -= chunks.back().tokens * job->num_branches();
-    if (IsPrefilling(job)) prefills.push_back(&chunks.back());
+    if (IsPrefilling(job)) AddPrefill(chunks.back(), prefills);
   }
   KVKEEP_CHECK(tokens >= std::ssize(prefills));
 
@@ -111,16 +137,16 @@ std::vector<Chunk> ShareStep(std::span<Job* const> jobs, const StepShape& shape)
   PrefillBudget budget(urgent ? tokens : std::min(tokens, background_tokens), jobs, shape);
   // The first prefill gets half. An aged one does not use up that right of the first interactive
   // one.
-  for (Chunk* chunk : prefills) {
+  for (const auto& [chunk, remaining_tokens] : prefills) {
     const bool ahead_of_its_class = urgent && !IsInteractive(chunk->job);
     const int32_t half = (budget.TokensFor(*chunk->job) + 1) / 2;
     budget.Extend(*chunk, ahead_of_its_class ? std::min(half, background_tokens) : half);
     if (!ahead_of_its_class) break;
   }
-  std::ranges::stable_sort(prefills, {}, [](const Chunk* chunk) {
-    return std::pair(chunk->job->ticket.priority, chunk->job->sequence().num_remaining_tokens());
+  std::ranges::stable_sort(prefills, {}, [](const Prefill& prefill) {
+    return std::pair(prefill.chunk->job->ticket.priority, prefill.remaining_tokens);
   });
-  for (Chunk* chunk : prefills) budget.Extend(*chunk);
+  for (const Prefill& prefill : prefills) budget.Extend(*prefill.chunk);
 
   std::erase_if(chunks, [](const Chunk& chunk) { return chunk.tokens == 0; });
   return chunks;

@@ -27,7 +27,8 @@ struct StepShape {
 // Every decoding job gets its token. The first prefill gets half of what is left, so that it cannot
 // starve, and the rest goes by priority and then to the shortest. Of the jobs that need the same
 // block, only one computes it: the others wait, and find it in the cache a step later. No
-// chunk crosses a drop.
+// chunk crosses a drop or a checkpoint. With recurrent state, a job waits for the checkpoint that
+// an earlier one is going to take where they part.
 //
 // Beside another tenant's interactive stream, prompts share an eighth of a step, and less as they
 // grow long, since their tokens then cost more.

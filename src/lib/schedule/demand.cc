@@ -22,16 +22,20 @@ void DemandModel::Learn(const Job& job) {
 }
 
 Demand DemandModel::ToFinish(const Job& job) const {
-  return From(job, job.sequence().num_blocks(), -job.kv.loading_bytes());
+  const Sequence& sequence = job.sequence();
+  return From(job, sequence.num_blocks(),
+              sequence.state().BytesToReserve() - job.kv.loading_bytes());
 }
 
 Demand DemandModel::ToStart(const Job& job) const {
   const int32_t prefix_blocks = job.sequence().LongestCachedPrefix();
-  int64_t unheld_bytes = 0;
-  job.sequence().ForEachNeededBlock(prefix_blocks, [&](int32_t, int32_t, const BlockKey& key) {
-    const BlockId id = *pool_.Find(key);
-    if (pool_.holders(id) == 0) unheld_bytes += pool_.bytes(id);
-  });
+  int64_t unheld_bytes = layout_.StateBytes();  // Its own, which a checkpoint can become.
+  job.sequence().ForEachNeededBlock(prefix_blocks,
+                                    [&](int32_t group, int32_t, const BlockKey& key) {
+                                      if (group >= std::ssize(layout_.groups())) return;
+                                      const BlockId id = *pool_.Find(key);
+                                      if (pool_.holders(id) == 0) unheld_bytes += pool_.bytes(id);
+                                    });
   return From(job, prefix_blocks, unheld_bytes);
 }
 
@@ -42,6 +46,9 @@ int64_t DemandModel::Share(const Job& job) const {
       for (const BlockLease& lease : table) {
         if (lease) bytes += pool_.bytes(lease.id()) / pool_.holders(lease.id());
       }
+    }
+    for (const BlockLease& lease : branch.state().before()) {
+      bytes += pool_.bytes(lease.id()) / pool_.holders(lease.id());
     }
   }
   return bytes;
@@ -76,22 +83,25 @@ int64_t DemandModel::Headroom(const Job& job) const {
 }
 
 // For a job that has `held_blocks` already. `adjustment_bytes` corrects for blocks that it has and
-// nobody holds yet, or that it holds and has yet to load.
+// nobody holds yet, or that it holds and has yet to load, and for a state that it lacks.
 Demand DemandModel::From(const Job& job, int32_t held_blocks, int64_t adjustment_bytes) const {
-  // Of blocks [first, end).
+  // Of the attention layers' blocks [first, end).
   const auto bytes = [&](int32_t first, int32_t end) -> int64_t {
     if (first >= end) return 0;
     const int64_t from_start =
-        layout_.PeakBytes((end - first) * layout_.block_tokens(), step_tokens_);
-    return first == 0 ? from_start : from_start - layout_.PeakBytes(1, 1) + layout_.RowBytes();
+        layout_.PeakBytes((end - first) * layout_.block_tokens(), step_tokens_) -
+        layout_.StateBytes();
+    return first == 0 ? from_start : from_start - layout_.FirstRowBytes() + layout_.RowBytes();
   };
   const int32_t known_tokens = job.sequence().num_tokens();
   const int32_t final_tokens =
       job.kv.prompt_tokens() + job.kv.generated_tokens() + ExpectedGrowth(job);
-  // Each further branch has its own blocks from the one that it shares last.
+  // Each further branch has its own state, and its own blocks from the one that it shares last.
   const int64_t headroom = Headroom(job);
-  const int64_t branch = std::min(
-      bytes(known_tokens / layout_.block_tokens(), layout_.BlocksFor(final_tokens)), headroom);
+  const int64_t branch =
+      std::min(bytes(known_tokens / layout_.block_tokens(), layout_.BlocksFor(final_tokens)) +
+                   layout_.StateBytes(),
+               headroom);
   const auto to_reach = [&](int32_t tokens) {
     return std::clamp<int64_t>(bytes(held_blocks, layout_.BlocksFor(tokens)) + adjustment_bytes, 0,
                                headroom);
