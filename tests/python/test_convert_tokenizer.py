@@ -8,6 +8,11 @@ LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+TEKKEN_PATTERN = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 LLAMA2 = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, MARK_SPACES]}
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False}
@@ -17,9 +22,9 @@ def sequence(*steps):
     return {"type": "Sequence", "pretokenizers": list(steps)}
 
 
-def split(pattern):
+def split(pattern, **changes):
     step = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    return sequence(step, BYTE_LEVEL | {"use_regex": False, "trim_offsets": True})
+    return sequence(step | changes, BYTE_LEVEL | {"use_regex": False, "trim_offsets": True})
 
 
 def wrap(*pieces):
@@ -41,6 +46,8 @@ def with_tokenizer(**stages):
         (None, {"type": "ByteLevel", "add_prefix_space": False}, "gpt-2"),
         (None, sequence({"type": "Digits", "individual_digits": True}, BYTE_LEVEL), "smollm"),
         (None, split(LLAMA3_PATTERN), "llama-bpe"),
+        (None, split(LLAMA3_PATTERN.replace(r"\r\n", "\r\n")), "llama-bpe"),
+        (None, split(LLAMA3_PATTERN, behavior="Removed", invert=True), "dbrx"),
         ({"type": "NFC"}, split(LLAMA3_PATTERN.replace("{1,3}", "")), "qwen2"),
     ],
 )
@@ -48,6 +55,20 @@ def test_byte_level_splitters_are_recognised(convert, normalizer, pre_tokenizer,
     fields = convert(with_tokenizer(normalizer=normalizer, pre_tokenizer=pre_tokenizer)).fields
     assert fields["tokenizer.ggml.pre"] == name
     assert fields["tokenizer.ggml.merges"] == ["a b", "ab c"]
+
+
+def test_gpt_neox_is_gpt_2_after_normalising(convert):
+    fields = convert(with_tokenizer(normalizer={"type": "NFC"})).fields
+    assert (fields["tokenizer.ggml.pre"], fields["tokenizer.kvkeep.normalizer"]) == ("gpt-2", "NFC")
+
+
+def test_tekken_converts_with_a_notice_of_where_it_is_inexact(convert, capsys):
+    convert(TinyCheckpoint())
+    assert "combining marks" not in capsys.readouterr().err
+    model = with_tokenizer(pre_tokenizer=split(TEKKEN_PATTERN))
+    model.tokenizer["model"]["ignore_merges"] = True
+    assert convert(model).fields["tokenizer.ggml.pre"] == "tekken"
+    assert "combining marks" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("normalizer", "pre_tokenizer"), [(LLAMA2, None), (None, METASPACE)])
@@ -66,6 +87,7 @@ def test_sentencepiece_scores_follow_the_merges_and_not_the_ids(convert, normali
     ("stages", "named"),
     [
         ({"pre_tokenizer": split(LLAMA3_PATTERN.replace("1,3", "1,2"))}, "1,2"),
+        ({"pre_tokenizer": split(LLAMA3_PATTERN, behavior="Removed")}, "Removed"),
         ({"pre_tokenizer": BYTE_LEVEL | {"add_prefix_space": True}}, "add_prefix_space"),
         ({"normalizer": {"type": "Lowercase"}}, "Lowercase"),
         ({"pre_tokenizer": METASPACE}, "byte_fallback"),

@@ -1,4 +1,4 @@
-"""Converts a safetensors checkpoint of the Llama, Qwen2 or Qwen3 family to GGUF."""
+"""Converts a safetensors checkpoint to GGUF, if its model is of one of the `families`."""
 
 # Part of every kept conversion's name. Raise it when the same checkpoint would convert differently.
 VERSION = 2

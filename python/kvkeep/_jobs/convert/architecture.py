@@ -1,150 +1,130 @@
-"""A model's shape, as config.json gives it, and the tensors that the shape implies."""
+"""What all families share: embeddings, a stack of layers, a last norm and a head."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from abc import ABC, abstractmethod
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import ClassVar
 
 import gguf
 
 from kvkeep._jobs.convert.rope import Rope
 from kvkeep._jobs.convert.settings import Settings
+from kvkeep._jobs.convert.tensors import Module, TensorSpec
 from kvkeep.errors import ModelError
 
-EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+_MAX_LAYERS = 512  # llama.cpp's limit.
 
-# The keys are both transformers' `model_type` and GGUF's `general.architecture`.
-_MODEL_CLASSES = {
-    "llama": "LlamaForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-}
-# What transformers takes for a field that config.json leaves out.
-_COMMON_DEFAULTS = {
-    "hidden_size": 4096,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "rms_norm_eps": 1e-6,
-}
-_QWEN_DEFAULTS = _COMMON_DEFAULTS | {
-    "vocab_size": 151936,
-    "intermediate_size": 22016,
-    "num_key_value_heads": 32,
-    "max_position_embeddings": 32768,
-}
-_DEFAULTS = {
-    "llama": _COMMON_DEFAULTS
-    | {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
-    "qwen2": _QWEN_DEFAULTS,
-    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
-}
+# GGUF's keys, without the architecture's name ahead. A list has a value for each layer.
+Metadata = dict[str, bool | int | float | list[int]]
 
 
-def read_config(folder: Path) -> Settings:
-    config = Settings.read(folder / "config.json")
-    return Settings(config.origin, _DEFAULTS[_family(config)] | config.fields)
+class Architecture(ABC):
+    """A model's shape, as config.json gives it, and the tensors that the shape implies.
 
+    A constructor refuses every setting that llama.cpp's graph for the family cannot honour, and
+    every shape at which llama.cpp would abort.
+    """
 
-@dataclass(frozen=True)
-class TensorSpec:
-    checkpoint_name: str
-    gguf_name: str
-    shape: tuple[int, ...]
-    # transformers rotates dimension i of a head with i + head_dim / 2. llama.cpp's Llama graph
-    # rotates neighbours, so the rows of each query and key head must be interleaved for it.
-    interleave_heads: bool = False
+    MODEL_CLASSES: ClassVar[tuple[str, ...]]
+    DEFAULTS: ClassVar[Mapping[str, object]]  # transformers' values for fields that are left out.
+    EPSILON_FIELD: ClassVar[str] = "rms_norm_eps"
+    # The embeddings' names, the published one first. The layers are under the same root.
+    EMBEDDING_NAMES: ClassVar[tuple[str, ...]] = ("model.embed_tokens.weight",)
+    LAST_NORM: ClassVar[tuple[str, str]] = ("norm", "output_norm")  # In transformers, and in GGUF.
+    UNUSED_PREFIXES: ClassVar[tuple[str, ...]] = ()  # Of tensors that transformers passes over too.
 
+    name: str  # GGUF's `general.architecture`.
+    rope: Rope | None = None
 
-class Architecture:
     def __init__(self, config: Settings) -> None:
-        """`config` is from `read_config`."""
-        self.name = config.get("model_type", str)
-        self.layers = config.positive("num_hidden_layers", int)
+        """`config` has `DEFAULTS` filled in."""
+        classes = config.get("architectures", list, [self.MODEL_CLASSES[0]])
+        if len(classes) != 1 or classes[0] not in self.MODEL_CLASSES:
+            raise config.unsupported("architectures")
+        config.require("hidden_act", "silu")
+        config.require("use_sliding_window", False)
+        config.require("rope_interleaved", False)
+        config.require("is_causal", True)
+        config.require("per_layer_config", {})
+        config.require("configuration_files", [])  # Other configs, by transformers' version.
+        self.config = config
+        self.layers = self._count_layers()
+        if self.layers > _MAX_LAYERS:
+            raise ModelError(f"the model has {self.layers} layers; a GGUF holds {_MAX_LAYERS}")
         self.hidden = config.positive("hidden_size", int)
-        self.feed_forward = config.positive("intermediate_size", int)
         self.vocab_size = config.positive("vocab_size", int)
-        self.norm_epsilon = config.positive("rms_norm_eps", float)
-        self.heads = config.positive("num_attention_heads", int)
-        self.kv_heads = config.positive("num_key_value_heads", int, self.heads)
-        self.head_dim = config.positive("head_dim", int, self.hidden // self.heads)
+        self.norm_epsilon = config.positive(self.EPSILON_FIELD, float)
+        self.context_length = config.positive("max_position_embeddings", int)
         self.tied = config.get("tie_word_embeddings", bool, False)
-        self.attention_bias = self.name == "llama" and config.get("attention_bias", bool, False)
-        self.mlp_bias = self.name == "llama" and config.get("mlp_bias", bool, False)
-        if self.heads % self.kv_heads:
-            raise config.unsupported("num_key_value_heads")
-        # llama.cpp's Qwen2 graph has no head size of its own.
-        if self.head_dim % 2 or (
-            self.name == "qwen2" and self.head_dim * self.heads != self.hidden
-        ):
-            raise config.unsupported("head_dim")
-        self.rope = Rope.read(config, self.head_dim)
+        # For multipliers that the graph lacks. The embeddings' one goes into the head as well, so
+        # that the two can still be tied, and the last norm undoes that.
+        self.embedding_scale = self.logit_scale = 1.0
 
     def write(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_block_count(self.layers)
-        writer.add_embedding_length(self.hidden)
-        writer.add_feed_forward_length(self.feed_forward)
-        writer.add_vocab_size(self.vocab_size)
-        writer.add_layer_norm_rms_eps(self.norm_epsilon)
-        writer.add_head_count(self.heads)
-        writer.add_head_count_kv(self.kv_heads)
-        writer.add_key_length(self.head_dim)
-        writer.add_value_length(self.head_dim)
-        self.rope.write(writer)
+        metadata: Metadata = {
+            "block_count": self.layers,
+            "embedding_length": self.hidden,
+            "feed_forward_length": self._feed_forward_length(),
+            "vocab_size": self.vocab_size,
+            "attention.layer_norm_rms_epsilon": self.norm_epsilon,
+        }
+        for name, value in (metadata | self._metadata()).items():
+            key = f"{self.name}.{name}"
+            if isinstance(value, list):
+                writer.add_array(key, value)
+            elif isinstance(value, bool):
+                writer.add_bool(key, value)
+            elif isinstance(value, int):
+                writer.add_uint32(key, value)
+            else:
+                writer.add_float32(key, value)
+        if self.rope:
+            self.rope.write(writer)
+        else:
+            writer.add_context_length(self.context_length)
 
-    def tensors(self) -> Iterator[TensorSpec]:
-        """With the head, even if it is tied."""
-        yield TensorSpec(EMBEDDING, "token_embd.weight", (self.vocab_size, self.hidden))
-        for layer in range(self.layers):
-            yield from self._layer_tensors(layer)
-        yield TensorSpec("model.norm.weight", "output_norm.weight", (self.hidden,))
-        yield TensorSpec(HEAD, "output.weight", (self.vocab_size, self.hidden))
+    def embedding_name(self, stored: Container[str]) -> str:
+        return Module(stored).spelling(*self.EMBEDDING_NAMES)
 
-    def _layer_tensors(self, layer: int) -> Iterator[TensorSpec]:
-        hidden, inner = self.hidden, self.feed_forward
-        q_width, kv_width = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        qkv_bias = self.attention_bias or self.name == "qwen2"
-        modules: list[tuple[str, str, tuple[int, ...], bool]] = [
-            ("input_layernorm", "attn_norm", (hidden,), False),
-            ("self_attn.q_proj", "attn_q", (q_width, hidden), qkv_bias),
-            ("self_attn.k_proj", "attn_k", (kv_width, hidden), qkv_bias),
-            ("self_attn.v_proj", "attn_v", (kv_width, hidden), qkv_bias),
-            ("self_attn.o_proj", "attn_output", (hidden, q_width), self.attention_bias),
-            ("post_attention_layernorm", "ffn_norm", (hidden,), False),
-            ("mlp.gate_proj", "ffn_gate", (inner, hidden), self.mlp_bias),
-            ("mlp.up_proj", "ffn_up", (inner, hidden), self.mlp_bias),
-            ("mlp.down_proj", "ffn_down", (hidden, inner), self.mlp_bias),
-        ]
-        if self.name == "qwen3":
-            modules.append(("self_attn.q_norm", "attn_q_norm", (self.head_dim,), False))
-            modules.append(("self_attn.k_norm", "attn_k_norm", (self.head_dim,), False))
-        for module, gguf_module, shape, has_bias in modules:
-            source, target = f"model.layers.{layer}.{module}", f"blk.{layer}.{gguf_module}"
-            interleave = self.name == "llama" and gguf_module in ("attn_q", "attn_k")
-            yield TensorSpec(f"{source}.weight", f"{target}.weight", shape, interleave)
-            if has_bias:
-                yield TensorSpec(f"{source}.bias", f"{target}.bias", shape[:1], interleave)
+    def tensors(self, stored: Container[str]) -> Iterator[TensorSpec]:
+        """With the head last, even if it is tied. `stored` has the checkpoint's tensors' names."""
+        top, shape = Module(stored), (self.vocab_size, self.hidden)
+        embedding = self.embedding_name(stored)
+        root = top.child(embedding.partition(".")[0])
+        yield top.tensor(embedding, "token_embd.weight", shape, self.embedding_scale)
+        for index in range(self.layers):
+            yield from self._layer(root.child(f"layers.{index}", f"blk.{index}."), index)
+        name, gguf_name = self.LAST_NORM
+        scale = self.logit_scale / self.embedding_scale
+        yield root.tensor(f"{name}.weight", f"{gguf_name}.weight", (self.hidden,), scale)
+        yield top.tensor(HEAD, "output.weight", shape, self.embedding_scale)
 
+    def _count_layers(self) -> int:
+        return self.config.positive("num_hidden_layers", int)
 
-def _family(config: Settings) -> str:
-    """The model's family, once it is known to use nothing that llama.cpp's graph for it lacks."""
-    name = config.get("model_type", str)
-    if name not in _MODEL_CLASSES:
-        raise ModelError(
-            f"cannot convert a {name!r} checkpoint, only {', '.join(_MODEL_CLASSES)}; "
-            "use a GGUF file or repository of the model"
-        )
-    if "quantization_config" in config:
-        method = config.section("quantization_config").get("quant_method", str, "unknown method")
-        raise ModelError(f"the checkpoint is quantised ({method}); use the original or a GGUF")
-    config.require("architectures", [_MODEL_CLASSES[name]])
-    config.require("hidden_act", "silu")
-    config.require("use_sliding_window", False)
-    config.require("rope_interleaved", False)
-    config.require("is_causal", True)
-    config.require("per_layer_config", {})
-    config.require("configuration_files", [])  # Other configs, by transformers' version.
-    if any(kind != "full_attention" for kind in config.get("layer_types", list, [])):
-        raise config.unsupported("layer_types")
-    if name == "qwen3":
-        config.require("attention_bias", False)
-    return name
+    def _attention_layers(self, field: str, *others: str) -> list[bool]:
+        """Which layers attend, from a list of layer types. `others` name the recurrent type."""
+        kinds = self.config.get(field, list)
+        if len(kinds) != self.layers:
+            raise self.config.unsupported(field, f"`num_hidden_layers` is {self.layers}")
+        attention = ("full_attention", "attention")
+        for kind in kinds:
+            if kind not in attention + others:
+                raise self.config.unsupported(field, f"it has a layer of type {kind!r}")
+        return [kind in attention for kind in kinds]
+
+    def _require_hybrid(self, field: str, attends: Iterable[bool]) -> None:
+        """llama.cpp aborts if a hybrid's graph leaves one of its two caches unused."""
+        if len(set(attends)) < 2:
+            reason = f"its {self.layers} layers must include attention and a recurrent one"
+            raise self.config.unsupported(field, reason)
+
+    @abstractmethod
+    def _feed_forward_length(self) -> int | list[int]: ...
+
+    @abstractmethod
+    def _metadata(self) -> Metadata:
+        """What the family adds to that of `write`."""
+
+    @abstractmethod
+    def _layer(self, layer: Module, index: int) -> Iterator[TensorSpec]: ...

@@ -12,12 +12,16 @@ from gguf import GGMLQuantizationType, LlamaFileType
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from kvkeep._jobs.convert.architecture import EMBEDDING, HEAD, Architecture, TensorSpec, read_config
+from kvkeep._jobs.convert.architecture import HEAD
+from kvkeep._jobs.convert.families import read_architecture
 from kvkeep._jobs.convert.generation import GenerationDefaults
 from kvkeep._jobs.convert.safetensors import read_tensors, weight_files
+from kvkeep._jobs.convert.tensors import TensorSpec
 from kvkeep._jobs.convert.tokenizer import Tokenizer
 from kvkeep.errors import ModelError
 
+# NVIDIA's FP8 and NVFP4 checkpoints have it, and often no word of that in config.json.
+_MODELOPT_CONFIG = "hf_quant_config.json"
 _WITHOUT_BEARING_ON_KV = ("general.sampling.", "tokenizer.", "kvkeep.")
 _NAMED_TEMPLATES = ("tokenizer.chat_template.", "tokenizer.chat_templates")
 _OF_VERSION_1 = {
@@ -36,8 +40,11 @@ def file_type(weight_type: str) -> LlamaFileType:
 def check_description(folder: Path, files: Collection[str]) -> list[str]:
     """Refuses an unsupported model from its small files alone, before its weights are fetched.
     Returns those of `files` that hold the weights."""
-    config = read_config(folder)
-    Architecture(config)
+    config = read_architecture(folder).config
+    if _MODELOPT_CONFIG in files:
+        raise ModelError(
+            f"the checkpoint is quantised ({_MODELOPT_CONFIG}); use the original or a GGUF"
+        )
     Tokenizer(folder, config)
     GenerationDefaults(folder, config)
     return weight_files(folder, config, files)
@@ -45,9 +52,10 @@ def check_description(folder: Path, files: Collection[str]) -> list[str]:
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
-        config = read_config(folder)
-        self._architecture = Architecture(config)
+        self._architecture = read_architecture(folder)
+        config = self._architecture.config
         self._stored = read_tensors(folder, config)
+        self._embedding = self._architecture.embedding_name(self._stored)
         self._specs = self._checked_tensors()
         self._tokenizer = Tokenizer(folder, config)
         self._generation = GenerationDefaults(folder, config)
@@ -55,12 +63,13 @@ class Checkpoint:
 
     @property
     def stored_type(self) -> str:
-        return self._stored[EMBEDDING].dtype
+        return self._stored[self._embedding].dtype
 
     def write_gguf(self, path: Path, name: str, weight_type: str) -> None:
         """`weight_type` is F32, F16, BF16 or Q8_0."""
         plan = [(spec, _tensor_type(spec, weight_type)) for spec in self._specs]
-        divisors = self._architecture.rope.frequency_divisors
+        rope = self._architecture.rope
+        divisors = rope.frequency_divisors if rope else None
         with closing(gguf.GGUFWriter(path, self._architecture.name)) as writer:
             self._write_metadata(writer, name, weight_type)
             if divisors is not None:
@@ -84,23 +93,23 @@ class Checkpoint:
     def _checked_tensors(self) -> list[TensorSpec]:
         """As in transformers, either of a tied pair stands in for the other, and a pair that is
         stored with different values is not tied."""
-        stored, tied = self._stored, self._architecture.tied
-        if tied and (either := stored.get(EMBEDDING) or stored.get(HEAD)):
-            stored.setdefault(EMBEDDING, either)
+        stored, tied, embedding = self._stored, self._architecture.tied, self._embedding
+        if tied and (either := stored.get(embedding) or stored.get(HEAD)):
+            stored.setdefault(embedding, either)
             stored.setdefault(HEAD, either)
-        specs = {}
-        for spec in self._architecture.tensors():
-            name = spec.checkpoint_name
-            if name not in stored:
-                raise ModelError(f"the checkpoint has no tensor {name}")
-            stored[name].check(name, spec.shape)
-            specs[name] = spec
-        for name in sorted(stored.keys() - specs.keys()):
-            if not name.endswith("rotary_emb.inv_freq"):  # It follows from the config.
+        specs, unused = [], set(stored)
+        for spec in self._architecture.tensors(stored):
+            for part in spec.parts:
+                if part.name not in stored:
+                    raise ModelError(f"the checkpoint has no tensor {part.name}")
+                stored[part.name].check(part.name, part.stored_shape)
+                unused.discard(part.name)
+            specs.append(spec)
+        for name in sorted(unused):
+            follows_from_config = name.endswith("rotary_emb.inv_freq")
+            if not follows_from_config and not name.startswith(self._architecture.UNUSED_PREFIXES):
                 raise ModelError(f"tensor {name} has no place in the model that config.json gives")
-        if tied and stored[HEAD].equals(stored[EMBEDDING]):
-            del specs[HEAD]
-        return list(specs.values())
+        return specs[:-1] if tied and stored[HEAD].equals(stored[embedding]) else specs
 
     def _write_metadata(self, writer: gguf.GGUFWriter, name: str, weight_type: str) -> None:
         writer.add_type(gguf.GGUFType.MODEL)
@@ -116,21 +125,28 @@ class Checkpoint:
         _mark_added_keys(writer, has_template_files=self._has_template_files)
 
     def _encode(self, spec: TensorSpec, kind: GGMLQuantizationType) -> Iterator[NDArray[Any]]:
-        head_dim = self._architecture.head_dim
+        if not spec.parts:
+            yield gguf.quantize(np.zeros(spec.shape, np.float32), kind)
+        head_dim = spec.interleaved_head_dim
+        row_elements = spec.shape[-1] if len(spec.shape) > 1 else 1
         limit = np.finfo(np.float16 if kind == GGMLQuantizationType.F16 else np.float32).max
-        for rows in self._stored[spec.checkpoint_name].chunks(head_dim):
-            if not np.abs(rows).max() <= limit:
-                raise ModelError(
-                    f"tensor {spec.checkpoint_name} has a value that is not finite in {kind.name}"
-                )
-            if spec.interleave_heads:
-                halves = rows.reshape(-1, 2, head_dim // 2, *rows.shape[1:])
-                rows = halves.swapaxes(1, 2).reshape(rows.shape)
-            yield gguf.quantize(rows, kind)
+        for part in spec.parts:
+            for rows in self._stored[part.name].view(row_elements, part.rows).chunks(head_dim or 1):
+                with np.errstate(over="ignore"):  # The check below names the tensor.
+                    rows = rows if part.scale == 1 else rows * np.float32(part.scale)
+                    rows = spec.change(rows) if spec.change else rows
+                if not np.abs(rows).max() <= limit:
+                    raise ModelError(
+                        f"tensor {part.name} has a value that is not finite in {kind.name}"
+                    )
+                if head_dim:
+                    halves = rows.reshape(-1, 2, head_dim // 2, row_elements)
+                    rows = halves.swapaxes(1, 2).reshape(rows.shape)
+                yield gguf.quantize(rows, kind)
 
 
 def _tensor_type(spec: TensorSpec, weight_type: str) -> GGMLQuantizationType:
-    if len(spec.shape) == 1:  # ggml wants norms and biases in F32.
+    if spec.always_f32 or len(spec.shape) == 1:
         return GGMLQuantizationType.F32
     kind = GGMLQuantizationType[weight_type]
     block_elements, _ = gguf.GGML_QUANT_SIZES[kind]

@@ -1,7 +1,7 @@
 """Recognises how a tokenizer.json splits text, and gives llama.cpp's name for the same thing.
 
 llama.cpp has a fixed set of splitters. The wrong one still gives tokens, only not those that the
-model was trained on, so nothing short of an exact match is accepted.
+model was trained on, so only a pipeline that is known here, to the letter, is accepted.
 """
 
 import json
@@ -22,21 +22,36 @@ class Scheme:
     # What llama.cpp has no field for, where it is not what kvkeep assumes of `name`.
     normalizer: str = ""
     metaspace: str = ""
+    inexact_for: str = ""  # The text that llama.cpp's version of the pattern splits differently.
 
 
 def _byte_level(*, use_regex: bool) -> Step:
     return {"type": "ByteLevel", "add_prefix_space": False, "use_regex": use_regex}
 
 
-def _split_words(digits: str) -> list[Step]:
+def _split(pattern: str, *, inverted: bool = False) -> list[Step]:
+    """Each pattern here matches every character, so to remove what does not match is the same as
+    to isolate what does."""
+    behavior = "Removed" if inverted else "Isolated"
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": behavior}
+    return [split | {"invert": inverted}, _byte_level(use_regex=False)]
+
+
+def _words(digits: str) -> str:
     """Llama 3 and Qwen2 differ only in how many digits stay together."""
-    pattern = (
+    return (
         r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
         + digits
         + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     )
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    return [split | {"invert": False}, _byte_level(use_regex=False)]
+
+
+def _words_by_case() -> str:
+    """Mistral's Tekken, which Nemotron uses."""
+    lead = r"[^\r\n\p{L}\p{N}]?"
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    others = r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return f"{lead}{upper}*{lower}+|{lead}{upper}+{lower}*|{others}"
 
 
 def _metaspace(prepend: str) -> Step:
@@ -44,6 +59,10 @@ def _metaspace(prepend: str) -> Step:
 
 
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
+_NFC = {"type": "NFC"}
+_MARKS_AND_CASE = "combining marks (as in Hindi or Thai), or a change of case outside ASCII"
+# These take a word that is in the vocabulary whole, without merging up to it.
+_IGNORING_MERGES = ("llama-bpe", "tekken")
 _EACH_DIGIT = {"type": "Digits", "individual_digits": True}
 _PREFIXED = Scheme("default", sentencepiece=True, add_space_prefix=True)
 _UNPREFIXED = Scheme("default", sentencepiece=True)
@@ -54,9 +73,12 @@ _KNOWN: list[tuple[list[Step], Scheme]] = [
     # GPT-2's own file is older than `use_regex`, which is true if absent.
     ([{"type": "ByteLevel", "add_prefix_space": False}], Scheme("gpt-2")),
     ([_EACH_DIGIT, _byte_level(use_regex=True)], Scheme("smollm")),
-    (_split_words(r"\p{N}{1,3}"), Scheme("llama-bpe")),
-    (_split_words(r"\p{N}"), Scheme("qwen2", normalizer="none")),
-    ([{"type": "NFC"}, *_split_words(r"\p{N}")], Scheme("qwen2")),
+    ([_NFC, _byte_level(use_regex=True)], Scheme("gpt-2", normalizer="NFC")),  # GPT-NeoX, Mamba.
+    (_split(_words(r"\p{N}{1,3}")), Scheme("llama-bpe")),
+    (_split(_words(r"\p{N}{1,3}"), inverted=True), Scheme("dbrx")),  # Granite 4.
+    (_split(_words(r"\p{N}")), Scheme("qwen2", normalizer="none")),
+    ([_NFC, *_split(_words(r"\p{N}"))], Scheme("qwen2")),
+    (_split(_words_by_case()), Scheme("tekken", inexact_for=_MARKS_AND_CASE)),
     ([{"type": "Prepend", "prepend": "▁"}, _MARK_SPACES], _PREFIXED),
     ([_metaspace("first")], replace(_PREFIXED, metaspace="first")),
     ([_metaspace("always")], replace(_PREFIXED, metaspace="always")),
@@ -72,6 +94,14 @@ def steps(node: Settings, list_field: str) -> list[Step]:
     return [{k: v for k, v in node.fields.items() if k != "trim_offsets"}] if node.fields else []
 
 
+def _with_escapes(step: Step) -> Step:
+    """Some files have line breaks in a pattern, where most have their escapes."""
+    match step:
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
+            return step | {"pattern": {"Regex": pattern.replace("\r", r"\r").replace("\n", r"\n")}}
+    return step
+
+
 def recognise(tokenizer: Settings) -> Scheme:
     model = tokenizer.section("model")
     model.require("type", "BPE")
@@ -79,11 +109,12 @@ def recognise(tokenizer: Settings) -> Scheme:
     model.require("end_of_word_suffix", "")
     found = steps(tokenizer.section("normalizer"), "normalizers")
     found += steps(tokenizer.section("pre_tokenizer"), "pretokenizers")
+    found = [_with_escapes(step) for step in found]
     for known, scheme in _KNOWN:
         if found == known:
             if model.get("byte_fallback", bool, False) != scheme.sentencepiece:
                 raise model.unsupported("byte_fallback")
-            if scheme.name != "llama-bpe":
+            if scheme.name not in _IGNORING_MERGES:
                 model.require("ignore_merges", False)
             return scheme
     raise ModelError(

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from kvkeep._jobs.convert.settings import Settings
 from kvkeep.errors import ModelError
 
+_PARTIAL = "partial_rotary_factor"
 # A GGUF file cannot carry these YaRN settings, so each must be absent or at llama.cpp's value.
 _FIXED_YARN_SETTINGS = {
     "beta_fast": 32,
@@ -24,54 +25,67 @@ _FIXED_YARN_SETTINGS = {
 
 @dataclass(frozen=True)
 class Rope:
-    head_dim: int
+    dimensions: int  # Those of a head that turn.
     theta: float
     context_length: int
     scaling: gguf.RopeScalingType | None = None
     factor: float = 1.0
     original_context_length: int | None = None
-    frequency_divisors: NDArray[np.float32] | None = None  # [head_dim / 2]
+    frequency_divisors: NDArray[np.float32] | None = None  # [dimensions / 2]
 
     @classmethod
-    def read(cls, config: Settings, head_dim: int) -> Self:
+    def read(cls, config: Settings, head_dim: int, *, may_be_partial: bool = False) -> Self:
         # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it. It reads only one
         # of the two.
         rope = config.section("rope_scaling")
         rope = rope if rope.fields else config.section("rope_parameters")
         theta = rope.positive("rope_theta", float, config.positive("rope_theta", float, 10000.0))
         length = config.positive("max_position_embeddings", int)
-        for settings in (config, rope):
-            settings.require("partial_rotary_factor", 1)
+        if not may_be_partial:
+            for settings in (config, rope):
+                settings.require(_PARTIAL, 1)
+        dims = _dimensions(rope if _PARTIAL in rope else config, head_dim)
 
         type_field = "rope_type" if "rope_type" in rope else "type"
         match rope.get(type_field, str, None if "factor" in rope else "default"):
             case "default":
-                return cls(head_dim, theta, length)
+                return cls(dims, theta, length)
             case "linear":
                 factor = rope.positive("factor", float)
-                return cls(head_dim, theta, length, gguf.RopeScalingType.LINEAR, factor)
+                return cls(dims, theta, length, gguf.RopeScalingType.LINEAR, factor)
             case "yarn":
                 for name, value in _FIXED_YARN_SETTINGS.items():
                     rope.require(name, value)
                 factor = rope.positive("factor", float)
                 original = _original_length(config, rope)
                 length = max(length, int(original * factor))
-                return cls(head_dim, theta, length, gguf.RopeScalingType.YARN, factor, original)
+                return cls(dims, theta, length, gguf.RopeScalingType.YARN, factor, original)
             case "llama3" if config.get("model_type", str) == "llama":
-                divisors = _llama3_divisors(rope, head_dim, theta, _original_length(config, rope))
-                return cls(head_dim, theta, length, frequency_divisors=divisors)
+                divisors = _llama3_divisors(rope, dims, theta, _original_length(config, rope))
+                return cls(dims, theta, length, frequency_divisors=divisors)
             case _:
                 raise rope.unsupported(type_field)
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         writer.add_context_length(self.context_length)
-        writer.add_rope_dimension_count(self.head_dim)
+        writer.add_rope_dimension_count(self.dimensions)
         writer.add_rope_freq_base(self.theta)
         if self.scaling is not None:
             writer.add_rope_scaling_type(self.scaling)
             writer.add_rope_scaling_factor(self.factor)
         if self.original_context_length is not None:
             writer.add_rope_scaling_orig_ctx_len(self.original_context_length)
+
+
+def _dimensions(settings: Settings, head_dim: int) -> int:
+    factor = settings.positive(_PARTIAL, float, 1.0)
+    count = int(head_dim * factor)
+    if count % 2 or not 0 < count <= head_dim:
+        raise ModelError(
+            f"RoPE turns pairs, and cannot turn {count} of a head's dimensions: `head_dim` is "
+            f"{head_dim}, and `{_PARTIAL}` in {settings.origin} is {factor:g}"
+        )
+    return count
 
 
 def _original_length(config: Settings, rope: Settings) -> int:

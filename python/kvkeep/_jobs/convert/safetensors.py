@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,17 @@ class StoredTensor:
             raise ModelError(f"tensor {name} has shape {self.shape}; config.json implies {shape}")
         if self.size_bytes != math.prod(shape) * np.dtype(_STORAGE[self.dtype]).itemsize:
             raise ModelError(f"{self.path.name} is damaged: tensor {name} has the wrong size")
+
+    def view(self, row_elements: int, rows: range | None) -> "StoredTensor":
+        """Consecutive rows, or all, of the tensor taken as a matrix of that width."""
+        rows = rows or range(math.prod(self.shape) // row_elements)
+        row_bytes = row_elements * np.dtype(_STORAGE[self.dtype]).itemsize
+        return replace(
+            self,
+            offset_bytes=self.offset_bytes + rows.start * row_bytes,
+            size_bytes=len(rows) * row_bytes,
+            shape=(len(rows), row_elements),
+        )
 
     def chunks(self, row_multiple: int) -> Iterator[NDArray[np.float32]]:
         """The tensor in slices along its first axis, each a multiple of `row_multiple` long."""

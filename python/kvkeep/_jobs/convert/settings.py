@@ -35,6 +35,10 @@ class Settings:
     def __contains__(self, name: str) -> bool:
         return self.fields.get(name) is not None
 
+    def spelling(self, *names: str) -> str:
+        """The first of a field's names that is present, or else the last."""
+        return next((name for name in names if name in self), names[-1])
+
     def get(self, name: str, kind: type[T], default: T | None = None) -> T:
         """The field's value. It is required unless there is a default."""
         value = self.fields[name] if name in self else default
@@ -66,6 +70,7 @@ class Settings:
         if name in self and self.fields[name] != supported:
             raise self.unsupported(name)
 
-    def unsupported(self, name: str) -> ModelError:
+    def unsupported(self, name: str, reason: str = "") -> ModelError:
         value = json.dumps(self.fields.get(name))[:400]
-        return ModelError(f"`{name}` in {self.origin} is {value}, which kvkeep cannot convert")
+        message = f"`{name}` in {self.origin} is {value}, which kvkeep cannot convert"
+        return ModelError(f"{message}: {reason}" if reason else message)

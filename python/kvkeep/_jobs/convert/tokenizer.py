@@ -1,6 +1,7 @@
 """The vocabulary, special tokens and chat template: from a checkpoint's files to GGUF."""
 
 import re
+import sys
 from pathlib import Path
 
 import gguf
@@ -28,6 +29,8 @@ class Tokenizer:
         self._templates = _read_templates(folder, settings)
 
     def write(self, writer: gguf.GGUFWriter) -> None:
+        if what := self._scheme.inexact_for:
+            print(f"Text with {what} may get other tokens than in transformers", file=sys.stderr)
         writer.add_tokenizer_model("llama" if self._scheme.sentencepiece else "gpt2")
         writer.add_tokenizer_pre(self._scheme.name)
         writer.add_token_list(self._tokens)
