@@ -1,1 +1,1 @@
-kvkeep_library(plan PUBLIC kvkeep_json kvkeep_layout)
+kvkeep_library(plan PUBLIC kvkeep_json kvkeep_layout PRIVATE kvkeep_cache)

@@ -101,13 +101,15 @@ Result<ModelSpec> SpecFromConfig(const Json& document, const Json& side_file) {
   ConfigFields config(document);
   RejectUnknownLayout(config);
   const std::vector<DecoderLayer> layers = ReadLayers(config);
-  ModelSpec model{
-      .architecture = config.model_type(),
-      .query_heads = static_cast<int32_t>(config.RequiredCount("num_attention_heads", kMaxHeads)),
-      .max_context = ReadMaxContext(config),
-      .is_quantised = IsQuantised(document, side_file),
-      .is_float16 = ConfigFields(document)["dtype"].String() == "float16"};
+  ModelSpec model{.architecture = config.model_type(),
+                  .max_context = ReadMaxContext(config),
+                  .is_quantised = IsQuantised(document, side_file),
+                  .is_float16 = ConfigFields(document)["dtype"].String() == "float16"};
   for (const DecoderLayer& layer : layers) AddCaches(layer, model);
+  if (!model.layers.empty()) {
+    model.query_heads =
+        static_cast<int32_t>(config.RequiredCount("num_attention_heads", kMaxHeads));
+  }
   if (const Status valid = config.status().and_then([&] { return CheckSpec(model); }); !valid) {
     return Fail(valid.error());
   }

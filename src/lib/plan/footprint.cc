@@ -6,6 +6,8 @@
 #include <vector>
 
 #include "lib/base/check.h"
+#include "lib/cache/checkpoint_plan.h"
+#include "lib/plan/hardware.h"
 
 namespace kvkeep::plan {
 namespace {
@@ -34,11 +36,24 @@ void AddSideCaches(const ModelSpec& model, KvFormat format, std::vector<LayerSha
 
 }  // namespace
 
+int32_t PartsToSplit(const ModelSpec& model) {
+  return model.layers.empty() ? kCardsInAHost : model.query_heads;
+}
+
 bool CanSplit(const ModelSpec& model, int32_t cards) {
-  return model.query_heads % cards == 0 &&
+  return PartsToSplit(model) % cards == 0 &&
          std::ranges::all_of(model.layers, [&](const LayerShape& layer) {
            return layer.kv_heads % cards == 0 || cards % layer.kv_heads == 0;
          });
+}
+
+std::vector<int64_t> StateOnCard(const ModelSpec& model, int32_t cards) {
+  std::vector<int64_t> layers = model.state_bytes;
+  for (int64_t& bytes : layers) bytes = (bytes + cards - 1) / cards;
+  for (const SideCache& cache : model.side_caches) {
+    if (cache.state_bytes > 0) layers.push_back(cache.state_bytes);
+  }
+  return layers;
 }
 
 Result<Footprint> Footprint::Create(const ModelSpec& model, const FootprintOptions& options) {
@@ -49,12 +64,10 @@ Result<Footprint> Footprint::Create(const ModelSpec& model, const FootprintOptio
     layer.format = options.format;
   }
   AddSideCaches(model, options.format, layers);
-  // Cards divide a recurrent layer's state by its heads. Each holds all of a compressor's.
-  const int32_t parts = model.recurrent_layers > 0 ? options.cards : 1;
-  return Layout::Create(layers, options.block_tokens).map([&](Layout layout) {
-    return Footprint(std::move(layout), (model.state_bytes + parts - 1) / parts,
-                     options.step_tokens);
-  });
+  return Layout::Create(layers, options.block_tokens, StateOnCard(model, options.cards))
+      .map([&](Layout layout) {
+        return Footprint(std::move(layout), options.step_tokens, model.is_recurrent());
+      });
 }
 
 int64_t Footprint::BytesPerToken() const {
@@ -72,7 +85,8 @@ int64_t Footprint::BytesPerTokenPastWindows() const {
 }
 
 int64_t Footprint::ContentBytes(int32_t context_tokens) const {
-  int64_t bytes = state_bytes_;
+  int64_t bytes = 0;
+  for (const StatePlacement& layer : layout_.state_layers()) bytes += layer.bytes;
   for (const LayerPlacement& layer : layout_.layers()) {
     const int32_t visible = VisibleTokens(layer.shape.span, context_tokens);
     // A sequence's first block stays at 16 bits, for as long as a window still sees it.
@@ -85,7 +99,7 @@ int64_t Footprint::ContentBytes(int32_t context_tokens) const {
 }
 
 int64_t Footprint::HeldBytes(int32_t context_tokens) const {
-  return layout_.PeakBytes(context_tokens, 1) + state_bytes_;
+  return layout_.PeakBytes(context_tokens, 1);
 }
 
 Footprint::Need Footprint::NeedOf(Usage usage) const {
@@ -103,8 +117,21 @@ Footprint::Need Footprint::NeedOf(Usage usage) const {
   // A window holds more while a chunk of a prompt is computed, and a step has room for one chunk.
   const int64_t chunk_bytes = layout_.PeakBytes(usage.context_tokens, step_tokens_) -
                               layout_.PeakBytes(usage.context_tokens, 1);
-  return {.once_bytes = shared_bytes + chunk_bytes,
+  // Users take up a prefix from its checkpoint, and each goes on with a state of its own.
+  const int64_t checkpoint_bytes = shared_blocks > 0 ? layout_.StateBytes() : 0;
+  return {.once_bytes = shared_bytes + checkpoint_bytes + chunk_bytes,
           .each_bytes = HeldBytes(usage.context_tokens) - shared_bytes};
+}
+
+int64_t Footprint::TierBytes(Usage usage) const {
+  int64_t bytes = NeedOf(usage).each_bytes;  // With the checkpoint at the end of the reply.
+  if (!takes_checkpoints_) return bytes;
+  const CheckpointPlan prompt(layout_, CheckpointRule::kDefault, usage.context_tokens);
+  for (int32_t at = usage.shared_tokens; const auto next = prompt.NextAfter(at, at, nullptr);
+       at = next->position) {
+    bytes += layout_.StateBytes();
+  }
+  return bytes;
 }
 
 int64_t Footprint::BytesFor(int64_t users, Usage usage) const {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <utility>
+#include <vector>
 
 #include "kvkeep/kv_format.h"
 #include "kvkeep/layout.h"
@@ -11,9 +12,17 @@
 
 namespace kvkeep::plan {
 
+// What cards in tensor parallel share out: the query heads, or else the channels of the state,
+// which are taken to fall into as many parts as a host has cards.
+int32_t PartsToSplit(const ModelSpec& model);
+
 // Whether the model's heads can be shared out evenly. With fewer KV heads than cards, each is
 // copied to several.
 bool CanSplit(const ModelSpec& model, int32_t cards);
+
+// One sequence's state on one card, for Layout::Create. Cards divide a recurrent layer's by its
+// heads, and each holds all of a compressor's.
+std::vector<int64_t> StateOnCard(const ModelSpec& model, int32_t cards);
 
 struct FootprintOptions {
   KvFormat format;
@@ -33,16 +42,19 @@ class Footprint {
   static Result<Footprint> Create(const ModelSpec& model, const FootprintOptions& options);
 
   const Layout& layout() const { return layout_; }
-  int64_t state_bytes() const { return state_bytes_; }
 
   int64_t BytesPerToken() const;
   int64_t BytesPerTokenPastWindows() const;
 
-  // What one user's tokens and state amount to, with no rounding to blocks.
+  // What one user's tokens and state amount to, with no rounding to blocks. At 0, the state alone.
   int64_t ContentBytes(int32_t context_tokens) const;
 
   // The blocks and state that one user holds while decoding.
   int64_t HeldBytes(int32_t context_tokens) const;
+
+  // What a further user takes of a tier: its own blocks, and every checkpoint that a request of its
+  // length leaves there. The state of a model with no recurrent layer counts once.
+  int64_t TierBytes(Usage usage) const;
 
   // What `users` need at once. It saturates.
   int64_t BytesFor(int64_t users, Usage usage) const;
@@ -59,14 +71,16 @@ class Footprint {
     int64_t each_bytes = 0;
   };
 
-  Footprint(Layout layout, int64_t state_bytes, int32_t step_tokens)
-      : layout_(std::move(layout)), state_bytes_(state_bytes), step_tokens_(step_tokens) {}
+  Footprint(Layout layout, int32_t step_tokens, bool takes_checkpoints)
+      : layout_(std::move(layout)),
+        step_tokens_(step_tokens),
+        takes_checkpoints_(takes_checkpoints) {}
 
   Need NeedOf(Usage usage) const;
 
   Layout layout_;
-  int64_t state_bytes_;
   int32_t step_tokens_;
+  bool takes_checkpoints_;
 };
 
 }  // namespace kvkeep::plan

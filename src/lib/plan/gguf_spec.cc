@@ -59,17 +59,17 @@ class GgufReader {
         .max_context = static_cast<int32_t>(std::min<int64_t>(context_, kMaxContextTokens)),
         .is_gguf = true};
     for (int64_t layer = 0, owners = LayersThatStore(); layer < owners; ++layer) {
-      const int64_t heads = OfLayer(Key("attention.head_count").Required(), layer).value_or(0);
+      const Field counts = Key("attention.head_count");
+      const int64_t heads =
+          OfLayer(Key("ssm.state_size").present() ? counts : counts.Required(), layer).value_or(0);
       const int64_t kv_heads = OfLayer(Key("attention.head_count_kv"), layer).value_or(heads);
-      // A hybrid's file gives its recurrent layers no KV heads, but Qwen's goes by an interval.
       const bool attends = heads > 0 && kv_heads > 0 && !IsLinear(layer);
       if (attends) {
         model.query_heads = static_cast<int32_t>(heads);
         model.layers.push_back(ShapeOf(layer, heads, kv_heads));
       }
-      if (const int64_t bytes = StateBytes(layer, attends); bytes > 0) {
-        ++model.recurrent_layers;
-        model.state_bytes += std::min(bytes, kMaxStateBytes + 1);
+      if (const int64_t bytes = StateOf(layer, heads, attends).bytes(); bytes > 0) {
+        model.state_bytes.push_back(bytes);
       }
     }
     if (Key("attention.indexer.key_length").present()) {
@@ -108,10 +108,7 @@ class GgufReader {
     if (Key("attention.causal").Equals("0") || Key("pooling_type").Integer(0, 99).value_or(0) > 0) {
       reject("which is not causal or gives embeddings, and so keeps no KV cache");
     }
-    if (architecture_.starts_with("mamba") || Key("wkv.head_size").present()) {
-      reject("which is recurrent, and so keeps no KV cache");
-    }
-    for (const char* key : {"decoder_start_token_id", "kda.head_dim"}) {
+    for (const char* key : {"decoder_start_token_id", "wkv.head_size"}) {
       if (Key(key).present()) reject(fmt::format("whose layout is not known: it has {}", key));
     }
   }
@@ -123,7 +120,10 @@ class GgufReader {
            Key("attention.shared_kv_layers").Integer(0, layers_).value_or(0);
   }
 
+  // A hybrid's file gives its recurrent layers no KV heads, but Qwen's goes by an interval, and
+  // Mamba 2's may count its state's heads as attention's.
   bool IsLinear(int64_t layer) const {
+    if (architecture_.starts_with("mamba")) return true;
     if (architecture_ != "qwen3next" && !architecture_.starts_with("qwen35")) return false;
     return (layer + 1) % Key("full_attention_interval").Integer(1, kMaxLayers).value_or(4) != 0;
   }
@@ -168,23 +168,25 @@ class GgufReader {
             .span = span.tokens < context_ ? span : AttentionSpan()};
   }
 
-  int64_t StateBytes(int64_t layer, bool attends) const {
+  // The sizes of llama.cpp's rows of `cache_r` and `cache_s`, in the layers that use them.
+  RecurrentShape StateOf(int64_t layer, int64_t heads, bool attends) const {
     // Falcon-H1 has both in every layer, and Nemotron-H has layers with neither.
-    if (attends && architecture_ != "falcon-h1") return 0;
+    if (attends && architecture_ != "falcon-h1") return {};
     if (architecture_.starts_with("nemotron_h") &&
         OfLayer(Key("feed_forward_length"), layer, INT32_MAX) > 0) {
-      return 0;
+      return {};
     }
     if (const auto kernel = Key("shortconv.l_cache").Integer(1, kMaxSsmSize)) {
-      return RecurrentShape{Need("embedding_length", kMaxSsmSize), *kernel}.bytes();
+      return {Need("embedding_length", kMaxSsmSize), *kernel};
     }
-    if (!Key("ssm.state_size").present()) return 0;
+    if (const auto dim = Key("kda.head_dim").Integer(1, kMaxHeadDim)) {
+      return {3 * heads * *dim, Need("ssm.conv_kernel", kMaxHeads), heads * *dim * *dim};
+    }
+    if (!Key("ssm.state_size").present()) return {};
     const int64_t inner = Need("ssm.inner_size", kMaxSsmSize);
     const int64_t state = Need("ssm.state_size", kMaxSsmSize);
     const int64_t groups = Key("ssm.group_count").Integer(0, kMaxHeads).value_or(0);
-    return RecurrentShape{inner + 2 * groups * state, Need("ssm.conv_kernel", kMaxHeads),
-                          inner * state}
-        .bytes();
+    return {inner + 2 * groups * state, Need("ssm.conv_kernel", kMaxHeads), inner * state};
   }
 
   const Field root_;

@@ -101,13 +101,17 @@ Status CheckSplit(const ModelSpec& model, int32_t gpus, int32_t cards) {
   }
   if (CanSplit(model, cards)) return {};
   std::vector<int32_t> sizes;
-  for (int32_t size = 1; size <= model.query_heads; ++size) {
+  for (int32_t size = 1; size <= PartsToSplit(model); ++size) {
     if (CanSplit(model, size)) sizes.push_back(size);
   }
+  const std::string parts = model.layers.empty()
+                                ? "state"
+                                : fmt::format("{} heads and {} KV heads", model.query_heads,
+                                              model.layers.front().kv_heads);
   return BadOption(
-      fmt::format("the model's {} heads and {} KV heads cannot be split over {} cards; "
-                  "--tensor-parallel-size may be {}, and further cards are replicas",
-                  model.query_heads, model.layers.front().kv_heads, cards, fmt::join(sizes, ", ")),
+      fmt::format("the model's {} cannot be split over {} cards; --tensor-parallel-size may be {}, "
+                  "and further cards are replicas",
+                  parts, cards, fmt::join(sizes, ", ")),
       "tensor_parallel_size");
 }
 

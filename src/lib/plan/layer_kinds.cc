@@ -30,6 +30,7 @@ LayerKind KindNamed(const std::string& name, const Field& source) {
       {"compressed_sparse_attention", kCompressedIndexed},
       {"linear_attention", kRecurrent},
       {"mamba", kRecurrent},
+      {"conv", kRecurrent},
       {"mlp", kStateless},
       {"moe", kExperts},
       // Nemotron-H has a letter for each layer.
@@ -178,6 +179,7 @@ KindRule ByFamilysList(ConfigFields& config, int64_t layers) {
 // The order matters: a hybrid's config may also have a window, which is the last thing to go by.
 KindRule ImpliedKinds(ConfigFields& config, int64_t layers) {
   if (KindRule rule = ByFamilysList(config, layers)) return rule;
+  if (config.model_type() == "falcon_h1") return EveryNthIsFull(1, kFull);
   if (const auto period = config.Count("attn_layer_period", kMaxLayers)) {
     const int64_t offset = config.RequiredCount("attn_layer_offset", *period - 1, 0);
     return [=](int64_t layer) { return layer % *period == offset ? kFull : kRecurrent; };

@@ -128,11 +128,23 @@ RecurrentShape ReadDeltaAttentionShape(ConfigFields& config) {
           .matrix_elements = inner * dim};
 }
 
+// Mamba's inner channels. Falcon-Mamba's config has an `expand` that it does not mean.
+int64_t ReadMambaWidth(ConfigFields& config) {
+  const auto size = [&](const char* key) { return config.RequiredCount(key, kMaxStateSize); };
+  if (config["mamba_d_ssm"].present()) return size("mamba_d_ssm");
+  if (config["mamba_num_heads"].present()) return size("mamba_num_heads") * size("mamba_head_dim");
+  if (config.model_type().ends_with("mamba") && config["intermediate_size"].present()) {
+    return size("intermediate_size");
+  }
+  return size("mamba_expand") * size("hidden_size");
+}
+
 // Gated DeltaNet convolves its queries, keys and values, and keeps a key-by-value matrix for each
 // value head. Mamba convolves its inner channels, and keeps `state` numbers for each.
 RecurrentShape ReadRecurrentShape(ConfigFields& config) {
   if (config.model_type() == "kimi_linear") return ReadDeltaAttentionShape(config);
   const auto size = [&](const char* key) { return config.RequiredCount(key, kMaxStateSize); };
+  if (config["conv_L_cache"].present()) return {size("hidden_size"), size("conv_L_cache")};
   if (!config["mamba_d_state"].present()) {
     const int64_t key_dim = size("linear_key_head_dim");
     const int64_t values = size("linear_num_value_heads") * size("linear_value_head_dim");
@@ -141,9 +153,7 @@ RecurrentShape ReadRecurrentShape(ConfigFields& config) {
             .matrix_elements = values * key_dim};
   }
   const int64_t state = size("mamba_d_state");
-  const int64_t inner = config["mamba_num_heads"].present()
-                            ? size("mamba_num_heads") * size("mamba_head_dim")
-                            : size("mamba_expand") * size("hidden_size");
+  const int64_t inner = ReadMambaWidth(config);
   // Mamba 2 has groups, whose B and C go through the convolution too.
   const int64_t groups = config.Count("mamba_n_groups", kMaxStateSize).value_or(0);
   return {.conv_channels = inner + 2 * groups * state,
@@ -193,8 +203,6 @@ void ReadSparseAttention(ConfigFields& config, int64_t index, DecoderLayer& laye
 
 std::vector<DecoderLayer> ReadLayers(ConfigFields& config) {
   const std::vector<LayerKind> kinds = ReadLayerKinds(config);
-  const int64_t heads = config.RequiredCount("num_attention_heads", kMaxHeads);
-  const LayerShape common = ReadShape(config, heads);
   // The last layers may read the KV of earlier ones.
   const int64_t count = std::ssize(kinds);
   const int64_t owners = count - config.Count("num_kv_shared_layers", count - 1, 0).value_or(0);
@@ -203,10 +211,13 @@ std::vector<DecoderLayer> ReadLayers(ConfigFields& config) {
     DecoderLayer& layer = layers.emplace_back();
     layer.kind = kinds[index];
     layer.borrows_kv = index >= owners;
-    if (layer.kind == LayerKind::kRecurrent) layer.state = ReadRecurrentShape(config);
+    if (layer.kind == LayerKind::kRecurrent || config.model_type() == "falcon_h1") {
+      layer.state = ReadRecurrentShape(config);
+    }
     if (!layer.attends()) continue;
+    const int64_t heads = config.RequiredCount("num_attention_heads", kMaxHeads);
     layer.query_heads = static_cast<int32_t>(heads);
-    layer.shape = common;
+    layer.shape = ReadShape(config, heads);
     layer.shape.span = ReadSpan(config, layer.kind);
     ApplyOverrides(config, index, layer);
     ReadSparseAttention(config, index, layer);
@@ -216,24 +227,20 @@ std::vector<DecoderLayer> ReadLayers(ConfigFields& config) {
 
 void AddCaches(const DecoderLayer& layer, ModelSpec& model) {
   if (layer.borrows_kv) return;
-  if (layer.kind == LayerKind::kRecurrent) {
-    ++model.recurrent_layers;
-    // Capped just over the limit, so that the sum cannot overflow and CheckSpec still refuses it.
-    model.state_bytes += std::min(layer.state.bytes(), kMaxStateBytes + 1);
-  }
+  if (layer.state && layer.state->bytes() > 0) model.state_bytes.push_back(layer.state->bytes());
   if (!layer.attends()) return;
   model.layers.push_back(layer.shape);
-  if (layer.compress_ratio > 1) {
-    model.side_caches.push_back({.dim = layer.shape.key_dim, .tokens = layer.compress_ratio});
-    // The compressor keeps an FP32 value and score for the tokens of the entry that it is making.
-    const int64_t groups = layer.compressor_groups();
-    model.state_bytes +=
-        groups * layer.compress_ratio * groups * (layer.shape.key_dim + layer.index_dim) * 2 * 4;
-  }
-  if (layer.index_dim > 0) {
+  const auto add_side_cache = [&](int32_t dim, bool is_index) {
+    // A compressor keeps an FP32 value and score for the tokens of the entry that it is making.
+    const int64_t groups = layer.compress_ratio > 1 ? layer.compressor_groups() : 0;
     model.side_caches.push_back(
-        {.dim = layer.index_dim, .tokens = layer.compress_ratio, .is_index = true});
-  }
+        {.dim = dim,
+         .tokens = layer.compress_ratio,
+         .is_index = is_index,
+         .state_bytes = groups * layer.compress_ratio * groups * dim * 2 * 4});
+  };
+  if (layer.compress_ratio > 1) add_side_cache(layer.shape.key_dim, false);
+  if (layer.index_dim > 0) add_side_cache(layer.index_dim, true);
 }
 
 }  // namespace kvkeep::plan

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "kvkeep/layout.h"
@@ -36,7 +37,7 @@ struct DecoderLayer {
   int32_t index_dim = 0;
   int32_t compress_ratio = 1;  // Above 1, it also sees an entry for each so many earlier tokens.
 
-  RecurrentShape state;  // If it is recurrent.
+  std::optional<RecurrentShape> state;  // If it is recurrent, as Falcon-H1's are while they attend.
 
   bool attends() const {
     return kind != LayerKind::kRecurrent && kind != LayerKind::kStateless &&

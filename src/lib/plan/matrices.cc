@@ -68,6 +68,21 @@ constexpr auto kPartNames = std::to_array<PartNames>(
      {.model_type = "gpt_oss", .router = "mlp.router"},
      {.model_type = "gemma4", .experts = "experts", .router = "router.proj"},
      {.model_type = "step3", .experts = "moe", .router = "moe.gate", .shared = "share_expert"},
+     {.model_type = "bamba", .dense = "feed_forward"},
+     {.model_type = "falcon_h1", .dense = "feed_forward"},
+     {.model_type = "granitemoehybrid",
+      .dense = "shared_mlp",
+      .experts = "block_sparse_moe",
+      .router = "block_sparse_moe.router.layer",
+      .shared = "shared_mlp"},
+     {.model_type = "lfm2",
+      .recurrent = "conv",
+      .dense = "feed_forward",
+      .experts = "feed_forward.experts",
+      .router = "feed_forward.gate",
+      .numbers_projections = true},
+     {.model_type = "mamba", .root = "backbone.", .recurrent = "mixer"},
+     {.model_type = "falcon_mamba", .root = "backbone.", .recurrent = "mixer"},
      {.model_type = "nemotron_h",
       .root = "backbone.",
       .attention = "mixer",
@@ -145,9 +160,9 @@ class MatrixLister {
       Add("per_layer_input_gate", inputs, width_);
       Add("per_layer_projection", width_, inputs);
     }
-    if (layer.kind == LayerKind::kRecurrent) AddRecurrent(layer.state);
+    if (layer.state) AddRecurrent(*layer.state);
     if (layer.attends()) AddAttention(layer);
-    if (has_one_part && (layer.attends() || layer.kind == LayerKind::kRecurrent)) return;
+    if (has_one_part && (layer.attends() || layer.state)) return;
 
     const bool has_experts = has_one_part ? layer.kind == LayerKind::kExperts : HasExperts();
     if (has_experts) AddExperts();
@@ -226,6 +241,10 @@ class MatrixLister {
   void AddRecurrent(const RecurrentShape& state) {
     if (Has("mamba_d_state")) {
       AddMamba(state);
+    } else if (Has("conv_L_cache")) {
+      Enter(names_.recurrent);
+      Add("in_proj", 3 * width_, width_);
+      Add("out_proj", width_, width_);
     } else if (Has("linear_key_head_dim")) {
       const double heads = Size("linear_num_value_heads");
       Enter("linear_attn");
@@ -244,11 +263,14 @@ class MatrixLister {
     const double state_size = Size("mamba_d_state");
     const double inner = state.matrix_elements / state_size;
     Enter(names_.recurrent);
-    Add("in_proj", inner + state.conv_channels + SizeOr("mamba_num_heads", 0), width_);
+    const double heads = SizeOr("mamba_num_heads", SizeOr("mamba_n_heads", SizeOr("num_heads", 0)));
+    Add("in_proj", inner + state.conv_channels + heads, width_);
     Add("out_proj", width_, inner);
     // Mamba 2 takes B, C and the time step from in_proj. Mamba 1 has projections for them.
     if (Has("mamba_n_groups")) return;
-    const double rank = std::ceil(width_ / 16);
+    const double usual = std::ceil(width_ / 16);
+    const double rank =
+        config_["mamba_dt_rank"].is_string() ? usual : SizeOr("mamba_dt_rank", usual);
     Add("x_proj", rank + 2 * state_size, inner);
     Add("dt_proj", inner, rank);
     Add("A_log", inner, state_size, MatrixRole::kExact);
@@ -284,11 +306,22 @@ class MatrixLister {
       AddSearchedBlock(config_.OfLayer("block_configs", layer_));
       return;
     }
-    const double inner =
-        feed_forward_ == FeedForward::kPlain
-            ? SizeOr("intermediate_size", 4 * width_)
-            : Size(Has("intermediate_size_mlp") ? "intermediate_size_mlp" : "intermediate_size");
-    AddFeedForward(width_, layer.borrows_kv && IsSet("use_double_wide_mlp") ? 2 * inner : inner);
+    const bool is_doubled = layer.borrows_kv && IsSet("use_double_wide_mlp");
+    AddFeedForward(width_, (is_doubled ? 2 : 1) * DenseWidth(), Has("conv_L_cache"));
+  }
+
+  double DenseWidth() {
+    if (feed_forward_ == FeedForward::kPlain) return SizeOr("intermediate_size", 4 * width_);
+    if (config_.model_type() == "granitemoehybrid") return Size("shared_expert_intermediate_size");
+    if (Has("intermediate_size_mlp")) return Size("intermediate_size_mlp");
+    const double stated = Size(Has("block_ff_dim") ? "block_ff_dim" : "intermediate_size");
+    if (!IsSet("block_auto_adjust_ff_dim")) return stated;
+    // LFM2 states the width for two matrices, and spreads it over its three.
+    const double spread = std::floor(2 * stated / 3);
+    const std::optional<double> factor = config_["block_ffn_dim_multiplier"].Number(0, 1024);
+    if (!factor) return spread;
+    const double unit = Size("block_multiple_of");
+    return unit * std::ceil(std::floor(*factor * spread) / unit);
   }
 
   // Nemotron-NAS gives each layer a width of its own, and may put one matrix in place of a part.

@@ -35,19 +35,24 @@ std::string DescribeSideCache(const SideCache& cache) {
 }  // namespace
 
 Status CheckSpec(const ModelSpec& model) {
-  if (model.layers.empty()) {
+  if (model.layers.empty() && !model.is_recurrent()) {
     return Fail(ErrorCode::kUnsupported,
-                "The model has no attention layer, and so no KV cache to plan.");
+                "The model has no attention layer and no recurrent one, and so no cache to plan.");
   }
   int64_t bytes = 0;
   for (const LayerShape& layer : model.layers) bytes += layer.bytes_per_token();
-  if (bytes > kMaxBytesPerToken || model.state_bytes > kMaxStateBytes) {
-    return Fail(ErrorCode::kInvalidArgument,
-                fmt::format("The model is over the limit of {} bytes a token, or {} of state.",
-                            kMaxBytesPerToken, kMaxStateBytes));
-  }
+  int64_t most_state_bytes = model.is_recurrent() ? std::ranges::max(model.state_bytes) : 0;
   int64_t side_bytes = 0;
-  for (const SideCache& cache : model.side_caches) side_bytes += cache.shape().bytes_per_token();
+  for (const SideCache& cache : model.side_caches) {
+    side_bytes += cache.shape().bytes_per_token();
+    most_state_bytes = std::max(most_state_bytes, cache.state_bytes);
+  }
+  if (bytes > kMaxBytesPerToken || most_state_bytes > kMaxStateBlockBytes) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("The model is over the limit of {} bytes a token, or {} of state in a "
+                            "layer.",
+                            kMaxBytesPerToken, kMaxStateBlockBytes));
+  }
   if (side_bytes > kMaxSideBytesPerToken) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("The model's index keys and compressed KV are over the limit of {} "
@@ -69,7 +74,7 @@ std::vector<std::string> DescribeLayers(const ModelSpec& model) {
     add(DescribeHeads(layer, model.query_heads) + DescribeSpan(layer.span));
   }
   for (const SideCache& cache : model.side_caches) add(DescribeSideCache(cache));
-  if (model.recurrent_layers > 0) counts.emplace_back("fixed state", model.recurrent_layers);
+  if (model.is_recurrent()) counts.emplace_back("fixed state", model.state_bytes.size());
   std::vector<std::string> lines;
   lines.reserve(counts.size());
   for (const auto& [text, count] : counts) {

@@ -20,7 +20,6 @@ inline constexpr int32_t kMaxHeadDim = 8192;
 inline constexpr int32_t kMaxContextTokens = 1 << 27;
 inline constexpr int64_t kMaxBytesPerToken = 1 << 26;
 inline constexpr int64_t kMaxSideBytesPerToken = 1 << 20;
-inline constexpr int64_t kMaxStateBytes = int64_t{1} << 40;
 
 struct Weights {
   int64_t parameters = 0;
@@ -33,7 +32,8 @@ struct Weights {
 struct SideCache {
   int32_t dim = 0;
   int32_t tokens = 1;
-  bool is_index = false;  // An indexer's keys, and not compressed KV.
+  bool is_index = false;    // An indexer's keys, and not compressed KV.
+  int64_t state_bytes = 0;  // Of the compressor that makes the entries, for one sequence, in FP32.
 
   // Of one entry.
   LayerShape shape(KvFormat format = {}) const {
@@ -43,13 +43,12 @@ struct SideCache {
 };
 
 struct ModelSpec {
-  std::string architecture;  // May be empty.
-  int32_t query_heads = 0;
+  std::string architecture;        // May be empty.
+  int32_t query_heads = 0;         // 0 if no layer attends.
   std::vector<LayerShape> layers;  // Those that store keys and values, at 16 bits.
   std::vector<SideCache> side_caches;
-  int32_t recurrent_layers = 0;
-  int64_t state_bytes = 0;  // Of those, and of compressors, for one sequence, in FP32.
-  int32_t max_context = 0;  // 0 if the model states none.
+  std::vector<int64_t> state_bytes;  // [recurrent layer], for one sequence, in FP32.
+  int32_t max_context = 0;           // 0 if the model states none.
   // An error says why they cannot be counted, which matters only to a plan that has hardware.
   Result<Weights> weights = Fail(ErrorCode::kUnsupported, "the weights are not known");
   std::vector<std::string> notes;  // What was taken from elsewhere than the model's own file.
@@ -61,10 +60,13 @@ struct ModelSpec {
   bool is_gguf = false;
   bool is_quantised = false;  // Of a config. A GGUF header does not say.
   bool is_float16 = false;    // The checkpoint's type, where most have bfloat16.
+
+  bool is_recurrent() const { return !state_bytes.empty(); }  // In any of its layers.
+  bool stores_latent() const { return !layers.empty() && layers.front().value_in_key; }
 };
 
-// The FP32 state of one Mamba or gated DeltaNet layer: the inputs that its convolution still needs,
-// and its recurrent matrix.
+// The FP32 state of one recurrent layer: the inputs that its convolution still needs, and its
+// matrix, which a short convolution lacks.
 struct RecurrentShape {
   int64_t conv_channels = 0;
   int64_t conv_kernel = 1;
@@ -73,7 +75,7 @@ struct RecurrentShape {
   int64_t bytes() const { return 4 * (conv_channels * (conv_kernel - 1) + matrix_elements); }
 };
 
-// Refuses a model with no KV cache, or one beyond the limits above.
+// Refuses a model that keeps nothing, or one beyond the limits above.
 Status CheckSpec(const ModelSpec& model);
 
 // Such as "80 layers of 8 KV heads of size 128 (GQA)", with a line for each kind of layer.

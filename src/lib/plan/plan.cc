@@ -68,7 +68,7 @@ Capacity CapacityOf(const Plan& plan, const Footprint& card) {
 CardsNeeded FewestCards(const Plan& plan, std::string_view gpu, int64_t card_bytes) {
   const HardwareOptions& options = plan.options.hardware;
   CardsNeeded best{.gpu = std::string(gpu), .card_bytes = card_bytes};
-  for (int32_t cards = 1; cards <= plan.model.query_heads; ++cards) {
+  for (int32_t cards = 1; cards <= PartsToSplit(plan.model); ++cards) {
     if (cards > kCardsInAHost && best.cards() > 0) break;
     const bool is_allowed =
         options.tensor_parallel_size == 0 || options.tensor_parallel_size == cards;
@@ -125,7 +125,7 @@ void AddNotesOnCopies(Plan& plan) {
   const ModelSpec& model = plan.model;
   const int32_t cards = plan.hardware.tensor_parallel_size;
   if (cards == 1) return;
-  if (model.layers.front().value_in_key) {
+  if (model.stores_latent()) {
     plan.notes.emplace_back("Every card holds a copy of the latent.");
   } else if (std::ranges::any_of(model.layers,
                                  [&](const LayerShape& layer) { return layer.kv_heads < cards; })) {
@@ -151,10 +151,14 @@ void AddNotes(Plan& plan, bool context_was_given) {
     plan.notes.emplace_back("The weights leave no memory for KV.");
   }
   AddNotesOnCopies(plan);
-  if (plan.options.format.quantised()) {
+  if (!plan.options.format.quantised()) return;
+  if (!model.layers.empty()) {
     plan.notes.emplace_back(
         "Quantised sizes are kvkeep's, with a scale for each head's vector and a first block at 16 "
         "bits.");
+  }
+  if (model.is_recurrent()) {
+    plan.notes.emplace_back("Only attention layers are quantised: recurrent state stays in FP32.");
   }
 }
 
@@ -182,8 +186,10 @@ void AddTiers(const Plan& plan, std::vector<Alternative>& all) {
   const PlanOptions& options = plan.options;
   const Hardware& hardware = plan.hardware;
   const Usage usage = options.usage();
-  const Alternative base = Running(plan, "", "", options.format, usage);
+  Alternative base = Running(plan, "", "", options.format, usage);
   if (base.running_users == 0) return;
+  const Footprint whole = FootprintOf(plan, options.format, 1).value();
+  base.bytes_per_user = whole.TierBytes(usage);
   const int64_t pools_bytes =
       std::min(hardware.pool_bytes.value_or(0) * hardware.cards(), INT64_MAX / 1024);
   const auto add = [&](const char* id, const char* label, int64_t given_bytes, int64_t pools,
@@ -202,7 +208,7 @@ void AddTiers(const Plan& plan, std::vector<Alternative>& all) {
   add("ram_cache", "RAM cache", options.ram_cache_bytes, kExampleRamPools, with_ram);
   add("disk_cache", "Disk cache", options.disk_cache_bytes, kExampleDiskPools, [&](int64_t bytes) {
     return std::max(with_ram(options.ram_cache_bytes),
-                    FootprintOf(plan, options.format, 1)->UsersThatFit(bytes, usage));
+                    (bytes - whole.BytesFor(0, usage)) / base.bytes_per_user);
   });
 }
 
@@ -261,6 +267,8 @@ Result<Plan> MakePlan(const ModelSpec& model, const PlanOptions& options) {
   plan.bytes_per_token = whole->BytesPerToken();
   plan.bytes_per_token_past_window = whole->BytesPerTokenPastWindows();
   plan.bytes_per_user = whole->ContentBytes(context);
+  plan.state_bytes_per_user = whole->ContentBytes(0);
+  plan.checkpoint_bytes = model.is_recurrent() ? whole->layout().StateBytes() : 0;
   plan.bytes_per_token_per_gpu = card.BytesPerToken();
   plan.allocated_bytes_per_user = whole->HeldBytes(context);
   plan.total_bytes = whole->BytesFor(options.users, plan.options.usage());
@@ -285,6 +293,7 @@ Result<Footprint> FootprintOf(const Plan& plan, KvFormat format, int32_t cards) 
 std::vector<KvFormat> FormatsToCompare(const Plan& plan) {
   using enum KvType;
   std::vector<KvFormat> formats = {{kF16, kF16}, {kFp8, kFp8}, {kInt8, kInt8}, {kInt4, kInt4}};
+  if (plan.model.layers.empty()) return {plan.options.format};  // No type changes a state.
   if (std::ranges::count(formats, plan.options.format) == 0) formats.push_back(plan.options.format);
   std::erase_if(formats, [&](KvFormat format) { return !FootprintOf(plan, format, 1); });
   return formats;

@@ -81,11 +81,13 @@ struct Plan {
   int64_t bytes_per_token = 0;
   int64_t bytes_per_token_past_window = 0;
   int64_t bytes_per_user = 0;  // Fixed state included.
+  int64_t state_bytes_per_user = 0;
 
   int64_t bytes_per_token_per_gpu = 0;
   // In whole blocks, as the allocator holds them, with no copies.
   int64_t allocated_bytes_per_user = 0;
-  int64_t total_bytes = 0;  // For the options' users, with their prefix once.
+  int64_t checkpoint_bytes = 0;  // 0 with no recurrent layer.
+  int64_t total_bytes = 0;       // For the options' users, with their prefix once.
 
   std::optional<Capacity> capacity;  // Absent if no memory was given.
   // Of the hardware's card, or without one of each known card.

@@ -110,7 +110,7 @@ double PairsBefore(AttentionSpan span, int32_t end) {
 }
 
 int32_t StoredShares(const Plan& plan) {
-  return plan.model.layers.front().value_in_key ? 1 : plan.hardware.tensor_parallel_size;
+  return plan.model.stores_latent() ? 1 : plan.hardware.tensor_parallel_size;
 }
 
 }  // namespace kvkeep::plan

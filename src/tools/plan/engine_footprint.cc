@@ -70,15 +70,15 @@ int64_t EngineFootprint::UsersThatFit(int64_t bytes) const {
 EngineFootprint CountEngineKv(const ModelSpec& model, int32_t cards, Usage usage,
                               const KvRules& rules) {
   std::vector<LayerSet> sets = SetsOf(model, cards, rules);
-  if (rules.pads_layers) PadToGroups(sets);
+  if (rules.pads_layers && !sets.empty()) PadToGroups(sets);
   for (const SideCache& cache : model.side_caches) {
     sets.push_back({{}, DivideUp(StoredVectorBytes(rules, cache.dim), cache.tokens), 1});
   }
   const int32_t context = usage.context_tokens;
   const int32_t block = rules.block_tokens;
   const int32_t shared_tokens = std::min(usage.shared_tokens, context - 1) / block * block;
-  EngineFootprint card{.user_bytes =
-                           DivideUp(model.state_bytes, model.recurrent_layers > 0 ? cards : 1)};
+  EngineFootprint card;
+  for (const int64_t bytes : StateOnCard(model, cards)) card.user_bytes += bytes;
   int64_t shared_bytes = 0;
   for (const LayerSet& set : sets) {
     const int64_t bytes = set.layers * set.token_bytes;

@@ -23,7 +23,7 @@ struct KvRules {
 };
 
 struct EngineFootprint {
-  int64_t token_bytes = 0;
+  int64_t token_bytes = 0;  // 0 if no layer attends.
   int64_t user_bytes = 0;
   // Any number of users need `once_bytes + users * each_bytes`.
   int64_t once_bytes = 0;

@@ -61,9 +61,14 @@ class PlanTables {
     }
     if (hardware_.tensor_parallel_size > 1) add("  on each card", plan_.bytes_per_token_per_gpu);
     add("A user of " + FormatCount(options_.context_tokens, "token"), plan_.bytes_per_user);
-    if (plan_.model.state_bytes > 0) add("  of which fixed state", plan_.model.state_bytes);
+    if (plan_.state_bytes_per_user > 0) add("  of which fixed state", plan_.state_bytes_per_user);
     if (plan_.allocated_bytes_per_user != plan_.bytes_per_user) {
       add("  in whole blocks", plan_.allocated_bytes_per_user);
+    }
+    if (plan_.checkpoint_bytes > 0) add("A checkpoint of the state", plan_.checkpoint_bytes);
+    if (plan_.checkpoint_bytes > 0 && plan_.bytes_per_token > 0) {
+      table.rows.back().back() += fmt::format(
+          ", as much as {}", FormatCount(plan_.checkpoint_bytes / plan_.bytes_per_token, "token"));
     }
     if (options_.users > 1) {
       add(FormatCount(options_.users, "user") +
@@ -121,6 +126,7 @@ class PlanTables {
     }
     table.note +=
         fmt::format("The rows after the KV types are with {}.", KvFormatName(options_.format));
+    if (plan_.model.is_recurrent()) table.note += " A tier also holds each user's checkpoints.";
     for (const Alternative& alternative : plan_.alternatives) {
       std::vector<std::string>& row = table.rows.emplace_back();
       row = {alternative.label +

@@ -25,8 +25,7 @@ TierPlacement PlaceTiers(const Plan& plan, const ReportOptions& options) {
       .directory = options.disk_directory.empty() ? "kv-cache" : options.disk_directory,
       .disk_bytes = plan.options.disk_cache_bytes / hosts};
   // With a folder, each of SGLang's ranks would keep a copy of a latent.
-  const bool shares_latent =
-      cards > 1 && plan.model.layers.front().value_in_key && tiers.disk_bytes > 0;
+  const bool shares_latent = cards > 1 && plan.model.stores_latent() && tiers.disk_bytes > 0;
   const bool shares_host = replicas > hosts && (ram_bytes > 0 || tiers.disk_bytes > 0);
   if (!tiers.has_daemon() && (shares_latent || shares_host)) tiers.socket = "kv-store/store.sock";
   if (tiers.has_daemon()) {

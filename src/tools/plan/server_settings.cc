@@ -78,9 +78,8 @@ Script ServeScript(const Replica& replica) {
   const Plan& plan = replica.plan();
   const PlanOptions& options = plan.options;
   Script script;
-  if (plan.model.recurrent_layers > 0 || !plan.model.side_caches.empty()) {
-    script.Remark("It does not serve models with {}.",
-                  plan.model.recurrent_layers > 0 ? "recurrent layers" : "sparse attention");
+  if (!plan.model.side_caches.empty()) {
+    script.Remark("It does not serve models with sparse attention.");
     return script;
   }
   const std::optional<int64_t> sequences = replica.Sequences(
@@ -105,12 +104,16 @@ Script ServeScript(const Replica& replica) {
   }
   if (replica.tiers().has_daemon()) {
     script.Flag("--store-socket {}", PathWord(replica.tiers().socket));
-    const int64_t user_bytes =
-        whole.BytesFor(1, replica.usage()) - whole.BytesFor(0, replica.usage());
+    const int64_t user_bytes = whole.TierBytes(replica.usage());
     replica.RemarkOnKeptUsers(whole.UsersThatFit(pool_bytes, replica.usage()), user_bytes,
                               user_bytes, script);
   } else {
     AddTierFlags(replica, replica.tiers().engine_ram_bytes, script);
+  }
+  if (plan.model.is_recurrent()) {
+    script.Remark(
+        "A hit needs a checkpoint, of {}. Those take the memory that running users leave.",
+        replica.Size(plan.checkpoint_bytes));
   }
   return script;
 }
@@ -122,9 +125,9 @@ void RemarkOnCards(const Replica& replica, Script& script) {
     script.Remark("A replica of {} cards spans hosts: add its flags for several nodes.",
                   replica.cards());
   }
-  if (plan.model.recurrent_layers > 0 || !plan.model.side_caches.empty()) {
+  if (plan.model.is_recurrent() || !plan.model.side_caches.empty()) {
     script.Remark("It lays out {} in its own way, so its users are an estimate.",
-                  plan.model.recurrent_layers > 0 ? "recurrent state" : "sparse attention's keys");
+                  plan.model.is_recurrent() ? "recurrent state" : "sparse attention's keys");
   }
   if (plan.options.watermark != PlanOptions().watermark) {
     script.Remark(

@@ -68,7 +68,7 @@ std::optional<int64_t> AddSglangMemory(const Replica& replica, const KvRules& ru
   const int64_t holds = card.UsersThatFit(*pool);
   const double token_bytes =
       AddWindowRatio(replica, rules, card, std::max<int64_t>(holds, 1), script);
-  if (replica.has_exact_pool()) {
+  if (replica.has_exact_pool() && card.token_bytes > 0) {
     script.Flag("--max-total-tokens {}",
                 static_cast<int64_t>(static_cast<double>(*pool) / token_bytes));
   }

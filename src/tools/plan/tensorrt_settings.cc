@@ -31,7 +31,7 @@ std::string CacheConfig(const Replica& replica, const KvRules& rules, const Engi
     config +=
         fmt::format(", free_gpu_memory_fraction: {:.3f}", std::clamp(*fraction, 0.001, 0.999));
   }
-  if (replica.has_exact_pool()) {
+  if (replica.has_exact_pool() && card.token_bytes > 0) {
     config += fmt::format(", max_tokens: {}", *replica.PoolBytes(card) / card.token_bytes);
   }
   if (rules.type == KvType::kFp8) {

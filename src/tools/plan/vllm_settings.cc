@@ -57,8 +57,8 @@ class VllmFlags {
     const ReportOptions& options = replica_.options();
     const ModelSpec& model = plan_.model;
     // Only its Triton kernels take integers, and they take no latent.
-    const KvType type = replica_.ChooseKvType(
-        !model.layers.front().value_in_key && model.side_caches.empty(), script_);
+    const KvType type =
+        replica_.ChooseKvType(!model.stores_latent() && model.side_caches.empty(), script_);
     if (replica_.HasLayers(AttentionSpan::Kind::kChunked)) {
       script_.Remark("By default it keeps the whole context in layers with chunked attention.");
     }

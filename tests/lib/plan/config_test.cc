@@ -8,6 +8,7 @@
 #include <string_view>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 #include "lib/plan/configs.h"
 #include "lib/plan/gguf_spec.h"
@@ -35,6 +36,11 @@ int64_t TokenBytes(const ModelSpec& model) {
   return bytes;
 }
 
+std::vector<int64_t> States(int layers, int floats) {
+  std::vector<int64_t> bytes(layers, int64_t{4} * floats);
+  return bytes;
+}
+
 // A letter for each layer that stores KV: full, sliding or chunked.
 std::string Spans(std::string_view config) {
   std::string letters;
@@ -49,9 +55,9 @@ TEST(ConfigTest, PublishedModelsHaveTheirKnownSizes) {
   EXPECT_EQ(TokenBytes(Parsed(kGemma27b)), 507'904);
   EXPECT_EQ(TokenBytes(Parsed(kDeepSeek)), 70'272);
   EXPECT_EQ(TokenBytes(Parsed(kJamba)), 16'384);
-  EXPECT_EQ(Parsed(kJamba).state_bytes, 28 * 8192 * (3 + 16) * 4);
+  EXPECT_EQ(Parsed(kJamba).state_bytes, States(28, 8192 * (3 + 16)));
   EXPECT_EQ(TokenBytes(Parsed(kQwen3Next)), 24'576);
-  EXPECT_EQ(Parsed(kQwen3Next).state_bytes, 79'036'416);
+  EXPECT_EQ(Parsed(kQwen3Next).state_bytes, States(36, 79'036'416 / 36 / 4));
 }
 
 TEST(ConfigTest, ShortNamesHaveTheSameSizes) {
@@ -125,7 +131,25 @@ TEST(ConfigTest, Mamba2HybridsHaveTheirState) {
       "hybrid_override_pattern": "M-*M", "mamba_num_heads": 8, "mamba_head_dim": 64,
       "ssm_state_size": 128, "n_groups": 2, "conv_kernel": 4, "time_step_limit": [0.0, Infinity])"));
   EXPECT_EQ(model.layers.size(), 1);
-  EXPECT_EQ(model.state_bytes, 2 * 4 * ((512 + 2 * 2 * 128) * 3 + 512 * 128));
+  EXPECT_EQ(model.state_bytes, States(2, (512 + 2 * 2 * 128) * 3 + 512 * 128));
+}
+
+TEST(ConfigTest, EachRecurrentFamilyHasItsOwnNames) {
+  for (const auto& [type, members, attending, recurrent, floats] :
+       {std::tuple{"lfm2", R"("full_attn_idxs": [2])", 1, 3, 2 * 256},
+        {"lfm2", "", 4, 0, 0},
+        {"lfm2_moe",
+         R"("layer_types": ["conv", "full_attention", "conv", "conv"], "conv_L_cache": 5)", 1, 3,
+         4 * 256},
+        {"falcon_h1", R"("mamba_d_ssm": 64, "mamba_d_state": 8)", 4, 4, 3 * (64 + 16) + 64 * 8},
+        {"falcon_mamba", R"("expand": 16, "intermediate_size": 512)", 0, 4, 512 * (3 + 16)},
+        {"mamba2", R"("num_attention_heads": null, "state_size": 32, "n_groups": 2, "expand": 1)",
+         0, 4, 3 * (256 + 128) + 256 * 32}}) {
+    const ModelSpec model = Parsed(Small(type, members));
+    EXPECT_EQ(model.layers.size(), attending) << type;
+    EXPECT_EQ(model.state_bytes, States(recurrent, floats)) << type;
+  }
+  EXPECT_THAT(Refusal(Small("mamba2", R"("state_size": 65536)")), HasSubstr("of state in a layer"));
 }
 
 TEST(ConfigTest, ANestedConfigTakesItsClassDefaultsAndSaysSo) {
@@ -166,7 +190,7 @@ TEST(ConfigTest, AnUnknownLayoutIsNamed) {
               HasSubstr("lists 1 layers"));
   EXPECT_THAT(Refusal(Small("new", R"("sliding_window": 64)")), HasSubstr("add layer_types"));
   EXPECT_THAT(Refusal(Small("new", R"("index_head_dim": 128)")), HasSubstr("index_head_dim"));
-  EXPECT_THAT(Refusal(R"({"model_type": "mamba", "state_size": 16})"), HasSubstr("\"mamba\""));
+  EXPECT_THAT(Refusal(R"({"model_type": "zamba", "state_size": 16})"), HasSubstr("\"zamba\""));
   EXPECT_THAT(Refusal(Small("t5", R"("is_encoder_decoder": true)")), HasSubstr("only decoders"));
 
   const ModelSpec plain = Parsed(Small("new"));

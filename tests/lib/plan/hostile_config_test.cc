@@ -24,6 +24,8 @@ constexpr auto kNewerFamilies = std::to_array<std::pair<const char*, const char*
                        "qk_nope_head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2)"},
      {"kimi_linear", R"("linear_attn_config": {"full_attn_layers": [4], "num_heads": 2},
                        "qk_nope_head_dim": 8, "v_head_dim": 8)"},
+     {"lfm2", R"("full_attn_idxs": [1], "block_ff_dim": 96, "conv_L_cache": 3)"},
+     {"mamba2", R"("state_size": 16, "n_groups": 2, "expand": 2, "conv_kernel": 4)"},
      {"minimax_m3", R"("sparse_attention_config": {"sparse_attention_freq": [0, 1, 1, 1],
                        "sparse_index_dim": 32, "sparse_num_index_heads": 2})"},
      {"nemotron-nas", R"("num_hidden_layers": 1, "block_configs":
@@ -73,7 +75,8 @@ bool Check(const Result<ModelSpec>& model) {
     EXPECT_NE(plan.error().message, "");
     return false;
   }
-  EXPECT_GT(plan->bytes_per_token, 0);
+  EXPECT_EQ(plan->bytes_per_token > 0, !model->layers.empty());
+  EXPECT_GT(plan->bytes_per_user, 0);
   EXPECT_GE(plan->allocated_bytes_per_user, plan->bytes_per_user);
   EXPECT_LE(plan->capacity->max_users * plan->bytes_per_user, int64_t{1} << 36);
   EXPECT_GE(plan->hardware.weight_bytes.value_or(0), 0);

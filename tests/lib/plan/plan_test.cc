@@ -87,6 +87,37 @@ TEST(PlanTest, FixedStateCountsForEachUser) {
             1024 * 24'576 + 79'036'416);
 }
 
+TEST(PlanTest, ASharedPrefixOfAHybridTakesOneCheckpoint) {
+  const Plan plan =
+      PlanOf("qwen3-next-80b", {.context_tokens = 1024, .users = 10, .shared_prefix_tokens = 512});
+  EXPECT_EQ(plan.checkpoint_bytes, 79'036'416);
+  EXPECT_EQ(plan.total_bytes, 11 * (512 * 24'576 + plan.checkpoint_bytes));
+}
+
+TEST(PlanTest, ATierHoldsEveryCheckpointOfAUser) {
+  const auto in_ram = [](const char* name) {
+    const Plan plan = PlanOf(name, {.context_tokens = 8000, .ram_cache_bytes = 100 * kGiB});
+    const auto ram = std::ranges::find(plan.alternatives, "ram_cache", &Alternative::id);
+    EXPECT_EQ(ram->kept_users, 100 * kGiB / ram->bytes_per_user);
+    return ram->bytes_per_user;
+  };
+  // Three along the prompt, one at its end, and one at the reply's.
+  EXPECT_EQ(in_ram("qwen3-next-80b"), 8000 * 24'576 + 5 * 79'036'416);
+  EXPECT_EQ(in_ram("llama-3-8b"), 8000 * 131'072);
+}
+
+TEST(PlanTest, WithNoAttentionAUserTakesOneStateAtAnyLength) {
+  const ModelSpec model = {.state_bytes = {40'000, 40'000}};
+  const Plan plan = MakePlan(model, {.hardware = {.kv_cache_bytes = 10 * 81'920}}).value();
+  EXPECT_EQ(plan.bytes_per_user, 80'000);
+  EXPECT_EQ(plan.allocated_bytes_per_user, 81'920);
+  EXPECT_EQ(plan.capacity->max_users, 10);
+  EXPECT_EQ(plan.capacity->longest_context, kMaxContextTokens);
+  EXPECT_EQ(FootprintOf(plan, {}, 2)->HeldBytes(1), 40'960);
+  EXPECT_THAT(MakePlan(model, {.hardware = {.gpus = 3}}).error().message,
+              HasSubstr("may be 1, 2, 4, 8"));
+}
+
 TEST(PlanTest, CardsShareHeadsAndCopyWhatCannotBeShared) {
   const auto per_card = [](const char* name, int32_t cards) {
     return PlanOf(name, {.hardware = {.tensor_parallel_size = cards}}).bytes_per_token_per_gpu;
