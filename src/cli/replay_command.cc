@@ -45,7 +45,7 @@ struct SimulationFlags {
 struct ReplayFlags {
   std::string trace;
   std::string capacities;
-  std::string policies = "lru,default,optimal";
+  std::string policies;
   int32_t block_tokens = 0;
   bool json = false;
   std::string html;
@@ -110,13 +110,15 @@ Result<std::array<sim::Speed, 2>> ReadSpeeds(const std::vector<double>& numbers)
   return std::array{at(0), at(3)};
 }
 
-bool AsksForSimulation(const sim::DeploymentOptions& options) {
+// Whether any flag was given that only a simulation in time would heed.
+bool AsksForTimes(const SimulationFlags& flags, const sim::DeploymentOptions& options) {
   const sim::DeploymentOptions defaults;
   const plan::PlanOptions& sizing = options.sizing;
-  return sizing.hardware != defaults.sizing.hardware || sizing.format != defaults.sizing.format ||
-         sizing.step_tokens != defaults.sizing.step_tokens || sizing.ram_cache_bytes > 0 ||
+  return !sizing.hardware.gpu.empty() || sizing.ram_cache_bytes > 0 ||
          sizing.disk_cache_bytes > 0 || options.speeds || options.replicas > 0 ||
-         options.max_num_seqs != defaults.max_num_seqs || options.rate_scale != defaults.rate_scale;
+         options.max_num_seqs != defaults.max_num_seqs ||
+         options.rate_scale != defaults.rate_scale || flags.ttft_target.count() > 0 ||
+         flags.shared_bytes || flags.ram_rate || flags.disk_rate || flags.shared_rate;
 }
 
 Result<sim::DeploymentOptions> DeploymentOptionsOf(const SimulationFlags& flags,
@@ -140,31 +142,72 @@ Result<sim::DeploymentOptions> DeploymentOptionsOf(const SimulationFlags& flags,
 }
 
 // Nothing without --model. A flag that would then be ignored is an error.
-Result<std::optional<sim::Study>> SimulateIfAsked(const SimulationFlags& flags,
-                                                  const Trace& trace) {
-  const Result<sim::DeploymentOptions> options = DeploymentOptionsOf(flags, trace);
-  if (!options) return Fail(options.error());
-  if (flags.model.empty()) {
-    if (!AsksForSimulation(*options) && flags.ttft_target.count() == 0 && flags.block_tokens == 0 &&
-        !flags.shared_bytes && !flags.ram_rate && !flags.disk_rate && !flags.shared_rate) {
-      return std::nullopt;
-    }
+Result<std::optional<plan::ModelSpec>> FindModelIfNamed(const SimulationFlags& flags,
+                                                        const sim::DeploymentOptions& options) {
+  if (!flags.model.empty()) return FindSpec(flags.model);
+  const plan::PlanOptions defaults;
+  const plan::PlanOptions& sizing = options.sizing;
+  if (AsksForTimes(flags, options) || sizing.hardware != defaults.hardware ||
+      sizing.format != defaults.format || sizing.step_tokens != defaults.step_tokens ||
+      flags.block_tokens > 0) {
     return UsageError(
         "the flags for hardware, tiers, scheduling, replicas and a target need --model");
   }
+  return std::nullopt;
+}
+
+Result<sim::Study> StudyOf(const Trace& trace, const plan::ModelSpec& model,
+                           const SimulationFlags& flags, const sim::DeploymentOptions& options) {
   const std::optional<Seconds> target =
       flags.ttft_target.count() > 0 ? std::optional<Seconds>(flags.ttft_target) : std::nullopt;
-  return FindSpec(flags.model)
-      .and_then([&](const plan::ModelSpec& model) { return sim::MakeDeployment(model, *options); })
-      .and_then([&](const sim::Deployment& made) { return sim::RunStudy(trace, made, target); });
+  return sim::MakeDeployment(model, options).and_then([&](const sim::Deployment& deployment) {
+    return sim::RunStudy(trace, deployment, target);
+  });
+}
+
+// `policies` and `capacities` are empty where their flags were not given.
+Result<ReplayReport> ReportOn(const Trace& trace, const SimulationFlags& flags,
+                              std::vector<ReplayPolicy> policies, std::vector<int64_t> capacities) {
+  const Result<sim::DeploymentOptions> options = DeploymentOptionsOf(flags, trace);
+  if (!options) return Fail(options.error());
+  const Result<std::optional<plan::ModelSpec>> model = FindModelIfNamed(flags, *options);
+  if (!model) return Fail(model.error());
+  const bool has_state = *model && (*model)->is_recurrent();
+  if (policies.empty()) {
+    policies = {ReplayPolicy::kLru, ReplayPolicy::kDefault};
+    if (!has_state) policies.push_back(ReplayPolicy::kOptimal);
+  }
+
+  ReplayReport report{.trace = trace};
+  if (has_state) {
+    if (!capacities.empty()) {
+      return UsageError(
+          "--capacity-blocks cannot count a recurrent model's checkpoints: give its pool with "
+          "--kv-cache-memory");
+    }
+    const auto rates = sim::MakePool(**model, options->sizing).and_then([&](const sim::Pool& pool) {
+      return ReplayCheckpoints(trace, pool, policies);
+    });
+    if (!rates) return Fail(rates.error());
+    report.checkpoints = *rates;
+  } else if (capacities.empty()) {
+    capacities = DefaultCapacities(trace);
+  }
+  if (*model && (!has_state || AsksForTimes(flags, *options))) {
+    Result<sim::Study> study = StudyOf(trace, **model, flags, *options);
+    if (!study) return Fail(study.error());
+    report.study = std::move(*study);
+  }
+  report.rates = ReplayHitRates(trace, policies, capacities);
+  return report;
 }
 
 Status Replay(const ReplayFlags& flags) {
   const auto policies =
       ParseFlagList("--policy", flags.policies, ParseReplayPolicy, "lru, default or optimal");
   if (!policies) return Fail(policies.error());
-  auto capacities = ParseFlagList("--capacity-blocks", flags.capacities, ParseCapacity,
-                                  "a count from 1 to 2^40, with no thousands separator");
+  const auto capacities = ParseFlagList("--capacity-blocks", flags.capacities, ParseCapacity,
+                                        "a count from 1 to 2^40, with no thousands separator");
   if (!capacities) return Fail(capacities.error());
   const Result<std::optional<Prices>> prices = ReadPrices(flags.prices);
   if (!prices) return Fail(prices.error());
@@ -174,17 +217,15 @@ Status Replay(const ReplayFlags& flags) {
                                   ? ReadTrace(std::cin, "standard input", flags.block_tokens)
                                   : ReadTrace(flags.trace, flags.block_tokens);
   if (!trace) return Fail(trace.error());
-  if (capacities->empty()) *capacities = DefaultCapacities(*trace);
 
-  Result<std::optional<sim::Study>> study = SimulateIfAsked(flags.simulation, *trace);
-  if (!study) return Fail(study.error());
-  const ReplayReport report{*trace, ReplayHitRates(*trace, *policies, *capacities), *prices,
-                            std::move(*study)};
-  Status printed = Print(flags.json ? report.JsonText() : report.Text());
+  Result<ReplayReport> report = ReportOn(*trace, flags.simulation, *policies, *capacities);
+  if (!report) return Fail(report.error());
+  report->prices = *prices;
+  Status printed = Print(flags.json ? report->JsonText() : report->Text());
   if (!printed) return printed;
   if (flags.html.empty()) return {};
   const std::string name = std::filesystem::path(flags.trace).filename().string();
-  return WriteOutput(flags.html, report.Html("Replay of " + name));
+  return WriteOutput(flags.html, report->Html("Replay of " + name));
 }
 
 std::vector<Argument> PriceArguments(Prices& given) {
@@ -198,7 +239,9 @@ std::vector<Argument> PriceArguments(Prices& given) {
 
 std::vector<Argument> SimulationArguments(SimulationFlags& flags) {
   return Concatenate(
-      {{{"--model", &flags.model, std::string("Simulate serving this model. ") + kSpecHelp}},
+      {{{"--model", &flags.model,
+         std::string("Simulate serving this model, and its checkpoints if it is recurrent. ") +
+             kSpecHelp}},
        flags.sizing.Arguments(),
        {{"--speed", &flags.speeds,
          "TOKENS,PREFILL,DECODE: one user's measured tokens a second with a prompt of that length. "
@@ -237,7 +280,9 @@ Command ReplayCommand() {
             {"--capacity-blocks", &flags->capacities,
              "Cache sizes in the trace's blocks, with commas between (default: eight that suit "
              "the trace)"},
-            {"--policy", &flags->policies, "Eviction policies, with commas between"},
+            {"--policy", &flags->policies,
+             "Eviction policies, with commas between: lru, default or optimal (default: all that "
+             "apply)"},
             {"--block-size", IntegerValue{&flags->block_tokens, 1, kMaxTraceBlockTokens},
              "The tokens that one of the trace's ids stands for (default: found from the trace)"},
             {"--json", &flags->json, "Print JSON instead of a table"},

@@ -125,6 +125,64 @@ report::LineChart HitRateChart(const Trace& trace, const HitRates& rates) {
   return chart;
 }
 
+struct RuleName {
+  const char* id;
+  const char* label;
+};
+
+RuleName NameOf(CheckpointRule rule) {
+  if (rule == CheckpointRule::kEveryBlock) return {"every_block", "At every block"};
+  if (rule == CheckpointRule::kRequestEnd) return {"request_end", "At each request's end"};
+  return {"default", "Where kvkeep takes them"};
+}
+
+report::Table CheckpointTable(const HitRates& rates, const CheckpointRates& checkpoints) {
+  const sim::Pool& pool = checkpoints.pool;
+  report::Table table{
+      .header = {"Checkpoints"},
+      .note =
+          fmt::format("Hit tokens over all input tokens, in a pool of {}. A checkpoint takes {}.",
+                      FormatByteSize(pool.card_bytes * pool.cards),
+                      FormatByteSize(pool.layout.StateBytes() * pool.cards))};
+  if (checkpoints.too_long > 0) {
+    table.note += fmt::format(" Too long for the model or the pool, and so misses: {}.",
+                              FormatCount(checkpoints.too_long, "request"));
+  }
+  for (const ReplayPolicy policy : rates.policies) table.header.push_back(PolicyName(policy));
+  for (const CheckpointRate& result : checkpoints.results) {
+    if (result.policy == rates.policies.front())
+      table.rows.emplace_back(1, NameOf(result.rule).label);
+    table.rows.back().push_back(FormatPercent(rates.ShareOf(result.hit_tokens)));
+  }
+  return table;
+}
+
+void AddCheckpointsJson(const HitRates& rates, const CheckpointRates& checkpoints, Json& json) {
+  const sim::Pool& pool = checkpoints.pool;
+  for (const CheckpointRate& result : checkpoints.results) {
+    json["results"].push_back({{"checkpoints", NameOf(result.rule).id},
+                               {"policy", PolicyName(result.policy)},
+                               {"hit_rate", rates.ShareOf(result.hit_tokens)},
+                               {"hit_tokens", result.hit_tokens}});
+  }
+  json["pool"] = {{"kv_cache_bytes", pool.card_bytes * pool.cards},
+                  {"checkpoint_bytes", pool.layout.StateBytes() * pool.cards},
+                  {"block_size", pool.layout.block_tokens()},
+                  {"too_long_requests", checkpoints.too_long}};
+}
+
+report::BarChart CheckpointChart(const HitRates& rates, const CheckpointRates& checkpoints) {
+  report::BarChart chart{.title = "Input tokens that hit, %"};
+  for (const ReplayPolicy policy : rates.policies) chart.categories.push_back(PolicyName(policy));
+  for (const CheckpointRate& result : checkpoints.results) {
+    if (result.policy == rates.policies.front()) {
+      chart.series.push_back({.name = NameOf(result.rule).label, .color = chart.series.size()});
+    }
+    chart.series.back().values.emplace_back(100 * rates.ShareOf(result.hit_tokens));
+  }
+  return chart;
+}
+
 double CachedShare(const TokenCounts& tokens) {
   return static_cast<double>(tokens.cached) / std::max<double>(tokens.input, 1);
 }
@@ -237,7 +295,7 @@ Json StudyJson(const Study& study, const std::optional<Prices>& prices) {
 }
 
 // For each of the hit rates, in order.
-std::vector<NamedTokens> TokensByCapacity(const ReplayReport& replay) {
+std::vector<NamedTokens> TokensByResult(const ReplayReport& replay) {
   int64_t output_tokens = 0;
   for (const TraceRequest& request : replay.trace.requests) output_tokens += request.output_tokens;
   std::vector<NamedTokens> rows;
@@ -247,14 +305,24 @@ std::vector<NamedTokens> TokensByCapacity(const ReplayReport& replay) {
                                 PolicyName(result.policy)),
                     {replay.rates.input_tokens, result.hit_tokens, output_tokens}});
   }
+  if (!replay.checkpoints) return rows;
+  for (const CheckpointRate& result : replay.checkpoints->results) {
+    rows.push_back({fmt::format("{}, {}", NameOf(result.rule).label, PolicyName(result.policy)),
+                    {replay.rates.input_tokens, result.hit_tokens, output_tokens}});
+  }
   return rows;
+}
+
+report::Table FirstTable(const ReplayReport& replay) {
+  return replay.checkpoints ? CheckpointTable(replay.rates, *replay.checkpoints)
+                            : HitRateTable(replay.trace, replay.rates);
 }
 
 // Those after the hit rates. Whatever comes from a simulation says so in its title.
 std::vector<report::TitledTable> FurtherTables(const ReplayReport& replay) {
   std::vector<report::TitledTable> tables;
   const std::optional<Prices>& prices = replay.prices;
-  if (prices) tables.push_back({"Cost", BillTable(TokensByCapacity(replay), *prices)});
+  if (prices) tables.push_back({"Cost", BillTable(TokensByResult(replay), *prices)});
   if (!replay.study) return tables;
   const Study& study = *replay.study;
   tables.push_back({"Simulated deployment", DeploymentTable(study)});
@@ -285,14 +353,15 @@ Bill BillFor(const TokenCounts& tokens, const Prices& prices) {
 }
 
 std::string ReplayReport::Text() const {
-  return TraceSummary(trace, rates) + "\n\n" + report::RenderText(HitRateTable(trace, rates)) +
+  return TraceSummary(trace, rates) + "\n\n" + report::RenderText(FirstTable(*this)) +
          report::RenderText(FurtherTables(*this));
 }
 
 std::string ReplayReport::JsonText() const {
   Json json = HitRatesJson(trace, rates);
+  if (checkpoints) AddCheckpointsJson(rates, *checkpoints, json);
   if (prices) {
-    for (size_t index = 0; const NamedTokens& row : TokensByCapacity(*this)) {
+    for (size_t index = 0; const NamedTokens& row : TokensByResult(*this)) {
       json["results"][index++]["cost"] = BillJson(BillFor(row.tokens, *prices));
     }
   }
@@ -303,8 +372,12 @@ std::string ReplayReport::JsonText() const {
 std::string ReplayReport::Html(std::string_view title) const {
   report::Page page(title);
   page.AddParagraph(TraceSummary(trace, rates));
-  page.AddCharts(std::array{HitRateChart(trace, rates)});
-  page.AddTable(HitRateTable(trace, rates));
+  if (checkpoints) {
+    page.AddCharts(std::array{CheckpointChart(rates, *checkpoints)});
+  } else {
+    page.AddCharts(std::array{HitRateChart(trace, rates)});
+  }
+  page.AddTable(FirstTable(*this));
   page.AddTables(FurtherTables(*this));
   return page.Render();
 }

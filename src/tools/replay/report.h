@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "tools/replay/checkpoint_rates.h"
 #include "tools/replay/hit_rates.h"
 #include "tools/replay/simulation/simulate.h"
 
@@ -29,6 +30,8 @@ Bill BillFor(const sim::TokenCounts& tokens, const Prices& prices);
 struct ReplayReport {
   const Trace& trace;
   HitRates rates;
+  // For a model with recurrent state. They take the place of `rates.results`, which are then none.
+  std::optional<CheckpointRates> checkpoints;
   std::optional<Prices> prices;
   std::optional<sim::Study> study;
 

@@ -152,6 +152,29 @@ class TraceBuilder {
 
 }  // namespace
 
+Token TokenAt(const Trace& trace, const TraceRequest& request, int32_t position) {
+  const size_t block = position / trace.block_tokens;
+  if (block < request.blocks.size()) return static_cast<Token>(request.blocks[block]);
+  return static_cast<Token>(trace.num_blocks + (&request - trace.requests.data()));
+}
+
+std::vector<Token> FirstTokens(const Trace& trace, const TraceRequest& request, int32_t count) {
+  std::vector<Token> tokens;
+  tokens.reserve(count);
+  while (std::ssize(tokens) < count) {
+    const auto position = static_cast<int32_t>(tokens.size());
+    tokens.insert(tokens.end(), std::min(trace.block_tokens, count - position),
+                  TokenAt(trace, request, position));
+  }
+  return tokens;
+}
+
+int32_t EndOfFullBlocks(const Trace& trace, const TraceRequest& request) {
+  const int64_t blocks =
+      std::min<int64_t>(request.input_tokens / trace.block_tokens, std::ssize(request.blocks));
+  return static_cast<int32_t>(blocks * trace.block_tokens);
+}
+
 Result<Trace> ReadTrace(std::istream& lines, std::string_view name, int32_t block_tokens) {
   const auto blame = [&](std::string_view place, std::string_view problem) {
     return Fail(ErrorCode::kInvalidArgument, fmt::format("{}{} {}", name, place, problem));

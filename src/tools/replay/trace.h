@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "kvkeep/result.h"
+#include "kvkeep/token.h"
 
 namespace kvkeep {
 
@@ -41,6 +42,14 @@ struct Trace {
   // Of a request log: lines without block ids, and requests that never reached the KV cache.
   int64_t skipped_lines = 0;
 };
+
+// Tokens that share what the trace says is shared: each of a block's is the block's number, and
+// past its blocks a request's are its own. `request` is one of `trace.requests`.
+Token TokenAt(const Trace& trace, const TraceRequest& request, int32_t position);
+std::vector<Token> FirstTokens(const Trace& trace, const TraceRequest& request, int32_t count);
+
+// Where the prompt's last full block ends. A trace cannot show that a later prompt shares any more.
+int32_t EndOfFullBlocks(const Trace& trace, const TraceRequest& request);
 
 // With `block_tokens` of 0, the size is what a request log states, or the power of two that fits
 // the lengths. An error names the line.

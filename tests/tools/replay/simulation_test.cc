@@ -90,6 +90,32 @@ TEST(ScaledModelTest, ItHoldsAsManyTokensAsTheRealPool) {
   }
 }
 
+TEST(ScaledModelTest, AStateTakesItsShareOfThePool) {
+  const Deployment deployment =
+      TryDeployment("qwen3-next-80b", {.sizing = {.hardware = {.gpu = "B300"}}}).value();
+  const ScaledModel scaled(deployment);
+  for (const int32_t tokens : {16, 100'000}) {
+    const auto real = static_cast<double>(scaled.InPool(deployment.layout.PeakBytes(tokens, 1)));
+    EXPECT_NEAR(scaled.layout().PeakBytes(tokens, 1) / real, 1, 0.05);
+  }
+}
+
+TEST(SimulateTest, ARecurrentModelHitsOnlyWhileItsCheckpointsFit) {
+  constexpr int64_t kStateBytes = 1 << 20;
+  const LayerShape layer = {.kv_heads = 1, .key_dim = 64, .value_dim = 64};
+  for (const std::vector<LayerShape>& layers : {std::vector{layer}, {}}) {
+    const auto hits = [&](int64_t pool_bytes) {
+      const plan::ModelSpec model = {
+          .query_heads = 1, .layers = layers, .state_bytes = {kStateBytes}};
+      const DeploymentOptions options = {.sizing = {.hardware = {.kv_cache_bytes = pool_bytes}},
+                                         .speeds = kFlatSpeeds};
+      return DocumentsHit(Played(Revisits(2, 4), MakeDeployment(model, options).value()));
+    };
+    EXPECT_EQ(hits(8 * kStateBytes), 2);
+    EXPECT_EQ(hits(3 * kStateBytes / 2), 0);  // Though both documents' keys and values fit.
+  }
+}
+
 TEST(SimulateTest, AHitWaitsOnlyForItsOwnTokens) {
   const sim::Run run = Played(Revisits(1, 2), Smol(1024));
   EXPECT_NEAR(run.ttft_seconds.at(0), 0.264, 1e-4);
@@ -179,8 +205,6 @@ TEST(SimulateTest, WhatCannotBeSimulatedIsNamed) {
               HasSubstr("--speed"));
   EXPECT_THAT(refusal("llama-3-70b", {.sizing = {.hardware = {.gpu = "H100"}}}),
               HasSubstr("no memory for KV"));
-  EXPECT_THAT(refusal("jamba-1.5-mini", {.sizing = {.hardware = {.gpu = "B300"}}}),
-              HasSubstr("recurrent"));
   plan::ModelSpec sparse = plan::SpecOf(*plan::FindKnownModel("llama-3-8b"));
   sparse.side_caches = {{.dim = 128, .is_index = true}};
   EXPECT_THAT(MakeDeployment(sparse, {.sizing = {.hardware = {.gpu = "B300"}}}).error().message,

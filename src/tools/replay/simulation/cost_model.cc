@@ -57,7 +57,8 @@ Seconds CostModel::StepTime(const Layout& layout, std::span<const Work> step) co
   int32_t tokens = 0;
   for (const Work& work : step) {
     const Attention attention = AttentionOf(layout, work);
-    seconds += std::max(attention.keys * key_read_seconds, attention.pairs * pair_seconds);
+    seconds +=
+        state_seconds + std::max(attention.keys * key_read_seconds, attention.pairs * pair_seconds);
     tokens += work.tokens;
   }
   // Each token picks its own experts, so a larger step reads more of the weights.
@@ -110,14 +111,16 @@ Result<CostModel> CardCostModel(const plan::ModelSpec& model, const plan::Hardwa
     pair_flops += 2.0 * model.query_heads * (layer.key_dim + layer.value_dim);
   }
   const auto active = static_cast<double>(model.weights->active_parameters);
-  return CostModel{.step_seconds = kCardStepSeconds,
-                   .weight_read_seconds =
-                       static_cast<double>(*hardware.weight_bytes) / cards / card_bytes_per_second,
-                   .active_share = active / std::max<double>(model.weights->parameters, 1),
-                   .token_seconds = 2 * active / flops,
-                   .key_read_seconds = static_cast<double>(card.RowBytes()) / card.block_tokens() /
-                                       card_bytes_per_second,
-                   .pair_seconds = pair_flops / flops};
+  return CostModel{
+      .step_seconds = kCardStepSeconds,
+      .weight_read_seconds =
+          static_cast<double>(*hardware.weight_bytes) / cards / card_bytes_per_second,
+      .active_share = active / std::max<double>(model.weights->parameters, 1),
+      .token_seconds = 2 * active / flops,
+      .key_read_seconds =
+          static_cast<double>(card.RowBytes()) / card.block_tokens() / card_bytes_per_second,
+      .pair_seconds = pair_flops / flops,
+      .state_seconds = 2 * static_cast<double>(card.StateBytes()) / card_bytes_per_second};
 }
 
 }  // namespace kvkeep::sim

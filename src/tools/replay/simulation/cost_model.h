@@ -27,7 +27,8 @@ struct CostModel {
   double token_seconds = 0;
   // For all layers together. Those with a window count as far as they see.
   double key_read_seconds = 0;
-  double pair_seconds = 0;  // For one query and one key.
+  double pair_seconds = 0;   // For one query and one key.
+  double state_seconds = 0;  // To read and write one sequence's recurrent state.
 
   Seconds StepTime(const Layout& layout, std::span<const Work> step) const;
 };

@@ -34,10 +34,24 @@ struct DeploymentOptions {
   double rate_scale = 1;  // Requests come this many times as fast as in the trace.
 };
 
+// One replica's memory for KV, all of whose cards hold the same blocks.
+struct Pool {
+  Layout layout;  // Of one card's share.
+  int64_t card_bytes = 0;
+  int32_t cards = 1;
+  int32_t max_context = 0;
+  int32_t step_tokens = 0;
+};
+
+// One block of each group, the state's too: the least that a sequence takes.
+inline int64_t RowAndStateBytes(const Layout& layout) {
+  return layout.RowBytes() + layout.StateBytes();
+}
+
 // Sizes are for one replica, apart from the shared tier's.
 struct Deployment {
   Layout layout;  // With no copies, as tiers keep it.
-  // Of the pool, over all cards. More than the layout's if cards hold copies.
+  // RowAndStateBytes in the pool, over all cards. More than the layout's if cards hold copies.
   int64_t pool_row_bytes = 0;
   int32_t max_context = 0;
   int32_t step_tokens = 0;
@@ -54,7 +68,8 @@ struct Deployment {
   double rate_scale = 1;
 };
 
-// Errors name the program's flags.
+// Errors name the program's flags. A pool needs no speed.
+Result<Pool> MakePool(const plan::ModelSpec& model, const plan::PlanOptions& sizing);
 Result<Deployment> MakeDeployment(const plan::ModelSpec& model, const DeploymentOptions& options);
 
 }  // namespace kvkeep::sim

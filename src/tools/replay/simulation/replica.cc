@@ -14,32 +14,37 @@ namespace {
 
 constexpr double kMaxRatioError = 0.05;
 
-// The fewest pages for each group that keep the ratios of their sizes.
-std::vector<int32_t> PagesOfGroups(const Layout& real) {
-  const auto smallest_bytes = static_cast<double>(
-      std::ranges::min(real.groups(), {}, &LayerGroup::block_bytes).block_bytes);
+// The fewest pages for each of these sizes that keep their ratios.
+std::vector<int32_t> PagesOfSizes(const std::vector<int64_t>& sizes) {
+  const auto smallest_bytes = static_cast<double>(std::ranges::min(sizes));
   for (int32_t fewest = 1;; ++fewest) {
     std::vector<int32_t> pages;
-    for (const LayerGroup& group : real.groups()) {
-      const double exact = fewest * static_cast<double>(group.block_bytes) / smallest_bytes;
+    for (const int64_t bytes : sizes) {
+      const double exact = fewest * static_cast<double>(bytes) / smallest_bytes;
       if (std::abs(std::round(exact) / exact - 1) > kMaxRatioError) break;
       pages.push_back(static_cast<int32_t>(std::lround(exact)));
     }
-    if (pages.size() == real.groups().size()) return pages;
+    if (pages.size() == sizes.size()) return pages;
   }
 }
 
 Layout StandInFor(const Layout& real) {
+  std::vector<int64_t> sizes;
+  for (const LayerGroup& group : real.groups()) sizes.push_back(group.block_bytes);
+  if (real.has_state()) sizes.push_back(real.StateBytes());
+  const std::vector<int32_t> pages = PagesOfSizes(sizes);
   // A head's keys and values, at two bytes each, then fill a page.
   const auto dim = static_cast<int32_t>(kBlockAlignmentBytes / real.block_tokens() / 4);
   std::vector<LayerShape> layers;
-  for (const int32_t pages : PagesOfGroups(real)) {
-    layers.push_back({.kv_heads = pages,
-                      .key_dim = dim,
-                      .value_dim = dim,
-                      .span = real.groups()[layers.size()].span});
+  for (const LayerGroup& group : real.groups()) {
+    layers.push_back(
+        {.kv_heads = pages[layers.size()], .key_dim = dim, .value_dim = dim, .span = group.span});
   }
-  return Layout::Create(layers, real.block_tokens()).value();
+  std::vector<int64_t> state_bytes;
+  for (int64_t rest = real.has_state() ? pages.back() * kBlockAlignmentBytes : 0; rest > 0;) {
+    rest -= state_bytes.emplace_back(std::min(rest, kMaxStateBlockBytes));
+  }
+  return Layout::Create(layers, real.block_tokens(), state_bytes).value();
 }
 
 // How often an engine that is waiting looks at its deadlines and its backlog of writes.
@@ -50,11 +55,11 @@ constexpr std::chrono::milliseconds kIdleTick{10};
 ScaledModel::ScaledModel(const Deployment& deployment)
     : layout_(StandInFor(deployment.layout)),
       pool_row_bytes_(deployment.pool_row_bytes),
-      tier_row_bytes_(deployment.layout.RowBytes()) {}
+      tier_row_bytes_(RowAndStateBytes(deployment.layout)) {}
 
 int64_t ScaledModel::Scale(int64_t bytes, int64_t row_bytes) const {
   const double rows = static_cast<double>(bytes) / static_cast<double>(row_bytes);
-  return std::llround(std::min(rows * static_cast<double>(layout_.RowBytes()), 0x1p56));
+  return std::llround(std::min(rows * static_cast<double>(RowAndStateBytes(layout_)), 0x1p56));
 }
 
 Replica::Replica(const Deployment& deployment, const ScaledModel& scaled)

@@ -16,7 +16,8 @@
 namespace kvkeep::sim {
 
 // The engine and its tiers move real bytes, so a simulation gives them a small stand-in for the
-// model: the same spans, with blocks of a page or a few, and every capacity and rate in proportion.
+// model: the same spans, with blocks of a page or a few, and its state and every capacity and rate
+// in proportion.
 class ScaledModel {
  public:
   explicit ScaledModel(const Deployment& deployment);

@@ -20,7 +20,8 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 constexpr double kSearchPrecision = 1.03;
 constexpr std::chrono::years kMaxTraceTime{10};
 
-// Rows of blocks that hold every request of the trace at once, with its prefixes shared.
+// Rows of blocks that hold every request of the trace at once, with its prefixes shared. With
+// recurrent state, each row has room for a checkpoint.
 int64_t RowsForEverything(const Trace& trace, const Deployment& deployment) {
   int64_t tokens = std::ssize(trace.requests) * 2 * deployment.layout.block_tokens() +
                    static_cast<int64_t>(trace.num_blocks) * trace.block_tokens;
@@ -40,7 +41,7 @@ Status CheckSize(const Trace& trace, const Deployment& deployment, const ScaledM
   // Pages are taken only as they are used, so no cache takes more than the trace can fill.
   const int64_t most_bytes =
       std::min(RowsForEverything(trace, deployment), kMaxSimulationBytes / kBlockAlignmentBytes) *
-      scaled.layout().RowBytes();
+      RowAndStateBytes(scaled.layout());
   const auto tier = [&](int64_t bytes) { return std::min(scaled.InTier(bytes), most_bytes); };
   const int64_t replica_bytes = std::min(scaled.InPool(deployment.pool_bytes), most_bytes) +
                                 tier(deployment.ram_bytes) + tier(deployment.disk_bytes);
@@ -106,7 +107,7 @@ class TracePlayer {
     }
 
     Choice Next(std::span<const float> /*logits*/) override {
-      return {.token = player_.TokenAt(index_, position_++)};
+      return {.token = TokenAt(player_.trace_, *player_.arrivals_[index_], position_++)};
     }
 
     void Finish(const Outcome& outcome) override {
@@ -138,21 +139,17 @@ class TracePlayer {
     return status;
   }
 
-  // Each token of a block is the block's id. Past the ids, a request's tokens are its own.
-  Token TokenAt(size_t index, int32_t position) const {
-    const std::vector<TraceBlock>& blocks = arrivals_[index]->blocks;
-    const size_t block = position / trace_.block_tokens;
-    return static_cast<Token>(block < blocks.size() ? blocks[block] : trace_.num_blocks + index);
-  }
-
   void Send(size_t index, Instant at) {
     const TraceRequest& traced = *arrivals_[index];
     const int32_t replica = router_.Route(traced);
-    Request request{.prompt = std::vector<Token>(std::max(traced.input_tokens, 1)),
+    Request request{.prompt = FirstTokens(trace_, traced, std::max(traced.input_tokens, 1)),
                     .max_tokens = std::max(traced.output_tokens, 1),
                     .priority = traced.priority,
                     .decoder = std::make_unique<TraceDecoder>(*this, index, replica, at)};
-    for (int32_t position = 0; Token& token : request.prompt) token = TokenAt(index, position++);
+    // Mooncake's format never shows a later prompt to reach the checkpoints past there.
+    if (deployment_.layout.has_state() && !trace_.from_request_log) {
+      request.resume_points.push_back(EndOfFullBlocks(trace_, traced));
+    }
     if (!replicas_[replica].Submit(std::move(request), at)) RecordEnd(replica, {});
   }
 
