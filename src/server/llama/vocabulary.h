@@ -27,8 +27,8 @@ inline constexpr size_t kMaxUnbrokenTextBytes = size_t{256} * 1024;
 
 // llama.cpp's names for pre-tokenizers in whose patterns a space only ever follows white space, and
 // which look neither back nor past the next character.
-inline constexpr std::array<std::string_view, 7> kWordwisePreTokenizers = {
-    "gpt-2", "smollm", "llama-bpe", "qwen2", "gpt-4o", "tekken", "deepseek-v3"};
+inline constexpr std::array<std::string_view, 8> kWordwisePreTokenizers = {
+    "gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "gpt-4o", "tekken", "deepseek-v3"};
 
 class Vocabulary {
  public:

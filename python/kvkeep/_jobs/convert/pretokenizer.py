@@ -70,8 +70,6 @@ _UNPREFIXED = Scheme("default", sentencepiece=True)
 # The normalizer's steps followed by the pre-tokenizer's.
 _KNOWN: list[tuple[list[Step], Scheme]] = [
     ([_byte_level(use_regex=True)], Scheme("gpt-2")),
-    # GPT-2's own file is older than `use_regex`, which is true if absent.
-    ([{"type": "ByteLevel", "add_prefix_space": False}], Scheme("gpt-2")),
     ([_EACH_DIGIT, _byte_level(use_regex=True)], Scheme("smollm")),
     ([_NFC, _byte_level(use_regex=True)], Scheme("gpt-2", normalizer="NFC")),  # GPT-NeoX, Mamba.
     (_split(_words(r"\p{N}{1,3}")), Scheme("llama-bpe")),
@@ -94,9 +92,11 @@ def steps(node: Settings, list_field: str) -> list[Step]:
     return [{k: v for k, v in node.fields.items() if k != "trim_offsets"}] if node.fields else []
 
 
-def _with_escapes(step: Step) -> Step:
-    """Some files have line breaks in a pattern, where most have their escapes."""
+def _in_usual_spelling(step: Step) -> Step:
     match step:
+        case {"type": "ByteLevel"}:  # GPT-2's own file is older than this field.
+            return {"use_regex": True} | step
+        # Some files have line breaks in a pattern, where most have their escapes.
         case {"type": "Split", "pattern": {"Regex": str(pattern)}}:
             return step | {"pattern": {"Regex": pattern.replace("\r", r"\r").replace("\n", r"\n")}}
     return step
@@ -109,7 +109,7 @@ def recognise(tokenizer: Settings) -> Scheme:
     model.require("end_of_word_suffix", "")
     found = steps(tokenizer.section("normalizer"), "normalizers")
     found += steps(tokenizer.section("pre_tokenizer"), "pretokenizers")
-    found = [_with_escapes(step) for step in found]
+    found = [_in_usual_spelling(step) for step in found]
     for known, scheme in _KNOWN:
         if found == known:
             if model.get("byte_fallback", bool, False) != scheme.sentencepiece:
