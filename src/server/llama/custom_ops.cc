@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/llama/state_nodes.h"
 #include "server/llama/tensors.h"
 
 namespace kvkeep {
@@ -49,7 +50,7 @@ void CustomOps::Visit(ggml_tensor* node) {
         .output = static_cast<float*>(node->data),
         .index = replaced_++,
         .follows = std::exchange(after_op_, true),
-        .uses_cache = IsAppend(node) || node->op == GGML_OP_FLASH_ATTN_EXT};
+        .uses_cache = IsAppend(node) || node->op == GGML_OP_FLASH_ATTN_EXT || IsRecurrence(node)};
   if (op.follows) node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
   node->op = custom_op_.op;
   std::ranges::copy(custom_op_.op_params, node->op_params);

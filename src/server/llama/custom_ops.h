@@ -21,7 +21,7 @@ namespace kvkeep {
 
 class CustomOps {
  public:
-  // Borrows `operations`. Every step has `cache_nodes` nodes that append or attend.
+  // Borrows `operations`. Every step has `cache_nodes` nodes that append, attend, convolve or scan.
   CustomOps(Operations& operations, int32_t cache_nodes);
   CustomOps(const CustomOps&) = delete;
   CustomOps& operator=(const CustomOps&) = delete;

@@ -5,7 +5,9 @@
 #include <cmath>
 #include <optional>
 #include <set>
+#include <utility>
 
+#include "server/llama/state_nodes.h"
 #include "server/llama/step_context.h"
 #include "server/llama/tensors.h"
 
@@ -56,9 +58,9 @@ class GraphInspector {
   Result<GraphInfo> Run() {
     if (context_.memory() == nullptr) return Fail(ErrorCode::kUnsupported, "it has no KV cache");
     return Walk(0, kKeptTokens, [this](ggml_tensor* node) { return ReadNode(node); })
-        .and_then([this] { return ReadSpans(); })
+        .and_then([this] { return graph_.layers.empty() ? Status() : ReadSpans(); })
         .and_then([this]() -> Result<GraphInfo> {
-          if (graph_.layers.empty() || written_.size() != graph_.layer_of_cache.size()) {
+          if (graph_.cache_nodes == 0 || written_.size() != graph_.layer_of_cache.size()) {
             return Fail(ErrorCode::kUnsupported, "its cache is not read by flash attention");
           }
           return std::move(graph_);
@@ -83,7 +85,9 @@ class GraphInspector {
   Status ReadNode(const ggml_tensor* node) {
     if (!WillRun(node) || IsView(node)) return {};
     if (HasImpossibleSettings(node)) return Fail(NodeError(node, "has impossible settings"));
+    if (Status checked = CheckUseOfState(node); !checked) return checked;
     CountReads(node);
+    if (IsRecurrence(node)) return ReadRecurrence(node);
     if (node->op == GGML_OP_FLASH_ATTN_EXT) return ReadAttention(node);
     if (IsAppend(node)) {
       ++graph_.cache_nodes;
@@ -116,6 +120,7 @@ class GraphInspector {
     if (InputMask(node) == nullptr) return Fail(NodeError(node, "has no fixed causal mask"));
     ++graph_.cache_nodes;
     ++graph_.attention_nodes;
+    graph_.ends_with_attention = true;
     const auto layer = static_cast<int32_t>(graph_.layers.size());
     // A layer that reads an earlier layer's cache stores nothing of its own.
     if (!graph_.layer_of_cache.emplace(Root(keys)->name, layer).second) return {};
@@ -124,6 +129,24 @@ class GraphInspector {
                              .key_dim = static_cast<int32_t>(keys->ne[0]),
                              .value_dim = static_cast<int32_t>(values->ne[0]),
                              .value_in_key = Root(keys) == Root(values)});
+    return {};
+  }
+
+  // A layer is one or more convolutions, whose states lie in one tensor, and then perhaps a scan.
+  Status ReadRecurrence(const ggml_tensor* node) {
+    const ggml_tensor* input = StateInput(node);
+    const ggml_tensor* state = StateBehind(input);
+    if (!states_read_.emplace(state, input->view_offs).second) {
+      return Fail(NodeError(node, "reads a recurrent state for the second time"));
+    }
+    const bool same_layer = open_layer_ != nullptr && (IsScan(node) || state == open_layer_);
+    if (!same_layer) graph_.state_bytes.push_back(0);
+    open_layer_ = IsScan(node) ? nullptr : state;
+    graph_.state_slots.push_back({.layer = static_cast<int32_t>(graph_.state_bytes.size() - 1),
+                                  .offset_bytes = graph_.state_bytes.back()});
+    graph_.state_bytes.back() += ggml_nelements(input) * int64_t{sizeof(float)};
+    ++graph_.cache_nodes;
+    graph_.ends_with_attention = false;
     return {};
   }
 
@@ -179,7 +202,9 @@ class GraphInspector {
   llama_model* model_;
   StepContext& context_;
   GraphInfo graph_;
-  std::set<std::string> written_;  // Names of cache tensors.
+  std::set<std::string> written_;                                // Names of cache tensors.
+  std::set<std::pair<const ggml_tensor*, size_t>> states_read_;  // With offsets.
+  const ggml_tensor* open_layer_ = nullptr;  // The last convolution's state, until a scan follows.
 };
 
 }  // namespace

@@ -8,7 +8,6 @@
 #include "lib/attention/calibration_text.h"
 #include "lib/attention/kv_constants.h"
 #include "lib/attention/numerics.h"
-#include "lib/attention/paged_sequences.h"
 #include "server/llama/block_rating.h"
 #include "server/llama/custom_ops.h"
 #include "server/llama/kv_calibration.h"
@@ -17,6 +16,7 @@
 #include "server/llama/operations.h"
 #include "server/llama/rope.h"
 #include "server/llama/scratch_sequence.h"
+#include "server/llama/state_nodes.h"
 #include "server/llama/step_context.h"
 #include "server/llama/tensors.h"
 #include "server/matmul/self_test.h"
@@ -32,7 +32,9 @@ constexpr int32_t kCalibrationStepTokens = 128;
 
 // The model's layout with every layer at 16 bits.
 Layout ExactLayout(const PreparedModel& prepared, const ModelInfo& info) {
-  return Layout::Create(prepared.graph.layers, info.layout.block_tokens()).value();
+  return Layout::Create(prepared.graph.layers, info.layout.block_tokens(),
+                        prepared.graph.state_bytes)
+      .value();
 }
 
 class LlamaExecutor final : public Executor {
@@ -76,7 +78,9 @@ class LlamaExecutor final : public Executor {
   Status CheckAgainstGgml(WeightStore& weights) {
     const ScratchSequence first = Trial(300);
     const ScratchSequence second = Trial(1000);
-    std::array step = {second.Chunk(0, 1), first.Chunk(0, kTrialTokens)};
+    std::vector step = {first.Chunk(0, kTrialTokens)};
+    // With recurrent state, ggml takes a step for one sequence.
+    if (!info_.layout.has_state()) step.insert(step.begin(), second.Chunk(0, 1));
     for (StepSequence& sequence : step) {  // So that every row of every node matters.
       sequence.wants_logits = true;
       sequence.logit_rows = static_cast<int32_t>(sequence.tokens.size());
@@ -87,19 +91,24 @@ class LlamaExecutor final : public Executor {
         .and_then([&] { return check.Finish(); });
   }
 
-  // The nodes that are left to ggml must treat each token by itself.
+  // The nodes that are left to ggml must treat each token by itself, and a state must carry all
+  // that one step leaves to the next.
   Status CheckBatchInvariance() {
     const ScratchSequence first = Trial(300);
     const ScratchSequence second = Trial(1000);
     Result<Logits> logits = Run(std::array{second.Chunk(0, 1), first.Chunk(0, kTrialTokens)});
     if (!logits) return Fail(logits.error());
     const std::vector<float> batched(logits->front().begin(), logits->front().end());
+    const std::vector<std::byte> state(first.state().begin(), first.state().end());
     logits = Run(std::array{first.Chunk(0, kTrialTokens - 1)}).and_then([&](const Logits&) {
       return Run(std::array{first.Chunk(kTrialTokens - 1, kTrialTokens)});
     });
     if (!logits) return Fail(logits.error());
-    if (std::ranges::equal(batched, logits->front())) return {};
-    return Fail(ErrorCode::kUnsupported, "its logits depend on how tokens are batched");
+    if (!std::ranges::equal(batched, logits->front())) {
+      return Fail(ErrorCode::kUnsupported, "its logits depend on how tokens are batched");
+    }
+    if (std::ranges::equal(state, first.state())) return {};
+    return Fail(ErrorCode::kUnsupported, "its recurrent state depends on how tokens are batched");
   }
 
   // Call it before any step, and take none afterwards.
@@ -161,6 +170,13 @@ class LlamaExecutor final : public Executor {
           !std::ranges::all_of(sequence.page_tables, covers)) {
         return Fail(ErrorCode::kInvalidArgument, "a sequence's page tables do not cover it");
       }
+      const auto has_pages = [&](const StatePages& pages) {
+        return pages.after != nullptr && (pages.before != nullptr) == (sequence.first_position > 0);
+      };
+      if (sequence.states.size() != info_.layout.state_groups().size() ||
+          !std::ranges::all_of(sequence.states, has_pages)) {
+        return Fail(ErrorCode::kInvalidArgument, "a sequence's states do not fit its position");
+      }
       tokens += std::ssize(sequence.tokens);
     }
     if (tokens > info_.max_step_tokens || std::ssize(step) > info_.max_step_sequences) {
@@ -175,8 +191,9 @@ class LlamaExecutor final : public Executor {
     }
     custom_ops_.BeginStep();
     const auto replace = [this](ggml_tensor* node) {
-      // libllama has zeroed a cache of its own, which no replaced node uses.
-      if (statuses_.empty() && IsAppend(node)) ReleasePages(Root(node));
+      // libllama has zeroed a cache and a state of its own, which no replaced node uses.
+      if (statuses_.empty() && (IsAppend(node) || InState(node))) ReleasePages(Root(node));
+      if (info_.layout.has_state() && MovesState(node)) node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
       rope_factors_.Visit(node);
       custom_ops_.Visit(node);
       return false;  // The graph runs in one piece.
@@ -184,13 +201,13 @@ class LlamaExecutor final : public Executor {
     return Decode(step, {.before = replace})
         .and_then([&] { return custom_ops_.EndStep(); })
         .map([&] {
-          statuses_ = OverflowsBySequence(step, operations_.overflowed());
+          statuses_ = operations_.Overflows(step);
           return context_->Logits();
         });
   }
 
   Status Decode(std::span<const StepSequence> step, const StepContext::Observer& observer) {
-    // libllama's cache holds nothing of use, and is only large enough for one step's cells.
+    // libllama's cache and state hold nothing of use, and are only large enough for one step.
     llama_memory_clear(context_->memory(), /*data=*/false);
     operations_.BeginStep(step);
     return context_->Decode(step, observer);

@@ -1,5 +1,5 @@
 // The Executor for GGUF models: libllama builds and runs each step's graph, in which kvkeep has
-// replaced the cache, attention and products.
+// replaced the cache, attention, recurrences and products.
 #pragma once
 
 #include <llama-cpp.h>

@@ -16,6 +16,7 @@
 #include "server/llama/model_file.h"
 #include "server/llama/runtime.h"
 #include "server/llama/step_context.h"
+#include "server/scan/scan.h"
 
 namespace kvkeep {
 namespace {
@@ -59,8 +60,14 @@ Status CheckRange(std::string_view what, int32_t value, int32_t limit) {
               fmt::format("{} must be from 1 to {}, not {}", what, limit, value));
 }
 
-Result<Layout> MakeLayout(std::vector<LayerShape> layers, const ExecutorOptions& options) {
+Result<Layout> MakeLayout(const PreparedModel& prepared, const ExecutorOptions& options) {
+  std::vector<LayerShape> layers = prepared.graph.layers;
   const std::vector<KvFormat>& formats = options.kv_formats;
+  if (layers.empty() && std::ranges::any_of(formats, &KvFormat::quantised)) {
+    return Fail(
+        Refusal(prepared.model.get(),
+                "quantised KV applies to attention layers, and it has only recurrent ones"));
+  }
   if (formats.size() > 1 && formats.size() != layers.size()) {
     return Fail(ErrorCode::kInvalidArgument, fmt::format("{} KV formats were given for {} layers",
                                                          formats.size(), layers.size()));
@@ -68,7 +75,7 @@ Result<Layout> MakeLayout(std::vector<LayerShape> layers, const ExecutorOptions&
   for (size_t layer = 0; layer < layers.size() && !formats.empty(); ++layer) {
     layers[layer].format = formats[layer % formats.size()];
   }
-  return Layout::Create(layers, options.block_tokens);
+  return Layout::Create(layers, options.block_tokens, prepared.graph.state_bytes);
 }
 
 Result<int32_t> ServedTokens(const Layout& layout, int32_t wanted, int32_t trained_tokens,
@@ -82,8 +89,9 @@ Result<int32_t> ServedTokens(const Layout& layout, int32_t wanted, int32_t train
       layout.LongestSequence(options.kv_cache_bytes, options.max_step_tokens, wanted);
   if (served > 0) return served;
   return Fail(ErrorCode::kInvalidArgument,
-              fmt::format("a KV cache of {} bytes is too small: one block of this model takes {}",
-                          options.kv_cache_bytes, layout.PeakBytes(1, 1)));
+              fmt::format("a KV cache of {} bytes is too small: one {} of this model takes {}",
+                          options.kv_cache_bytes, layout.has_state() ? "sequence" : "block",
+                          layout.PeakBytes(1, 1)));
 }
 
 // ggml calls libm for RoPE and activations, and libm's last bits vary by version and by CPU.
@@ -98,7 +106,7 @@ std::vector<float> LibmSamples() {
 }
 
 // Every block's key covers this, so blocks are never reused across a change of arithmetic.
-std::string NumericsId() {
+std::string NumericsId(const Layout& layout) {
   const std::vector<float> libm = LibmSamples();
   Hasher hasher;
   hasher.Add("kernel version", kernels::kKernelVersion)
@@ -106,6 +114,7 @@ std::string NumericsId() {
       .Add("ggml", GgmlBuild())
       .Add("libm", std::as_bytes(std::span(libm)))
       .Add("model kernel version", kernels::kModelKernelVersion);
+  if (layout.has_state()) hasher.Add("scan kernel version", kernels::kScanKernelVersion);
   const Digest digest = hasher.Finish();
   return ToHex(std::span(digest).first(kNumericsIdBytes));
 }
@@ -128,20 +137,21 @@ Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOpt
                    StepContext::kMaxSequences)}) {
     if (!status) return Fail(status.error());
   }
-  Result<Layout> layout = MakeLayout(prepared.graph.layers, options);
+  Result<Layout> layout = MakeLayout(prepared, options);
   if (!layout) return Fail(layout.error());
   const int32_t wanted = options.max_model_len == 0 ? trained : options.max_model_len;
   const Result<int32_t> served = ServedTokens(*layout, wanted, trained, options);
   if (!served) return Fail(served.error());
-  return ModelInfo{.layout = std::move(*layout),
-                   .vocab_size = llama_vocab_n_tokens(llama_model_get_vocab(model)),
-                   .max_model_len = *served,
-                   .max_step_tokens = options.max_step_tokens,
-                   .max_step_sequences = options.max_step_sequences,
-                   .identity = ModelIdentity(prepared, prepared.rope_factors.For(wanted)),
-                   .numerics_id = options.numerics_id.empty() ? NumericsId() : options.numerics_id,
-                   .rating_id = std::string(kRatingId),
-                   .max_bounded_len = wanted};
+  return ModelInfo{
+      .layout = *layout,
+      .vocab_size = llama_vocab_n_tokens(llama_model_get_vocab(model)),
+      .max_model_len = *served,
+      .max_step_tokens = options.max_step_tokens,
+      .max_step_sequences = options.max_step_sequences,
+      .identity = ModelIdentity(prepared, prepared.rope_factors.For(wanted)),
+      .numerics_id = options.numerics_id.empty() ? NumericsId(*layout) : options.numerics_id,
+      .rating_id = std::string(layout->has_state() ? "" : kRatingId),
+      .max_bounded_len = wanted};
 }
 
 }  // namespace

@@ -34,8 +34,9 @@ struct ExecutorOptions {
 class Model {
  public:
   // Of a split model, `gguf` is the first part. Refuses, by name, kinds of model that keep anything
-  // but keys and values of earlier tokens. The files must fit in `memory_bytes`: they are read
-  // now and never again, so what becomes of them later changes nothing.
+  // of earlier tokens but keys, values and the recurrent states of state_nodes.h. The files must
+  // fit in `memory_bytes`: they are read now and never again, so what becomes of them later changes
+  // nothing.
   static Result<std::unique_ptr<Model>> Load(const std::filesystem::path& gguf,
                                              int64_t memory_bytes = INT64_MAX);
   ~Model();

@@ -1,6 +1,7 @@
 #include "server/llama/model_file.h"
 
 #include <fmt/format.h>
+#include <ggml-cpp.h>
 
 #include <algorithm>
 #include <array>
@@ -15,8 +16,6 @@ namespace kvkeep {
 namespace {
 
 const char* UnservableKind(const llama_model* model) {
-  if (llama_model_is_hybrid(model)) return "it is a hybrid of attention and recurrent layers";
-  if (llama_model_is_recurrent(model)) return "it is a recurrent model, with no KV cache";
   if (llama_model_is_diffusion(model)) return "it is a diffusion model";
   if (llama_model_has_encoder(model)) return "it is an encoder model";
   if (ArchitectureValue(model, "pooling_type").value_or("0") != "0") {
@@ -38,6 +37,22 @@ std::vector<std::filesystem::path> PartsByName(const std::filesystem::path& gguf
   std::vector<std::filesystem::path> parts = SplitPaths(gguf, count);
   if (parts.empty()) parts.push_back(gguf);
   return parts;
+}
+
+// llama.cpp b9222 sizes a `mamba2` model's tensors by its count of attention heads, though its own
+// converter writes 0 there. This is the override that loads such a file, or nothing for any other.
+std::optional<llama_model_kv_override> Mamba2HeadCount(const std::filesystem::path& file) {
+  std::optional<llama_model_kv_override> count;
+  std::ignore = CallLlama(ErrorCode::kIo, [&] {
+    const gguf_context_ptr gguf(gguf_init_from_file(file.c_str(), {.no_alloc = true}));
+    const int64_t key = gguf ? gguf_find_key(gguf.get(), "mamba2.ssm.time_step_rank") : -1;
+    if (key < 0 || gguf_get_kv_type(gguf.get(), key) != GGUF_TYPE_UINT32) return false;
+    count = {LLAMA_KV_OVERRIDE_TYPE_INT,
+             "mamba2.attention.head_count",
+             {gguf_get_val_u32(gguf.get(), key)}};
+    return true;
+  });
+  return count;
 }
 
 }  // namespace
@@ -78,10 +93,16 @@ Result<llama_model_ptr> OpenGguf(const ModelFiles& files, bool vocabulary_only) 
   std::vector<const char*> paths;
   for (const std::filesystem::path& path : files.paths()) paths.push_back(path.c_str());
   llama_model_ptr model;
-  const Status loaded = CallLlama(ErrorCode::kInvalidArgument, [&] {
+  const auto load = [&] {
     model.reset(llama_model_load_from_splits(paths.data(), paths.size(), params));
     return model != nullptr;
-  });
+  };
+  Status loaded = CallLlama(ErrorCode::kInvalidArgument, load);
+  if (const auto count = loaded ? std::nullopt : Mamba2HeadCount(files.paths().front())) {
+    const std::array<llama_model_kv_override, 2> overrides = {*count};  // An empty one ends them.
+    params.kv_overrides = overrides.data();
+    loaded = CallLlama(ErrorCode::kInvalidArgument, load);
+  }
   if (!loaded) return cannot_load(loaded.error().code, loaded.error().message);
   return model;
 }

@@ -8,6 +8,7 @@
 #include <span>
 #include <utility>
 
+#include "server/llama/state_nodes.h"
 #include "server/llama/tensors.h"
 
 namespace kvkeep {
@@ -57,10 +58,9 @@ double RelativeError(std::span<const float> actual, const float* expected) {
 
 bool NodeCheck::Before(ggml_tensor* node) {
   if (!status_) return false;
-  status_ =
-      operations_.For(node).map([&](Operation operation) { pending_ = std::move(operation); });
+  status_ = OperationFor(node).map([&](Operation operation) { pending_ = std::move(operation); });
   if (!status_ || !pending_) return false;
-  if (!IsAppend(node)) {
+  if (!IsAppend(node) && !JoinsState(node)) {
     expected_.assign(ggml_nbytes(node) / sizeof(float), 0);
     destination_ = std::exchange(node->data, expected_.data());
   }
@@ -74,11 +74,16 @@ void NodeCheck::After(ggml_tensor* node) {
     pending_(nullptr, worker);
     return;
   }
+  if (JoinsState(node)) {  // And the convolution checks this.
+    staged_[node].resize(ggml_nelements(node));
+    pending_(staged_[node].data(), worker);
+    return;
+  }
   const bool attends = node->op == GGML_OP_FLASH_ATTN_EXT;
   if (attends) RoundToHalves(node->src[0]);
   if (IsProduct(node) || node->op == GGML_OP_GET_ROWS) weights_.MoveReader(node->src[0]);
 
-  std::vector<float> output(expected_.size());
+  std::vector<float> output(IsScan(node) ? ScanOutputFloats(node) : expected_.size());
   pending_(output.data(), worker);
   const double error = RelativeError(output, expected_.data());
   MoveRows(node, destination_);
@@ -90,6 +95,15 @@ void NodeCheck::After(ggml_tensor* node) {
                                   ? "gives values that are not finite"
                                   : fmt::format("differs from llama.cpp's by {:.0f}%", 100 * error);
   status_ = Fail(NodeError(node, problem));
+}
+
+Result<Operation> NodeCheck::OperationFor(ggml_tensor* node) {
+  if (node->op != GGML_OP_SSM_CONV) return operations_.For(node);
+  ggml_tensor* concat = node->src[0];
+  void* const joined = std::exchange(concat->data, staged_.at(concat).data());
+  Result<Operation> operation = operations_.For(node);
+  concat->data = joined;
+  return operation;
 }
 
 Status NodeCheck::Finish() {

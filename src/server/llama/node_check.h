@@ -6,6 +6,7 @@
 
 #include <ggml.h>
 
+#include <map>
 #include <vector>
 
 #include "kvkeep/result.h"
@@ -27,12 +28,16 @@ class NodeCheck {
   Status Finish();
 
  private:
+  Result<Operation> OperationFor(ggml_tensor* node);
+
   Operations& operations_;
   WeightStore& weights_;
   Operation pending_;
   // The pending node may overwrite an input, so ggml computes it here, and it is moved afterwards.
   std::vector<float> expected_;
   void* destination_ = nullptr;
+  // What kvkeep makes of each convolution's CONCAT, which ggml has in another order.
+  std::map<const ggml_tensor*, std::vector<float>> staged_;
   Status status_;
 };
 

@@ -5,6 +5,7 @@
 
 #include "lib/attention/attention.h"
 #include "lib/attention/paged_sequences.h"
+#include "server/llama/state_nodes.h"
 #include "server/llama/tensors.h"
 
 namespace kvkeep {
@@ -33,7 +34,8 @@ Operations::Operations(const ModelInfo& info, const GraphInfo& graph, const Weig
       graph_(graph),
       weights_(weights),
       threads_(threads),
-      products_(weights, threads) {}
+      products_(weights, threads),
+      recurrences_(info.layout, graph.state_slots) {}
 
 void Operations::StoreAs(const Layout& layout, const kernels::KvTransforms& transforms) {
   layers_.resize(layout.layers().size());
@@ -55,6 +57,15 @@ void Operations::BeginStep(std::span<const StepSequence> step) {
   }
   attentions_made_ = 0;
   row_operations_.BeginStep();
+  recurrences_.BeginStep(step);
+}
+
+std::vector<Status> Operations::Overflows(std::span<const StepSequence> step) const {
+  std::vector<Status> statuses = OverflowsBySequence(step, overflowed_);
+  for (size_t index = 0; index < step.size(); ++index) {
+    if (Status state = recurrences_.SequenceStatus(index); !state) statuses[index] = state;
+  }
+  return statuses;
 }
 
 Result<Operation> Operations::For(const ggml_tensor* node) {
@@ -69,6 +80,7 @@ Result<Operation> Operations::Choose(const ggml_tensor* node) {
   if (IsProduct(node)) return products_.Prepare(node);
   if (IsAppend(node)) return Append(node);
   if (node->op == GGML_OP_FLASH_ATTN_EXT) return Attend(node);
+  if (IsRecurrence(node) || JoinsState(node)) return recurrences_.For(node);
   if (node->op == GGML_OP_GET_ROWS) return LookUp(node);
   // Calibration reads the RoPE settings off the nodes that make the keys.
   return samples_ == nullptr ? row_operations_.For(node) : Operation();
@@ -115,8 +127,8 @@ Result<Operation> Operations::Attend(const ggml_tensor* node) {
   if (std::ssize(attention_scratch_.bytes()) < scratch_bytes) {
     attention_scratch_ = kernels::Buffer(scratch_bytes);
   }
-  // No later node mixes tokens, so the last attention matters only to those that want logits.
-  const bool last = ++attentions_made_ == graph_.attention_nodes;
+  // If no later node mixes tokens, this one matters only to those that want logits.
+  const bool last = ++attentions_made_ == graph_.attention_nodes && graph_.ends_with_attention;
   return [this, prepared, layer, last, group = placement.group](float* output,
                                                                 kernels::Worker worker) {
     kernels::Attention attention = prepared;

@@ -1,7 +1,7 @@
 // Decides which nodes of a graph kvkeep computes, and makes their replacements: appending to and
-// attending over the step's pages, products, look-ups in packed weights, and row operations. It
-// borrows all that it is given. Use it from one thread at a time, and never while an operation
-// runs.
+// attending over the step's pages, recurrences, products, look-ups in packed weights, and row
+// operations. It borrows all that it is given. Use it from one thread at a time, and never while an
+// operation runs.
 #pragma once
 
 #include <ggml.h>
@@ -17,6 +17,7 @@
 #include "server/llama/graph_info.h"
 #include "server/llama/kv_calibration.h"
 #include "server/llama/products.h"
+#include "server/llama/recurrences.h"
 #include "server/llama/row_operations.h"
 #include "server/llama/tensors.h"
 #include "server/llama/weight_store.h"
@@ -40,8 +41,8 @@ class Operations {
   // Operations, those made earlier too, then work on this step's pages.
   void BeginStep(std::span<const StepSequence> step);
 
-  // [row] Once the step has run: as kernels::AppendKeys fills it in.
-  std::span<const uint8_t> overflowed() const { return overflowed_; }
+  // [sequence] Once `step` has run: an error for each whose keys, values or state overflowed.
+  std::vector<Status> Overflows(std::span<const StepSequence> step) const;
 
   // The operation is empty for a node that is left to ggml. It borrows `node` and this object.
   Result<Operation> For(const ggml_tensor* node);
@@ -64,14 +65,15 @@ class Operations {
   int32_t threads_;
   Products products_;
   RowOperations row_operations_;
+  Recurrences recurrences_;
   std::vector<kernels::PagedLayer> layers_;
   KvSamples* samples_ = nullptr;
   kernels::Buffer attention_scratch_;
   std::vector<std::vector<kernels::PagedSequence>> sequences_;  // [layer group][sequence]
   std::vector<std::vector<kernels::PagedSequence>> wanted_;     // Their rows that want logits.
   int64_t rows_ = 0;
-  std::vector<uint8_t> overflowed_;
-  int32_t attentions_made_ = 0;  // In this step.
+  std::vector<uint8_t> overflowed_;  // [row] As kernels::AppendKeys fills it in.
+  int32_t attentions_made_ = 0;      // In this step.
 };
 
 }  // namespace kvkeep

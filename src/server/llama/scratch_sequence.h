@@ -24,16 +24,26 @@ class ScratchSequence {
       }
       tables_.emplace_back(pages_[group]);
     }
+    state_ = {next, static_cast<size_t>(layout.StateBytes())};
+    for (const int64_t bytes : layout.state_groups()) {
+      first_states_.push_back({.after = next});
+      later_states_.push_back({.before = next, .after = next});
+      next += bytes;
+    }
   }
 
   int32_t size() const { return static_cast<int32_t>(tokens_.size()); }
 
-  // The last chunk wants logits.
+  // After the last chunk that ran.
+  std::span<const std::byte> state() const { return state_; }
+
+  // The last chunk wants logits. With recurrent state, a chunk begins at 0 or where the last ended.
   StepSequence Chunk(int32_t begin, int32_t end) const {
     return {.tokens = std::span(tokens_).subspan(begin, end - begin),
             .first_position = begin,
             .page_tables = tables_,
-            .wants_logits = end == size()};
+            .wants_logits = end == size(),
+            .states = begin == 0 ? first_states_ : later_states_};
   }
 
  private:
@@ -41,6 +51,9 @@ class ScratchSequence {
   kernels::Buffer blocks_;
   std::vector<std::vector<std::byte*>> pages_;  // [layer group]
   std::vector<PageTable> tables_;
+  std::span<const std::byte> state_;
+  std::vector<StatePages> first_states_;  // [state group]
+  std::vector<StatePages> later_states_;
 };
 
 }  // namespace kvkeep

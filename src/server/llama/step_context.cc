@@ -6,13 +6,20 @@
 #include "server/llama/runtime.h"
 
 namespace kvkeep {
+namespace {
+
+// For text, all but the last of them hold the token's position, and the last holds zero.
+constexpr size_t kRopeSections = 4;
+
+}  // namespace
 
 Result<std::unique_ptr<StepContext>> StepContext::Create(llama_model* model,
                                                          const Options& options) {
   std::unique_ptr<StepContext> self(new StepContext());
   llama_context_params params = llama_context_default_params();
   params.n_ctx = params.n_batch = params.n_ubatch = options.tokens;
-  params.n_seq_max = options.sequences;
+  self->merges_sequences_ = llama_model_is_recurrent(model) || llama_model_is_hybrid(model);
+  params.n_seq_max = self->merges_sequences_ ? 1 : options.sequences;
   params.n_threads = params.n_threads_batch = options.threads;
   // One cache for all sequences, or libllama would split a step and so reorder its rows.
   params.kv_unified = true;
@@ -40,6 +47,7 @@ Result<std::unique_ptr<StepContext>> StepContext::Create(llama_model* model,
   self->sequence_ids_.resize(options.sequences);
   std::iota(self->sequence_ids_.begin(), self->sequence_ids_.end(), 0);
   self->ones_.assign(options.tokens, 1);
+  if (self->merges_sequences_) self->true_positions_.resize(kRopeSections * options.tokens);
   return self;
 }
 
@@ -58,6 +66,7 @@ Status StepContext::Decode(std::span<const StepSequence> step, const Observer& o
     }
     if (step[index].wants_logits) std::fill_n(wants_logits_.rbegin(), step[index].logit_rows, 1);
   }
+  if (merges_sequences_) MergeSequences();
   const llama_batch batch{.n_tokens = static_cast<int32_t>(tokens_.size()),
                           .token = tokens_.data(),
                           .pos = positions_.data(),
@@ -68,6 +77,25 @@ Status StepContext::Decode(std::span<const StepSequence> step, const Observer& o
   Status status = ComputeWithLlama([&] { return llama_decode(context_.get(), batch) == 0; });
   observer_ = nullptr;
   return status;
+}
+
+void StepContext::MergeSequences() {
+  auto next = true_positions_.begin();
+  for (size_t section = 1; section < kRopeSections; ++section) {
+    next = std::ranges::copy(positions_, next).out;
+  }
+  std::fill_n(next, positions_.size(), 0);
+  std::iota(positions_.begin(), positions_.end(), true_positions_.front());
+  std::ranges::fill(row_sequences_, sequence_ids_.data());
+}
+
+void StepContext::UseTruePositions(ggml_tensor* rope) {
+  ggml_tensor*& positions = rope->src[1];
+  // Positions that the graph computes stay wrong, and then the checks at load refuse the model.
+  if (positions->op != GGML_OP_NONE) return;
+  true_positions_tensor_ = *positions;
+  true_positions_tensor_.data = true_positions_.data();
+  positions = &true_positions_tensor_;
 }
 
 std::vector<std::span<const float>> StepContext::Logits() const {
@@ -93,6 +121,7 @@ bool StepContext::OnNode(ggml_tensor* node, bool ask, void* self) {
   if (context.compute_bytes_ == 0 && node->view_src == nullptr) {
     context.compute_bytes_ = static_cast<int64_t>(ggml_backend_buffer_get_size(node->buffer));
   }
+  if (context.merges_sequences_ && node->op == GGML_OP_ROPE) context.UseTruePositions(node);
   return context.observer_->before(node);
 }
 

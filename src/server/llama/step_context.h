@@ -34,8 +34,11 @@ class StepContext {
 
   static Result<std::unique_ptr<StepContext>> Create(llama_model* model, const Options& options);
 
-  // Runs all of `step` as one graph, whose rows are its tokens in order. Sequence i of the step is
-  // libllama's sequence i. Page tables are not looked at.
+  // Runs all of `step` as one graph, whose rows are its tokens in order. Page tables and states are
+  // not looked at. Sequence i of the step is libllama's sequence i, unless the model has recurrent
+  // state. libllama would then cut the step into several graphs, so it is told that all rows are
+  // one sequence, and only RoPE gets their true positions. Its masks and its own recurrences are
+  // right only if the step does have one sequence.
   Status Decode(std::span<const StepSequence> step, const Observer& observer);
 
   // The last step's, for each token that wanted them.
@@ -51,6 +54,9 @@ class StepContext {
 
   static bool OnNode(ggml_tensor* node, bool ask, void* self);
 
+  void MergeSequences();
+  void UseTruePositions(ggml_tensor* rope);
+
   std::unique_ptr<ggml_threadpool, void (*)(ggml_threadpool*)> threads_{nullptr, nullptr};
   llama_context_ptr context_;
   const Observer* observer_ = nullptr;
@@ -64,6 +70,11 @@ class StepContext {
   std::vector<llama_seq_id*> row_sequences_;
   std::vector<int32_t> ones_;
   std::vector<int8_t> wants_logits_;
+
+  bool merges_sequences_ = false;
+  // [section of M-RoPE][row] A graph that is run again still points at these, so they never move.
+  std::vector<llama_pos> true_positions_;
+  ggml_tensor true_positions_tensor_{};
 };
 
 }  // namespace kvkeep

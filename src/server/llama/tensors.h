@@ -2,6 +2,7 @@
 #pragma once
 
 #include <fmt/format.h>
+#include <ggml-backend.h>
 #include <ggml.h>
 
 #include <cstddef>
@@ -19,9 +20,17 @@ inline const ggml_tensor* Root(const ggml_tensor* tensor) {
   return tensor->view_src != nullptr ? tensor->view_src : tensor;
 }
 
-// Whether `tensor` is, or is a view of, libllama's own cache: "cache_k_l3", "cache_v_l3".
+// Whether `tensor` is, or is a view of, libllama's own recurrent state: floats that are neither
+// weights nor a part of one step. Some architectures rename those tensors.
+inline bool InState(const ggml_tensor* tensor) {
+  const ggml_tensor* root = Root(tensor);
+  return root->op == GGML_OP_NONE && root->type == GGML_TYPE_F32 && root->buffer != nullptr &&
+         ggml_backend_buffer_get_usage(root->buffer) == GGML_BACKEND_BUFFER_USAGE_ANY;
+}
+
+// The same for its KV cache: "cache_k_l3", "cache_v_l3".
 inline bool InCache(const ggml_tensor* tensor) {
-  return std::string_view(Root(tensor)->name).starts_with("cache_");
+  return std::string_view(Root(tensor)->name).starts_with("cache_") && !InState(tensor);
 }
 
 inline bool IsView(const ggml_tensor* node) {

@@ -15,6 +15,10 @@
 
 namespace kvkeep::kernels {
 
+// Raise this with any change to the bits of an output or a state, or to the order of a state's
+// floats. Only the fingerprint of a model with recurrent layers covers it.
+inline constexpr int32_t kScanKernelVersion = 1;
+
 // One sequence's rows in a step, and its state in one kernel of one layer.
 struct ScanSequence {
   int64_t first_row = 0;

@@ -52,9 +52,9 @@ class AgreementTest : public ModelTest {};
 
 TEST_P(AgreementTest, LogitsAgreeWithStockLlamaCpp) {
   // Where ggml rounds activations to 8 bits, small differences flip roundings and so grow.
-  const std::set<std::string> quantized = {"llama-q8_0",     "llama-k-quants", "gpt-oss",
-                                           "deepseek2-q8_0", "qwen3moe-q4_1",  "Q8_0"};
-  const double tolerance = quantized.contains(GetParam()) ? 0.08 : 0.01;
+  const std::set<std::string> quantized = {"llama-k-quants", "gpt-oss", "qwen3moe-q4_1", "Q8_0"};
+  const double tolerance =
+      quantized.contains(GetParam()) || GetParam().ends_with("q8_0") ? 0.08 : 0.01;
   const auto executor = Must(model->CreateExecutor(kRoomyOptions));
   const int32_t chunk = IsReal(GetParam()) ? 3 : 9;  // ggml's own kernels are slow.
   const std::vector<Token> tokens = SomeTokens(chunk * (IsReal(GetParam()) ? 3 : 20), 1);
@@ -66,6 +66,8 @@ TEST_P(AgreementTest, LogitsAgreeWithStockLlamaCpp) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, AgreementTest, testing::ValuesIn(AllModels()), ModelTest::Name);
+INSTANTIATE_TEST_SUITE_P(Hybrids, AgreementTest, testing::ValuesIn(HybridModels()),
+                         ModelTest::Name);
 
 TEST(RopeFactorsTest, FollowMaxModelLenAndNotTheStepOrThePool) {
   const auto model = Must(Model::Load(ModelPath("phi3")));

@@ -1,6 +1,5 @@
 #include "server/llama/model.h"
 
-#include <ggml-cpp.h>
 #include <gguf.h>
 #include <gmock/gmock.h>
 
@@ -8,7 +7,6 @@
 #include <array>
 #include <cmath>
 #include <fstream>
-#include <functional>
 
 #include "server/llama/model_file.h"
 #include "server/llama/scratch_sequence.h"
@@ -23,11 +21,6 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using enum AttentionSpan::Kind;
 
-template <typename T>
-std::string ErrorOf(const Result<T>& result) {
-  return result ? "no error" : result.error().message;
-}
-
 ModelInfo InfoOf(const fs::path& path, const ExecutorOptions& options = kRoomyOptions) {
   const auto model = Must(Model::Load(path));
   return Must(model->CreateExecutor(options))->info();
@@ -40,28 +33,6 @@ std::vector<AttentionSpan> SpansOf(const std::string& name) {
   return spans;
 }
 
-// A copy of a generated model, after `edit` has changed its metadata or tensors.
-fs::path Edited(const std::string& name,
-                const std::function<void(gguf_context*, ggml_context*)>& edit) {
-  ggml_context* tensors = nullptr;
-  const gguf_context_ptr original(gguf_init_from_file(ModelPath(name).c_str(), {.ctx = &tensors}));
-  const ggml_context_ptr owner(tensors);
-  const gguf_context_ptr copy(gguf_init_empty());
-  gguf_set_kv(copy.get(), original.get());
-  edit(copy.get(), tensors);
-  for (int64_t id = 0; id < gguf_get_n_tensors(original.get()); ++id) {
-    gguf_add_tensor(copy.get(), ggml_get_tensor(tensors, gguf_get_tensor_name(original.get(), id)));
-  }
-  fs::path path = ScratchFolder() / "edited.gguf";
-  gguf_write_to_file(copy.get(), path.c_str(), /*only_meta=*/false);
-  return path;
-}
-
-fs::path WithValue(const std::string& name, const char* key, uint32_t value) {
-  return Edited(name,
-                [&](gguf_context* gguf, ggml_context*) { gguf_set_val_u32(gguf, key, value); });
-}
-
 void FlipByteNearEnd(const fs::path& path) {
   std::fstream file(path, std::ios::binary | std::ios::in | std::ios::out);
   const auto byte = static_cast<char>(file.seekg(-1024, std::ios::end).get() ^ 1);
@@ -69,9 +40,6 @@ void FlipByteNearEnd(const fs::path& path) {
 }
 
 TEST(LoadTest, RefusesModelsWithNoCausalKvCacheByName) {
-  EXPECT_THAT(ErrorOf(Model::Load(ModelPath("mamba"))),
-              AllOf(HasSubstr("mamba"), HasSubstr("recurrent")));
-  EXPECT_THAT(ErrorOf(Model::Load(ModelPath("lfm2"))), HasSubstr("lfm2 model: it is a hybrid"));
   EXPECT_THAT(ErrorOf(Model::Load(ModelPath("dream"))), HasSubstr("it is a diffusion model"));
   EXPECT_THAT(ErrorOf(Model::Load(ModelPath("non-causal"))), HasSubstr("non-causal"));
   EXPECT_THAT(ErrorOf(Model::Load(ModelPath("embedding"))),
@@ -267,14 +235,6 @@ TEST(ModelFilesTest, AChangeToAnyPartIsNoticedButNotALinkThatMoves) {
   EXPECT_EQ(ErrorOf(files.CheckUnchanged()), "no error");
   std::ofstream(folder / "blob", std::ios::app) << "more";
   EXPECT_THAT(ErrorOf(files.CheckUnchanged()), HasSubstr("blob changed while it was being loaded"));
-}
-
-// A copy of a generated model in which the embedding of `token` is NaN, whatever its type.
-fs::path WithNanEmbedding(const std::string& name, Token token) {
-  return Edited(name, [&](gguf_context*, ggml_context* tensors) {
-    const ggml_tensor* table = ggml_get_tensor(tensors, "token_embd.weight");
-    std::fill_n(static_cast<uint8_t*>(table->data) + token * table->nb[1], table->nb[1], 0xFF);
-  });
 }
 
 // Experts, ggml's own products, latent attention, ALiBi and quantised weights all meet the NaN.

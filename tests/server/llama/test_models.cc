@@ -1,9 +1,13 @@
 #include "server/llama/test_models.h"
 
+#include <ggml-cpp.h>
+
 #include <algorithm>
 #include <cstdlib>
+#include <iterator>
 #include <map>
 #include <random>
+#include <sstream>
 
 #include "server/llama/scratch_sequence.h"
 
@@ -29,6 +33,13 @@ std::vector<std::string> AllModels() {
   std::vector<std::string> names = GeneratedModels();
   names.insert(names.end(), {"Q8_0", "F16"});
   return names;
+}
+
+std::vector<std::string> HybridModels() {
+  const char* others = std::getenv("KVKEEP_TEST_HYBRIDS");
+  std::istringstream names(
+      others != nullptr ? others : "jamba lfm2 granitehybrid nemotron_h qwen3next mamba2 mamba");
+  return {std::istream_iterator<std::string>(names), {}};
 }
 
 bool IsReal(const std::string& name) { return name == "Q8_0" || name == "F16"; }
@@ -87,6 +98,34 @@ std::filesystem::path ScratchFolder() {
   std::filesystem::remove_all(folder);
   std::filesystem::create_directories(folder);
   return folder;
+}
+
+std::filesystem::path Edited(const std::string& name,
+                             const std::function<void(gguf_context*, ggml_context*)>& edit) {
+  ggml_context* tensors = nullptr;
+  const gguf_context_ptr original(gguf_init_from_file(ModelPath(name).c_str(), {.ctx = &tensors}));
+  const ggml_context_ptr owner(tensors);
+  const gguf_context_ptr copy(gguf_init_empty());
+  gguf_set_kv(copy.get(), original.get());
+  edit(copy.get(), tensors);
+  for (int64_t id = 0; id < gguf_get_n_tensors(original.get()); ++id) {
+    gguf_add_tensor(copy.get(), ggml_get_tensor(tensors, gguf_get_tensor_name(original.get(), id)));
+  }
+  std::filesystem::path path = ScratchFolder() / "edited.gguf";
+  gguf_write_to_file(copy.get(), path.c_str(), /*only_meta=*/false);
+  return path;
+}
+
+std::filesystem::path WithValue(const std::string& name, const char* key, uint32_t value) {
+  return Edited(name,
+                [&](gguf_context* gguf, ggml_context*) { gguf_set_val_u32(gguf, key, value); });
+}
+
+std::filesystem::path WithNanEmbedding(const std::string& name, Token token) {
+  return Edited(name, [&](gguf_context*, ggml_context* tensors) {
+    const ggml_tensor* table = ggml_get_tensor(tensors, "token_embd.weight");
+    std::fill_n(static_cast<uint8_t*>(table->data) + token * table->nb[1], table->nb[1], 0xFF);
+  });
 }
 
 }  // namespace kvkeep
