@@ -80,8 +80,9 @@ void KvManager::Append(const SequenceGroup& group, Token token) {
 }
 
 bool KvManager::Reserve(const SequenceGroup& group, int32_t count) {
-  return std::ranges::all_of(Mutable(group).branches(),
-                             [&](Sequence& branch) { return branch.Reserve(count); });
+  return std::ranges::all_of(Mutable(group).branches(), [&](Sequence& branch) {
+    return branch.Reserve(count) || (restorer_.EndRaces(now_) && branch.Reserve(count));
+  });
 }
 
 void KvManager::Unreserve(const SequenceGroup& group) {

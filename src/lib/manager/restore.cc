@@ -59,11 +59,15 @@ bool Restore::ended() const {
   return std::ranges::all_of(transfers_, [](const Transfer& t) { return t.load->ended(); });
 }
 
-Seconds Restore::Cost(Instant now) const {
+Seconds Restore::Elapsed(Instant now) const {
   Seconds elapsed{0};
   for (const Transfer& transfer : transfers_) {
     elapsed = std::max(elapsed, transfer.load->Elapsed(now));
   }
+  return elapsed;
+}
+
+Seconds Restore::Cost(Instant now) const {
   // Blocks after a gap save nothing, since a hit is a prefix. A checkpoint is too large to wait for
   // within the timeout, so its share counts from the start.
   int64_t credited_bytes = 0;
@@ -72,7 +76,7 @@ Seconds Restore::Cost(Instant now) const {
     gap = gap || !slot.arrived();
     if (!gap || slot.block.is_checkpoint) credited_bytes += pool_.bytes(slot.lease.id());
   }
-  return elapsed - saves_ * credited_bytes / std::max<int64_t>(held_bytes_, 1);
+  return Elapsed(now) - saves_ * credited_bytes / std::max<int64_t>(held_bytes_, 1);
 }
 
 void Restore::Finish(Instant now,

@@ -40,6 +40,7 @@ class Restore {
   int64_t held_bytes() const { return held_bytes_; }
   bool ended() const;
 
+  Seconds Elapsed(Instant now) const;
   // The time taken so far, less the compute that the blocks which have arrived in order will spare.
   Seconds Cost(Instant now) const;
 

@@ -76,11 +76,10 @@ void Restorer::StartStage(SequenceGroup& group, Instant now) {
   }
   Plan plan = PlanWorthwhile(group, now);
   if (plan.blocks.empty()) return;
-  const auto is_loading = [&](const NeededBlock& block) {
-    return loading_keys_.contains(block.key);
-  };
-  if (std::ranges::any_of(plan.blocks, is_loading)) {
-    state.loading_bytes = 0;
+  for (const NeededBlock& block : plan.blocks) {
+    const auto loading = loading_keys_.find(block.key);
+    if (loading == loading_keys_.end()) continue;
+    if (loading->second->is_loading()) state.loading_bytes = 0;
     return;
   }
   // Others may have grown since the group was admitted. Computing a chunk makes room by the usual
@@ -96,9 +95,11 @@ void Restorer::StartStage(SequenceGroup& group, Instant now) {
   pending.restore =
       std::make_unique<Restore>(pool_, pages_, tiers_, state.owner, plan.blocks, plan.saves);
   for (const NeededBlock& block : plan.blocks) {
-    if (block.source.tier != nullptr) pending.keys.push_back(block.key);
+    if (block.source.tier == nullptr) continue;
+    pending.keys.push_back(block.key);
+    loading_keys_[block.key] = &group;
   }
-  loading_keys_.insert(pending.keys.begin(), pending.keys.end());
+  pending.end_tokens = sequence.PrefixTokens(plan.blocks.back().index + 1);
   state.loading_bytes = pending.restore->held_bytes();
   if (pending.keys.empty()) Finish(pending, now);  // RAM's blocks are in place already.
 }
@@ -106,24 +107,43 @@ void Restorer::StartStage(SequenceGroup& group, Instant now) {
 void Restorer::FinishDue(Instant now) {
   for (auto entry = pending_.begin(); entry != pending_.end();) {
     Pending& pending = (entry++)->second;
-    const Restore& restore = *pending.restore;
-    if (restore.ended() || restore.Cost(now) >= pending.group->tier_state().wait_budget) {
+    TierState& state = pending.group->tier_state();
+    const int32_t computed = pending.group->sequence().num_computed_tokens();
+    const bool is_late = CostOf(pending, now) >= state.wait_budget;
+    if (pending.restore->ended() || (can_race_ ? computed >= pending.end_tokens : is_late)) {
       Finish(pending, now);
+    } else if (is_late && !state.racing_from_tokens) {
+      state.loading_bytes.reset();
+      state.racing_from_tokens = computed;
     }
   }
 }
 
 void Restorer::Abandon(SequenceGroup& group) {
   group.tier_state().loading_bytes.reset();
+  group.tier_state().racing_from_tokens.reset();
   if (const auto entry = pending_.extract(group.id())) {
     for (const BlockKey& key : entry.mapped().keys) loading_keys_.erase(key);
   }
 }
 
+// What has arrived is of no use without the rest, and the group may have a step reserved.
+bool Restorer::EndRaces(Instant now) {
+  const size_t before = pending_.size();
+  for (auto entry = pending_.begin(); entry != pending_.end();) {
+    Pending& pending = (entry++)->second;
+    if (pending.group->is_loading()) continue;
+    pending.group->tier_state().wait_budget -= CostOf(pending, now);
+    Abandon(*pending.group);
+  }
+  return pending_.size() < before;
+}
+
 Instant Restorer::NextDeadline(Instant now) const {
   Instant next = Instant::max();
   for (const auto& [id, pending] : pending_) {
-    const Seconds left = pending.group->tier_state().wait_budget - pending.restore->Cost(now);
+    if (!pending.group->is_loading()) continue;
+    const Seconds left = pending.group->tier_state().wait_budget - CostOf(pending, now);
     next = std::min(next, now + std::chrono::ceil<Instant::duration>(left));
   }
   return next;
@@ -197,11 +217,15 @@ int64_t Restorer::BytesToHold(const Plan& plan) const {
   return bytes;
 }
 
+Seconds Restorer::CostOf(const Pending& pending, Instant now) const {
+  return can_race_ ? pending.restore->Elapsed(now) : pending.restore->Cost(now);
+}
+
 void Restorer::Finish(Pending& pending, Instant now) {
   SequenceGroup& group = *pending.group;
   TierState& state = group.tier_state();
   // A load that was ahead of computing takes nothing from the budget, but adds nothing either.
-  state.wait_budget -= std::max(pending.restore->Cost(now), Seconds(0));
+  state.wait_budget -= std::max(CostOf(pending, now), Seconds(0));
   bool complete = true;
   pending.restore->Finish(now, [&](const NeededBlock& block, bool arrived) {
     complete = complete && arrived;

@@ -1,12 +1,17 @@
 // Decides, for each group that still has a prefix to get through, whether to load it from the tiers
 // or compute it, and gives a load up as soon as computing would have been quicker. For the
 // manager's owner.
+//
+// With recurrent state, a load saves nothing until all of it is there. So a group waits for one
+// only as long as the timeout, and then races it: it computes, and jumps ahead if the load ends
+// first.
 #pragma once
 
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
+#include <unordered_map>
 #include <vector>
 
 #include "lib/manager/restore.h"
@@ -16,7 +21,11 @@ namespace kvkeep {
 class Restorer {
  public:
   Restorer(KvCache& cache, const Pages& pages, Tiers& tiers)
-      : layout_(cache.layout()), pool_(cache.pool()), pages_(pages), tiers_(tiers) {}
+      : layout_(cache.layout()),
+        pool_(cache.pool()),
+        pages_(pages),
+        tiers_(tiers),
+        can_race_(layout_.has_state() && !cache.options().steps_can_abort) {}
 
   // A step of `tokens` took this long.
   void ObserveStep(int32_t tokens, Seconds time);
@@ -29,6 +38,9 @@ class Restorer {
   void FinishDue(Instant now);
 
   void Abandon(SequenceGroup& group);
+
+  // Ends the loads that nobody waits for, since their room is needed. False if there were none.
+  bool EndRaces(Instant now);
 
   // When the next load is late, unless more of it arrives first.
   Instant NextDeadline(Instant now) const;
@@ -46,12 +58,14 @@ class Restorer {
     SequenceGroup* group;
     std::vector<BlockKey> keys;  // Its entries in loading_keys_.
     std::unique_ptr<Restore> restore;
+    int32_t end_tokens = 0;  // Of the prefix.
   };
 
   void StartStage(SequenceGroup& group, Instant now);
   Plan PlanFrom(const SequenceGroup& group, const std::vector<SlowTier*>& tiers) const;
   Plan PlanWorthwhile(SequenceGroup& group, Instant now);
   int64_t BytesToHold(const Plan& plan) const;
+  Seconds CostOf(const Pending& pending, Instant now) const;
   void Finish(Pending& pending, Instant now);
   void OnArrival(TierState& state, const NeededBlock& block);
 
@@ -59,9 +73,11 @@ class Restorer {
   BlockPool& pool_;
   const Pages& pages_;
   Tiers& tiers_;
+  const bool can_race_;  // Not where a step may be open during a Poll.
   std::optional<Seconds> compute_per_token_;
   std::map<uint64_t, Pending> pending_;  // By group.
-  KeySet loading_keys_;                  // On their way from a slow tier, so none is read twice.
+  // On their way from a slow tier, so none is read twice: the group that loads each.
+  std::unordered_map<BlockKey, const SequenceGroup*, DigestHash> loading_keys_;
   int64_t swaps_ = 0;
 };
 

@@ -38,6 +38,16 @@ std::optional<int32_t> SequenceGroup::DroppedTokens() const {
   return schedule.DroppedTokensBy(FurthestComputed() - 1);
 }
 
+// Chunks double, so that a load which ends soon does not have to wait for a long step.
+int32_t SequenceGroup::ChunkEnd() const {
+  const int32_t end = sequence().ChunkEnd();
+  if (!tier_state_.racing_from_tokens) return end;
+  const int32_t computed = sequence().num_computed_tokens();
+  const int32_t most =
+      std::max(computed - *tier_state_.racing_from_tokens, sequence().block_tokens());
+  return computed + std::min(end - computed, most);
+}
+
 bool SequenceGroup::WantsLogitsAfter(int32_t count) const {
   return count == sequence().num_remaining_tokens() && depth() >= std::ssize(beam_steps_);
 }
@@ -58,6 +68,7 @@ int32_t SequenceGroup::Commit(int32_t count) {
 
 SequenceGroup SequenceGroup::Fork(uint64_t id) const {
   SequenceGroup fork(id, sequence().Fork(), tier_state_);
+  fork.tier_state_.racing_from_tokens.reset();  // The load is its parent's.
   fork.was_computed_ = was_computed_;
   return fork;
 }

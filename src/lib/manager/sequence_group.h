@@ -36,6 +36,8 @@ struct TierState {
   Seconds wait_budget{0};
   // Set while it waits for a load: the pool's bytes that are held to receive it.
   std::optional<int64_t> loading_bytes;
+  // Set while it computes beside a load that it no longer waits for: where it began to.
+  std::optional<int32_t> racing_from_tokens;
   // Where a load last fell short. The group computes past there before it tries again.
   std::optional<int32_t> stuck_at_tokens;
   std::map<int32_t, std::string_view> restored_from;  // The tier, by the index of the block.
@@ -69,6 +71,9 @@ class SequenceGroup {
   std::map<std::string, int32_t> RestoredTokens() const;
   // What the last query no longer saw. Nothing without a bound.
   std::optional<int32_t> DroppedTokens() const;
+
+  // Sequence::ChunkEnd, or less in a race with a load.
+  int32_t ChunkEnd() const;
 
   // Whether a choice of tokens follows the next `count`.
   bool WantsLogitsAfter(int32_t count) const;

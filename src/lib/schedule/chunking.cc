@@ -41,7 +41,7 @@ class PrefillBudget {
   void Extend(Chunk& chunk, int32_t most = INT32_MAX) {
     const Sequence& sequence = chunk.job->sequence();
     const int32_t start = sequence.num_computed_tokens() + chunk.tokens;
-    int32_t end = start + std::min({most, TokensFor(*chunk.job), sequence.ChunkEnd() - start});
+    int32_t end = start + std::min({most, TokensFor(*chunk.job), chunk.job->kv.ChunkEnd() - start});
     if (end == start) return;
     // Only full blocks can be shared, so a chunk that leaves more to do ends with one if it can.
     const int32_t aligned_end = end - end % block_tokens_;
