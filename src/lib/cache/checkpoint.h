@@ -29,6 +29,7 @@ struct Lineage {
 struct CheckpointTraits {
   CheckpointKind kind = CheckpointKind::kSparse;
   int32_t saved_tokens = 0;  // That a prompt would have to compute without it.
+  int32_t added_tokens = 0;  // Since the checkpoint that its request went on from.
   Lineage lineage;
 };
 

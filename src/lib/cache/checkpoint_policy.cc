@@ -16,8 +16,12 @@ namespace {
 
 // A request leaves about two checkpoints, and is one observation.
 constexpr float kCheckpointWeight = 0.5F;
-// The model knows a size by its doublings from here.
+// The model knows what a request added by its doublings from here.
 constexpr int64_t kTokensPerSize = 512;
+
+bool IsEnd(CheckpointKind kind) {
+  return kind == CheckpointKind::kPromptEnd || kind == CheckpointKind::kReplyEnd;
+}
 
 class CheckpointPolicy final : public EvictionPolicy {
  public:
@@ -35,7 +39,10 @@ class CheckpointPolicy final : public EvictionPolicy {
     const auto [entry, is_new] = records_.try_emplace(block.hash);
     Record& record = entry->second;
     EndWait(record, /*used=*/false);  // Of a ghost that was computed again, and not asked for.
-    if (is_new || traits.kind > record.traits.kind) record.traits = traits;
+    // A turn that adds no full block leaves its conversation's end where it was.
+    const bool ends_again = IsEnd(traits.kind) && record.uses == 1;
+    if (ends_again) record.uses = 0;
+    if (is_new || ends_again || traits.kind > record.traits.kind) record.traits = traits;
     record.evicted_at = 0;
     block.record = &record;
   }
@@ -130,17 +137,16 @@ class CheckpointPolicy final : public EvictionPolicy {
   };
 
   static RunTraits TraitsOf(const Record& record) {
-    const auto [kind, saved_tokens, lineage] = record.traits;
-    const bool is_end = kind == CheckpointKind::kPromptEnd || kind == CheckpointKind::kReplyEnd;
+    const CheckpointTraits& traits = record.traits;
     // The conversation has moved on from there.
-    if (is_end && record.uses == 1) return {.kind = RunKind::kAbandoned};
+    if (IsEnd(traits.kind) && record.uses == 1) return {.kind = RunKind::kAbandoned};
     if (record.uses > 0) return {.kind = RunKind::kShared, .turns = record.uses, .gap = record.gap};
     const int first = static_cast<int>(RunKind::kSparseCheckpoint);
-    const int offset = static_cast<int>(kind) - static_cast<int>(CheckpointKind::kSparse);
+    const int offset = static_cast<int>(traits.kind) - static_cast<int>(CheckpointKind::kSparse);
     return {.kind = static_cast<RunKind>(first + offset),
-            .turns = lineage.turns,
-            .gap = lineage.gap,
-            .new_blocks = saved_tokens / kTokensPerSize};
+            .turns = traits.lineage.turns,
+            .gap = traits.lineage.gap,
+            .new_blocks = traits.added_tokens / kTokensPerSize};
   }
 
   void OpenRun(Record& record) {

@@ -51,6 +51,9 @@ class RecurrentState {
   // Takes up a checkpoint that the pool has. Only after Release.
   void Adopt(const Digest& chain_key, const CheckpointTraits& traits);
 
+  // The present state is a checkpoint, and has a further reason to be one.
+  void Describe(const CheckpointTraits& traits) { Describe(current_, traits); }
+
   void Release(const BlockLease& parent);
 
   // Shares the present state with one that has none.

@@ -287,6 +287,7 @@ Sequence Sequence::Fork() const {
   fork.checkpoint_plan_ = checkpoint_plan_;
   fork.checkpoints_ = checkpoints_;
   fork.lineage_ = lineage_;
+  fork.returned_to_blocks_ = returned_to_blocks_;
   const int32_t blocks = cache_->layout().BlocksFor(num_computed_tokens_);
   for (int32_t group = 0; group < num_tables(); ++group) {
     for (int32_t index = 0; index < blocks; ++index) {

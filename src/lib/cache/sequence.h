@@ -114,9 +114,9 @@ class Sequence {
   void AddResumePoint(int32_t position);
 
   // With state and a scope, before anything is computed: the prompt is going to be, so other
-  // prompts take checkpoints where it parts from them. It has `shared_blocks` in common with
-  // earlier ones, and goes on from where they ended unless `parts`.
-  void AnnouncePrompt(int32_t shared_blocks, bool parts);
+  // prompts take checkpoints where it parts from them. It parts from an earlier one after
+  // `parting_blocks`, unless that is 0.
+  void AnnouncePrompt(int32_t parting_blocks);
 
   // The sequence stops here. Keeps a checkpoint at its last full block if it can, and returns that
   // block's index. Only Suspend, RetainPrefix and Release may follow.

@@ -11,11 +11,14 @@ int32_t Sequence::ChunkEnd() const {
   return next ? std::min(next->position, StepEnd()) : StepEnd();
 }
 
-void Sequence::AnnouncePrompt(int32_t shared_blocks, bool parts) {
+void Sequence::AnnouncePrompt(int32_t parting_blocks) {
   pending_prompt_ = std::make_unique<PendingPrompts::Entry>(
       cache_->pending_prompts(), chain_keys().first(num_reusable_blocks()));
-  if (parts) checkpoint_plan_.Add(shared_blocks * block_tokens(), CheckpointKind::kParted);
-  NoteReturn(shared_blocks);
+  checkpoint_plan_.Add(parting_blocks * block_tokens(), CheckpointKind::kParted);
+  // The furthest that the policy knows of, whether or not it has kept it.
+  for (int32_t blocks = num_reusable_blocks(); blocks > 0 && returned_to_blocks_ == 0; --blocks) {
+    NoteReturn(blocks);
+  }
 }
 
 std::optional<int32_t> Sequence::CheckpointEnd() {
@@ -51,7 +54,10 @@ bool Sequence::CanCheckpoint() const { return scope_ && state_.can_be_published(
 // Sparse checkpoints are evicted first, so the others cannot count on them.
 CheckpointTraits Sequence::TraitsAt(int32_t position, CheckpointKind kind) const {
   const int32_t otherwise = kind == CheckpointKind::kSparse ? LastCheckpoint() : 0;
-  return {.kind = kind, .saved_tokens = position - otherwise, .lineage = lineage_};
+  return {.kind = kind,
+          .saved_tokens = position - otherwise,
+          .added_tokens = std::max(position - returned_to_blocks_ * block_tokens(), 0),
+          .lineage = lineage_};
 }
 
 // The first in the order of Release, so that all the rest are its ancestors.
@@ -74,7 +80,7 @@ void Sequence::TakeCheckpoint(int32_t position, CheckpointKind kind) {
 }
 
 void Sequence::NoteReturn(int32_t prefix_blocks) {
-  if (prefix_blocks == 0 || prefix_blocks == returned_to_blocks_) return;
+  if (prefix_blocks == returned_to_blocks_) return;
   const BlockKey key = KeyOf(cache_->layout().num_groups() - 1, prefix_blocks - 1);
   const std::optional<Lineage> lineage = cache_->pool().NoteReturn(key);
   if (!lineage || prefix_blocks < returned_to_blocks_) return;
@@ -113,6 +119,8 @@ void Sequence::AdoptState(int32_t prefix_blocks) {
   if (position % block_tokens() != 0) return;  // What Suspend left.
   checkpoints_.insert(prefix_blocks);
   NoteReturn(prefix_blocks);
+  if (prefix_blocks == num_reusable_blocks())
+    state_.Describe(TraitsAt(position, CheckpointKind::kPromptEnd));
 }
 
 }  // namespace kvkeep

@@ -214,7 +214,7 @@ void KvManager::AnnouncePrompt(SequenceGroup& group) {
   if (!layout().groups().empty() && attention_blocks > shared.blocks) {
     shared = {.blocks = attention_blocks, .parts = true};
   }
-  sequence.AnnouncePrompt(shared.blocks, shared.parts);
+  sequence.AnnouncePrompt(shared.parts ? shared.blocks : 0);
 }
 
 void KvManager::CheckpointEnd(SequenceGroup& group) {
