@@ -170,8 +170,8 @@ def test_a_checkpoint_is_converted_once_a_revision_and_outlasts_the_hub(tmp_path
 
 
 def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(user, hub):
-    hub.publish(TinyCheckpoint("mamba").save(user.folder / "source"))
-    assert "'mamba'" in user.error(NAME)
+    hub.publish(TinyCheckpoint("gemma3").save(user.folder / "source"))
+    assert "'gemma3'" in user.error(NAME)
     assert "config.json" in hub.downloads
     assert "model.safetensors" not in hub.downloads
 
