@@ -8,7 +8,8 @@ if(KVKEEP_BUILD_PROGRAM)
   add_executable(kernels_benchmark kernels_benchmark.cc machine_limits.cc)
   kvkeep_set_flags(kernels_benchmark)
   target_include_directories(kernels_benchmark PRIVATE ${PROJECT_SOURCE_DIR}/tests .)
-  target_link_libraries(kernels_benchmark PRIVATE kvkeep_matmul kvkeep_highway benchmark::benchmark)
+  target_link_libraries(kernels_benchmark
+    PRIVATE kvkeep_matmul kvkeep_scan kvkeep_highway benchmark::benchmark)
 
   kvkeep_program(overheads_benchmark
     SOURCES overheads_benchmark.cc

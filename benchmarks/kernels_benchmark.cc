@@ -18,6 +18,7 @@
 #include "lib/memory/buffer.h"
 #include "machine_limits.h"
 #include "server/matmul/product.h"
+#include "server/scan/scan.h"
 
 namespace kvkeep::kernels {
 namespace {
@@ -179,6 +180,69 @@ void Attentions(benchmark::State& state, AttentionCase shape) {
   ReportRate(state, "flops", steps * step_flops);
 }
 
+// Takes `tokens` of one sequence through a scan in each of many layers. One token passes through
+// kMemoryBytes of state, which it reads and writes.
+template <typename Call>
+void RunScans(benchmark::State& state, Call call, int64_t state_floats, int64_t flops_per_float,
+              int64_t tokens) {
+  const int64_t state_bytes = state_floats * int64_t{sizeof(float)};
+  const int64_t layers = std::max<int64_t>(1, kMemoryBytes / state_bytes / tokens);
+  const Buffer states(layers * state_bytes);
+  std::ranges::fill(states.bytes(), std::byte{0});
+  std::vector<float> outputs(tokens * call.outputs.row_stride);
+  call.outputs.data = outputs.data();
+  while (state.KeepRunning()) {
+    RunTeam(threads, [&](Worker worker) {
+      Call own = call;
+      for (int64_t layer = 0; layer < layers; ++layer) {
+        auto* floats = reinterpret_cast<float*>(&states.bytes()[layer * state_bytes]);
+        const ScanSequence sequence{0, tokens, floats, floats};
+        own.sequences = {&sequence, 1};
+        Scan(own, worker);
+      }
+    });
+  }
+  ReportRate(state, "bytes", layers * state_bytes);
+  ReportRate(state, "flops", layers * tokens * state_floats * flops_per_float);
+}
+
+// A `head_dim` of 1 is Mamba-1, whose exponentials are not counted.
+void SelectiveScans(benchmark::State& state, int64_t heads, int64_t head_dim, int64_t state_dim,
+                    int64_t tokens) {
+  const int64_t channels = heads * head_dim;
+  const int64_t stride = channels + 2 * state_dim;
+  const std::vector<float> inputs = RandomFloats(tokens * stride);
+  const std::vector<float> a(heads * state_dim, -1);
+  const SelectiveScan scan{.heads = heads,
+                           .head_dim = head_dim,
+                           .state_dim = state_dim,
+                           .a = a.data(),
+                           .a_per_element = head_dim == 1,
+                           .x = {inputs.data(), stride},
+                           .dt = {inputs.data(), heads},
+                           .b = {&inputs[channels], stride},
+                           .c = {&inputs[channels + state_dim], stride},
+                           .outputs = {nullptr, channels}};
+  RunScans(state, scan, channels * state_dim, 5, tokens);
+}
+
+void DeltaRules(benchmark::State& state, int64_t heads, int64_t dim, int64_t tokens) {
+  const int64_t stride = heads * dim;
+  const std::vector<float> inputs = RandomFloats(3 * tokens * stride);
+  const float gate = -0.1F;
+  const float beta = 0.5F / static_cast<float>(dim);  // The keys are not normalised.
+  const DeltaRule rule{.heads = heads,
+                       .head_dim = dim,
+                       .key_heads = heads,
+                       .queries = {inputs.data(), stride, dim},
+                       .keys = {&inputs[tokens * stride], stride, dim},
+                       .values = {&inputs[2 * tokens * stride], stride, dim},
+                       .gates = {&gate},
+                       .betas = {&beta},
+                       .outputs = {nullptr, stride, dim}};
+  RunScans(state, rule, stride * dim, 7, tokens);
+}
+
 template <typename... Arguments>
 void Add(const std::string& name, Arguments&&... arguments) {
   benchmark::RegisterBenchmark(name, std::forward<Arguments>(arguments)...)
@@ -224,6 +288,13 @@ void AddBenchmarks() {
         AttentionCase{9, 3, 64, 4096, 512, 1, type});
   }
   Add("SharedAttention/head:64/sequences:32", Attentions, AttentionCase{9, 3, 64, 4096, 1, 32});
+  // The sizes of Jamba, Granite-4.0-H-350M and Qwen3-Next.
+  for (const int64_t tokens : {1, 512}) {
+    const std::string suffix = "/tokens:" + std::to_string(tokens);
+    Add("Scan/Mamba1" + suffix, SelectiveScans, 8192, 1, 16, tokens);
+    Add("Scan/Mamba2" + suffix, SelectiveScans, 48, 32, 128, tokens);
+    Add("Scan/DeltaRule" + suffix, DeltaRules, 32, 128, tokens);
+  }
 }
 
 // Returns whether it is one of ours, with a good value.

@@ -35,6 +35,7 @@ Operations::Operations(const ModelInfo& info, const GraphInfo& graph, const Weig
       weights_(weights),
       threads_(threads),
       products_(weights, threads),
+      row_operations_(info.layout.has_state()),
       recurrences_(info.layout, graph.state_slots) {}
 
 void Operations::StoreAs(const Layout& layout, const kernels::KvTransforms& transforms) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <map>
 #include <span>
 
 #include "server/llama/rope.h"
@@ -18,20 +19,34 @@ struct RowIndex {
     return RowAt<T>(tensor, i1, i2, i3);
   }
 
+  // In a tensor whose rows repeat to fill the node's shape.
+  const float* Repeating(const ggml_tensor* tensor) const {
+    const auto wrap = [](int64_t index, int64_t size) {
+      if (index < size) return index;
+      return size == 1 ? 0 : index % size;
+    };
+    return RowAt<float>(tensor, wrap(i1, tensor->ne[1]), wrap(i2, tensor->ne[2]),
+                        wrap(i3, tensor->ne[3]));
+  }
+
   int64_t i1;
   int64_t i2;
   int64_t i3;
 };
 
 // Each thread takes the same share of every node's rows, and so finds its inputs in its own cache.
+// Calls `body(first row, rows)`. If `joined`, that is as many as differ only in i1, and else one.
 template <typename Body>
-void ForEachRow(const ggml_tensor* node, float* output, kernels::Worker worker, const Body& body) {
-  const int64_t* sizes = node->ne;
+void ForEachRun(const ggml_tensor* shape, bool joined, kernels::Worker worker, const Body& body) {
+  const int64_t* sizes = shape->ne;
   const auto [first, end] = worker.ShareOf(sizes[1] * sizes[2] * sizes[3]);
   RowIndex row{first % sizes[1], first / sizes[1] % sizes[2], first / sizes[1] / sizes[2]};
-  for (int64_t left = end - first; left > 0; --left) {
-    body(row, output + (row.In(node) - RowAt<const float>(node, 0)));
-    if (++row.i1 < sizes[1]) continue;
+  for (int64_t left = end - first; left > 0;) {
+    const int64_t rows = joined ? std::min(left, sizes[1] - row.i1) : 1;
+    body(row, rows);
+    left -= rows;
+    row.i1 += rows;
+    if (row.i1 < sizes[1]) continue;
     row.i1 = 0;
     if (++row.i2 < sizes[2]) continue;
     row.i2 = 0;
@@ -40,16 +55,39 @@ void ForEachRow(const ggml_tensor* node, float* output, kernels::Worker worker, 
   worker.Barrier();
 }
 
+float* OutputRow(const ggml_tensor* node, float* output, RowIndex row) {
+  return output + (row.In(node) - RowAt<const float>(node, 0));
+}
+
+template <typename Body>
+void ForEachRow(const ggml_tensor* node, float* output, kernels::Worker worker, const Body& body) {
+  ForEachRun(node, /*joined=*/false, worker,
+             [&](RowIndex row, int64_t /*rows*/) { body(row, OutputRow(node, output, row)); });
+}
+
+// For a node that treats each element by itself: `kernel(row, floats, to)`. Rows that follow each
+// other without a gap, in the node and in all its operands, go as one: a head may be short.
+template <typename Kernel>
+Operation Elementwise(const ggml_tensor* node, Kernel kernel) {
+  const auto is_tight = [&](const ggml_tensor* tensor) {
+    return tensor == nullptr ||
+           (tensor->ne[1] == node->ne[1] && FloatStride(tensor, 1) == node->ne[0]);
+  };
+  const bool joined = is_tight(node) && is_tight(node->src[0]) && is_tight(node->src[1]);
+  return [=](float* output, kernels::Worker worker) {
+    ForEachRun(node, joined, worker, [&](RowIndex row, int64_t rows) {
+      kernel(row, rows * node->ne[0], OutputRow(node, output, row));
+    });
+  };
+}
+
 // The second operand may have fewer rows, which then repeat.
 Operation Binary(const ggml_tensor* node, decltype(&kernels::AddRows) kernel) {
   const ggml_tensor* right = node->src[1];
   if (right == nullptr || !HasFloatRows(right) || right->ne[0] != node->ne[0]) return {};
-  return [=](float* output, kernels::Worker worker) {
-    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
-      const RowIndex other{row.i1 % right->ne[1], row.i2 % right->ne[2], row.i3 % right->ne[3]};
-      kernel(row.In(node->src[0]), other.In(right), node->ne[0], to);
-    });
-  };
+  return Elementwise(node, [=](RowIndex row, int64_t floats, float* to) {
+    kernel(row.In(node->src[0]), row.Repeating(right), floats, to);
+  });
 }
 
 // Without a second operand, gate and up are the halves of one row.
@@ -65,13 +103,96 @@ Operation Glu(const ggml_tensor* node) {
   };
 }
 
-Operation Norm(const ggml_tensor* node) {
+Operation Norm(const ggml_tensor* node, decltype(&kernels::RmsNorm) kernel) {
   const auto epsilon = std::bit_cast<float>(node->op_params[0]);
   return [=](float* output, kernels::Worker worker) {
     ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
-      kernels::RmsNorm(row.In(node->src[0]), node->ne[0], epsilon, to);
+      kernel(row.In(node->src[0]), node->ne[0], epsilon, to);
     });
   };
+}
+
+// The second operand has one factor for each row.
+Operation ScaleEachRow(const ggml_tensor* node) {
+  const ggml_tensor* factors = node->src[1];
+  if (factors->type != GGML_TYPE_F32 || factors->ne[0] != 1) return {};
+  return [=](float* output, kernels::Worker worker) {
+    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+      kernels::ScaleRow(row.In(node->src[0]), *row.Repeating(factors), node->ne[0], to);
+    });
+  };
+}
+
+Operation Scale(const ggml_tensor* node) {
+  const auto factor = std::bit_cast<float>(node->op_params[0]);
+  const auto bias = std::bit_cast<float>(node->op_params[1]);
+  if (bias != 0) return {};
+  return Elementwise(node, [=](RowIndex row, int64_t floats, float* to) {
+    kernels::ScaleRow(row.In(node->src[0]), factor, floats, to);
+  });
+}
+
+Operation Square(const ggml_tensor* node) {
+  return Elementwise(node, [=](RowIndex row, int64_t floats, float* to) {
+    kernels::MultiplyRows(row.In(node->src[0]), row.In(node->src[0]), floats, to);
+  });
+}
+
+Operation Unary(const ggml_tensor* node) {
+  using enum kernels::Activation;
+  static const std::map<ggml_unary_op, kernels::Activation> kActivations = {
+      {GGML_UNARY_OP_SILU, kSilu},
+      {GGML_UNARY_OP_SIGMOID, kSigmoid},
+      {GGML_UNARY_OP_SOFTPLUS, kSoftplus},
+      {GGML_UNARY_OP_RELU, kRelu}};
+  const auto found = kActivations.find(ggml_get_unary_op(node));
+  if (found == kActivations.end()) return {};
+  return Elementwise(node,
+                     [=, activation = found->second](RowIndex row, int64_t floats, float* to) {
+                       kernels::Activate(activation, row.In(node->src[0]), floats, to);
+                     });
+}
+
+// The node has its operand's floats in order, but may have another shape.
+Operation MakeContiguous(const ggml_tensor* node) {
+  const ggml_tensor* from = node->src[0];
+  const bool joined = FloatStride(from, 1) == from->ne[0];
+  return [=](float* output, kernels::Worker worker) {
+    ForEachRun(from, joined, worker, [&](RowIndex row, int64_t rows) {
+      const int64_t index = (row.i3 * from->ne[2] + row.i2) * from->ne[1] + row.i1;
+      std::copy_n(row.In(from), rows * from->ne[0], output + index * from->ne[0]);
+    });
+  };
+}
+
+Operation RepeatRows(const ggml_tensor* node) {
+  if (node->src[0]->ne[0] != node->ne[0]) return {};
+  return [=](float* output, kernels::Worker worker) {
+    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+      std::copy_n(row.Repeating(node->src[0]), node->ne[0], to);
+    });
+  };
+}
+
+Operation AroundRecurrences(const ggml_tensor* node) {
+  switch (node->op) {
+    case GGML_OP_MUL:
+      return ScaleEachRow(node);
+    case GGML_OP_SCALE:
+      return Scale(node);
+    case GGML_OP_SQR:
+      return Square(node);
+    case GGML_OP_UNARY:
+      return Unary(node);
+    case GGML_OP_L2_NORM:
+      return Norm(node, kernels::L2Norm);
+    case GGML_OP_CONT:
+      return MakeContiguous(node);
+    case GGML_OP_REPEAT:
+      return RepeatRows(node);
+    default:
+      return {};
+  }
 }
 
 }  // namespace
@@ -82,6 +203,9 @@ void RowOperations::BeginStep() {
 
 Operation RowOperations::For(const ggml_tensor* node) {
   if (node->src[0] == nullptr || !HasFloatRows(node) || !HasFloatRows(node->src[0])) return {};
+  if (has_state_) {
+    if (Operation operation = AroundRecurrences(node)) return operation;
+  }
   switch (node->op) {
     case GGML_OP_ADD:
       return Binary(node, kernels::AddRows);
@@ -90,7 +214,7 @@ Operation RowOperations::For(const ggml_tensor* node) {
     case GGML_OP_GLU:
       return Glu(node);
     case GGML_OP_RMS_NORM:
-      return Norm(node);
+      return Norm(node, kernels::RmsNorm);
     case GGML_OP_ROPE:
       return Rope(node);
     default:

@@ -1,5 +1,9 @@
 // The nodes that treat each row by itself: ADD, MUL, RMS_NORM, SwiGLU and ROPE. A ggml without
 // vector kernels spends a tenth of a prefill on them. Forms that are rare are left to ggml.
+//
+// Recurrent layers have many more: activations, scalings, L2_NORM and copies. Those are claimed
+// only in models that have such layers, since some round otherwise than ggml's, and the blocks that
+// other models have stored would no longer hit.
 #pragma once
 
 #include <ggml.h>
@@ -14,6 +18,8 @@ namespace kvkeep {
 
 class RowOperations {
  public:
+  explicit RowOperations(bool has_state) : has_state_(has_state) {}
+
   // Operations, those made earlier too, then work on this step's positions.
   void BeginStep();
 
@@ -36,6 +42,7 @@ class RowOperations {
   RopeAngles& AnglesOf(const ggml_tensor* rope);
   static void Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Worker worker);
 
+  bool has_state_;
   std::deque<RopeAngles> angles_;
 };
 

@@ -34,10 +34,12 @@ HWY_INLINE void ForEachVector(int64_t size, const Body& body) {
   if (first < size) body(RowLanes<false>{first, size - first});
 }
 
-// e^x. It stops growing at 2^127.
+inline constexpr float kHighestPower = 127;  // That Exp2 can take.
+
+// e^x. It stops growing at 2^kHighestPower.
 HWY_INLINE Floats Exp(Floats x) {
   const Floats power = hn::Mul(x, hn::Set(kFloats, kLog2E));
-  const Floats highest = hn::Set(kFloats, 127);
+  const Floats highest = hn::Set(kFloats, kHighestPower);
   return Exp2(hn::IfThenElse(hn::Gt(power, highest), highest, power));
 }
 
@@ -46,9 +48,14 @@ HWY_INLINE Floats ExpOfMinusAbs(Floats x) {
   return Exp2(hn::Mul(hn::Abs(x), hn::Set(kFloats, -kLog2E)));
 }
 
+// Unlike hn::Max, this keeps a NaN on every instruction set.
+HWY_INLINE Floats Relu(Floats x) { return hn::IfThenZeroElse(hn::Lt(x, hn::Zero(kFloats)), x); }
+
 // ln(1 + e^x) = max(x, 0) + ln(1 + e^-|x|), and ln(1 + e) = 2 atanh(e / (2 + e)), by its series.
+// The sum 1 + e is rounded as in ggml, or the two would differ by much of a tiny result.
 HWY_INLINE Floats Softplus(Floats x) {
-  const Floats small = ExpOfMinusAbs(x);
+  const Floats one = hn::Set(kFloats, 1);
+  const Floats small = hn::Sub(hn::Add(one, ExpOfMinusAbs(x)), one);
   const Floats z = hn::Div(small, hn::Add(hn::Set(kFloats, 2), small));
   const Floats square = hn::Mul(z, z);
   Floats series = hn::Set(kFloats, 2.0F / 13);
@@ -56,7 +63,7 @@ HWY_INLINE Floats Softplus(Floats x) {
   for (int power = 11; power > 0; power -= 2) {
     series = hn::MulAdd(series, square, hn::Set(kFloats, 2 / static_cast<float>(power)));
   }
-  return hn::MulAdd(series, z, hn::IfNegativeThenElse(x, hn::Zero(kFloats), x));
+  return hn::MulAdd(series, z, Relu(x));
 }
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

@@ -24,18 +24,44 @@ void RunMultiply(const float* left, const float* right, int64_t size, float* out
       size, [&](auto at) HWY_ATTR { at.Store(hn::Mul(at.Load(left), at.Load(right)), output); });
 }
 
-// Only e^-|x| is taken, which cannot overflow: below zero, the fraction is widened by it.
+void RunScale(const float* input, float factor, int64_t size, float* output) {
+  const Floats scale = hn::Set(kFloats, factor);
+  ForEachVector(size, [&](auto at) HWY_ATTR { at.Store(hn::Mul(at.Load(input), scale), output); });
+}
+
+// factor / (1 + e^-x). Only e^-|x| is taken, which cannot overflow: below zero, the fraction is
+// widened by it.
+HWY_INLINE Floats TimesSigmoid(Floats factor, Floats x) {
+  const Floats decay = ExpOfMinusAbs(x);
+  const Floats top = hn::IfNegativeThenElse(x, hn::Mul(factor, decay), factor);
+  return hn::Div(top, hn::Add(hn::Set(kFloats, 1), decay));
+}
+
+void RunActivate(Activation activation, const float* input, int64_t size, float* output) {
+  const auto apply = [&](const auto& function) HWY_ATTR {
+    ForEachVector(size, [&](auto at) HWY_ATTR { at.Store(function(at.Load(input)), output); });
+  };
+  switch (activation) {
+    case Activation::kSilu:
+      return apply([](Floats x) HWY_ATTR { return TimesSigmoid(x, x); });
+    case Activation::kSigmoid:
+      return apply([](Floats x) HWY_ATTR { return TimesSigmoid(hn::Set(kFloats, 1), x); });
+    case Activation::kSoftplus:
+      return apply([](Floats x) HWY_ATTR { return Softplus(x); });
+    case Activation::kRelu:
+      return apply([](Floats x) HWY_ATTR { return Relu(x); });
+  }
+}
+
 void RunSwiGlu(const float* gate, const float* up, int64_t size, float* output) {
   ForEachVector(size, [&](auto at) HWY_ATTR {
     const Floats x = at.Load(gate);
-    const Floats decay = ExpOfMinusAbs(x);
-    const Floats top = hn::IfNegativeThenElse(x, hn::Mul(x, decay), x);
-    at.Store(hn::Mul(hn::Div(top, hn::Add(hn::Set(kFloats, 1), decay)), at.Load(up)), output);
+    at.Store(hn::Mul(TimesSigmoid(x, x), at.Load(up)), output);
   });
 }
 
 // The squares are summed in 16 lanes on every instruction set, so the order is the same on all.
-void RunRmsNorm(const float* input, int64_t size, float epsilon, float* output) {
+HWY_INLINE float SumOfSquares(const float* input, int64_t size) {
   TileRow squares;
   for (Floats& sum : squares.vectors) sum = hn::Zero(kFloats);
   for (int64_t first = 0; first < size; first += kTileWidth) {
@@ -47,9 +73,16 @@ void RunRmsNorm(const float* input, int64_t size, float epsilon, float* output) 
       squares.vectors[v] = hn::MulAdd(x, x, squares.vectors[v]);
     }
   }
-  const float mean = SumOf(squares) / static_cast<float>(size);
-  const Floats scale = hn::Set(kFloats, 1 / std::sqrt(mean + epsilon));
-  ForEachVector(size, [&](auto at) HWY_ATTR { at.Store(hn::Mul(at.Load(input), scale), output); });
+  return SumOf(squares);
+}
+
+void RunRmsNorm(const float* input, int64_t size, float epsilon, float* output) {
+  const float mean = SumOfSquares(input, size) / static_cast<float>(size);
+  RunScale(input, 1 / std::sqrt(mean + epsilon), size, output);
+}
+
+void RunL2Norm(const float* input, int64_t size, float epsilon, float* output) {
+  RunScale(input, 1 / std::max(std::sqrt(SumOfSquares(input, size)), epsilon), size, output);
 }
 
 void RunRotate(const float* input, const float* cosines, const float* sines, int64_t size,
@@ -131,8 +164,11 @@ namespace kvkeep::kernels {
 
 HWY_EXPORT(RunAdd);
 HWY_EXPORT(RunMultiply);
+HWY_EXPORT(RunScale);
+HWY_EXPORT(RunActivate);
 HWY_EXPORT(RunSwiGlu);
 HWY_EXPORT(RunRmsNorm);
+HWY_EXPORT(RunL2Norm);
 HWY_EXPORT(RunRotate);
 HWY_EXPORT(RunIndexOfLargest);
 HWY_EXPORT(RunWeighLogits);
@@ -145,12 +181,24 @@ void MultiplyRows(const float* left, const float* right, int64_t size, float* ou
   HWY_DYNAMIC_DISPATCH(RunMultiply)(left, right, size, output);
 }
 
+void ScaleRow(const float* input, float factor, int64_t size, float* output) {
+  HWY_DYNAMIC_DISPATCH(RunScale)(input, factor, size, output);
+}
+
+void Activate(Activation activation, const float* input, int64_t size, float* output) {
+  HWY_DYNAMIC_DISPATCH(RunActivate)(activation, input, size, output);
+}
+
 void SwiGlu(const float* gate, const float* up, int64_t size, float* output) {
   HWY_DYNAMIC_DISPATCH(RunSwiGlu)(gate, up, size, output);
 }
 
 void RmsNorm(const float* input, int64_t size, float epsilon, float* output) {
   HWY_DYNAMIC_DISPATCH(RunRmsNorm)(input, size, epsilon, output);
+}
+
+void L2Norm(const float* input, int64_t size, float epsilon, float* output) {
+  HWY_DYNAMIC_DISPATCH(RunL2Norm)(input, size, epsilon, output);
 }
 
 void Rotate(const float* input, const float* cosines, const float* sines, int64_t size,

@@ -9,12 +9,19 @@ namespace kvkeep::kernels {
 
 void AddRows(const float* left, const float* right, int64_t size, float* output);
 void MultiplyRows(const float* left, const float* right, int64_t size, float* output);
+void ScaleRow(const float* input, float factor, int64_t size, float* output);
+
+enum class Activation : uint8_t { kSilu, kSigmoid, kSoftplus, kRelu };
+void Activate(Activation activation, const float* input, int64_t size, float* output);
 
 // gate / (1 + e^-gate) * up.
 void SwiGlu(const float* gate, const float* up, int64_t size, float* output);
 
 // input / sqrt(mean of its squares + epsilon).
 void RmsNorm(const float* input, int64_t size, float epsilon, float* output);
+
+// input / max(sqrt(sum of its squares), epsilon).
+void L2Norm(const float* input, int64_t size, float epsilon, float* output);
 
 // RoPE on an even number of channels: output[i] = input[i] * cosines[i] + input[partner] *
 // sines[i]. Partners are neighbours if `interleaved`, and else half of `size` apart.

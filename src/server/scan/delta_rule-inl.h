@@ -40,6 +40,7 @@ class DeltaPanel {
 
  private:
   static constexpr int kCount = kWhole ? kVectors : 1;
+  static constexpr int64_t kRowsAtOnce = 64;
 
   struct Sums {
     Floats outputs[kCount];
@@ -64,22 +65,31 @@ class DeltaPanel {
     const float* key = kStarts ? rule_.keys.at(row, key_head_) : nullptr;
     const float* gates = kStarts ? rule_.gates.at(row, head_) : nullptr;
     float* to = state_;
-    HWY_ALIGN float decays[kLanes];
-    if (kStarts) hn::Store(Exp(hn::Set(kFloats, gates[0])), kFloats, decays);
+    HWY_ALIGN float decays[kRowsAtOnce];
+    const float* decay = decays;
+    if (kStarts && !rule_.gate_per_channel) {
+      const Floats all = Exp(hn::Set(kFloats, gates[0]));
+      for (int64_t i = 0; i < kRowsAtOnce; i += kLanes) hn::Store(all, kFloats, decays + i);
+    }
     // Half of the next panel in the first pass and half in the last, so that memory never rests.
     const float* ahead = before_ + (kStarts ? depth : depth + depth / 2) * stride;
 
     const auto visit = [&](int64_t i, Sums& sums) HWY_ATTR {
+      // Loaded once, though for all that the compiler knows a store could change them.
+      const Floats old_key_i = hn::Set(kFloats, kFinishes ? old_key[i] : 0);
+      const Floats query_i = hn::Set(kFloats, kFinishes ? query[i] : 0);
+      const Floats decay_i = hn::Set(kFloats, kStarts ? *decay++ : 0);
+      const Floats key_i = hn::Set(kFloats, kStarts ? key[i] : 0);
       HWY_UNROLL(4)
       for (int v = 0; v < kCount; ++v) {
         Floats state = Load(from + i * stride, v);
         if constexpr (kFinishes) {
-          state = hn::MulAdd(change_[v], hn::Set(kFloats, old_key[i]), state);
-          sums.outputs[v] = hn::MulAdd(state, hn::Set(kFloats, query[i]), sums.outputs[v]);
+          state = hn::MulAdd(change_[v], old_key_i, state);
+          sums.outputs[v] = hn::MulAdd(state, query_i, sums.outputs[v]);
         }
         if constexpr (kStarts) {
-          state = hn::Mul(state, hn::Set(kFloats, decays[i & (kLanes - 1)]));
-          sums.recalled[v] = hn::MulAdd(state, hn::Set(kFloats, key[i]), sums.recalled[v]);
+          state = hn::Mul(state, decay_i);
+          sums.recalled[v] = hn::MulAdd(state, key_i, sums.recalled[v]);
         }
         Store(state, to + i * stride, v);
       }
@@ -88,11 +98,12 @@ class DeltaPanel {
     HWY_UNROLL(4)
     for (int v = 0; v < kCount; ++v) even.outputs[v] = even.recalled[v] = hn::Zero(kFloats);
     Sums odd = even;
-    for (int64_t first = 0; first < depth; first += kLanes) {
-      if (kStarts && rule_.gate_per_channel) {
-        hn::Store(Exp(LoadUpTo(gates + first, depth - first)), kFloats, decays);
+    for (int64_t first = 0; first < depth; first += kRowsAtOnce) {
+      const int64_t end = std::min(first + kRowsAtOnce, depth);
+      for (int64_t i = first; kStarts && rule_.gate_per_channel && i < end; i += kLanes) {
+        hn::Store(Exp(LoadUpTo(gates + i, end - i)), kFloats, decays + i - first);
       }
-      const int64_t end = std::min<int64_t>(first + kLanes, depth);
+      decay = decays;
       int64_t i = first;
       HWY_UNROLL(1)
       for (; i + 2 <= end; i += 2, ahead += stride) {

@@ -16,7 +16,8 @@
 namespace kvkeep::kernels {
 
 // Raise this with any change to the bits of an output or a state, or to the order of a state's
-// floats. Only the fingerprint of a model with recurrent layers covers it.
+// floats, or to the row kernels that only such models use. Only the fingerprint of a model with
+// recurrent layers covers it.
 inline constexpr int32_t kScanKernelVersion = 1;
 
 // One sequence's rows in a step, and its state in one kernel of one layer.

@@ -28,7 +28,9 @@ struct ScanOperands {
 // Mamba-2: a token has one step and one decay for the whole head.
 class HeadDecay {
  public:
-  static constexpr int kRows = kRegisters / 2;
+  // Two vectors side by side, where a panel has them, share the loads of `b` and `c`.
+  static constexpr int kColumns = std::min(kVectors, 2);
+  static constexpr int kRows = kRegisters / 2 / kColumns;
 
   HWY_INLINE HeadDecay(const SelectiveScan& scan, const StateChunk& chunk) {
     for (int64_t t = 0; t < chunk.tokens; ++t) {
@@ -46,8 +48,10 @@ class HeadDecay {
   HWY_INLINE Floats Step(int64_t token, int64_t /*lane*/) const {
     return hn::Set(kFloats, steps_[token]);
   }
-  HWY_INLINE Floats Decay(int64_t token, int /*row*/, int64_t /*lane*/) const {
-    return hn::Set(kFloats, decays_[token]);
+  template <int kCount>
+  HWY_INLINE void GetDecays(int64_t token, int64_t /*lane*/, Floats* decays) const {
+    HWY_UNROLL(16)
+    for (int row = 0; row < kCount; ++row) decays[row] = hn::Set(kFloats, decays_[token]);
   }
 
  private:
@@ -58,7 +62,8 @@ class HeadDecay {
 // Mamba-1: each channel has its own step, and each element its own decay.
 class ElementDecay {
  public:
-  static constexpr int kRows = 4;
+  static constexpr int kColumns = 1;
+  static constexpr int kRows = kSideBySide;
 
   HWY_INLINE ElementDecay(const SelectiveScan& scan, const StateChunk& chunk)
       : scan_(scan), chunk_(chunk) {}
@@ -74,17 +79,24 @@ class ElementDecay {
     }
   }
   HWY_INLINE void BeginRows(int64_t first, int rows) {
-    for (int64_t lane = 0; lane < width_; ++lane) {
-      for (int row = 0; row < rows; ++row) {
-        rates_[row][lane] = a_[lane * scan_.state_dim + first + row];
-      }
+    const float* from = a_ + first;
+    for (int64_t lane = 0; lane < width_; ++lane, from += scan_.state_dim) {
+      HWY_UNROLL(8)
+      for (int row = 0; row < rows; ++row) rates_[row][lane] = from[row];
     }
   }
   HWY_INLINE Floats Step(int64_t token, int64_t lane) const {
     return hn::Load(kFloats, &steps_[token][lane]);
   }
-  HWY_INLINE Floats Decay(int64_t token, int row, int64_t lane) const {
-    return Exp(hn::Mul(Step(token, lane), hn::Load(kFloats, &rates_[row][lane])));
+  template <int kCount>
+  HWY_INLINE void GetDecays(int64_t token, int64_t lane, Floats* decays) const {
+    const Floats step = hn::Mul(Step(token, lane), hn::Set(kFloats, kLog2E));
+    HWY_UNROLL(8)
+    for (int row = 0; row < kCount; ++row) {
+      const Floats power = hn::Mul(step, hn::Load(kFloats, &rates_[row][lane]));
+      decays[row] = hn::Min(power, hn::Set(kFloats, kHighestPower));
+    }
+    Exp2InPlace<kCount>(decays);
   }
 
  private:
@@ -96,36 +108,54 @@ class ElementDecay {
   int64_t width_ = 0;
 };
 
-// Takes rows [first, first + kRows) of a panel through the chunk. `width` is the panel's.
-template <int kRows, typename Decay>
+// Takes rows [first, first + kRows) of a panel through the chunk, kColumns vectors at a time.
+// `width` is the panel's.
+template <int kRows, int kColumns, typename Decay>
 HWY_INLINE void ScanRows(const StatePanel& panel, int64_t width, int64_t first, Decay& decay,
                          ScanOperands& operands) {
   decay.BeginRows(first, kRows);
   const float* before = panel.before + first * width;
   float* after = panel.after + first * width;
   PrefetchBytes<sizeof(float) * kRows * kTileWidth>(before + kStatePrefetch);
+  const int64_t tokens = operands.tokens;
+  const int64_t b_stride = operands.b.row_stride;
+  const int64_t c_stride = operands.c.row_stride;
   HWY_UNROLL(1)
-  for (int64_t lane = 0; lane < width; lane += kLanes) {
+  for (int64_t lane = 0; lane < width; lane += int64_t{kColumns} * kLanes) {
     const int64_t lanes = width == kTileWidth ? kLanes : width - lane;
-    Floats state[kRows];
+    const auto place = [&](int64_t i) {
+      return i / kColumns * width + i % kColumns * kLanes + lane;
+    };
+    Floats state[kRows * kColumns];
     HWY_UNROLL(16)
-    for (int row = 0; row < kRows; ++row) state[row] = LoadUpTo(before + row * width + lane, lanes);
+    for (int i = 0; i < kRows * kColumns; ++i) state[i] = LoadUpTo(before + place(i), lanes);
+    const float* b = operands.b.data + first;
+    const float* c = operands.c.data + first;
     HWY_UNROLL(1)
-    for (int64_t t = 0; t < operands.tokens; ++t) {
-      const float* b = operands.b.at(t, 0) + first;
-      const float* c = operands.c.at(t, 0) + first;
-      const Floats input = hn::Load(kFloats, &operands.inputs[t][lane]);
-      Floats sum = hn::Load(kFloats, &operands.sums[t][lane]);
-      HWY_UNROLL(16)
-      for (int row = 0; row < kRows; ++row) {
-        const Floats added = hn::Mul(input, hn::Set(kFloats, b[row]));
-        state[row] = hn::MulAdd(state[row], decay.Decay(t, row, lane), added);
-        sum = hn::MulAdd(state[row], hn::Set(kFloats, c[row]), sum);
+    for (int64_t t = 0; t < tokens; ++t, b += b_stride, c += c_stride) {
+      Floats decays[kRows];
+      decay.template GetDecays<kRows>(t, lane, decays);
+      Floats inputs[kColumns];
+      Floats sums[kColumns];
+      HWY_UNROLL(2)
+      for (int64_t v = 0; v < kColumns; ++v) {
+        inputs[v] = hn::Load(kFloats, &operands.inputs[t][lane + v * kLanes]);
+        sums[v] = hn::Load(kFloats, &operands.sums[t][lane + v * kLanes]);
       }
-      hn::Store(sum, kFloats, &operands.sums[t][lane]);
+      HWY_UNROLL(16)
+      for (int i = 0; i < kRows * kColumns; ++i) {
+        const int row = i / kColumns;
+        const Floats added = hn::Mul(inputs[i % kColumns], hn::Set(kFloats, b[row]));
+        state[i] = hn::MulAdd(state[i], decays[row], added);
+        sums[i % kColumns] = hn::MulAdd(state[i], hn::Set(kFloats, c[row]), sums[i % kColumns]);
+      }
+      HWY_UNROLL(2)
+      for (int64_t v = 0; v < kColumns; ++v) {
+        hn::Store(sums[v], kFloats, &operands.sums[t][lane + v * kLanes]);
+      }
     }
     HWY_UNROLL(16)
-    for (int row = 0; row < kRows; ++row) StoreUpTo(state[row], after + row * width + lane, lanes);
+    for (int i = 0; i < kRows * kColumns; ++i) StoreUpTo(state[i], after + place(i), lanes);
   }
 }
 
@@ -150,9 +180,9 @@ void ScanChunk(const SelectiveScan& scan, StateShape shape, const StateChunk& ch
     }
     int64_t row = 0;
     for (; panel.width == kTileWidth && row + Decay::kRows <= shape.depth; row += Decay::kRows) {
-      ScanRows<Decay::kRows>(panel, kTileWidth, row, decay, operands);
+      ScanRows<Decay::kRows, Decay::kColumns>(panel, kTileWidth, row, decay, operands);
     }
-    for (; row < shape.depth; ++row) ScanRows<1>(panel, panel.width, row, decay, operands);
+    for (; row < shape.depth; ++row) ScanRows<1, 1>(panel, panel.width, row, decay, operands);
     for (int64_t t = 0; t < chunk.tokens; ++t) {
       float* output = scan.outputs.at(chunk.first_row + t, 0) + channel;
       for (int64_t lane = 0; lane < panel.width; lane += kLanes) {

@@ -59,6 +59,29 @@ TEST(RowsTest, Multiply) {
              [](RowInputs in, int64_t i) { return double{in.a[i]} * in.b[i]; }, 389015724);
 }
 
+TEST(RowsTest, Scale) {
+  ExpectRows([](RowInputs in, float* to) { ScaleRow(in.a, 0.3F, in.size, to); },
+             [](RowInputs in, int64_t i) { return in.a[i] * 0.3; }, 3704097286);
+}
+
+TEST(RowsTest, Activations) {
+  const auto expect = [](Activation activation, double (*plain)(double), uint32_t hash) {
+    ExpectRows([=](RowInputs in, float* to) { Activate(activation, in.a, in.size, to); },
+               [=](RowInputs in, int64_t i) { return plain(in.a[i]); }, hash);
+    ForEachTarget([&] {
+      std::vector<float> values = {1e30F, -1e30F, NAN, -NAN};
+      Activate(activation, values.data(), std::ssize(values), values.data());
+      EXPECT_EQ(values[0], activation == Activation::kSigmoid ? 1 : 1e30F);
+      EXPECT_EQ(values[1], 0);
+      EXPECT_TRUE(std::isnan(values[2]) && std::isnan(values[3]));
+    });
+  };
+  expect(Activation::kSilu, [](double x) { return x / (1 + std::exp(-x)); }, 1104293941);
+  expect(Activation::kSigmoid, [](double x) { return 1 / (1 + std::exp(-x)); }, 3450487607);
+  expect(Activation::kSoftplus, [](double x) { return std::log1p(std::exp(x)); }, 1539382860);
+  expect(Activation::kRelu, [](double x) { return std::max(x, 0.0); }, 3573093546);
+}
+
 TEST(RowsTest, SwiGlu) {
   ExpectRows(
       [](RowInputs in, float* to) { SwiGlu(in.a, in.b, in.size, to); },
@@ -79,14 +102,26 @@ TEST(RowsTest, SwiGluOfHugeGatesIsFiniteAndKeepsANan) {
   });
 }
 
+double PlainSquares(RowInputs in) {
+  double squares = 0;
+  for (int64_t i = 0; i < in.size; ++i) squares += double{in.a[i]} * in.a[i];
+  return squares;
+}
+
 TEST(RowsTest, RmsNorm) {
   ExpectRows([](RowInputs in, float* to) { RmsNorm(in.a, in.size, 0.5F, to); },
              [](RowInputs in, int64_t i) {
-               double squares = 0;
-               for (int64_t j = 0; j < in.size; ++j) squares += double{in.a[j]} * in.a[j];
-               return in.a[i] / std::sqrt(squares / static_cast<double>(in.size) + 0.5);
+               return in.a[i] / std::sqrt(PlainSquares(in) / static_cast<double>(in.size) + 0.5);
              },
              588037161);
+}
+
+// Only the short rows have a norm below this epsilon.
+TEST(RowsTest, L2Norm) {
+  ExpectRows(
+      [](RowInputs in, float* to) { L2Norm(in.a, in.size, 25, to); },
+      [](RowInputs in, int64_t i) { return in.a[i] / std::max(std::sqrt(PlainSquares(in)), 25.0); },
+      2371211161);
 }
 
 TEST(RowsTest, RotateNeighboursOrHalves) {

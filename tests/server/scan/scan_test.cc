@@ -208,7 +208,7 @@ void ExpectTheSameInABatch(const ScanLayer& layer, const std::vector<float>& inp
 
 // Inputs are in [-range, range).
 void ExpectScans(const std::vector<ScanLayer>& layers, float range, uint32_t hash) {
-  ASSERT_EQ(kModelKernelVersion, 2) << "new hashes need a new version";
+  ASSERT_EQ(kScanKernelVersion, 1) << "new hashes need a new version";
   std::vector<std::vector<float>> inputs;
   std::vector<std::vector<double>> expected;
   for (const ScanLayer& layer : layers) {
@@ -250,13 +250,13 @@ TEST(ScanTest, Convolution) {
 
 TEST(ScanTest, Mamba1) {
   ExpectScans({MambaLayer(96, 1, 16, 1), MambaLayer(7, 1, 4, 1), MambaLayer(58, 1, 7, 2)}, 1,
-              555547376);
+              2833064427);
 }
 
 TEST(ScanTest, Mamba2) {
   ExpectScans({MambaLayer(4, 16, 32, 2), MambaLayer(2, 91, 19, 1), MambaLayer(6, 3, 4, 3),
                MambaLayer(1, 17, 256, 1)},
-              1, 1241626778);
+              1, 4233398350);
 }
 
 TEST(ScanTest, DeltaRule) {
@@ -266,8 +266,8 @@ TEST(ScanTest, DeltaRule) {
 }
 
 // With x, b and c at 1, a first token's output is its step.
-TEST(ScanTest, StepsAreAccurateFromTinyToHuge) {
-  const std::vector<float> dt = {-50, -17, -3, -1e-3F, 0, 0.5F, 6, 21, 100, 1e30F};
+TEST(ScanTest, StepsAreRoundedAsGgmlsFromTinyToHuge) {
+  const std::vector<float> dt = {-50, -14, -3, -1e-3F, 0, 0.5F, 6, 21, 100, 1e30F};
   const int64_t heads = std::ssize(dt);
   const ScanLayer layer = MambaLayer(heads, 1, 1, 1);
   std::vector<float> inputs(layer.input_floats, 1);
@@ -276,8 +276,8 @@ TEST(ScanTest, StepsAreAccurateFromTinyToHuge) {
     ScanResult result = EmptyResult(layer, 1);
     RunStep(layer, {{0, 1, nullptr, result.state.data()}}, inputs, result.outputs, 1);
     for (int64_t head = 0; head < heads; ++head) {
-      const double step = dt[head] > 50 ? dt[head] : std::log1p(std::exp(double{dt[head]}));
-      EXPECT_NEAR(result.outputs[head] / step, 1, 5e-6) << dt[head];
+      const double step = dt[head] > 50 ? dt[head] : std::log(1 + std::exp(dt[head]));
+      EXPECT_NEAR(result.outputs[head], step, 5e-6 * step) << dt[head];
     }
   });
 }
