@@ -261,6 +261,107 @@ def qwen(model):
         model.setting("rope.dimension_sections", [3, 3, 2, 0])
 
 
+def plamo(model):
+    """Mamba-2's scan, with Mamba's projections and norms."""
+    shape = model.shape
+    inner, heads, rank = 2 * model.width, shape.heads, 64
+    for layer, kind in model.begin_layers():
+        model.norm(layer + "attn_norm")
+        if kind == "A":
+            queries, keys = HEADS * HEAD_SIZE, shape.kv_heads * HEAD_SIZE
+            model.matrix(layer + "attn_qkv", queries + 2 * keys, model.width)
+            model.vector(layer + "attn_q_norm.weight", HEADS, HEAD_SIZE, mean=1)
+            model.vector(layer + "attn_k_norm.weight", shape.kv_heads, HEAD_SIZE, mean=1)
+            model.matrix(layer + "attn_output", model.width, queries)
+        else:
+            model.matrix(layer + "ssm_in", 2 * inner, model.width)
+            model.vector(layer + "ssm_conv1d.weight", inner, shape.kernel, deviation=0.6)
+            model.matrix(layer + "ssm_x", rank + 2 * shape.state, inner)
+            model.matrix(layer + "ssm_dt", heads, rank, gain=0.5)
+            model.vector(layer + "ssm_dt.bias", heads, mean=-3, deviation=0.3)
+            model.writer.add_tensor(layer + "ssm_a", model.decay_rates(heads))
+            model.vector(layer + "ssm_d", heads, mean=0.5)
+            model.matrix(layer + "ssm_out", model.width, inner)
+            for part, size in {"dt": rank, "b": shape.state, "c": shape.state}.items():
+                model.vector(f"{layer}ssm_{part}_norm", size, mean=1)
+        for name in ("post_attention_norm", "ffn_norm.weight", "post_ffw_norm"):
+            model.vector(layer + name, model.width, mean=1)
+        model.matrix(layer + "ffn_up", 2 * model.hidden, model.width)
+        model.matrix(layer + "ffn_down", model.width, model.hidden)
+    model.mark_attention_layers()
+    model.state_settings(inner=inner, rank=heads)
+    model.setting("ssm.group_count", 0)
+
+
+def kimi(model):
+    """A delta net with three convolutions and a gate for each channel, and latent attention."""
+    shape = model.shape
+    size, inner, latent, rope = shape.state, HEADS * shape.state, 64, 16
+    for layer, kind in model.begin_layers():
+        model.norm(layer + "attn_norm")
+        if kind == "A":
+            model.matrix(layer + "attn_q", HEADS * (HEAD_SIZE + rope), model.width)
+            model.matrix(layer + "attn_kv_a_mqa", latent + rope, model.width)
+            model.norm(layer + "attn_kv_a_norm", latent)
+            model.matrix(layer + "attn_k_b", HEADS, latent, HEAD_SIZE)
+            model.matrix(layer + "attn_v_b", HEADS, HEAD_SIZE, latent)
+            model.matrix(layer + "attn_output", model.width, HEADS * HEAD_SIZE, gain=3)
+        else:
+            for part in "qkv":
+                model.matrix(f"{layer}attn_{part}", inner, model.width)
+                name = f"{layer}ssm_conv1d_{part}.weight"
+                model.vector(name, inner, 1, shape.kernel, deviation=0.6)
+            for part in "fg":
+                model.matrix(f"{layer}ssm_{part}_a", size, model.width)
+                model.matrix(f"{layer}ssm_{part}_b", inner, size)
+            model.matrix(layer + "ssm_beta", HEADS, model.width)
+            model.writer.add_tensor(layer + "ssm_a", model.decay_rates(HEADS).reshape(HEADS, 1))
+            model.vector(layer + "ssm_dt.bias", inner, mean=-3, deviation=0.3)
+            model.norm(layer + "ssm_norm", size)
+            model.matrix(layer + "attn_output", model.width, inner, gain=2)
+        model.norm(layer + "ffn_norm")
+        model.experts(layer)
+        model.vector(layer + "exp_probs_b.bias", EXPERTS)
+        model.feed_forward(layer, "_shexp")
+    model.mark_attention_layers()
+    for name, value in {
+        "ssm.conv_kernel": shape.kernel,
+        "kda.head_dim": size,
+        "attention.kv_lora_rank": latent,
+        "attention.key_length": latent + rope,
+        "attention.value_length": latent,
+        "attention.key_length_mla": HEAD_SIZE + rope,
+        "attention.value_length_mla": HEAD_SIZE,
+        "rope.dimension_count": rope,
+        "expert_shared_count": 1,
+        "expert_gating_func": SIGMOID_GATING,
+    }.items():
+        model.setting(name, value)
+
+
+def rwkv(model):
+    """Its recurrence is one that kvkeep refuses."""
+    rank = 32
+    for layer, _ in model.begin_layers():
+        model.norm(layer + "attn_norm")
+        mix = layer + "time_mix_"
+        model.matrix(mix + "w1", 5 * rank, model.width)
+        model.matrix(mix + "w2", 5, model.width, rank)
+        model.vector(mix + "lerp_x.weight", model.width)
+        model.vector(mix + "lerp_fused.weight", 5, 1, 1, model.width)
+        model.vector(mix + "decay.weight", model.width)
+        model.matrix(mix + "decay_w1", rank, model.width)
+        model.matrix(mix + "decay_w2", model.width, rank)
+        for part in ("key", "value", "receptance", "gate", "output"):
+            model.matrix(mix + part, model.width, model.width)
+        model.norm(layer + "ffn_norm")
+        model.feed_forward(layer)
+    model.setting("wkv.head_size", HEAD_SIZE)
+    model.setting("time_mix_extra_dim", rank)
+    model.setting("time_decay_extra_dim", rank)
+    model.setting("token_shift_count", 1)
+
+
 FAMILIES = {
     "mamba": pure,
     "mamba2": pure,
@@ -274,6 +375,9 @@ FAMILIES = {
     "qwen3next": qwen,
     "qwen35": qwen,
     "qwen35moe": qwen,
+    "plamo2": plamo,
+    "kimi-linear": kimi,
+    "rwkv6qwen2": rwkv,
 }
 
 # Those that the build makes.
@@ -285,14 +389,17 @@ MODELS = {
     "qwen3next": Shape("qwen3next", "RRAR", state=32, groups=2, heads=4, experts=True),
     "mamba2": Shape("mamba2", "RR", groups=4, kernel=5),
     "mamba": Shape("mamba", "RR"),
-}
-# Those that are made when they are named.
-MORE_MODELS = {
     "falcon-h1": Shape("falcon-h1", "BB", groups=2),
     "lfm2moe": Shape("lfm2moe", "RARA", kernel=4, experts=True),
     "nemotron_h_moe": Shape("nemotron_h_moe", "RFAFR", groups=8, heads=16, experts=True),
     "qwen35": Shape("qwen35", "RARA", state=16, groups=2, heads=6),
     "qwen35moe": Shape("qwen35moe", "RRRA", state=64, groups=2, heads=2, experts=True),
+    "plamo2": Shape("plamo2", "RAR"),
+    "kimi-linear": Shape("kimi-linear", "RAR", state=32, kv_heads=1, experts=True),
+    "rwkv6qwen2": Shape("rwkv6qwen2", "R", kv_heads=HEADS),
+}
+# Those that are made when they are named.
+MORE_MODELS = {
     "jamba-odd": Shape("jamba", "ARRA", kernel=2, state=12, kv_heads=1, hidden=171),
     "granitehybrid-moe": Shape("granitehybrid", "ARR", state=128, heads=4, experts=True),
     "granitehybrid-odd": Shape("granitehybrid", "RAR", kernel=3, state=24, heads=6, width=96),

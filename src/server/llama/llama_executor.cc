@@ -79,8 +79,8 @@ class LlamaExecutor final : public Executor {
     const ScratchSequence first = Trial(300);
     const ScratchSequence second = Trial(1000);
     std::vector step = {first.Chunk(0, kTrialTokens)};
-    // With recurrent state, ggml takes a step for one sequence.
-    if (!info_.layout.has_state()) step.insert(step.begin(), second.Chunk(0, 1));
+    // Where ggml takes a step for one sequence, it can judge only such a step.
+    if (!context_->merges_sequences()) step.insert(step.begin(), second.Chunk(0, 1));
     for (StepSequence& sequence : step) {  // So that every row of every node matters.
       sequence.wants_logits = true;
       sequence.logit_rows = static_cast<int32_t>(sequence.tokens.size());

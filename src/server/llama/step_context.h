@@ -47,6 +47,8 @@ class StepContext {
   // What libllama has reserved for a step's tensors and logits. Known after the first step.
   int64_t reserved_bytes() const;
 
+  bool merges_sequences() const { return merges_sequences_; }
+
   llama_memory_t memory() const { return llama_get_memory(context_.get()); }
 
  private:

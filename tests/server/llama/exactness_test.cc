@@ -6,11 +6,13 @@
 #include <deque>
 #include <optional>
 #include <random>
+#include <thread>
 
 #include "kvkeep/engine.h"
 #include "server/llama/test_models.h"
 #include "server/matmul/rows.h"
 #include "support/greedy_decoder.h"
+#include "support/temp_dir.h"
 
 namespace kvkeep {
 namespace {
@@ -24,6 +26,8 @@ static_assert(kBoundaryPromptTokens + kRealOutputTokens - 1 > 3 * kDefaultBlockT
 constexpr int64_t kRoomyBytes = int64_t{64} << 20;
 
 struct Recording {
+  size_t prompt = 0;
+  int32_t tokens = 0;
   std::vector<float> logits;  // [position][token]
   std::optional<Outcome> outcome;
 };
@@ -48,29 +52,40 @@ class ExactnessTest : public ModelTest {
     engine = Must(Engine::Create(executor, options));
   }
 
-  // Submits the prompts with these indices together, and compares each reply with the cold one.
-  // A prompt's first reply is the cold one, and no later one is longer.
-  std::vector<Outcome> Serve(const std::vector<size_t>& indices, int32_t tokens) {
-    std::deque<Recording> replies;
-    for (const size_t index : indices) {
-      Must(engine->Submit({.prompt = prompts[index],
-                           .max_tokens = tokens,
-                           .decoder = std::make_unique<Recorder>(replies.emplace_back())}));
-    }
-    while (engine->Step(Engine::Clock::now())) {
+  void Submit(size_t index, int32_t tokens, int32_t priority = 0) {
+    Recording& reply = replies.emplace_back(Recording{.prompt = index, .tokens = tokens});
+    Must(engine->Submit({.prompt = prompts[index],
+                         .max_tokens = tokens,
+                         .priority = priority,
+                         .decoder = std::make_unique<Recorder>(reply)}));
+  }
+
+  // Finishes what was submitted, and compares each reply with the cold one. A prompt's first reply
+  // is the cold one, and no later one is longer.
+  std::vector<Outcome> Finish() {
+    while (!std::ranges::all_of(replies,
+                                [](const Recording& one) { return one.outcome.has_value(); })) {
+      if (!engine->Step(Engine::Clock::now())) std::this_thread::yield();  // To a tier.
     }
     std::vector<Outcome> outcomes;
-    for (const Recording& reply : replies) {
-      std::vector<float>& expected = cold[indices[outcomes.size()]];
+    for (const Recording& reply : std::exchange(replies, {})) {
+      std::vector<float>& expected = cold[reply.prompt];
       if (expected.empty()) expected = reply.logits;
-      EXPECT_EQ(reply.logits.size(), static_cast<size_t>(tokens) * model->vocabulary().size());
+      EXPECT_EQ(reply.logits.size(),
+                static_cast<size_t>(reply.tokens) * model->vocabulary().size());
       EXPECT_TRUE(reply.logits.size() <= expected.size() &&
                   std::memcmp(reply.logits.data(), expected.data(),
                               reply.logits.size() * sizeof(float)) == 0)
-          << "prompt " << indices[outcomes.size()];
+          << "prompt " << reply.prompt;
       outcomes.push_back(reply.outcome.value());
     }
     return outcomes;
+  }
+
+  // The prompts with these indices, together.
+  std::vector<Outcome> Serve(const std::vector<size_t>& indices, int32_t tokens) {
+    for (const size_t index : indices) Submit(index, tokens);
+    return Finish();
   }
 
   void ServeCold(Executor& executor) {
@@ -123,6 +138,16 @@ class ExactnessTest : public ModelTest {
     EXPECT_GT(engine->stats().computed_tokens, 2 * (prompts[2].size() + kOutputTokens));
   }
 
+  ExecutorOptions WithEveryKvType() const {
+    const size_t layers = Must(model->CreateExecutor(kRoomyOptions))->info().layout.layers().size();
+    ExecutorOptions options{.kv_cache_bytes = kRoomyBytes};
+    for (size_t layer = 0; layer < layers; ++layer) {
+      options.kv_formats.push_back(
+          {static_cast<KvType>(3 - layer % 4), static_cast<KvType>((layer + 1) % 4)});
+    }
+    return options;
+  }
+
   static std::vector<std::vector<Token>> Prompts() {
     std::vector<std::vector<Token>> prompts = {
         SomeTokens(53, 1), SomeTokens(kBoundaryPromptTokens, 1), SomeTokens(14, 2)};
@@ -131,8 +156,9 @@ class ExactnessTest : public ModelTest {
   }
 
   const int32_t output_tokens = IsReal(GetParam()) ? kRealOutputTokens : kOutputTokens;
-  const std::vector<std::vector<Token>> prompts = Prompts();
+  std::vector<std::vector<Token>> prompts = Prompts();
   std::vector<std::vector<float>> cold{prompts.size()};
+  std::deque<Recording> replies;
   std::unique_ptr<Engine> engine;
 };
 
@@ -150,12 +176,7 @@ TEST_P(ExactnessTest, EveryPathGivesTheColdLogits) {
 
 TEST_P(ExactnessTest, SoItDoesWithEveryKvTypeAmongTheLayers) {
   if (GetParam() == "F16") return;  // Slow, and no different here from Q8_0.
-  const size_t layers = Must(model->CreateExecutor(kRoomyOptions))->info().layout.layers().size();
-  ExecutorOptions options{.kv_cache_bytes = kRoomyBytes};
-  for (size_t layer = 0; layer < layers; ++layer) {
-    options.kv_formats.push_back(
-        {static_cast<KvType>(3 - layer % 4), static_cast<KvType>((layer + 1) % 4)});
-  }
+  ExecutorOptions options = WithEveryKvType();
   const auto one_thread = Must(model->CreateExecutor(options));
   options.threads = 2;
   const auto two_threads = Must(model->CreateExecutor(options));
@@ -166,6 +187,99 @@ TEST_P(ExactnessTest, SoItDoesWithEveryKvTypeAmongTheLayers) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Models, ExactnessTest, testing::ValuesIn(AllModels()), ModelTest::Name);
+
+// A hit ends only at a checkpoint, and a pure recurrent model never outgrows its memory.
+class HybridExactnessTest : public ExactnessTest {
+ protected:
+  void ServeFromCheckpoints(Executor& executor) {
+    SCOPED_TRACE("warm");
+    Start(executor, {.kv_cache_bytes = kRoomyBytes});
+    EXPECT_EQ(Serve({0}, output_tokens)[0].cached_tokens, 0);
+    Serve({1}, output_tokens);
+    // They read their checkpoints in one step, and two of them read the same.
+    const std::vector<Outcome> again = Serve({0, 1, 0}, output_tokens);
+    EXPECT_EQ(again[0].cached_tokens, 48);
+    EXPECT_EQ(again[1].cached_tokens, 32);
+    EXPECT_EQ(again[2].cached_tokens, 48);
+
+    // This one goes on from a state that decoding made.
+    constexpr int32_t kRepeated = 15;
+    std::vector<Token> next_turn = prompts[0];
+    std::span<const float> logits = cold[0];
+    for (int32_t token = 0; token < kRepeated; ++token) {
+      const size_t row = model->vocabulary().size();
+      next_turn.push_back(static_cast<Token>(kernels::IndexOfLargest(logits.first(row))));
+      logits = logits.subspan(row);
+    }
+    prompts.push_back(next_turn);
+    cold.emplace_back(logits.begin(), logits.end());
+    EXPECT_EQ(Serve({prompts.size() - 1}, output_tokens - kRepeated)[0].cached_tokens, 64);
+  }
+
+  // There is room for one request. With a tier the other's state comes back, and else it is lost.
+  void ServeInterrupted(Executor& executor, int64_t ram_bytes) {
+    SCOPED_TRACE(ram_bytes > 0 ? "swapped" : "preempted");
+    Start(executor, {.kv_cache_bytes = executor.info().layout.PeakBytes(80, 80),
+                     .tiers = {.ram_bytes = ram_bytes, .timeout = kPatience}});
+    Submit(0, output_tokens, /*priority=*/1);
+    for (int step = 0; step < 7; ++step) engine->Step(Engine::Clock::now());
+    Submit(1, output_tokens);
+    EXPECT_GT(Finish()[0].preemptions, 0);
+    EXPECT_EQ(engine->stats().recomputed_tokens < kDefaultBlockTokens, ram_bytes > 0);
+  }
+
+  void ServeAfterARestart(Executor& executor) {
+    SCOPED_TRACE("restarted");
+    const TempDir folder;
+    const EngineOptions options{.kv_cache_bytes = kRoomyBytes,
+                                .tiers = {.disk_directory = folder.path() / "blocks",
+                                          .disk_bytes = kRoomyBytes,
+                                          .state_directory = folder.path() / "state",
+                                          .timeout = kPatience}};
+    Start(executor, options);
+    EXPECT_EQ(Serve({0}, output_tokens)[0].cached_tokens, 0);
+    engine.reset();
+    const auto reloaded = Must(Model::Load(ModelPath(GetParam())));
+    const auto restarted = Must(reloaded->CreateExecutor(kRoomyOptions));
+    Start(*restarted, options);
+    EXPECT_EQ(Serve({0}, output_tokens)[0].restored_tokens["disk"], 48);
+    engine.reset();
+  }
+
+  static constexpr std::chrono::seconds kPatience{30};
+};
+
+TEST_P(HybridExactnessTest, EveryPathGivesTheColdLogits) {
+  const auto one_thread = Must(model->CreateExecutor({.kv_cache_bytes = kRoomyBytes}));
+  const auto two_threads =
+      Must(model->CreateExecutor({.threads = 2, .kv_cache_bytes = kRoomyBytes}));
+  ServeCold(*one_thread);
+  ServeFromCheckpoints(*two_threads);
+  ServeBatched(*two_threads);
+  ServeInRandomChunks(*two_threads);
+  ServeInterrupted(*one_thread, 0);
+  ServeInterrupted(*one_thread, kRoomyBytes);
+  ServeAfterARestart(*one_thread);
+}
+
+INSTANTIATE_TEST_SUITE_P(Hybrids, HybridExactnessTest, testing::ValuesIn(HybridModels()),
+                         ModelTest::Name);
+
+class QuantisedHybridTest : public HybridExactnessTest {};
+
+TEST_P(QuantisedHybridTest, EveryPathGivesTheColdLogits) {
+  const auto executor = Must(model->CreateExecutor(WithEveryKvType()));
+  ASSERT_TRUE(executor->info().layout.quantised());
+  ServeCold(*executor);
+  ServeFromCheckpoints(*executor);
+  ServeInRandomChunks(*executor);
+  engine.reset();
+}
+
+// With RoPE, with none, with M-RoPE, and with latent attention.
+INSTANTIATE_TEST_SUITE_P(Hybrids, QuantisedHybridTest,
+                         testing::Values("lfm2", "nemotron_h", "qwen35", "kimi-linear"),
+                         ModelTest::Name);
 
 // Tests that compare only generated text rely on this.
 TEST(GeneratedLlamaTest, GreedyOutputDependsOnEveryBlockOfThePrompt) {

@@ -3,15 +3,20 @@
 #include <gmock/gmock.h>
 
 #include <set>
+#include <vector>
 
 #include "lib/attention/attention.h"
 #include "server/llama/test_models.h"
 #include "server/matmul/product.h"
+#include "server/scan/scan.h"
 
 namespace kvkeep {
 
 using kernels::Attention;
+using kernels::Convolution;
+using kernels::DeltaRule;
 using kernels::Product;
+using kernels::SelectiveScan;
 using kernels::Worker;
 
 void RealMultiply(const Product&, std::span<std::byte>, Worker) asm("__real_" KVKEEP_MULTIPLY);
@@ -20,6 +25,12 @@ void RealAttend(const Attention&, std::span<std::byte>, Worker) asm("__real_" KV
 void FaultyAttend(const Attention&, std::span<std::byte>, Worker) asm("__wrap_" KVKEEP_ATTEND);
 void RealNorm(const float*, int64_t, float, float*) asm("__real_" KVKEEP_NORM);
 void FaultyNorm(const float*, int64_t, float, float*) asm("__wrap_" KVKEEP_NORM);
+void RealConvolve(const Convolution&, Worker) asm("__real_" KVKEEP_CONVOLVE);
+void FaultyConvolve(const Convolution&, Worker) asm("__wrap_" KVKEEP_CONVOLVE);
+void RealScan(const SelectiveScan&, Worker) asm("__real_" KVKEEP_SCAN);
+void FaultyScan(const SelectiveScan&, Worker) asm("__wrap_" KVKEEP_SCAN);
+void RealDelta(const DeltaRule&, Worker) asm("__real_" KVKEEP_DELTA);
+void FaultyDelta(const DeltaRule&, Worker) asm("__wrap_" KVKEEP_DELTA);
 
 namespace {
 
@@ -36,7 +47,11 @@ enum class Fault {
   kSoftCap,
   kAlibi,
   kSinks,
-  kEpsilon
+  kEpsilon,
+  kLastTapLost,
+  kOneGroup,
+  kStateForgotten,
+  kStateByBatch
 };
 
 Fault fault = Fault::kNone;
@@ -71,6 +86,17 @@ TEST(LoadCheckTest, RefusesWrongAttention) {
 
 TEST(LoadCheckTest, RefusesAWrongRowOperation) {
   EXPECT_THAT(ErrorWith(Fault::kEpsilon, "llama"), HasSubstr("(RMS_NORM) differs"));
+}
+
+TEST(LoadCheckTest, RefusesAWrongRecurrence) {
+  EXPECT_THAT(ErrorWith(Fault::kLastTapLost, "lfm2"), HasSubstr("(SSM_CONV) differs"));
+  EXPECT_THAT(ErrorWith(Fault::kOneGroup, "mamba2"), HasSubstr("(SSM_SCAN) differs"));
+  EXPECT_THAT(ErrorWith(Fault::kOneGroup, "qwen3next"), HasSubstr("(GATED_DELTA_NET) differs"));
+}
+
+TEST(LoadCheckTest, RefusesAStateThatDoesNotCarryAllFromStepToStep) {
+  EXPECT_THAT(ErrorWith(Fault::kStateForgotten, "mamba2"), HasSubstr("its logits depend on how"));
+  EXPECT_THAT(ErrorWith(Fault::kStateByBatch, "mamba2"), HasSubstr("state depends on how"));
 }
 
 TEST(LoadCheckTest, RefusesRoundingThatDependsOnTheBatch) {
@@ -129,6 +155,29 @@ void FaultyAttend(const Attention& attention, std::span<std::byte> scratch, Work
   const bool is_long = !attention.sequences.empty() && attention.sequences[0].tokens > 48;
   if (fault == Fault::kLongAttention && is_long) changed.scale *= 2;
   RealAttend(changed, scratch, worker);
+}
+
+void FaultyConvolve(const Convolution& convolution, Worker worker) {
+  Convolution changed = convolution;
+  if (fault == Fault::kLastTapLost) --changed.width;
+  RealConvolve(changed, worker);
+}
+
+void FaultyScan(const SelectiveScan& scan, Worker worker) {
+  if (fault == Fault::kNone) return RealScan(scan, worker);
+  SelectiveScan changed = scan;
+  std::vector sequences(scan.sequences.begin(), scan.sequences.end());
+  changed.sequences = sequences;
+  if (fault == Fault::kOneGroup) changed.groups = 1;
+  if (fault == Fault::kStateForgotten) sequences[0].before = nullptr;
+  RealScan(changed, worker);
+  if (fault == Fault::kStateByBatch && sequences[0].tokens == 1) *sequences[0].after *= 1.0001F;
+}
+
+void FaultyDelta(const DeltaRule& rule, Worker worker) {
+  DeltaRule changed = rule;
+  if (fault == Fault::kOneGroup) changed.keys.head_stride = 0;
+  RealDelta(changed, worker);
 }
 
 void FaultyNorm(const float* input, int64_t size, float epsilon, float* output) {

@@ -48,6 +48,8 @@ TEST_P(QuantisedModelTest, LogitsStayCloserWithMoreBits) {
 
 INSTANTIATE_TEST_SUITE_P(Models, QuantisedModelTest, testing::ValuesIn(GeneratedModels()),
                          ModelTest::Name);
+INSTANTIATE_TEST_SUITE_P(Hybrids, QuantisedModelTest, testing::Values("lfm2", "qwen35"),
+                         ModelTest::Name);
 
 class CalibrationTest : public testing::Test {
  protected:

@@ -105,7 +105,6 @@ TEST_P(RecurrentStateTest, AStepFromACheckpointOnlyReadsItAndWritesAllOfTheNewSt
 }
 
 TEST_P(RecurrentStateTest, ANanStateFailsItsSequenceAndLeavesTheOthersBits) {
-  if (GetParam().starts_with("lfm2")) GTEST_SKIP() << "its embeddings are its output matrix too";
   constexpr Token kBroken = 7;
   const auto broken_model = Must(Model::Load(WithNanEmbedding(GetParam(), kBroken)));
   const auto created = broken_model->CreateExecutor({.threads = 2, .kv_cache_bytes = 1 << 24});
@@ -148,6 +147,8 @@ TEST(HybridLayoutTest, HasOneStateForEachRecurrentLayerAndKvForEachOther) {
                                    {"granitehybrid", 1, 2, 3 * (256 + 2 * 32) + 256 * 32},
                                    {"nemotron_h", 1, 2, 3 * (256 + 2 * 2 * 16) + 256 * 16},
                                    {"qwen3next", 1, 3, 3 * (2 * 2 + 4) * 32 + 4 * 32 * 32},
+                                   {"falcon-h1", 2, 2, 3 * (256 + 2 * 2 * 16) + 256 * 16},
+                                   {"kimi-linear", 1, 2, 3 * 3 * 4 * 32 + 4 * 32 * 32},
                                    {"mamba2", 0, 2, 4 * (256 + 2 * 4 * 16) + 256 * 16}}) {
     SCOPED_TRACE(expected.name);
     const Layout layout = LayoutOf(SharedModel(expected.name));
@@ -171,6 +172,13 @@ TEST(HybridLayoutTest, OneStateIsAllThatAPureRecurrentModelNeeds) {
   EXPECT_EQ(Must(model.CreateExecutor({.kv_cache_bytes = bytes}))->info().max_model_len,
             model.trained_context());
   EXPECT_THAT(ErrorOf(model.CreateExecutor({.kv_cache_bytes = bytes - 1})), HasSubstr("too small"));
+}
+
+TEST(HybridLoadTest, RefusesAnotherKindOfRecurrenceByName) {
+  EXPECT_THAT(
+      ErrorOf(Model::Load(ModelPath("rwkv6qwen2"))),
+      testing::AllOf(HasSubstr("this rwkv6qwen2 model"),
+                     HasSubstr("uses a recurrent state that is not that of a convolution")));
 }
 
 TEST(HybridLoadTest, RefusesQuantisedKvWhereThereIsNone) {

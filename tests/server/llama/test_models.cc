@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <iterator>
 #include <map>
 #include <random>
@@ -36,10 +37,13 @@ std::vector<std::string> AllModels() {
 }
 
 std::vector<std::string> HybridModels() {
-  const char* others = std::getenv("KVKEEP_TEST_HYBRIDS");
-  std::istringstream names(
-      others != nullptr ? others : "jamba lfm2 granitehybrid nemotron_h qwen3next mamba2 mamba");
-  return {std::istream_iterator<std::string>(names), {}};
+  if (const char* others = std::getenv("KVKEEP_TEST_HYBRIDS")) {
+    std::istringstream names(others);
+    return {std::istream_iterator<std::string>(names), {}};
+  }
+  return {"jamba",  "lfm2",      "granitehybrid", "nemotron_h", "qwen3next",
+          "mamba2", "mamba",     "falcon-h1",     "lfm2moe",    "nemotron_h_moe",
+          "qwen35", "qwen35moe", "plamo2",        "kimi-linear"};
 }
 
 bool IsReal(const std::string& name) { return name == "Q8_0" || name == "F16"; }
@@ -122,8 +126,15 @@ std::filesystem::path WithValue(const std::string& name, const char* key, uint32
 }
 
 std::filesystem::path WithNanEmbedding(const std::string& name, Token token) {
-  return Edited(name, [&](gguf_context*, ggml_context* tensors) {
+  std::vector<uint8_t> sound;
+  return Edited(name, [&](gguf_context* gguf, ggml_context* tensors) {
     const ggml_tensor* table = ggml_get_tensor(tensors, "token_embd.weight");
+    if (ggml_get_tensor(tensors, "output.weight") == nullptr) {  // Or every logit row has a NaN.
+      sound.resize(ggml_nbytes(table));
+      ggml_tensor output = *table;
+      output.data = std::memcpy(sound.data(), table->data, sound.size());
+      gguf_add_tensor(gguf, ggml_set_name(&output, "output.weight"));
+    }
     std::fill_n(static_cast<uint8_t*>(table->data) + token * table->nb[1], table->nb[1], 0xFF);
   });
 }
