@@ -1,11 +1,15 @@
-// The cache without the loop, for an engine that schedules for itself: paged KV with prefix reuse,
-// forks, tiers and tenants. It owns the KV memory. Every method is safe from any thread, and steps
-// on different sequences may be open at once.
+// The cache without the loop, for an engine that schedules for itself: paged KV and recurrent
+// state, with prefix reuse, forks, tiers and tenants. It owns their memory. Every method is safe
+// from any thread, and steps on different sequences may be open at once.
 //
 //   Allocate -> (BeginStep -> Append, Attend for each layer -> Commit -> Extend)* -> Free
 //
 // It never preempts. When held blocks leave no room, Free a sequence and Allocate it again later:
 // its full blocks come back from the pool or a tier.
+//
+// With recurrent layers, a hit ends only at a checkpoint: their state at the end of a block. The
+// cache chooses where those are, but a state exists only where a step ends. So a prompt takes a few
+// steps, each up to SequenceLength::chunk_end.
 #pragma once
 
 #include <chrono>
@@ -32,11 +36,14 @@ enum class SequenceId : uint64_t {};
 
 struct PagedCacheOptions {
   // Blocks are reused only where this is equal. It must cover the weights' content and every
-  // setting that changes keys or values. The layout and kvkeep's kernels are covered already;
-  // kernels of your own are not, so name them here, with the form in which they store KV.
+  // setting that changes keys, values or state. The layout and kvkeep's kernels are covered
+  // already; kernels of your own are not, so name them here, with the form in which they store
+  // those.
   std::string model_identity;
-  int64_t kv_cache_bytes = 0;  // The pool, which is never exceeded.
-  Location location;           // Where the pool is, and so every tensor.
+  // The pool, which is never exceeded. So that a step can be aborted, it keeps the state that it
+  // began with: a sequence in one needs Layout::StateBytes more than Layout::PeakBytes.
+  int64_t kv_cache_bytes = 0;
+  Location location;    // Where the pool is, and so every tensor.
   int32_t threads = 1;  // For the CPU's kernels, counting the caller's. It changes no result.
   TierOptions tiers;
   // For quantised layers, from a KvCalibration. Without them, vectors are only rotated, which loses
@@ -51,10 +58,14 @@ struct PagedCacheOptions {
   std::function<void(std::string_view)> on_notice;  // It must not call the cache.
 };
 
-// Sequences share blocks only if both of these are equal.
 struct SequenceOptions {
+  // Sequences share blocks only if both of these are equal.
   std::string tenant;
   std::string cache_salt;
+  // Positions at which later prompts are likely to part from this one, such as the end of its
+  // system prompt. Layers that see only recent tokens keep cached what a hit there needs, and
+  // recurrent layers take a checkpoint.
+  std::vector<int32_t> resume_points;
 };
 
 struct Allocation {
@@ -68,12 +79,15 @@ struct Allocation {
 struct SequenceLength {
   int32_t tokens = 0;
   int32_t computed_tokens = 0;
+  // Where its next step should end at the latest: at the next checkpoint, or else at `tokens`. A
+  // longer step is as right, but takes no checkpoint there.
+  int32_t chunk_end = 0;
 };
 
 // One sequence's share of a step: the next of its tokens that are not computed.
 struct StepPart {
   SequenceId id{};
-  int32_t tokens = 0;  // 0 is all of them.
+  int32_t tokens = 0;  // 0 is up to its `chunk_end`: without recurrent layers, all of them.
 };
 
 struct PagedCacheStats {
@@ -84,6 +98,7 @@ struct PagedCacheStats {
   int64_t free_bytes = 0;
   int64_t cached_bytes = 0;  // Reusable, and held by no sequence.
   int64_t held_bytes = 0;
+  int64_t checkpoint_bytes = 0;  // The part of the last two that is checkpoints.
 
   // Totals since the start.
   int64_t computed_tokens = 0;

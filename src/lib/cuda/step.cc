@@ -68,6 +68,7 @@ cudaError_t Step::ReadOverflowed(std::vector<uint8_t>& rows) {
 
 std::vector<std::byte*> Step::GatherPages(
     std::span<const std::vector<kernels::PagedSequence>> groups) {
+  if (groups.empty()) return {};  // The model has only recurrent layers.
   for (const kernels::PagedSequence& sequence : groups.front()) {
     sequences_.push_back(
         {group_pages_, sequence.first_position, sequence.tokens, sequence.first_row});

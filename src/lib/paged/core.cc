@@ -19,6 +19,18 @@ tl::unexpected<Error> TooManyTokens(std::string_view what, int32_t limit) {
               fmt::format("a {} may have up to {} tokens", what, limit), "tokens");
 }
 
+// The manager plans checkpoints only within the prompt. Past it, the sequence keeps its state
+// whenever a step begins at the end of a block, which a long extension would step over.
+int32_t ChunkEndOf(const SequenceGroup& kv) {
+  const Sequence& sequence = kv.sequence();
+  const int32_t tokens = sequence.num_tokens();
+  const int32_t last_block_end = tokens - tokens % sequence.block_tokens();
+  const bool stops_there = sequence.has_state() && sequence.scope() &&
+                           tokens > kv.prompt_tokens() &&
+                           last_block_end > sequence.num_computed_tokens();
+  return std::min(sequence.ChunkEnd(), stops_there ? last_block_end : tokens);
+}
+
 }  // namespace
 
 PagedCore::PagedCore(const ModelInfo& info, const KvManagerOptions& options, Location location,
@@ -41,7 +53,8 @@ Result<Allocation> PagedCore::Allocate(std::span<const Token> tokens,
   if (Status fits = CheckFits(std::ssize(tokens)); !fits) return Fail(fits.error());
   Lookup lookup = manager_.StartLookup({.tokens = {tokens.begin(), tokens.end()},
                                         .tenant = options.tenant,
-                                        .cache_salt = options.cache_salt});
+                                        .cache_salt = options.cache_salt,
+                                        .resume_points = options.resume_points});
   Lock lock = Enter();
   for (Instant due = lookup.due_at(); now_ < due; due = lookup.due_at()) WaitForTiers(lock, due);
   // Until it has an entry, no other call can name the group, though the mutex is let go.
@@ -85,7 +98,8 @@ Result<SequenceLength> PagedCore::Length(SequenceId id) {
   const std::scoped_lock lock(mutex_);
   return Find(id).map([](const Entry* entry) {
     const Sequence& sequence = entry->kv.sequence();
-    return SequenceLength{sequence.num_tokens(), sequence.num_computed_tokens()};
+    return SequenceLength{sequence.num_tokens(), sequence.num_computed_tokens(),
+                          ChunkEndOf(entry->kv)};
   });
 }
 
@@ -94,14 +108,17 @@ Result<OpenStep*> PagedCore::BeginStep(std::span<const StepPart> parts, void* st
   Result<std::vector<GroupChunk>> chunks = ChunksOf(parts);
   if (!chunks) return Fail(chunks.error());
   OpenStep& step = steps_.emplace_back(manager_.layout(), location_, std::move(*chunks), now_);
+  for (const GroupChunk& chunk : step.chunks()) EntryOf(chunk).in_step = true;
   const Status ready =
       Reserve(step.chunks()).and_then([&] { return step.Prepare(manager_, *device_, stream); });
   if (!ready) {
-    for (const GroupChunk& chunk : step.chunks()) manager_.Unreserve(*chunk.group);
+    for (const GroupChunk& chunk : step.chunks()) {
+      manager_.Unreserve(*chunk.group);
+      EntryOf(chunk).in_step = false;
+    }
     steps_.pop_back();
     return Fail(ready.error());
   }
-  for (const GroupChunk& chunk : step.chunks()) EntryOf(chunk).in_step = true;
   return &step;
 }
 
@@ -114,8 +131,7 @@ void PagedCore::EndStep(OpenStep& step, std::span<const Status> statuses) {
   for (size_t index = 0; index < chunks.size(); ++index) {
     Entry& entry = EntryOf(chunks[index]);
     if (index < statuses.size() && statuses[index]) {
-      totals_.computed_tokens += chunks[index].tokens;
-      manager_.Commit(entry.kv, chunks[index].tokens);
+      Commit(chunks[index]);
     } else {
       manager_.Unreserve(entry.kv);
     }
@@ -165,6 +181,7 @@ Result<PagedCacheStats> PagedCore::stats() {
   const Lock lock = Enter();
   PagedCacheStats stats = totals_;
   stats.sequences = static_cast<int32_t>(entries_.size());
+  stats.checkpoint_bytes = manager_.checkpoint_bytes();
   manager_.FillStats(stats);
   return stats;
 }
@@ -212,14 +229,16 @@ Result<std::vector<GroupChunk>> PagedCore::ChunksOf(std::span<const StepPart> pa
     const Result<Entry*> entry = FindIdle(id);
     if (!entry) return Fail(entry.error());
     if (!seen.insert(id).second) return BadSequence(id, "is in the step twice");
-    const int32_t remaining = (*entry)->kv.sequence().num_remaining_tokens();
+    const Sequence& sequence = (*entry)->kv.sequence();
+    const int32_t remaining = sequence.num_remaining_tokens();
     if (remaining == 0) return BadSequence(id, "has no token to compute: extend it first");
     if (tokens < 0 || tokens > remaining) {
       return BadSequence(id, fmt::format("has {} tokens to compute, not {}", remaining, tokens));
     }
-    chunks.push_back({&(*entry)->kv, tokens == 0 ? remaining : tokens});
-    rows += chunks.back().tokens;
-    const int32_t end = (*entry)->kv.sequence().num_computed_tokens() + chunks.back().tokens;
+    const int32_t first = sequence.num_computed_tokens();
+    const int32_t end = tokens == 0 ? ChunkEndOf((*entry)->kv) : first + tokens;
+    chunks.push_back({&(*entry)->kv, end - first});
+    rows += end - first;
     if (Status fits = CheckFits(end); !fits) return Fail(fits.error());
   }
   if (rows > kMaxSequenceTokens) return TooManyTokens("step", kMaxSequenceTokens);
@@ -230,6 +249,11 @@ Status PagedCore::Reserve(std::span<const GroupChunk> chunks) {
   const int64_t held_bytes = manager_.pool().held_bytes();
   for (const auto& [group, tokens] : chunks) {
     if (manager_.Reserve(*group, tokens)) continue;
+    // Between steps a sequence keeps its second state, only to spare clearing one at each.
+    for (const auto& [id, entry] : entries_) {
+      if (!entry.in_step) manager_.Unreserve(entry.kv);
+    }
+    if (manager_.Reserve(*group, tokens)) continue;
     return Fail(ErrorCode::kOverloaded,
                 fmt::format("the KV cache has no room for the step: sequences hold {} of its {} "
                             "bytes. Free one, take fewer tokens, or raise kv_cache_bytes",
@@ -238,11 +262,19 @@ Status PagedCore::Reserve(std::span<const GroupChunk> chunks) {
   return {};
 }
 
+void PagedCore::Commit(const GroupChunk& chunk) {
+  const SequenceGroup& kv = *chunk.group;
+  const int32_t prompt_left = kv.prompt_tokens() - kv.sequence().num_computed_tokens();
+  totals_.computed_tokens += chunk.tokens;
+  manager_.Commit(kv, chunk.tokens);
+  if (prompt_left > 0 && prompt_left <= chunk.tokens) manager_.RecordPrefill(kv);
+}
+
 // Fails if a sequence of so many tokens would find no room even with the pool to itself.
 Status PagedCore::CheckFits(int64_t tokens) const {
   if (tokens <= max_tokens_) return {};
   if (tokens > kMaxSequenceTokens) return TooManyTokens("sequence", max_tokens_);
-  const int64_t bytes = manager_.layout().PeakBytes(static_cast<int32_t>(tokens), 1);
+  const int64_t bytes = PagedBytesFor(manager_.layout(), static_cast<int32_t>(tokens));
   if (bytes <= manager_.pool().capacity_bytes()) return TooManyTokens("sequence", max_tokens_);
   return Fail(ErrorCode::kContextLengthExceeded,
               fmt::format("a sequence of {} tokens needs {} bytes, but kv_cache_bytes is {}",

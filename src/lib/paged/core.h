@@ -42,6 +42,11 @@ struct PagedCacheFactory {
   static void CheckInvariants(const PagedCache& cache);
 };
 
+// The least pool for a sequence of so many tokens. A step keeps the state that it began with.
+inline int64_t PagedBytesFor(const Layout& layout, int32_t tokens) {
+  return layout.PeakBytes(tokens, 1) + layout.StateBytes();
+}
+
 class PagedCore {
  public:
   PagedCore(const ModelInfo& info, const KvManagerOptions& options, Location location,
@@ -84,6 +89,7 @@ class PagedCore {
 
   Result<std::vector<GroupChunk>> ChunksOf(std::span<const StepPart> parts);
   Status Reserve(std::span<const GroupChunk> chunks);
+  void Commit(const GroupChunk& chunk);
   Status CheckFits(int64_t tokens) const;
 
   // Takes the mutex, and brings the manager up to the present.

@@ -101,9 +101,12 @@ class CpuDevice final : public PageDevice {
  public:
   CpuDevice(const Layout& layout, const kernels::KvTransforms& transforms, PageArena arena,
             int32_t threads)
-      : layout_(layout), transforms_(transforms), pages_(std::move(arena)), team_(threads) {}
+      : layout_(layout),
+        transforms_(transforms),
+        pages_(std::make_shared<Pages>(std::move(arena))),
+        team_(threads) {}
 
-  Pages& pages() override { return pages_; }
+  Pages& pages() override { return *pages_; }
 
   std::string numerics_id() const override {
     const Digest digest = Hasher()
@@ -132,7 +135,7 @@ class CpuDevice final : public PageDevice {
 
   const Layout& layout_;
   const kernels::KvTransforms& transforms_;
-  Pages pages_;
+  const std::shared_ptr<Pages> pages_;
   ThreadTeam team_;
   std::mutex mutex_;
   Workspace spare_;
@@ -142,9 +145,10 @@ class CpuDevice::Step final : public DeviceStep {
  public:
   Step(CpuDevice& device, std::span<const StepSequence> step)
       : device_(device), workspace_(device.TakeWorkspace()), sequences_(SequencesByGroup(step)) {
-    for (const kernels::PagedSequence& sequence : sequences_.front()) {
-      longest_ = std::max(longest_, sequence.first_position + sequence.tokens);
-      overflowed_.resize(sequence.first_row + sequence.tokens);
+    for (const StepSequence& sequence : step) {
+      const auto tokens = static_cast<int32_t>(sequence.tokens.size());
+      longest_ = std::max(longest_, sequence.first_position + tokens);
+      overflowed_.resize(overflowed_.size() + tokens);
     }
     for (auto& group : sequences_) kernels::GroupSharers(group, device.layout_.block_tokens());
   }
@@ -182,6 +186,7 @@ class CpuDevice::Step final : public DeviceStep {
     return {};
   }
 
+  std::shared_ptr<const void> memory() const override { return device_.pages_; }
   std::span<const uint8_t> overflowed() const override { return overflowed_; }
 
  private:

@@ -1,6 +1,8 @@
 #include <fmt/format.h>
 
-#include <optional>
+#include <memory>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "lib/attention/kv_constants.h"
@@ -39,24 +41,38 @@ Status CheckOnGpu(const char* name, const void* data, cuda::Gpu& gpu) {
               name);
 }
 
+std::vector<std::byte*> AllPagesOf(std::span<const StepSequence> step) {
+  std::vector<std::byte*> pages;
+  for (const StepSequence& sequence : step) {
+    for (const PageTable table : sequence.page_tables) {
+      pages.insert(pages.end(), table.begin(), table.end());
+    }
+    for (const StatePages& state : sequence.states) {
+      pages.insert(pages.end(), {const_cast<std::byte*>(state.before), state.after});
+    }
+  }
+  return pages;
+}
+
 class CudaStep final : public DeviceStep {
  public:
-  CudaStep(const Layout& layout, const cuda::Device& device, std::span<const StepSequence> step,
-           cudaStream_t stream)
+  CudaStep(const Layout& layout, std::shared_ptr<const cuda::Device> device,
+           std::span<const StepSequence> step, cudaStream_t stream)
       : layout_(layout),
-        device_(device),
-        stream_(stream),
-        step_(device.BeginStep(SequencesByGroup(step), stream)) {
+        device_(std::move(device)),
+        step_(device_->BeginStep(SequencesByGroup(step), stream)),
+        first_places_(AllPagesOf(step)),
+        mapped_(device_->arena(), stream, first_places_) {
     for (const StepSequence& each : step)
       overflowed_.resize(overflowed_.size() + each.tokens.size());
   }
 
   Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values) override {
-    return CheckOnGpu("keys", keys.data, device_.arena().gpu())
-        .and_then([&] { return CheckOnGpu("values", values.data, device_.arena().gpu()); })
+    return CheckOnGpu("keys", keys.data, device_->arena().gpu())
+        .and_then([&] { return CheckOnGpu("values", values.data, device_->arena().gpu()); })
         .and_then([&] {
           return StatusOf(
-              step_->Append(layout_.layers()[layer].group, device_.layer(layer), keys, values));
+              step_->Append(layout_.layers()[layer].group, device_->layer(layer), keys, values));
         })
         .map([&] { appended_ = true; });
   }
@@ -64,27 +80,39 @@ class CudaStep final : public DeviceStep {
   Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                 const AttendOptions& options) override {
     const LayerPlacement& placement = layout_.layers()[layer];
-    const cuda::Attention attention{.layer = device_.layer(layer),
+    const cuda::Attention attention{.layer = device_->layer(layer),
                                     .span = placement.shape.span,
                                     .scale = *options.scale,
                                     .soft_cap = options.soft_cap,
                                     .max_alibi_bias = options.max_alibi_bias,
                                     .queries = queries,
                                     .outputs = outputs};
-    return CheckOnGpu("queries", queries.data, device_.arena().gpu())
-        .and_then([&] { return CheckOnGpu("outputs", outputs.data, device_.arena().gpu()); })
+    return CheckOnGpu("queries", queries.data, device_->arena().gpu())
+        .and_then([&] { return CheckOnGpu("outputs", outputs.data, device_->arena().gpu()); })
         .and_then(
             [&] { return StatusOf(step_->Attend(placement.group, attention, options.sinks)); });
   }
 
   // An empty launch, which puts the stream behind the copies that the pool has under way.
   Status Map() override {
-    if (!mapped_) mapped_.emplace(device_.arena(), stream_, std::vector<std::byte*>());
-    return StatusOf(mapped_->Use([](std::span<std::byte* const>) { return cudaSuccess; }));
+    return StatusOf(mapped_.Use([&](std::span<std::byte* const> places) {
+      if (!places.empty()) moved_.clear();
+      for (size_t i = 0; i < places.size(); ++i) {
+        if (places[i] != first_places_[i]) moved_[first_places_[i]] = places[i];
+      }
+      return cudaSuccess;
+    }));
   }
 
+  std::byte* Follow(const std::byte* page) const override {
+    const auto moved = moved_.find(page);
+    return moved == moved_.end() ? DeviceStep::Follow(page) : moved->second;
+  }
+
+  std::shared_ptr<const void> memory() const override { return device_; }
+
   Status Finish() override {
-    return StatusOf(mapped_ ? mapped_->Settle() : cudaSuccess)
+    return StatusOf(mapped_.Settle())
         .and_then([&] { return StatusOf(step_->Finish()); })
         .and_then(
             [&] { return appended_ ? StatusOf(step_->ReadOverflowed(overflowed_)) : Status(); });
@@ -94,12 +122,13 @@ class CudaStep final : public DeviceStep {
 
  private:
   const Layout& layout_;
-  const cuda::Device& device_;
-  cudaStream_t stream_;
+  const std::shared_ptr<const cuda::Device> device_;
   const std::unique_ptr<cuda::Step> step_;
-  std::optional<cuda::Arena::Loan> mapped_;  // Orders the caller's own kernels on the stream.
-  bool appended_ = false;                    // Only then has the GPU any overflows to report.
-  std::vector<uint8_t> overflowed_;          // [row]
+  const std::vector<std::byte*> first_places_;  // Of its pages and states, when it began.
+  cuda::Arena::Loan mapped_;  // Orders the caller's own kernels with the moves of those.
+  std::unordered_map<const std::byte*, std::byte*> moved_;  // By first place.
+  bool appended_ = false;            // Only then has the GPU any overflows to report.
+  std::vector<uint8_t> overflowed_;  // [row]
 };
 
 class CudaDevice final : public PageDevice {
@@ -125,12 +154,12 @@ class CudaDevice final : public PageDevice {
 
   Result<std::unique_ptr<DeviceStep>> Prepare(std::span<const StepSequence> step,
                                               void* stream) override {
-    return std::make_unique<CudaStep>(layout_, *device_, step, static_cast<cudaStream_t>(stream));
+    return std::make_unique<CudaStep>(layout_, device_, step, static_cast<cudaStream_t>(stream));
   }
 
  private:
   const Layout& layout_;
-  const std::unique_ptr<cuda::Device> device_;
+  const std::shared_ptr<const cuda::Device> device_;
   Pages pages_;
   const int compute_capability_;
 };

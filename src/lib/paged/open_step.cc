@@ -25,7 +25,8 @@ OpenStep::OpenStep(const Layout& layout, Location location, std::vector<GroupChu
       location_(location),
       chunks_(std::move(chunks)),
       began_at_(now),
-      appended_(layout.layers().size()) {
+      appended_(layout.layers().size()),
+      state_mapped_(layout.state_layers().size()) {
   for (const GroupChunk& chunk : chunks_) rows_ += chunk.tokens;
 }
 
@@ -51,13 +52,35 @@ Result<std::vector<LayerPages>> OpenStep::MapLayer(int32_t layer) {
   std::vector<LayerPages> mapped;
   for (const StepSequence& sequence : sequences_) {
     LayerPages& pages = mapped.emplace_back();
-    for (std::byte* block : sequence.page_tables[group]) {
+    for (const std::byte* page : sequence.page_tables[group]) {
+      std::byte* block = kernels_->Follow(page);
       const bool first = pages.empty();
       const size_t bytes = layout_.block_tokens() *
                            (first ? shape.first_block_bytes_per_token() : shape.bytes_per_token());
       pages.push_back(block ? std::span(block + (first ? first_offset_bytes : offset_bytes), bytes)
                             : std::span<std::byte>());
     }
+  }
+  return mapped;
+}
+
+Result<std::vector<LayerState>> OpenStep::MapState(int32_t state_layer) {
+  layer_named_ = true;
+  const Status ready =
+      CheckStateLayer(layout_, state_layer).and_then([&] { return kernels_->Map(); });
+  if (!ready) return Fail(ready.error());
+  state_mapped_[state_layer] = true;
+  const StatePlacement& placement = layout_.state_layers()[state_layer];
+  const auto part_of = [&](const std::byte* block) {
+    if (block == nullptr) return std::span<std::byte>();
+    return std::span(kernels_->Follow(block) + placement.offset_bytes,
+                     static_cast<size_t>(placement.bytes));
+  };
+  std::vector<LayerState> mapped;
+  mapped.reserve(sequences_.size());
+  for (const StepSequence& sequence : sequences_) {
+    const StatePages& blocks = sequence.states[placement.group];
+    mapped.push_back({part_of(blocks.before), part_of(blocks.after)});
   }
   return mapped;
 }
@@ -74,13 +97,22 @@ Status OpenStep::Attend(int32_t layer, const InputTensor& queries, const OutputT
 }
 
 Result<std::vector<Status>> OpenStep::Finish() {
-  const auto missing = std::find(appended_.begin(), appended_.end(), false);
+  return CheckAllStored().and_then([&] { return kernels_->Finish(); }).map([&] {
+    return OverflowsBySequence(sequences_, kernels_->overflowed());
+  });
+}
+
+Status OpenStep::CheckAllStored() const {
   // A GPU's pages must be mapped, to order the caller's kernels after the pool's copies.
-  const bool all_by_caller =
-      page_tables_taken_ && !layer_named_ && location_.kind == Location::Kind::kCpu;
-  if (missing != appended_.end() && !all_by_caller) return NotAppended(missing - appended_.begin());
-  return kernels_->Finish().map(
-      [&] { return OverflowsBySequence(sequences_, kernels_->overflowed()); });
+  if (page_tables_taken_ && !layer_named_ && location_.kind == Location::Kind::kCpu) return {};
+  const auto layer = std::find(appended_.begin(), appended_.end(), false);
+  if (layer != appended_.end()) return NotAppended(layer - appended_.begin());
+  const auto state = std::find(state_mapped_.begin(), state_mapped_.end(), false);
+  if (state == state_mapped_.end()) return {};
+  return Fail(ErrorCode::kInvalidArgument,
+              fmt::format("the state of recurrent layer {} has not been mapped in this step",
+                          state - state_mapped_.begin()),
+              "state_layer");
 }
 
 // A caller that names one layer accounts for all. Otherwise a step whose every Append had failed

@@ -25,6 +25,7 @@ class OpenStep {
   std::span<const StepSequence> sequences() const { return sequences_; }
   int32_t rows() const { return rows_; }
   Instant began_at() const { return began_at_; }
+  std::shared_ptr<const void> memory() const { return kernels_->memory(); }
 
   // The caller may now write any layer without saying so.
   std::span<const StepSequence> TakePageTables() {
@@ -34,6 +35,7 @@ class OpenStep {
 
   Status Append(int32_t layer, const InputTensor& keys, const InputTensor& values);
   Result<std::vector<LayerPages>> MapLayer(int32_t layer);
+  Result<std::vector<LayerState>> MapState(int32_t state_layer);
   Status Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,
                 AttendOptions options);
 
@@ -43,13 +45,15 @@ class OpenStep {
 
  private:
   Status NameLayer(int32_t layer);
+  Status CheckAllStored() const;
 
   const Layout& layout_;
   const Location location_;
   const std::vector<GroupChunk> chunks_;
   const Instant began_at_;
   int32_t rows_ = 0;
-  std::vector<bool> appended_;  // [layer] By Append, or by the caller's own kernel.
+  std::vector<bool> appended_;      // [layer] By Append, or by the caller's own kernel.
+  std::vector<bool> state_mapped_;  // [state layer]
   bool page_tables_taken_ = false;
   bool layer_named_ = false;  // In any call, even one that failed.
   StepViews views_;

@@ -27,6 +27,12 @@ class DeviceStep {
   // those.
   virtual Status Map() { return {}; }
 
+  // Where one of the step's pages or states lay at the last Map. Null stays null.
+  virtual std::byte* Follow(const std::byte* page) const { return const_cast<std::byte*>(page); }
+
+  // Owns the pages' memory, together with the device.
+  virtual std::shared_ptr<const void> memory() const = 0;
+
   // Before a commit. After it, the tiers and other steps may read what was appended.
   virtual Status Finish() { return {}; }
 

@@ -20,7 +20,6 @@ namespace {
 
 constexpr int32_t kMaxThreads = 512;
 constexpr int32_t kMaxCalibratedTokens = 1 << 21;  // Their tables grow with the longest sequence.
-constexpr size_t kMaxLayerGroups = 256;            // A block's key has a byte for its group.
 
 Status CheckPagedOptions(const Layout& layout, const PagedCacheOptions& options) {
   if (options.model_identity.empty()) {
@@ -33,15 +32,13 @@ Status CheckPagedOptions(const Layout& layout, const PagedCacheOptions& options)
                 fmt::format("threads must be from 1 to {}, not {}", kMaxThreads, options.threads),
                 "threads");
   }
-  if (layout.groups().size() > kMaxLayerGroups) {
-    return Fail(ErrorCode::kUnsupported,
-                fmt::format("the layers have more than {} different spans", kMaxLayerGroups));
-  }
-  if (options.kv_cache_bytes < layout.PeakBytes(1, 1)) {
-    return Fail(ErrorCode::kInvalidArgument,
-                fmt::format("kv_cache_bytes is {}, but one block of {} tokens takes {}",
-                            options.kv_cache_bytes, layout.block_tokens(), layout.PeakBytes(1, 1)),
-                "kv_cache_bytes");
+  if (const int64_t least = PagedBytesFor(layout, 1); options.kv_cache_bytes < least) {
+    return Fail(
+        ErrorCode::kInvalidArgument,
+        fmt::format("kv_cache_bytes is {}, but one block of {} tokens{} takes {}",
+                    options.kv_cache_bytes, layout.block_tokens(),
+                    layout.has_state() ? ", with the state before and after it," : "", least),
+        "kv_cache_bytes");
   }
   return {};
 }
@@ -61,8 +58,9 @@ Result<std::unique_ptr<PageDevice>> OpenPageDevice(const Layout& layout,
 ModelInfo DescribeModel(const Layout& layout, const PagedCacheOptions& options) {
   const bool calibrated = !options.kv_constants.empty() && layout.quantised();
   return {.layout = layout,
-          .max_model_len = layout.LongestSequence(
-              options.kv_cache_bytes, 1, calibrated ? kMaxCalibratedTokens : kMaxSequenceTokens),
+          .max_model_len =
+              layout.LongestSequence(options.kv_cache_bytes - layout.StateBytes(), 1,
+                                     calibrated ? kMaxCalibratedTokens : kMaxSequenceTokens),
           .identity = options.model_identity,
           .kv_constants = calibrated ? options.kv_constants : ""};
 }
@@ -177,7 +175,9 @@ Result<std::unique_ptr<PagedCache>> PagedCacheFactory::Create(const Layout& layo
   info.numerics_id = (*device)->numerics_id();
 
   KvManagerOptions manager_options = CommonOptionsOf(options);
-  manager_options.history.prompt_bytes = 0;  // Nobody can ask it why a prompt missed.
+  manager_options.steps_can_abort = true;
+  // Nobody can ask it why a prompt missed, so its history serves only to place checkpoints.
+  if (!layout.has_state()) manager_options.history.prompt_bytes = 0;
   Result<TierBackends> tiers = backends ? std::move(*backends) : OpenTiers(info, manager_options);
   if (!tiers) return Fail(tiers.error());
   // A store's constants are filed under the fingerprint, so a device has to come first.
@@ -270,7 +270,10 @@ std::span<const StepSequence> PagedStep::sequences() const {
 std::vector<StepSequence> PagedStep::parts() const {
   const auto copies = [](PagedCore& /*core*/, const OpenStep& step) {
     std::vector<StepSequence> parts(step.sequences().begin(), step.sequences().end());
-    for (StepSequence& part : parts) part.page_tables = {};
+    for (StepSequence& part : parts) {
+      part.page_tables = {};
+      part.states = {};
+    }
     return Result<std::vector<StepSequence>>(std::move(parts));
   };
   return state_->With(copies).value_or(std::vector<StepSequence>());
@@ -283,6 +286,17 @@ Status PagedStep::Append(int32_t layer, const InputTensor& keys, const InputTens
 
 Result<std::vector<LayerPages>> PagedStep::MapLayer(int32_t layer) {
   return state_->With([&](PagedCore& /*core*/, OpenStep& step) { return step.MapLayer(layer); });
+}
+
+Result<std::vector<LayerState>> PagedStep::MapState(int32_t state_layer) {
+  return state_->With(
+      [&](PagedCore& /*core*/, OpenStep& step) { return step.MapState(state_layer); });
+}
+
+Result<std::shared_ptr<const void>> PagedStep::HoldMemory() const {
+  return state_->With([](PagedCore& /*core*/, const OpenStep& step) {
+    return Result<std::shared_ptr<const void>>(step.memory());
+  });
 }
 
 Status PagedStep::Attend(int32_t layer, const InputTensor& queries, const OutputTensor& outputs,

@@ -106,12 +106,23 @@ void ForEachElement(const BasicTensor<Void>& tensor, const Visit& visit) {
   }
 }
 
+Status CheckIndex(const char* name, int32_t index, int64_t count, const char* kind) {
+  if (index >= 0 && index < count) return {};
+  if (count == 0) {
+    return BadTensor(name,
+                     fmt::format("{} does not exist: the layout has no {} layer", index, kind));
+  }
+  return BadTensor(name, fmt::format("must be from 0 to {}, not {}", count - 1, index));
+}
+
 }  // namespace
 
 Status CheckLayer(const Layout& layout, int32_t layer) {
-  if (layer >= 0 && layer < std::ssize(layout.layers())) return {};
-  return BadTensor("layer",
-                   fmt::format("must be from 0 to {}, not {}", layout.layers().size() - 1, layer));
+  return CheckIndex("layer", layer, std::ssize(layout.layers()), "attention");
+}
+
+Status CheckStateLayer(const Layout& layout, int32_t state_layer) {
+  return CheckIndex("state_layer", state_layer, std::ssize(layout.state_layers()), "recurrent");
 }
 
 Status CheckAppend(const TensorRules& rules, const InputTensor& keys, const InputTensor& values) {

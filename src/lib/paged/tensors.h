@@ -19,6 +19,7 @@ struct TensorRules {
 };
 
 Status CheckLayer(const Layout& layout, int32_t layer);
+Status CheckStateLayer(const Layout& layout, int32_t state_layer);
 
 Status CheckQueries(const TensorRules& rules, const InputTensor& queries);
 
