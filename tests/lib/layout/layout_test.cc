@@ -33,6 +33,27 @@ TEST(Layout, LatentAttentionStoresOnlyKeys) {
   EXPECT_EQ(61 * layer.bytes_per_token(), 70272);
 }
 
+TEST(Layout, CountsOneStateForASequenceOfAnyLength) {
+  const Layout hybrid = Layout::Create({kSmolLayer}, 16, {100, 5000}).value();
+  EXPECT_EQ(hybrid.state_layers()[1].offset_bytes, 128);
+  EXPECT_EQ(hybrid.PeakBytes(33, 1), 8192 + 3 * 16 * 768);
+  EXPECT_EQ(hybrid.TokensThatFit(8192 + 3 * 16 * 768), 48);
+
+  const Layout recurrent = Layout::Create({}, 16, {100, 5000}).value();
+  EXPECT_EQ(recurrent.LongestSequence(8192, 512, 1 << 20), 1 << 20);
+  EXPECT_EQ(recurrent.LongestSequence(8191, 512, 1 << 20), 0);
+}
+
+TEST(Layout, CutsALargeStateIntoBlocksThatEveryTierTakes) {
+  constexpr int64_t kMib = 1 << 20;
+  const Layout layout = Layout::Create({}, 16, std::vector(48, 3 * kMib)).value();
+  EXPECT_THAT(layout.state_groups(), testing::ElementsAre(126 * kMib, 18 * kMib));
+  EXPECT_EQ(layout.state_layers()[43].offset_bytes, 3 * kMib);
+  for (const int64_t bytes : {int64_t{0}, kMaxStateBlockBytes + 1}) {
+    EXPECT_THAT(Layout::Create({}, 16, {64, bytes}).error().message, HasSubstr("layer 1"));
+  }
+}
+
 TEST(Layout, GroupsLayersBySpan) {
   const LayerShape sliding = WithSpan(Kind::kSliding, 64);
   const Layout layout = Layout::Create({sliding, kSmolLayer, sliding}).value();
