@@ -34,6 +34,12 @@ class Sequence:
     def computed_tokens(self) -> int:
         return self._cache._native.length(self._id)[1]
 
+    @property
+    def chunk_end(self) -> int:
+        """Where its next step should end at the latest: at the next checkpoint of recurrent state,
+        or else at `tokens`. A longer step is as right, but takes no checkpoint there."""
+        return self._cache._native.length(self._id)[2]
+
     def extend(self, tokens: Iterable[SupportsIndex]) -> None:
         """Adds tokens to be computed, such as one that was just sampled."""
         self._cache._native.extend(self._id, _listed(tokens))
@@ -58,7 +64,7 @@ class PagedCache:
     """Owns the KV memory. Safe from any thread; steps on different sequences may run at once.
 
     Blocks are reused only where `model_identity` is equal, so it must cover the weights' content
-    and every setting that changes keys or values. A size is bytes, or text such as "2GiB".
+    and every setting that changes keys, values or state. A size is bytes, or text such as "2GiB".
     `device` is "cpu", "cuda" or "cuda:N". `kv_constants` come from a `Calibration`.
     docs/internals/library.md has the other options. The tiers' faults go to the logger "kvkeep".
     """
@@ -78,8 +84,9 @@ class PagedCache:
         cache_quota_bytes: Mapping[str, int | str] | None = None,
         numerics_id: str = "",
     ) -> None:
+        self._gpu = _gpu_index(str(device))
         arguments = locals() | {
-            "gpu": _gpu_index(str(device)),
+            "gpu": self._gpu,
             "tiers": vars(tiers or Tiers()),
             "cache_quota_bytes": dict(cache_quota_bytes or {}),
         }
@@ -89,27 +96,36 @@ class PagedCache:
         _log_notices(self._native)
 
     def allocate(
-        self, tokens: Iterable[SupportsIndex], *, tenant: str = "", cache_salt: str = ""
+        self,
+        tokens: Iterable[SupportsIndex],
+        *,
+        tenant: str = "",
+        cache_salt: str = "",
+        resume_points: Iterable[SupportsIndex] = (),
     ) -> Sequence:
         """Starts a sequence from the longest prefix of `tokens` that the pool or a tier has.
 
-        Sequences share blocks only if both `tenant` and `cache_salt` are equal.
+        Sequences share blocks only if both `tenant` and `cache_salt` are equal. `resume_points`
+        are positions at which later prompts are likely to part from this one, such as the end of
+        its system prompt: sliding and recurrent layers keep what a hit there needs.
         """
-        sequence = Sequence(self, *self._native.allocate(_listed(tokens), tenant, cache_salt))
+        arguments = locals() | {"tokens": _listed(tokens), "resume_points": _listed(resume_points)}
+        sequence = Sequence(self, *self._native.allocate(arguments))
         _log_notices(self._native)
         return sequence
 
     def step(self, *parts: Sequence | tuple[Sequence, int], stream: int = 0) -> Step:
         """Begins a pass over each sequence's tokens that are not computed, or so many of them.
 
-        If live sequences leave no room, it raises CacheFullError and reserves nothing. On a GPU,
+        With recurrent layers, a sequence that is given no count goes only to its `chunk_end`. If
+        live sequences leave no room, it raises CacheFullError and reserves nothing. On a GPU,
         kernels run on `stream`, the address of a cudaStream_t.
         """
         shares = [part if isinstance(part, tuple) else (part, 0) for part in parts]
         if not all(isinstance(one, Sequence) and one._cache is self for one, _ in shares):
             raise InvalidArgumentError("each part of a step must be a sequence of this cache")
         ids = [(sequence._id, tokens) for sequence, tokens in shares]
-        return Step(self._native.begin_step(ids, stream), shares)
+        return Step(self._native.begin_step(ids, stream), shares, self._gpu)
 
     def flush(self, timeout_seconds: float = 30) -> None:
         """Waits until the slow tiers have every block and erasure, or raises UnavailableError."""

@@ -29,14 +29,31 @@ class Page(NamedTuple):
     size_bytes: int
 
 
+class Bytes(Protocol):
+    """One axis of uint8, in the pool. `numpy.from_dlpack` and its like view it without a copy."""
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+
+class State(NamedTuple):
+    """One recurrent layer's state of one sequence. The two never overlap."""
+
+    before: Bytes | None  # Before the part's first token. Read-only, and None at position 0.
+    after: Bytes  # For the state after its last token. Its bytes are arbitrary: write them all.
+
+
 class Step:
-    """For each layer in turn, `append` and then `attend`, or `map_layer`; at the end, `commit`.
+    """For each layer in turn, `append` and then `attend`, or `map_layer`, or `map_state` for a
+    recurrent one; at the end, `commit`.
 
     A `with` block commits it, or aborts it on an exception. Kernels run without the GIL.
     """
 
-    def __init__(self, native: _native.Step, sequences: object) -> None:
+    def __init__(self, native: _native.Step, sequences: object, gpu: int | None) -> None:
         self._native = native
+        self._gpu = gpu
         self._sequences = sequences  # They, and their cache, last only while referred to.
         self._ended = False
         self.parts = [Part(*part) for part in native.parts()]
@@ -52,12 +69,20 @@ class Step:
         Page i holds `block_size` positions from `i * block_size` on, and is None if the layer no
         longer sees them. The layer now counts as appended, so you must store every row, in any
         form that `model_identity` names, and write no other position. On a GPU, call this first,
-        and then launch on the step's stream.
+        and then launch on the step's stream, before any other call on the cache.
         """
         return [
             [Page(address, size) if size else None for address, size in pages]
             for pages in self._native.map_layer(layer)
         ]
+
+    def map_state(self, state_layer: int) -> list[State]:
+        """The same for a recurrent layer, by its index in `Layout.state_bytes`: each part's state.
+
+        Write every `after`, in any form that `model_identity` names. The arrays are the pool's own
+        memory, so once the step has ended they are another's: do not use them then.
+        """
+        return [State(*state) for state in self._native.map_state(state_layer, self._gpu)]
 
     def attend(
         self,

@@ -56,6 +56,7 @@ class Stats:
     free_bytes: int
     cached_bytes: int  # Reusable, and held by no sequence.
     held_bytes: int
+    checkpoint_bytes: int  # The part of the last two that is checkpoints of recurrent state.
 
     # Totals since the start.
     computed_tokens: int

@@ -1,4 +1,5 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -6,6 +7,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -21,12 +23,17 @@ struct BoundCache {
   std::unique_ptr<PagedCache> cache;
 };
 
+Location CacheLocationOf(const Argument& gpu) {
+  return gpu.given() ? Location{Location::Kind::kCuda, gpu.Integer()} : Location();
+}
+
 BoundCache OpenCache(const Layout& layout, const nb::dict& arguments) {
   auto notices = std::make_unique<Notices>();
   const auto constants = Argument(arguments, "kv_constants").As<nb::bytes>("bytes");
   PagedCacheOptions options{
       .model_identity = Argument(arguments, "model_identity").String(),
       .kv_cache_bytes = Argument(arguments, "kv_cache_bytes").Bytes(),
+      .location = CacheLocationOf(Argument(arguments, "gpu")),
       .threads = Argument(arguments, "threads").Integer(),
       .tiers = TiersOf(arguments["tiers"]),
       .kv_constants = {constants.c_str(), constants.size()},
@@ -34,23 +41,22 @@ BoundCache OpenCache(const Layout& layout, const nb::dict& arguments) {
       .cache_ttl = Argument(arguments, "cache_ttl_seconds").Duration(),
       .numerics_id = Argument(arguments, "numerics_id").String(),
       .on_notice = [sink = notices.get()](std::string_view notice) { sink->Add(notice); }};
-  if (const Argument gpu(arguments, "gpu"); gpu.given()) {
-    options.location = {Location::Kind::kCuda, gpu.Integer()};
-  }
   options.cache_quota_bytes = QuotasOf(arguments["cache_quota_bytes"]);
   return {std::move(notices), WithoutGil([&] { return PagedCache::Create(layout, options); })};
 }
 
-std::vector<Token> TokensOf(nb::handle iterable) {
-  std::vector<Token> tokens;
-  for (const nb::handle token : iterable) tokens.push_back(Argument(token, "a token").Integer());
-  return tokens;
+std::vector<int32_t> IntegersOf(nb::handle iterable, const char* name) {
+  std::vector<int32_t> integers;
+  for (const nb::handle each : iterable) integers.push_back(Argument(each, name).Integer());
+  return integers;
 }
 
-nb::tuple Allocate(BoundCache& self, nb::handle prompt, nb::handle tenant, nb::handle salt) {
-  const std::vector<Token> tokens = TokensOf(prompt);
-  const SequenceOptions options{Argument(tenant, "tenant").String(),
-                                Argument(salt, "cache_salt").String()};
+nb::tuple Allocate(BoundCache& self, const nb::dict& arguments) {
+  const std::vector<Token> tokens = IntegersOf(arguments["tokens"], "a token");
+  const SequenceOptions options{
+      .tenant = Argument(arguments, "tenant").String(),
+      .cache_salt = Argument(arguments, "cache_salt").String(),
+      .resume_points = IntegersOf(arguments["resume_points"], "a resume point")};
   const Allocation allocation = WithoutGil([&] { return self.cache->Allocate(tokens, options); });
   nb::dict restored;
   for (const auto& [tier, count] : allocation.restored_tokens) restored[tier.c_str()] = count;
@@ -76,6 +82,7 @@ nb::tuple StatsOf(BoundCache& self) {
   record["free_bytes"] = stats.free_bytes;
   record["cached_bytes"] = stats.cached_bytes;
   record["held_bytes"] = stats.held_bytes;
+  record["checkpoint_bytes"] = stats.checkpoint_bytes;
   record["computed_tokens"] = stats.computed_tokens;
   record["prefix_cache_queries"] = stats.prefix_cache_queries;
   record["prefix_cache_hits"] = stats.prefix_cache_hits;
@@ -101,6 +108,33 @@ nb::list MapLayer(PagedStep& step, nb::handle index) {
     sequences.append(blocks);
   }
   return sequences;
+}
+
+// One axis of uint8, where it lies. It is read-only if `Byte` is const, and None if it is empty.
+template <typename Byte>
+nb::object ArrayOf(std::span<Byte> bytes, const Location& location, nb::handle owner) {
+  if (bytes.empty()) return nb::none();
+  using Element = std::conditional_t<std::is_const_v<Byte>, const uint8_t, uint8_t>;
+  const bool on_gpu = location.kind == Location::Kind::kCuda;
+  return nb::cast(nb::ndarray<nb::array_api, Element>(
+      reinterpret_cast<Element*>(bytes.data()), {bytes.size()}, owner, {}, nb::dtype<uint8_t>(),
+      on_gpu ? nb::device::cuda::value : nb::device::cpu::value, location.index));
+}
+
+// [sequence] The arrays before and after. They keep the pool's memory, so one that outlives its
+// cache cannot crash the interpreter.
+nb::list MapState(PagedStep& step, nb::handle index, nb::handle gpu) {
+  using Memory = std::shared_ptr<const void>;
+  const int32_t layer = Argument(index, "state_layer").Integer();
+  const Location location = CacheLocationOf(Argument(gpu, "gpu"));
+  const nb::capsule owner(new Memory(WithoutGil([&] { return step.HoldMemory(); })),
+                          [](void* memory) noexcept { delete static_cast<Memory*>(memory); });
+  nb::list states;
+  for (const LayerState& state : WithoutGil([&] { return step.MapState(layer); })) {
+    states.append(nb::make_tuple(ArrayOf(state.before, location, owner),
+                                 ArrayOf(state.after, location, owner)));
+  }
+  return states;
 }
 
 void Attend(PagedStep& step, const nb::dict& arguments) {
@@ -131,10 +165,10 @@ void BindCache(nb::module_& module) {
   const nb::call_guard<nb::gil_scoped_release> without_gil;
   module.def("open_cache", OpenCache);
   nb::class_<BoundCache>(module, "Cache")
-      .def("allocate", Allocate, nb::arg().none(), nb::arg().none(), nb::arg().none())
+      .def("allocate", Allocate)
       .def("extend",
            [](BoundCache& self, uint64_t id, nb::handle more) {
-             const std::vector<Token> tokens = TokensOf(more);
+             const std::vector<Token> tokens = IntegersOf(more, "a token");
              WithoutGil([&] { return self.cache->Extend(SequenceId{id}, tokens); });
            })
       .def("fork",
@@ -150,7 +184,7 @@ void BindCache(nb::module_& module) {
       .def("length",
            [](BoundCache& self, uint64_t id) {
              const auto length = WithoutGil([&] { return self.cache->Length(SequenceId{id}); });
-             return std::pair(length.tokens, length.computed_tokens);
+             return nb::make_tuple(length.tokens, length.computed_tokens, length.chunk_end);
            })
       .def("begin_step", BeginStep)
       .def("flush",
@@ -173,6 +207,7 @@ void BindCache(nb::module_& module) {
       .def("parts", PartsOf)
       .def("append", Append)
       .def("map_layer", MapLayer, nb::arg().none())
+      .def("map_state", MapState, nb::arg().none(), nb::arg().none())
       .def("attend", Attend)
       .def("commit", [](PagedStep& step) { WithoutGil([&] { return step.Commit(); }); })
       .def("abort", &PagedStep::Abort, without_gil);

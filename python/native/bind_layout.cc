@@ -27,11 +27,14 @@ LayerShape ShapeOf(const nb::dict& layer) {
   return shape;
 }
 
-Layout MakeLayout(const std::vector<nb::dict>& layers, nb::handle block_size) {
+Layout MakeLayout(const std::vector<nb::dict>& layers, nb::handle block_size,
+                  const nb::tuple& states) {
   std::vector<LayerShape> shapes;
   shapes.reserve(layers.size());
   for (const nb::dict& layer : layers) shapes.push_back(ShapeOf(layer));
-  return OrRaise(Layout::Create(shapes, Argument(block_size, "block_size").Integer()));
+  std::vector<int64_t> state_bytes;
+  for (const nb::handle size : states) state_bytes.push_back(Argument(size, "state_bytes").Bytes());
+  return OrRaise(Layout::Create(shapes, Argument(block_size, "block_size").Integer(), state_bytes));
 }
 
 int32_t TokenCount(nb::handle value, const char* name) {
@@ -74,14 +77,22 @@ void BindLayout(nb::module_& module) {
              }
              return bytes;
            })
+      .def("state_bytes",
+           [](const Layout& layout) {
+             nb::list sizes;
+             for (const StatePlacement& state : layout.state_layers()) sizes.append(state.bytes);
+             return sizes;
+           })
+      // Both are for a PagedCache, whose steps keep a second state.
       .def("peak_bytes",
            [](const Layout& layout, nb::handle tokens, nb::handle step_tokens) {
-             return layout.PeakBytes(TokenCount(tokens, "tokens"),
-                                     TokenCount(step_tokens, "step_tokens"));
+             return layout.StateBytes() + layout.PeakBytes(TokenCount(tokens, "tokens"),
+                                                           TokenCount(step_tokens, "step_tokens"));
            })
       .def("longest_sequence", [](const Layout& layout, nb::handle size, nb::handle step_tokens) {
-        return layout.LongestSequence(Argument(size, "kv_cache_bytes").Bytes(),
-                                      TokenCount(step_tokens, "step_tokens"), kMaxSequenceTokens);
+        return layout.LongestSequence(
+            Argument(size, "kv_cache_bytes").Bytes() - layout.StateBytes(),
+            TokenCount(step_tokens, "step_tokens"), kMaxSequenceTokens);
       });
 
   module.attr("CALIBRATION_TEXT") = Text(std::string(CalibrationText()));

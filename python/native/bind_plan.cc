@@ -1,6 +1,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <filesystem>
 #include <string>
@@ -92,7 +93,10 @@ void BindPlan(nb::module_& module) {
   module.def("parse_config", [](const std::string& text) {
     return WithoutGil([&] { return plan::ParseConfig(text); });
   });
-  nb::class_<plan::ModelSpec>(module, "ModelSpec").def("layers", LayersOf).def("plan", PlanJson);
+  nb::class_<plan::ModelSpec>(module, "ModelSpec")
+      .def("layers", LayersOf)
+      .def_ro("state_bytes", &plan::ModelSpec::state_bytes)
+      .def("plan", PlanJson);
 }
 
 }  // namespace kvkeep::python
