@@ -219,7 +219,6 @@ def test_a_rope_that_depends_on_length_reuses_nothing():
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: make("mamba"), "another kind"),
         (lambda: make("bloom"), "attention interface"),
         (lambda: make().train(), "training mode"),
         (lambda: make("gemma3_text", use_bidirectional_attention=True), "logits differ"),

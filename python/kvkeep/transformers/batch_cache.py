@@ -2,12 +2,15 @@
 
 A Cache is never shown tokens, and cannot shorten a prompt. So a hook before the model's `forward`
 hands it the inputs, and replaces them with the columns that some row has yet to compute.
+
+A recurrent layer cannot skip a column, and has a state only at the end of a pass. So for a model
+with those, the hook first runs passes of its own: up to each checkpoint, and to each column at
+which a row starts or stops.
 """
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import compress
 from typing import Any, NoReturn, Self
 
 import torch
@@ -18,6 +21,7 @@ from kvkeep.errors import InvalidArgumentError, UnsupportedError
 from kvkeep.transformers.attention import ATTENDER, PagedAttender
 from kvkeep.transformers.identity import ModelWatch, salt_for
 from kvkeep.transformers.snapshot import Snapshot
+from kvkeep.transformers.state import RecurrentStates
 
 # Any other tensor would change keys and values without changing the names of their blocks.
 _KNOWN_TENSORS = {"input_ids", "attention_mask", "position_ids", "labels"}
@@ -27,12 +31,20 @@ class BatchCache(Cache):
     """Made by `ModelCache.batch`. For one thread at a time."""
 
     def __init__(
-        self, pool: PagedCache, watch: ModelWatch, tenant: str = "", cache_salt: str = ""
+        self,
+        pool: PagedCache,
+        watch: ModelWatch,
+        states: RecurrentStates,
+        tenant: str = "",
+        cache_salt: str = "",
+        resume_points: Iterable[int] = (),
     ) -> None:
         super().__init__(layers=[])
         self._pool = pool
         self._watch = watch
+        self._states = states
         self._tenant, self._cache_salt = tenant, cache_salt
+        self._resume_points = list(resume_points)
         # The model as it was when the sequences' KV was made.
         self._snapshot: Snapshot | None = None
         self._variant = ""
@@ -66,7 +78,8 @@ class BatchCache(Cache):
         return int(self._tokens.shape[1])
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Keeps columns as a slice's end does. The next pass recomputes less than a block."""
+        """Keeps columns as a slice's end does. The next pass recomputes less than a block, or
+        with recurrent layers from the last checkpoint."""
         if tokens_to_remove != 0:
             self.release()
             self._tokens = self._tokens[:, :tokens_to_remove]
@@ -104,36 +117,94 @@ class BatchCache(Cache):
         snapshot = self._follow(model, width)
         fills = self._may_fill_block(width)
 
-        wanted, device = _wanted_columns(inputs, width), model.device
+        wanted = _wanted_columns(inputs, width)
         try:
             if self._sequences:
                 for row, sequence in enumerate(self._sequences):
                     sequence.extend(tokens[row, -width:][real[row, -width:]].tolist())
             else:
                 self._allocate(tokens, real, wanted, by_row=snapshot.has_hooks)
-            computed = torch.tensor([sequence.computed_tokens for sequence in self._sequences])
-            active = real & (positions >= computed[:, None])
-            first = min(int(active.any(0).int().argmax()), tokens.shape[1] - wanted)
-            active = active[:, first:]
-            stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
-            step = self._pool.step(*compress(self._sequences, active.any(1)), stream=stream)
+            while self._states and (end := self._early_end(real, wanted)):
+                early = {name: value for name, value in inputs.items() if name != "labels"}
+                early |= {"logits_to_keep": 1, "output_hidden_states": False}
+                part = tokens[:, :end], real[:, :end]
+                model.forward(**self._start_pass(model, early, *part, 1, 1, fills=True))
+                if not self._commit_pass(model):
+                    raise UnsupportedError("the model changed while it ran, and its state is lost")
+            return self._start_pass(model, inputs, tokens, real, width, wanted, fills=fills)
         except BaseException:
             self.release()
             raise
-        rows = None if active.all() else active.flatten().nonzero().flatten().to(device)
-        self._pass = _Pass(self, PagedAttender(step, rows), first, width, fills, tokens, real)
+
+    def _pending(self, real: torch.Tensor) -> torch.Tensor:
+        """[row][column] Whether it has a token that is not computed."""
+        computed = torch.tensor([sequence.computed_tokens for sequence in self._sequences])
+        return real & (real.cumsum(1) > computed[:, None])
+
+    def _early_end(self, real: torch.Tensor, wanted: int) -> int | None:
+        """Where a pass must end before that of the caller's last `wanted` columns, if anywhere."""
+        pending = self._pending(real)
+        chunk_ends = torch.tensor([sequence.chunk_end for sequence in self._sequences])
+        # [column] Whether something comes between it and the next.
+        changes = (pending[:, :-1] != pending[:, 1:]).any(0)
+        checkpoints = (pending & (real.cumsum(1) == chunk_ends[:, None])).any(0)[:-1]
+        first_wanted = real.shape[1] - wanted
+        if changes[first_wanted:].any():
+            raise UnsupportedError(
+                "with recurrent layers, columns whose outputs are wanted cannot have padding: "
+                "pass logits_to_keep=1"
+            )
+        stops = ((changes & pending.any(0)[:-1]) | checkpoints)[:first_wanted].nonzero()
+        return int(stops[0]) + 1 if len(stops) else None
+
+    def _start_pass(
+        self,
+        model: PreTrainedModel,
+        inputs: dict[str, Any],
+        tokens: torch.Tensor,
+        real: torch.Tensor,
+        width: int,
+        wanted: int,
+        *,
+        fills: bool,
+    ) -> dict[str, Any]:
+        """Begins a step over all of `tokens` that is not computed. Returns the model's inputs."""
+        device = model.device
+        active = self._pending(real)
+        first = min(int(active.any(0).int().argmax()), tokens.shape[1] - wanted)
+        active = active[:, first:]
+        counts = {row: count for row, count in enumerate(active.sum(1).tolist()) if count}
+        stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+        parts = [(self._sequences[row], count) for row, count in counts.items()]
+        step = self._pool.step(*parts, stream=stream)
+        indices = None if active.all() else active.flatten().nonzero().flatten().to(device)
+        attender = PagedAttender(step, indices)
+        self._pass = _Pass(self, attender, list(counts), first, width, fills, tokens, real)
+        self._states.load(step, self._pass.rows, len(tokens), self._pass)
         inputs = inputs | {
             "input_ids": tokens[:, first:].to(device),
-            "position_ids": positions[:, first:].clamp(min=0).to(device),
+            "position_ids": (real.cumsum(1) - 1)[:, first:].clamp(min=0).to(device),
             # A mask of four axes is passed on as it is, so that none is built.
             "attention_mask": torch.zeros(len(tokens), 1, 1, 1, dtype=model.dtype, device=device),
             _keyword_of(inputs, BatchCache): self._pass,
             "use_cache": True,
-            ATTENDER: self._pass.attender,
+            ATTENDER: attender,
         }
         if tokens.shape[1] - first > width:  # Earlier columns are recomputed, and not wanted.
             inputs["logits_to_keep"] = min(inputs.get("logits_to_keep") or width, width)
         return inputs
+
+    def _commit_pass(self, model: PreTrainedModel) -> bool:
+        """False if the model changed during the pass, whose KV is then no variant's."""
+        assert self._pass is not None and self._snapshot is not None
+        done = self._pass
+        if done.may_fill_block and not Snapshot(model).looks_like(self._snapshot):
+            self.release()
+            return False
+        self._states.store(done.attender.step, done.rows, done)
+        done.attender.step.commit()
+        self._pass = None
+        return True
 
     def _follow(self, model: PreTrainedModel, width: int) -> Snapshot:
         """Lets go of KV that the model as it now is would not make, so that the pass recomputes it.
@@ -156,13 +227,10 @@ class BatchCache(Cache):
         return bool(((self._real.sum(1) + 1) % self._pool.layout.block_size == 0).any())
 
     def _end(self, model: PreTrainedModel, outputs: Any) -> Any:
-        assert self._pass is not None and self._snapshot is not None
+        assert self._pass is not None
         done = self._pass
-        if done.may_fill_block and not Snapshot(model).looks_like(self._snapshot):
-            self.release()  # The model changed during the pass, whose KV is then no variant's.
-        else:
-            done.attender.step.commit()
-        self._tokens, self._real, self._pass = done.tokens, done.real, None
+        self._commit_pass(model)
+        self._tokens, self._real = done.tokens, done.real
         if isinstance(outputs, tuple):
             return tuple(self if output is done else output for output in outputs)
         outputs[_keyword_of(outputs, _Pass)] = self
@@ -205,7 +273,12 @@ class BatchCache(Cache):
             salt = salt_for(self._variant + (f"/{index}" if by_row else ""), self._cache_salt)
             prompt = row[mask].tolist()
             known = max(int(mask[: len(mask) - wanted + 1].sum()), 1)
-            sequence = self._pool.allocate(prompt[:known], tenant=self._tenant, cache_salt=salt)
+            sequence = self._pool.allocate(
+                prompt[:known],
+                tenant=self._tenant,
+                cache_salt=salt,
+                resume_points=self._resume_points,
+            )
             self._sequences.append(sequence)
             sequence.extend(prompt[known:])
         if self._tokens.shape[1] == 0:
@@ -218,6 +291,7 @@ class _Pass(Cache):
 
     batch: BatchCache
     attender: PagedAttender
+    rows: list[int]  # Those of the batch that are in the step.
     first_column: int  # Of those that the model is given.
     width: int  # Of the caller's input_ids.
     may_fill_block: bool
@@ -225,7 +299,7 @@ class _Pass(Cache):
     real: torch.Tensor
 
     def __post_init__(self) -> None:
-        super().__init__(layers=[])
+        super().__init__(layers=self.batch._states.empty_layers())
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any

@@ -47,7 +47,7 @@ class ModelWatch:
             raise InvalidArgumentError("this cache serves only the model that it was made for")
         now = Snapshot(model)
         if (
-            not is_switched(model)
+            (self._spans and not is_switched(model))
             or self._survey.spans() != self._spans
             or now.keys_depend_on_length != self.keys_depend_on_length
         ):

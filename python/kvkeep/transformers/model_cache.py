@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -14,7 +15,8 @@ from kvkeep.layout import Layout
 from kvkeep.transformers.attention import switch_attention
 from kvkeep.transformers.batch_cache import BatchCache, add_hooks
 from kvkeep.transformers.identity import ModelWatch, model_digest
-from kvkeep.transformers.survey import Survey, check_architecture
+from kvkeep.transformers.state import RecurrentStates
+from kvkeep.transformers.survey import Survey, check_architecture, has_attention, refuse
 
 _PROBE_TOKENS = [11, 5, 7, 3, 13, 9, 4, 12]
 # Of a token's logits. Rounding in a bfloat16 model stays well below it.
@@ -45,16 +47,21 @@ class ModelCache:
         self._generator = model
         model = _without_peft_wrapper(model)
         check_architecture(model)
-        switch_attention(model)
-        add_hooks(model)
         self._model = model
         parameters = inspect.signature(model.forward).parameters
         self._keyword = "cache" if "cache" in parameters else "past_key_values"
 
         with torch.no_grad():
+            self._states = RecurrentStates(model, _PROBE_TOKENS, self._keyword)
+            if has_attention(model):
+                switch_attention(model)
+            add_hooks(model)
             survey = Survey(model, _PROBE_TOKENS)
             self._watch = ModelWatch(model, survey)
-            layout, exact = (survey.layout(name, block_size) for name in (kv_cache_dtype, "f16"))
+            layout, exact = (
+                survey.layout(name, block_size, self._states.sizes())
+                for name in (kv_cache_dtype, "f16")
+            )
             self._check_agreement(exact)
             if layout.bytes_per_token < exact.bytes_per_token and "kv_constants" not in options:
                 options["kv_constants"] = self._calibrate(layout, tokenizer)
@@ -70,14 +77,26 @@ class ModelCache:
             **options,
         )
 
-    def batch(self, *, tenant: str = "", cache_salt: str = "") -> BatchCache:
-        """An empty cache to pass to `generate` or `forward`. It finds its own cached prefixes."""
-        return BatchCache(self.pool, self._watch, tenant=tenant, cache_salt=cache_salt)
+    def batch(
+        self, *, tenant: str = "", cache_salt: str = "", resume_points: Iterable[int] = ()
+    ) -> BatchCache:
+        """An empty cache to pass to `generate` or `forward`. It finds its own cached prefixes.
 
-    def generate(self, *args: Any, tenant: str = "", cache_salt: str = "", **kwargs: Any) -> Any:
+        The options are those of `PagedCache.allocate`, for each row less its padding.
+        """
+        return BatchCache(self.pool, self._watch, self._states, tenant, cache_salt, resume_points)
+
+    def generate(
+        self,
+        *args: Any,
+        tenant: str = "",
+        cache_salt: str = "",
+        resume_points: Iterable[int] = (),
+        **kwargs: Any,
+    ) -> Any:
         """The model's `generate` on a new batch, which is released at the end."""
         _without_peft_wrapper(self._generator)  # Another adapter may be the active one by now.
-        batch = self.batch(tenant=tenant, cache_salt=cache_salt)
+        batch = self.batch(tenant=tenant, cache_salt=cache_salt, resume_points=resume_points)
         # Checkpoints often keep `use_cache=False` from training, or name a cache of their own.
         kwargs = {"use_cache": True, "cache_implementation": None} | kwargs
         try:
@@ -103,14 +122,12 @@ class ModelCache:
         with PagedCache(
             layout, model_identity="probe", kv_cache_bytes=size, device=str(model.device)
         ) as pool:
-            inputs = {self._keyword: BatchCache(pool, self._watch), "use_cache": True}
-            halves = [model(half, **inputs).logits for half in tokens.tensor_split(2, dim=1)]
-        errors = (torch.cat(halves, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
+            inputs = {self._keyword: BatchCache(pool, self._watch, self._states), "use_cache": True}
+            # Most tokens come after the cut, so that the median sees what the cache does.
+            parts = [model(part, **inputs).logits for part in tokens.tensor_split([3], dim=1)]
+        errors = (torch.cat(parts, 1) - expected).norm(dim=-1) / expected.norm(dim=-1)
         if not (error := float(errors.median())) <= _MAX_PROBE_ERROR:
-            raise UnsupportedError(
-                f"kvkeep cannot serve this {type(model).__name__}: with kvkeep's attention, its "
-                f"logits differ from its own by {error:.0%}"
-            )
+            refuse(model, f"with kvkeep's attention, its logits differ from its own by {error:.0%}")
 
     def _calibrate(self, layout: Layout, tokenizer: PreTrainedTokenizerBase | None) -> bytes:
         if tokenizer is None:

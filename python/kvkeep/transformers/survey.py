@@ -1,6 +1,6 @@
 """Learns a model's layers, and the constants to quantise them with, by watching it run."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -10,7 +10,12 @@ from kvkeep.errors import UnsupportedError
 from kvkeep.layout import Layer, Layout
 from kvkeep.transformers.attention import ATTENDER
 
-_ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
+# Of a config's `layer_types`. A "hybrid" layer is of both kinds.
+_HYBRID_KINDS = {"hybrid", "hybrid_sliding"}
+_ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention", *_HYBRID_KINDS}
+RECURRENT_KINDS = {"conv", "linear_attention", *_HYBRID_KINDS}
+_KNOWN_KINDS = {*_ATTENTION_KINDS, *RECURRENT_KINDS, "mlp", "moe"}
+_OWN_ATTENTION = "it does not use transformers' attention interface"
 
 
 class _Sample(NamedTuple):
@@ -22,23 +27,38 @@ class _Sample(NamedTuple):
     values: torch.Tensor
 
 
+def layer_kinds(model: PreTrainedModel) -> list[str]:
+    kinds = getattr(model.config.get_text_config(), "layer_types", None)
+    return list(kinds or ["full_attention"])
+
+
+def has_attention(model: PreTrainedModel) -> bool:
+    return not _ATTENTION_KINDS.isdisjoint(layer_kinds(model))
+
+
+def refuse(model: PreTrainedModel, fault: str) -> NoReturn:
+    raise UnsupportedError(f"kvkeep cannot serve this {type(model).__name__}: {fault}")
+
+
 def check_architecture(model: PreTrainedModel) -> None:
-    config = model.config.get_text_config()
-    others = set(getattr(config, "layer_types", None) or ()) - _ATTENTION_KINDS
+    kinds = set(layer_kinds(model))
+    dense = kinds.isdisjoint(RECURRENT_KINDS)
     devices = {parameter.device for parameter in model.parameters()}
     if model.config.is_encoder_decoder or not model.can_generate():
         fault = "it is not a decoder-only language model"
-    elif others or getattr(model, "_is_stateful", False):
-        fault = f"it has layers of another kind than attention: {', '.join(others) or 'recurrent'}"
-    elif not model.is_backend_compatible():
-        fault = "it does not use transformers' attention interface"
+    elif others := kinds - _KNOWN_KINDS:
+        fault = f"it has layers of an unknown kind: {', '.join(sorted(others))}"
+    elif dense and getattr(model, "_is_stateful", False):
+        fault = "it has a recurrent state that its config does not describe"
+    elif dense and not model.is_backend_compatible():
+        fault = _OWN_ATTENTION
     elif len(devices) > 1 or model.device.type not in ("cpu", "cuda"):
         fault = "its weights are not all on the CPU, or all on one CUDA device"
     elif model.training:
         fault = "it is in training mode: call model.eval()"
     else:
         return
-    raise UnsupportedError(f"kvkeep cannot serve this {type(model).__name__}: {fault}")
+    refuse(model, fault)
 
 
 class Survey:
@@ -47,17 +67,23 @@ class Survey:
     def __init__(self, model: PreTrainedModel, tokens: list[int]) -> None:
         self._model = model
         self._samples: list[_Sample] = []
+        if not has_attention(model):
+            return
         inputs = torch.tensor([tokens], device=model.device)
         # Given a count of logits, not their indices, some models drop their last layers' queries.
         last = inputs.new_tensor([len(tokens) - 1])
         model(inputs, use_cache=False, logits_to_keep=last, **{ATTENDER: self._record})
+        # Most hybrids use the interface without saying so. Each of their layers must then show it.
+        attending = sum(kind in _ATTENTION_KINDS for kind in layer_kinds(model))
+        if not model.is_backend_compatible() and len(self._samples) != attending:
+            refuse(model, _OWN_ATTENTION)
 
     def spans(self) -> list[dict[str, Any]]:
         """What each layer sees, by the config as it now is."""
         config = self._model.config.get_text_config()
         return [_span(config, sample.layer_index) for sample in self._samples]
 
-    def layout(self, kv_cache_dtype: str, block_size: int) -> Layout:
+    def layout(self, kv_cache_dtype: str, block_size: int, state_bytes: list[int]) -> Layout:
         layers = [
             Layer(
                 kv_heads=sample.keys.shape[1],
@@ -68,7 +94,7 @@ class Survey:
             )
             for sample, span in zip(self._samples, self.spans(), strict=True)
         ]
-        return Layout(layers, block_size)
+        return Layout(layers, block_size, state_bytes=state_bytes)
 
     def constants(self, layout: Layout) -> bytes:
         tables = [
@@ -90,6 +116,8 @@ class Survey:
         values: torch.Tensor,
         options: dict[str, Any],
     ) -> None:
+        if options.get("position_bias") is not None:
+            refuse(self._model, "its attention adds a bias of its own to the scores")
         rows = (states[0].transpose(0, 1).cpu().contiguous() for states in (queries, keys, values))
         self._samples.append(_Sample(getattr(module, "layer_idx", len(self._samples)), *rows))
 
@@ -97,12 +125,12 @@ class Survey:
 def _span(config: PreTrainedConfig, layer_index: int) -> dict[str, Any]:
     """By the rule of transformers' own cache."""
     kinds = getattr(config, "layer_types", None)
-    for kind, source, option in [
-        ("sliding_attention", "sliding_window", "sliding_window"),
-        ("chunked_attention", "attention_chunk_size", "chunk_size"),
+    for named, source, option in [
+        (("sliding_attention", "hybrid_sliding"), "sliding_window", "sliding_window"),
+        (("chunked_attention",), "attention_chunk_size", "chunk_size"),
     ]:
         tokens = getattr(config, source, None)
-        if tokens and (not kinds or kinds[layer_index] == kind):
+        if tokens and (not kinds or kinds[layer_index] in named):
             return {option: tokens}
     return {}
 
