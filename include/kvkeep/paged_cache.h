@@ -37,8 +37,7 @@ enum class SequenceId : uint64_t {};
 struct PagedCacheOptions {
   // Blocks are reused only where this is equal. It must cover the weights' content and every
   // setting that changes keys, values or state. The layout and kvkeep's kernels are covered
-  // already; kernels of your own are not, so name them here, with the form in which they store
-  // those.
+  // already; kernels of your own are not, so name them here, with the forms that they store.
   std::string model_identity;
   // The pool, which is never exceeded. So that a step can be aborted, it keeps the state that it
   // began with: a sequence in one needs Layout::StateBytes more than Layout::PeakBytes.
