@@ -56,6 +56,9 @@ class CheckpointPlan {
   // At the last end of a block that is not after `position`.
   void Add(int32_t position, CheckpointKind kind);
 
+  // Those that were added, which leaves out the sparse ones.
+  const std::map<int32_t, CheckpointKind>& points() const { return points_; }
+
   // `last_checkpoint` is where the sequence took or resumed from its latest, or 0. `pending` is its
   // prompt's entry, or null.
   std::optional<Point> NextAfter(int32_t position, int32_t last_checkpoint,

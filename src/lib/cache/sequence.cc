@@ -213,7 +213,12 @@ int32_t Sequence::RetainPrefix(int32_t prompt_tokens, int32_t max_tokens, Instan
   // By index, and then in the order of Release: a checkpoint's last block first.
   std::map<std::pair<int32_t, int32_t>, BlockId, std::greater<>> needed;
   const auto in_pool = [&](const BlockKey& key) { return pool.Find(key).has_value(); };
-  for (int32_t blocks : {std::min((prompt_tokens - 1) / block_tokens(), end), end}) {
+  std::vector<int32_t> prefixes = {std::min((prompt_tokens - 1) / block_tokens(), end), end};
+  // A prompt that parts at a resume point hits only with the checkpoint there.
+  for (const auto& [position, kind] : checkpoint_plan_.points()) {
+    prefixes.push_back(std::min(position / block_tokens(), end));
+  }
+  for (int32_t blocks : prefixes) {
     if (has_state()) blocks = later.LongestPrefixUpTo(blocks * block_tokens(), in_pool);
     later.ForEachNeededBlock(blocks, [&](int32_t group, int32_t index, const BlockKey& key) {
       if (const std::optional<BlockId> id = pool.Find(key)) {
