@@ -31,14 +31,21 @@ class Pass {
   Pass(Executor& executor, int32_t max_tokens);
 
   // One step, which replaces whatever was at `first_position` and after. Returns the logits of all
-  // of `tokens`, or of none. They last until the executor's next step.
+  // of `tokens`, or of none. They last until the executor's next step. With recurrent layers, it
+  // must begin at 0, or where the last step began or ended.
   Result<LogitRows> Run(std::span<const Token> tokens, int32_t first_position, bool wants_logits);
   Result<LogitRows> Run(std::span<const Token> chunk, Stretch stretch);
 
  private:
+  std::vector<StatePages> StatesFor(Stretch step);
+
   Executor* executor_;
   kernels::Buffer buffer_;
   std::vector<std::vector<std::byte*>> pages_;  // [layer group][block]
+  // The last step's positions, and the recurrent state at each: [state group].
+  Stretch last_step_;
+  std::vector<std::byte*> state_at_begin_;
+  std::vector<std::byte*> state_at_end_;
 };
 
 }  // namespace kvkeep::quality

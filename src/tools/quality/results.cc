@@ -3,6 +3,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "lib/base/units.h"
 #include "lib/json/json.h"
 #include "server/quality/formats.h"
 #include "tools/quality/measure.h"
@@ -58,6 +59,10 @@ std::string Legend(const Results& results) {
       kSequenceTokens, results.chunking.chunks, results.chunking.chunks == 1 ? "" : "s",
       results.chunking.chunk_tokens,
       results.text_file.empty() ? "the built-in text" : report::Printable(results.text_file));
+  if (const Layout& layout = results.settings.front().layout; layout.has_state()) {
+    legend += fmt::format("Tokens also count a sequence's recurrent state, which stays at {}.\n",
+                          FormatByteSize(layout.StateBytes()));
+  }
   if (results.retrieval_tokens > 0) {
     legend += fmt::format(
         "Retrieval: codes recalled exactly from {} tokens, and the mean probability of a code.\n",
@@ -65,7 +70,8 @@ std::string Legend(const Results& results) {
   }
   for (const SettingResult& setting : results.settings) {
     const std::string layers = Describe(FormatsOf(setting.layout));
-    if (layers != setting.name) legend += fmt::format("{} is {}.\n", setting.name, layers);
+    if (layers.empty() || layers == setting.name) continue;
+    legend += fmt::format("{} is {}.\n", setting.name, layers);
   }
   return legend;
 }

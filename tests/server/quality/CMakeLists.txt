@@ -1,1 +1,1 @@
-kvkeep_test(quality LIBRARIES kvkeep_quality)
+kvkeep_test(quality LIBRARIES kvkeep_fakes kvkeep_quality)
