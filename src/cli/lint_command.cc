@@ -56,7 +56,8 @@ Status LintFile(const LintFlags& flags) {
   if (!log) return Fail(log.error());
   const Result<VocabularyFile> model = PullModel(flags.model).and_then(LoadVocabulary);
   if (!model) return Fail(model.error());
-  const PromptBuilder prompts(model->vocabulary, model->trained_context, *chat);
+  PromptBuilder prompts(model->vocabulary, model->trained_context, *chat);
+  prompts.set_model_has_state(model->has_state);
   if (Status ready = prompts.chat().Prepare();
       !ready && ready.error().code == ErrorCode::kUnsupported) {
     return ready;

@@ -41,9 +41,14 @@ struct LoadedModel {
 void LogCapacity(const ServeFlags& flags, const LoadedModel& loaded) {
   const ModelInfo& info = loaded.executor->info();
   const int64_t bytes = loaded.engine->stats().capacity_bytes;
-  spdlog::info("KV cache: {}, in which {} tokens fit, in blocks of {}; prefix caching is {}",
-               FormatByteSize(bytes), info.layout.TokensThatFit(bytes), info.layout.block_tokens(),
+  spdlog::info("KV cache: {}, in which {} fit, in blocks of {}; prefix caching is {}",
+               FormatByteSize(bytes), DescribeRoom(info.layout, bytes), info.layout.block_tokens(),
                flags.engine.enable_prefix_caching ? "on" : "off");
+  if (info.layout.has_state()) {
+    spdlog::info(
+        "Recurrent state: {} of the KV cache for each running sequence and each checkpoint",
+        FormatByteSize(info.layout.StateBytes()));
+  }
   const int32_t trained = loaded.model->trained_context();
   const int32_t wanted = flags.max_model_len > 0 ? flags.max_model_len : trained;
   const int32_t served = loaded.engine->max_model_len();
@@ -111,6 +116,12 @@ Result<LoadedModel> LoadModel(const ServeFlags& flags, EngineOptions options) {
                       });
   if (!executor) return Fail(executor.error());
   auto engine = Engine::Create(**executor, options);
+  if (!engine && engine.error().field == "context_bound") {
+    return Fail(
+        engine.error().code,
+        fmt::format("--kv-{}: {}", options.context_bound.budget_tokens > 0 ? "budget" : "window",
+                    engine.error().message));
+  }
   if (!engine) return Fail(engine.error());
   LogTiers(options, (*executor)->info());
   return LoadedModel{std::move(*model), std::move(*executor), std::move(*engine)};
@@ -142,7 +153,8 @@ void SweepServerCaches(const ServedModel& model, const std::stop_token& stop) {
 Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& listener,
            const RequestLog* log, WarmFile warm, LoadedModel loaded) {
   const Vocabulary& vocabulary = loaded.model->vocabulary();
-  const PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
+  PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
+  prompts.set_model_has_state(loaded.engine->layout().has_state());
   if (const Status ready = prompts.chat().Prepare(); !ready) {
     if (ready.error().code == ErrorCode::kUnsupported) return ready;
     spdlog::warn("Chat is unavailable, but completions work: {}", ready.error().message);

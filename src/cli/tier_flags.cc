@@ -109,19 +109,22 @@ Status ApplyTierFlags(const TierFlags& flags, EngineOptions& options) {
   return {};
 }
 
+std::string DescribeRoom(const Layout& layout, int64_t bytes, std::string_view qualifier) {
+  return layout.groups().empty()
+             ? fmt::format("{} {}states", bytes / layout.StateBytes(), qualifier)
+             : fmt::format("{} {}tokens", layout.TokensThatFit(bytes), qualifier);
+}
+
 void LogTiers(const TierOptions& tiers, const Layout* layout) {
   if (tiers.ram_bytes > 0) {
-    spdlog::info("RAM cache: {}{}", FormatByteSize(tiers.ram_bytes),
-                 layout != nullptr
-                     ? fmt::format(", for {} more tokens", layout->TokensThatFit(tiers.ram_bytes))
-                     : "");
+    spdlog::info(
+        "RAM cache: {}{}", FormatByteSize(tiers.ram_bytes),
+        layout != nullptr ? ", for " + DescribeRoom(*layout, tiers.ram_bytes, "more ") : "");
   }
   if (!tiers.disk_directory.empty()) {
     spdlog::info("Disk cache: {} in {}{}", FormatByteSize(tiers.disk_bytes),
                  tiers.disk_directory.string(),
-                 layout != nullptr
-                     ? fmt::format(", for up to {} tokens", layout->TokensThatFit(tiers.disk_bytes))
-                     : "");
+                 layout != nullptr ? ", for up to " + DescribeRoom(*layout, tiers.disk_bytes) : "");
   }
   if (!tiers.remote_url.empty()) {
     spdlog::info("Remote cache: {}", DescribeRemoteUrl(tiers.remote_url).value());

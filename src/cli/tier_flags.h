@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "cli/command.h"
@@ -35,6 +36,9 @@ Result<TierOptions> ReadTierFlags(const TierFlags& flags);
 
 // The same for an engine, whose options it sets.
 Status ApplyTierFlags(const TierFlags& flags, EngineOptions& options);
+
+// What fits in `bytes`: "4096 tokens", or for a model with no attention layer "20 states".
+std::string DescribeRoom(const Layout& layout, int64_t bytes, std::string_view qualifier = "");
 
 // With a layout, it says how many tokens fit.
 void LogTiers(const TierOptions& tiers, const Layout* layout = nullptr);

@@ -90,22 +90,27 @@ Status SplitRequests(std::string_view bytes, RequestSplitter& splitter,
   return {};
 }
 
-}  // namespace
-
-Result<TokenizedRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts) {
+Result<TokenizedRequest> ReadPrompts(const Field& body, const PromptBuilder& prompts,
+                                     int32_t max_tokens) {
   if (body["messages"].present() == body["prompt"].present()) {
     body.Reject("must have either 'messages' or 'prompt'");
   }
   ApiRequest request = ReadSharedFields(body, /*default_max_tokens=*/0, /*max_beams=*/INT32_MAX);
-  request.options.max_tokens = 0;
+  request.options.max_tokens = max_tokens;
   const auto parse = IsAnthropics(body) ? anthropic::ParseInput : openai::ParseInput;
   return parse(body, prompts, request).and_then([&] {
     return MakePrompt(std::move(request), prompts);
   });
 }
 
+}  // namespace
+
+Result<TokenizedRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts) {
+  return ReadPrompts(body, prompts, /*max_tokens=*/1);
+}
+
 Result<TokenizedRequest> ReadOnePrompt(const Field& body, const PromptBuilder& prompts) {
-  Result<TokenizedRequest> request = ReadAnyRequest(body, prompts);
+  Result<TokenizedRequest> request = ReadPrompts(body, prompts, /*max_tokens=*/0);
   if (!request || request->prompts.size() == 1) return request;
   return Fail(ErrorCode::kInvalidArgument, "'prompt' must be one prompt here, not a batch.",
               "prompt");

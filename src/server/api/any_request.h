@@ -15,9 +15,9 @@
 
 namespace kvkeep {
 
-// The prompts are those that the body's own route would compute. `max_tokens` is 0.
+// The prompts are those that the body's own route would compute. `max_tokens` is 1.
 Result<TokenizedRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts);
-// The same, but it refuses a batch.
+// The same, but only to be warmed or explained: `max_tokens` is 0, and it refuses a batch.
 Result<TokenizedRequest> ReadOnePrompt(const Field& body, const PromptBuilder& prompts);
 
 // For a body that ReadOnePrompt has made `prompt` of.

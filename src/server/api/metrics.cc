@@ -63,18 +63,21 @@ std::vector<ClientMetric> ByMissReason(const EngineStats& stats) {
 
 // As --kv-cache-dtype would name it.
 std::string CacheDtype(const Layout& layout) {
+  if (!layout.quantised()) return "auto";
   const KvFormat first = layout.layers().front().shape.format;
   for (const LayerPlacement& layer : layout.layers()) {
     if (layer.shape.format != first) return "fit";
   }
-  return first.quantised() ? KvFormatName(first) : "auto";
+  return KvFormatName(first);
 }
 
 std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& engine) {
-  const int64_t block_bytes = engine.layout().RowBytes();
+  const Layout& layout = engine.layout();
+  // A model with no attention layer has only blocks of state.
+  const int64_t block_bytes = layout.groups().empty() ? layout.StateBytes() : layout.RowBytes();
   const MetricLabels config = {
-      {"block_size", fmt::to_string(engine.layout().block_tokens())},
-      {"cache_dtype", CacheDtype(engine.layout())},
+      {"block_size", fmt::to_string(layout.block_tokens())},
+      {"cache_dtype", CacheDtype(layout)},
       {"enable_prefix_caching", engine.options().enable_prefix_caching ? "True" : "False"},
       {"kv_cache_memory_bytes", fmt::to_string(stats.capacity_bytes)},
       {"num_gpu_blocks", fmt::to_string(stats.capacity_bytes / block_bytes)}};
@@ -95,6 +98,11 @@ std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& en
              stats.unfilled_bytes),
       Family("kvkeep_kv_cache_retained_bytes", "Cached or held KV memory that requests retain.",
              stats.retained_bytes),
+      Family("kvkeep_kv_cache_checkpoint_bytes",
+             "Cached or held KV memory that is checkpoints of recurrent state.",
+             stats.checkpoint_bytes),
+      Family("kvkeep_recurrent_state_bytes", "One sequence's recurrent state, or one checkpoint.",
+             layout.StateBytes()),
   };
 }
 

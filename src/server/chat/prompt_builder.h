@@ -29,6 +29,9 @@ class PromptBuilder {
   const Vocabulary& vocabulary() const { return vocabulary_; }
   const ChatRenderer& chat() const { return *chat_; }
   void set_max_model_len(int32_t tokens) { max_model_len_ = tokens; }
+  // Whether the model has recurrent layers, so that a chat's prompt needs its resume points.
+  bool model_has_state() const { return model_has_state_; }
+  void set_model_has_state(bool has_state) { model_has_state_ = has_state; }
   // Rendering and tokenising fail soon after it is requested.
   void set_stop(std::stop_token stop) { stop_ = std::move(stop); }
 
@@ -53,6 +56,7 @@ class PromptBuilder {
   std::shared_ptr<WordMemo> memo_;  // May be null.
   std::stop_token stop_;
   int32_t max_model_len_;
+  bool model_has_state_ = false;
   int64_t longest_piece_bytes_ = 1;
   std::shared_ptr<const ChatRenderer> chat_;
 };

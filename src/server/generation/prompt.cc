@@ -3,11 +3,14 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
+
+#include "server/generation/chat_resume_points.h"
 
 namespace kvkeep {
 namespace {
@@ -128,22 +131,41 @@ Status AddGrammar(const ReplyDemand& demand, TokenizedRequest& request) {
 }
 
 // Only the template knows where a message ends, so this finds how far the prompt agrees with that
-// of a chat which goes on differently from there.
-void RetainOnly(size_t num_messages, Json variables, const PromptBuilder& prompts,
-                TokenizedRequest& request) {
-  auto& messages = variables["messages"].get_ref<Json::array_t&>();
-  if (num_messages >= messages.size()) return;
-  messages.resize(num_messages);
-  messages.push_back(TemplateMessage({.role = "user"}));
-  const auto other = TokensOfChat(variables, /*prefill=*/{}, /*add_special=*/false, prompts);
-  if (!other) return;  // The template refuses that chat, so all of the prompt is retained.
-  const std::vector<Token>& prompt = request.prompts.front();
-  request.delivery.retention.tokens = std::ranges::mismatch(prompt, *other).in1 - prompt.begin();
+// of a chat which goes on differently from there. If it refuses that chat, all is retained.
+void RetainOnly(size_t num_messages, const ChatPrompt& prompt, CacheRetention& retention) {
+  if (num_messages >= prompt.variables["messages"].size()) return;
+  retention.tokens = prompt.SharedWith(num_messages, {TemplateMessage({.role = "user"})})
+                         .value_or(retention.tokens);
+}
+
+void PlanCaching(const Chat& chat, const ChatPrompt& prompt, TokenizedRequest& request) {
+  DeliveryOptions& delivery = request.delivery;
+  RetainOnly(chat.retained_messages, prompt, delivery.retention);
+  if (!prompt.builder.model_has_state()) return;
+  delivery.resume_points =
+      FindChatResumePoints(prompt, chat.breakpoints, /*warmed=*/request.options.max_tokens == 0);
+  // The end of what is retained gets a checkpoint too, which would follow the last mark's closely.
+  int32_t& retained = delivery.retention.tokens;
+  const auto after = std::ranges::upper_bound(delivery.resume_points, retained);
+  if (retained < std::ssize(prompt.tokens) && after != delivery.resume_points.begin() &&
+      retained - *std::prev(after) < kMinPointSpacingTokens) {
+    retained = *std::prev(after);
+  }
+}
+
+Status CheckBound(const std::optional<ContextBound>& bound, const PromptBuilder& prompts) {
+  if (!prompts.model_has_state() || !bound || !bound->drops()) return {};
+  const char* field = bound->budget_tokens > 0 ? "kv_budget" : "kv_window";
+  return Fail(ErrorCode::kUnsupported,
+              fmt::format("'{}' cannot apply to this model: it has recurrent layers, whose state "
+                          "cannot drop tokens.",
+                          field),
+              field);
 }
 
 Status AddChat(Chat& chat, bool add_special, const PromptBuilder& prompts,
                TokenizedRequest& request) {
-  Json variables = TakeVariables(chat, prompts);
+  const Json variables = TakeVariables(chat, prompts);
   const Result<RenderedChat> rendered = prompts.RenderChat(variables, chat.prefill);
   if (!rendered) return Fail(rendered.error());
   if (const Json& first = variables["messages"].front(); first["role"] == "system") {
@@ -156,12 +178,17 @@ Status AddChat(Chat& chat, bool add_special, const PromptBuilder& prompts,
                          "messages", prompts, request);
       })
       .and_then([&] { return AddGrammar(chat.demand, request); })
-      .map([&] { RetainOnly(chat.retained_messages, std::move(variables), prompts, request); });
+      .map([&] {
+        PlanCaching(chat, {prompts, variables, add_special, request.prompts.front()}, request);
+      });
 }
 
 }  // namespace
 
 Result<TokenizedRequest> MakePrompt(ApiRequest request, const PromptBuilder& prompts) {
+  if (const Status valid = CheckBound(request.options.context_bound, prompts); !valid) {
+    return Fail(valid.error());
+  }
   const bool add_special = request.add_special_tokens;
   TokenizedRequest made{.options = std::move(request.options),
                         .delivery = std::move(request.delivery)};

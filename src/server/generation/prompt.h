@@ -11,7 +11,8 @@
 namespace kvkeep {
 
 // Also settles how the reply is parsed and what grammar holds it, since both depend on how the
-// prompt ends. Fails if a prompt is empty, or leaves no room for a reply.
+// prompt ends. Fails if a prompt is empty or leaves no room for a reply, or if the model cannot
+// take the request's bound.
 Result<TokenizedRequest> MakePrompt(ApiRequest request, const PromptBuilder& prompts);
 
 // The tokens of a request's one prompt, for those who count them: it may be empty or too long.

@@ -37,6 +37,12 @@ struct ChatMessage {
   std::vector<ToolCall> tool_calls;
 };
 
+// A place in the content of a chat's message. It counts from the end, since a first line may go.
+struct TextPosition {
+  size_t message = 0;
+  size_t bytes_after = 0;  // More than there are is the start.
+};
+
 // The same chat gives the same prompt whichever API it came by, so the APIs share a cache.
 struct Chat {
   std::vector<ChatMessage> messages;
@@ -46,6 +52,7 @@ struct Chat {
   ReplyDemand demand;       // It borrows its schemas from the body.
   // Retention covers only so many of the messages, and the tools.
   size_t retained_messages = SIZE_MAX;
+  std::vector<TextPosition> breakpoints;  // Where its client says that later chats will part.
 };
 
 using TextOrTokens = std::variant<std::string, std::vector<Token>>;
@@ -73,6 +80,7 @@ struct DeliveryOptions {
   bool include_usage = false;
   CacheRetention retention;
   std::string system_text;  // Set with the prompt. The next chat is likely to part after it.
+  std::vector<int32_t> resume_points;  // Set with a chat's prompt, if the model has state.
 };
 
 struct ApiRequest {

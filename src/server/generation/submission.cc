@@ -42,7 +42,9 @@ Request Submission::TakePrompt(size_t index) {
                .cache_salt = options.cache_salt,
                .context_bound = options.context_bound,
                .retention = request_.delivery.retention};
-  if (DropsBlocks(model_.engine, *options.context_bound)) {
+  if (model_.engine.layout().has_state()) {
+    made.resume_points = request_.delivery.resume_points;
+  } else if (DropsBlocks(model_.engine, *options.context_bound)) {
     made.resume_points =
         FindResumePoints(model_.vocabulary, made.prompt, request_.delivery.system_text);
   }

@@ -238,7 +238,9 @@ Result<VocabularyFile> LoadVocabulary(const std::filesystem::path& gguf) {
   int32_t context = INT32_MAX;
   std::from_chars(text.data(), text.data() + text.size(), context);
   const Vocabulary vocabulary(model->get());
-  return VocabularyFile{std::move(*model), vocabulary, context};
+  const bool has_state =
+      llama_model_is_hybrid(model->get()) || llama_model_is_recurrent(model->get());
+  return VocabularyFile{std::move(*model), vocabulary, context, has_state};
 }
 
 }  // namespace kvkeep

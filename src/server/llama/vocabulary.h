@@ -89,6 +89,7 @@ struct VocabularyFile {
   std::shared_ptr<const llama_model> model;  // Which `vocabulary` borrows.
   Vocabulary vocabulary;
   int32_t trained_context = 0;  // In tokens.
+  bool has_state = false;       // It has recurrent layers.
 };
 
 // It takes models that kvkeep cannot serve, too.

@@ -1,3 +1,3 @@
 kvkeep_library(lint
   PUBLIC kvkeep_api
-  PRIVATE kvkeep_report)
+  PRIVATE kvkeep_cache kvkeep_report)

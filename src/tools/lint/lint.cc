@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <array>
 #include <map>
+#include <optional>
 #include <set>
 #include <unordered_set>
 #include <utility>
 
 #include "lib/base/strings.h"
+#include "lib/cache/checkpoint_plan.h"
 #include "server/text/utf8.h"
 #include "tools/lint/body.h"
 #include "tools/lint/repair.h"
@@ -32,8 +34,9 @@ uint64_t ChainTokens(uint64_t parent, std::span<const Token> tokens) {
 
 // A prompt, as far as a cache cares.
 struct Blocks {
-  Blocks(uint64_t scope, std::span<const Token> prompt, int32_t block_tokens)
-      : tokens(std::ssize(prompt)), keys{scope} {
+  Blocks(uint64_t scope, std::span<const Token> prompt, int32_t block_tokens,
+         const DeliveryOptions& delivery)
+      : tokens(std::ssize(prompt)), keys{scope}, resume_points(delivery.resume_points) {
     for (; std::ssize(prompt) >= block_tokens; prompt = prompt.subspan(block_tokens)) {
       keys.push_back(ChainTokens(keys.back(), prompt.first(block_tokens)));
     }
@@ -41,14 +44,17 @@ struct Blocks {
 
   int32_t tokens;
   std::vector<uint64_t> keys;  // Of the empty prefix, and then of each that is whole blocks.
+  std::vector<int32_t> resume_points;
 };
 
 // What a cache that never evicts would give to prompts that come one after another.
 class HitCounter {
  public:
-  explicit HitCounter(int32_t block_tokens) : block_tokens_(block_tokens) {}
+  // With a `state_layout`, which it borrows, a hit must end at a checkpoint.
+  HitCounter(int32_t block_tokens, const std::optional<Layout>& state_layout)
+      : block_tokens_(block_tokens), state_layout_(state_layout) {}
 
-  // Returns the tokens that hit.
+  // Returns the tokens that hit, or would with a checkpoint.
   int32_t Add(const Blocks& prompt) {
     const auto known = std::partition_point(prompt.keys.begin() + 1, prompt.keys.end(),
                                             [&](uint64_t key) { return keys_.contains(key); });
@@ -56,17 +62,35 @@ class HitCounter {
     // The last token is always computed.
     const int32_t blocks =
         std::min<int32_t>(known - prompt.keys.begin() - 1, (prompt.tokens - 1) / block_tokens_);
-    const int32_t cached_tokens = blocks * block_tokens_;
     usage_.prompt_tokens += prompt.tokens;
-    usage_.cached_tokens += cached_tokens;
-    return cached_tokens;
+    usage_.cached_tokens +=
+        (state_layout_ ? Resume(prompt, blocks, *state_layout_) : blocks) * int64_t{block_tokens_};
+    return blocks * block_tokens_;
   }
 
   const Usage& usage() const { return usage_; }
 
  private:
+  // Returns the blocks before the prompt's last checkpoint, and takes those that follow.
+  int32_t Resume(const Blocks& prompt, int32_t known_blocks, const Layout& layout) {
+    int32_t blocks = known_blocks;
+    while (blocks > 0 && !checkpoints_.contains(prompt.keys[blocks])) --blocks;
+    CheckpointPlan plan(layout, CheckpointRule::kDefault, prompt.tokens);
+    plan.Add(known_blocks * block_tokens_, CheckpointKind::kParted);
+    for (const int32_t point : prompt.resume_points) plan.Add(point, CheckpointKind::kResumePoint);
+    int32_t position = blocks * block_tokens_;
+    while (const auto next = plan.NextAfter(position, position, /*pending=*/nullptr)) {
+      position = next->position;
+      checkpoints_.insert(prompt.keys[position / block_tokens_]);
+    }
+    checkpoints_.insert(prompt.keys.back());  // Where a request stops.
+    return blocks;
+  }
+
   const int32_t block_tokens_;
+  const std::optional<Layout>& state_layout_;
   std::unordered_set<uint64_t> keys_;
+  std::unordered_set<uint64_t> checkpoints_;
   Usage usage_;
 };
 
@@ -117,12 +141,13 @@ Suspects Without(Suspects all, const Suspects& some) {
 
 class Linter {
  public:
-  Linter(const PromptBuilder& prompts, int32_t block_tokens)
+  Linter(const PromptBuilder& prompts, int32_t block_tokens, std::optional<Layout> state_layout)
       : prompts_(prompts.WithMemo(std::make_shared<WordMemo>(kMemoBytes))),
-        block_tokens_(block_tokens) {}
+        block_tokens_(block_tokens),
+        state_layout_(std::move(state_layout)) {}
 
   Status Read(std::span<const FiledRequest> log, Results& results) {
-    HitCounter hits(block_tokens_);
+    HitCounter hits(block_tokens_, state_layout_);
     ReplyCounter replies(prompts_.vocabulary(), block_tokens_);
     for (const FiledRequest& filed : log) {
       Json body = ParseJson(filed.body).value();
@@ -139,7 +164,8 @@ class Linter {
       for (const auto& repair : repairs_) repair->Learn({entries_.size(), scope, body});
       Entry& entry = entries_.emplace_back(Entry{&filed, scope});
       for (const std::vector<Token>& prompt : request->prompts) {
-        const Blocks& blocks = entry.as_sent.emplace_back(scope, prompt, block_tokens_);
+        const Blocks& blocks =
+            entry.as_sent.emplace_back(scope, prompt, block_tokens_, request->delivery);
         replies.Add(prompt, blocks, hits.Add(blocks));
       }
     }
@@ -249,13 +275,13 @@ class Linter {
       return repaired = entry.as_sent;
     }
     for (const auto& prompt : request->prompts) {
-      repaired.emplace_back(entry.scope, prompt, block_tokens_);
+      repaired.emplace_back(entry.scope, prompt, block_tokens_, request->delivery);
     }
     return repaired;
   }
 
   Usage Measure(const Suspects& repaired) {
-    HitCounter hits(block_tokens_);
+    HitCounter hits(block_tokens_, state_layout_);
     for (size_t index = 0; index < entries_.size(); ++index) {
       for (const Blocks& prompt : Repaired(index, Among(repaired, index))) hits.Add(prompt);
     }
@@ -295,6 +321,7 @@ class Linter {
 
   const PromptBuilder prompts_;
   const int32_t block_tokens_;
+  const std::optional<Layout> state_layout_;
   const std::array<std::unique_ptr<Repair>, 3> repairs_{MakeHistoryRepair(), MakeTextRepair(),
                                                         MakeToolRepair()};
   std::vector<Entry> entries_;
@@ -305,7 +332,14 @@ class Linter {
 
 Result<Results> Lint(std::span<const FiledRequest> log, const PromptBuilder& prompts,
                      int32_t block_tokens) {
-  Linter linter(prompts, block_tokens);
+  std::optional<Layout> state_layout;
+  if (prompts.model_has_state()) {
+    // The model's sizes are not known. With no attention layer, sparse checkpoints are the fewest.
+    Result<Layout> layout = Layout::Create({}, block_tokens, /*state_bytes=*/{1});
+    if (!layout) return Fail(layout.error());
+    state_layout = std::move(*layout);
+  }
+  Linter linter(prompts, block_tokens, std::move(state_layout));
   Results results;
   return linter.Read(log, results).and_then([&] { return linter.Find(results); }).map([&] {
     return std::move(results);

@@ -54,7 +54,8 @@ struct Results {
   bool caching_helps() const;
 };
 
-// Fails only if prompts cannot be made at all.
+// Fails only if prompts cannot be made at all, or if a model with recurrent layers could not have
+// such blocks.
 Result<Results> Lint(std::span<const FiledRequest> log, const PromptBuilder& prompts,
                      int32_t block_tokens);
 

@@ -2,6 +2,7 @@
 #include <chrono>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -39,6 +40,23 @@ void ReadCacheMarksIn(const Field& content, size_t messages, CacheMarks& marks) 
   }
 }
 
+bool IsMarked(const Field& block) { return block["cache_control"].present(); }
+
+// The text blocks of `content`, joined by newlines, are the text of that message.
+void AddBreakpoints(const Field& content, size_t message, Chat& chat) {
+  if (!content.is_array()) return;
+  const size_t first = chat.breakpoints.size();
+  size_t bytes = 0;
+  for (const Field& block : content.Items(kMaxContentBlocks)) {
+    if (!block["text"].is_string() || block["type"].String() != "text") continue;
+    bytes += block["text"].json()->get_ref<const std::string&>().size() + 1;
+    if (IsMarked(block)) chat.breakpoints.push_back({message, bytes});
+  }
+  for (TextPosition& position : std::span(chat.breakpoints).subspan(first)) {
+    position.bytes_after = bytes - position.bytes_after;
+  }
+}
+
 // In place, since a message may have thousands of blocks.
 void AddLine(std::optional<std::string>& text, std::string_view line) {
   (text ? * text += '\n' : text.emplace()) += line;
@@ -60,7 +78,8 @@ ChatMessage::ToolCall ReadToolUse(const Field& block) {
 }
 
 // Each tool result is a message of its own, ahead of the text that came with it.
-void AddTurn(const Field& turn, const ChatDialect& dialect, std::vector<ChatMessage>& messages) {
+void AddTurn(const Field& turn, const ChatDialect& dialect, Chat& chat) {
+  std::vector<ChatMessage>& messages = chat.messages;
   const std::string role = turn["role"].Required().String().value_or("");
   if (role != "user" && role != "assistant" && role != "system") {
     turn["role"].Reject("must be user, assistant or system");
@@ -81,8 +100,11 @@ void AddTurn(const Field& turn, const ChatDialect& dialect, std::vector<ChatMess
     } else if (type == "tool_use" && role == "assistant") {
       RequireTools(block, dialect);
       message.tool_calls.push_back(ReadToolUse(block));
+      if (IsMarked(block)) chat.breakpoints.push_back({messages.size() + 1, SIZE_MAX});
     } else if (type == "tool_result" && role == "user") {
       RequireTools(block, dialect);
+      AddBreakpoints(block["content"], messages.size(), chat);
+      if (IsMarked(block)) chat.breakpoints.push_back({.message = messages.size()});
       messages.push_back(ReadToolResult(block));
     } else if (type != "redacted_thinking") {
       block["type"].Reject(
@@ -91,6 +113,7 @@ void AddTurn(const Field& turn, const ChatDialect& dialect, std::vector<ChatMess
     }
   }
   if (!text && messages.size() > messages_before) return;
+  AddBreakpoints(content, messages.size(), chat);
   message.content = std::move(text).value_or("");
   messages.push_back(std::move(message));
 }
@@ -154,6 +177,7 @@ Chat ReadChat(const Field& body, const ChatDialect& dialect, CacheMarks& marks) 
   Chat chat;
   std::vector<ChatMessage>& messages = chat.messages;
   if (std::string system = ReadText(body["system"]); !system.empty()) {
+    AddBreakpoints(body["system"], 0, chat);
     messages.push_back({.role = "system", .content = std::move(system)});
   }
   ReadCacheMarksIn(body["system"], messages.size(), marks);
@@ -165,9 +189,11 @@ Chat ReadChat(const Field& body, const ChatDialect& dialect, CacheMarks& marks) 
   for (const Field& tool : ListTools(body, dialect)) {
     chat.tools.push_back(ReadTool(tool, names));
     ReadCacheMark(tool, messages.size(), marks);  // Templates put tools after the system's text.
+    // Some put them ahead of it, though.
+    if (IsMarked(tool)) chat.breakpoints.push_back({0, SIZE_MAX});
   }
   for (const Field& turn : ListMessages(body)) {
-    AddTurn(turn, dialect, messages);
+    AddTurn(turn, dialect, chat);
     ReadCacheMarksIn(turn["content"], messages.size(), marks);
   }
   ReadCacheMark(body, messages.size(), marks);
@@ -264,7 +290,7 @@ bool Recognises(const Field& body) {
     for (size_t i = 0; content.is_array() && i < content.ArraySize(); ++i) {
       const std::string type = content[i]["type"].String().value_or("");
       if (type.starts_with("tool_") || type.ends_with("thinking")) return true;
-      marked = marked || content[i]["cache_control"].present();
+      marked = marked || IsMarked(content[i]);
     }
   }
   return marked;

@@ -44,14 +44,27 @@ Result<Comparison> CompareWithPrevious(const Field& previous, const PromptBuilde
   });
 }
 
-// Nothing if the reasons cannot be told. The history is not asked whether the previous prompt was
-// ever sent, as that would confirm a guess at it.
-std::optional<std::vector<Miss>> ShownMisses(const Explanation& found, const Evidence& evidence,
-                                             int32_t block_tokens) {
+// Whole blocks that lack only a checkpoint. Without recurrent layers they would have been a hit, so
+// naming them tells no more than `cached_tokens` does there.
+MissRuns MissedCheckpoints(const Explanation& found, int32_t block_tokens) {
+  MissRuns misses(found.cached_tokens);
+  for (const Miss& miss : found.misses) {
+    if (miss.reason != MissReason::kNoCheckpoint && miss.reason != MissReason::kCheckpointEvicted) {
+      break;
+    }
+    misses.Until((miss.first_token + miss.tokens) / block_tokens * block_tokens, miss.reason);
+  }
+  return misses;
+}
+
+// They end early if the other reasons cannot be told. The history is not asked whether the previous
+// prompt was ever sent, as that would confirm a guess at it.
+std::vector<Miss> ShownMisses(const Explanation& found, const Evidence& evidence,
+                              int32_t block_tokens) {
   if (found.misses.front().reason == MissReason::kCachingOff) return found.misses;
   const int32_t end = found.prompt_tokens;
-  MissRuns misses(found.cached_tokens);
-  if (evidence.previous && evidence.previous->common_tokens >= found.cached_tokens) {
+  MissRuns misses = MissedCheckpoints(found, block_tokens);
+  if (evidence.previous && evidence.previous->common_tokens >= misses.end()) {
     const auto [common, diverges] = *evidence.previous;
     misses.Until(std::min(common, end - 1) / block_tokens * block_tokens, MissReason::kEvicted);
     if (diverges) misses.Until(end, MissReason::kDiverged, common);
@@ -60,8 +73,7 @@ std::optional<std::vector<Miss>> ShownMisses(const Explanation& found, const Evi
     return misses.runs();
   }
   if (evidence.has_secret_salt) return found.misses;
-  if (end - found.cached_tokens > block_tokens) return std::nullopt;
-  misses.Until(end, MissReason::kPartialBlock);
+  if (end - misses.end() <= block_tokens) misses.Until(end, MissReason::kPartialBlock);
   return misses.runs();
 }
 
@@ -77,6 +89,10 @@ std::string_view CauseOf(MissReason reason) {
       return "diverged from a recent prompt";
     case MissReason::kPartialBlock:
       return "do not fill a block before the last token";
+    case MissReason::kNoCheckpoint:
+      return "were computed before, but have no checkpoint of the recurrent state";
+    case MissReason::kCheckpointEvicted:
+      return "lost their checkpoint of the recurrent state";
     case MissReason::kCachingOff:
       break;
   }
@@ -95,22 +111,13 @@ Json DescribeDivergence(const PromptMap& map, int32_t token, std::string& summar
           {"text", at.excerpt}};
 }
 
-HttpResponse ExplanationResponse(const Explanation& explanation,
-                                 const std::optional<std::vector<Miss>>& shown,
+HttpResponse ExplanationResponse(const Explanation& explanation, const std::vector<Miss>& shown,
                                  const PromptMap& map) {
   std::string summary = fmt::format("{} of {} tokens would hit.", explanation.cached_tokens,
                                     explanation.prompt_tokens);
   Json misses = Json::array();
-  if (!shown) {
-    const int32_t tokens = explanation.prompt_tokens - explanation.cached_tokens;
-    misses.push_back(
-        {{"reason", "not_cached"}, {"first_token", explanation.cached_tokens}, {"tokens", tokens}});
-    summary += fmt::format(
-        " The next {} are not cached. To learn why, send the earlier request as 'previous', or "
-        "give your requests a 'cache_salt' of \"{}\" and {} or more random characters.",
-        tokens, kSecretSaltPrefix, kMinSecretSaltBytes);
-  }
-  for (const Miss& miss : shown.value_or(std::vector<Miss>())) {
+  int32_t explained = explanation.cached_tokens;
+  for (const Miss& miss : shown) {
     Json entry = {{"reason", NameOf(miss.reason)},
                   {"first_token", miss.first_token},
                   {"tokens", miss.tokens}};
@@ -120,6 +127,14 @@ HttpResponse ExplanationResponse(const Explanation& explanation,
     }
     summary += '.';
     misses.push_back(std::move(entry));
+    explained += miss.tokens;
+  }
+  if (const int32_t tokens = explanation.prompt_tokens - explained; tokens > 0) {
+    misses.push_back({{"reason", "not_cached"}, {"first_token", explained}, {"tokens", tokens}});
+    summary += fmt::format(
+        " The next {} are not cached. To learn why, send the earlier request as 'previous', or "
+        "give your requests a 'cache_salt' of \"{}\" and {} or more random characters.",
+        tokens, kSecretSaltPrefix, kMinSecretSaltBytes);
   }
   return JsonResponse({{"object", "cache.explanation"},
                        {"prompt_tokens", explanation.prompt_tokens},

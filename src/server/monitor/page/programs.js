@@ -59,6 +59,7 @@ function readServer(scrape) {
     model: scrape.select("kvkeep_kv_cache_bytes")[0].labels.model_name,
     ...scrape.sumBy("state", "kvkeep_kv_cache_bytes"),
     capacity: scrape.sum("kvkeep_kv_cache_bytes"),
+    checkpoints: scrape.sum("kvkeep_kv_cache_checkpoint_bytes"),
     ...readAdmission(scrape),
     running: scrape.sum("vllm:num_requests_running"),
     waiting: scrape.sumBy("class", "kvkeep_requests_waiting"),

@@ -9,6 +9,8 @@ const MISS_REASONS = {
   evicted: "Lost for lack of room",
   expired: "Older than the TTL",
   partial_block: "Only whole blocks are kept",
+  no_checkpoint: "Computed before, with no checkpoint of the state there",
+  checkpoint_evicted: "The checkpoint of the state was lost",
   caching_off: "Prefix caching is off",
   absent: "Never written, or evicted, expired or erased",
   damaged: "Failed verification, and was dropped",
@@ -81,7 +83,7 @@ function tierRow(name, capacity, parts, ...notes) {
   return element("div", "tier", element("b", "", name), fill, element("span", "", size), note);
 }
 
-export function showTiers({ program, held, cached, capacity, tiers }) {
+export function showTiers({ program, held, cached, capacity, checkpoints, tiers }) {
   const rows = tiers.map((tier) =>
     tierRow(
       tier.name,
@@ -93,7 +95,8 @@ export function showTiers({ program, held, cached, capacity, tiers }) {
   );
   if (program === "serve") {
     const note = tiers.length > 0 ? "Held, and cached" : "No tier is set below it";
-    rows.unshift(tierRow("pool", capacity, { held, cached }, note));
+    const state = checkpoints > 0 ? `. Checkpoints take ${bytes(checkpoints)}` : "";
+    rows.unshift(tierRow("pool", capacity, { held, cached }, note + state));
   }
   byId("tiers").replaceChildren(...rows);
 }
