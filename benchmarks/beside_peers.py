@@ -17,7 +17,7 @@ LOAD_RATES = (1, 2, 4, 8)
 LOAD_SECONDS = 30
 
 
-def _servers(
+def each_server(
     setting: Setting, pool_tokens: int
 ) -> Iterator[tuple[str, AbstractContextManager[Server]]]:
     yield "kvkeep", setting.kvkeep(pool_tokens)
@@ -35,7 +35,9 @@ def speeds(server: Server, seed: str, length: int) -> list[float]:
 def speed(setting: Setting, title: str = "Tokens a second") -> None:
     """One user, cold prompts. The servers take turns, and each figure is a median of the rounds."""
     with contextlib.ExitStack() as stack:
-        servers = {label: stack.enter_context(s) for label, s in _servers(setting, CONTEXT_TOKENS)}
+        servers = {
+            label: stack.enter_context(s) for label, s in each_server(setting, CONTEXT_TOKENS)
+        }
         rounds: dict[str, list[list[float]]] = {label: [] for label in servers}
         for turn in range(setting.rounds):
             short = {label: speeds(s, f"short {turn}", 512) for label, s in servers.items()}
@@ -100,7 +102,7 @@ def _p95_at(server: Server, rate: int) -> float:
 def load(setting: Setting) -> None:
     """Poisson arrivals at rising rates, of 64 new tokens after a warm 2,048-token system prompt."""
     waits = {}
-    for label, starting in _servers(setting, 2 * CONTEXT_TOKENS):
+    for label, starting in each_server(setting, 2 * CONTEXT_TOKENS):
         with starting as server:
             concurrently(lambda _: server.complete(prompt("system", 2049), 32), range(4), 4)
             waits[label] = {rate: _p95_at(server, rate) for rate in LOAD_RATES}

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import beside_peers
 import bounded
+import hybrids
 import isolation
 import kv_quality
 import overheads
@@ -30,6 +31,8 @@ SCENARIOS = {
         beside_peers.shapes,
         beside_peers.shared,
         beside_peers.load,
+        hybrids.hybrids,
+        hybrids.hybrid_shapes,
         serving.kv_types,
         serving.waste,
         serving.memory,
@@ -91,7 +94,9 @@ def main() -> None:
         help="a server to compare with; {model} is the GGUF, and --host and --port are added",
     )
     parser.add_argument("--instruction-set", type=str.upper, help="to hold kvkeep's servers to")
-    parser.add_argument("--rounds", type=int, default=Setting.rounds, help="of speed and shapes")
+    parser.add_argument(
+        "--rounds", type=int, default=Setting.rounds, help="of speed and both shapes"
+    )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="where load draws its SVG")
     parser.add_argument("--folder", default=BUILD, help="on the disk to measure (default: build)")
     parser.add_argument("--text", type=Path, help="planted and the quality scenarios need it")

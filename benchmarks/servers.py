@@ -129,7 +129,7 @@ class Server:
     def metrics(self) -> Callable[..., float]:
         """One scrape, as a function from a name and label values to the sum of those series."""
         with self.request("/metrics") as response:
-            series = re.findall(r"^([\w:]+)\{(.*)} (\S+)$", response.read().decode(), re.M)
+            series = re.findall(r"^([\w:]+)(\{.*})? (\S+)$", response.read().decode(), re.M)
         return lambda wanted, *values: sum(
             float(number)
             for name, labels, number in series

@@ -29,6 +29,7 @@ class Setting:
     chart: Path | None = None
     instruction_set: str | None = None
     kv_bytes_per_token: int = KV_BYTES_PER_TOKEN
+    state_room_bytes: int = 0  # In the pool, beside its tokens.
 
     def instruction_flags(self) -> list[str]:
         return [f"--instruction-set={self.instruction_set}"] if self.instruction_set else []
@@ -37,7 +38,10 @@ class Setting:
         self, pool_tokens: int, *flags: object, warm_up: bool = True
     ) -> AbstractContextManager[Server]:
         command = [BUILD / "kvkeep", "serve", self.model, "--threads", self.threads]
-        command += ["--kv-cache-memory", pool_tokens * self.kv_bytes_per_token]
+        command += [
+            "--kv-cache-memory",
+            pool_tokens * self.kv_bytes_per_token + self.state_room_bytes,
+        ]
         return running([*command, *self.instruction_flags(), *flags], warm_up)
 
     def peer(self, label: str) -> AbstractContextManager[Server]:
