@@ -34,7 +34,10 @@ class DeltaPanel {
   HWY_INLINE void Advance(const StateChunk& chunk) {
     Pass<false, true>(before_, chunk.first_row);
     const int64_t end = chunk.first_row + chunk.tokens;
-    for (int64_t row = chunk.first_row + 1; row < end; ++row) Pass<true, true>(state_, row);
+    for (int64_t row = chunk.first_row + 1; row < end; ++row) {
+      PrefetchOperands(row + 2);
+      Pass<true, true>(state_, row);
+    }
     Pass<true, false>(state_, end);
   }
 
@@ -52,6 +55,16 @@ class DeltaPanel {
   }
   HWY_INLINE void Store(Floats values, float* to, int64_t v) const {
     StoreUpTo(values, to + v * kLanes, kWhole ? kLanes : lanes_);
+  }
+
+  // The rows are too far apart for the CPU to follow.
+  HWY_INLINE void PrefetchOperands(int64_t row) const {
+    hwy::Prefetch(rule_.values.at(row, head_) + channel_);
+    hwy::Prefetch(rule_.outputs.at(row, head_) + channel_);
+    for (int64_t i = 0; i < rule_.head_dim; i += kTileWidth) {
+      hwy::Prefetch(rule_.keys.at(row, key_head_) + i);
+      hwy::Prefetch(rule_.queries.at(row, key_head_) + i);
+    }
   }
 
   // If `kFinishes`, adds the change of the token before `row` and writes its output. If `kStarts`,

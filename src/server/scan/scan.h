@@ -15,9 +15,8 @@
 
 namespace kvkeep::kernels {
 
-// Raise this with any change to the bits of an output or a state, or to the order of a state's
-// floats, or to the row kernels that only such models use. Only the fingerprint of a model with
-// recurrent layers covers it.
+// Raise this with any change to the bits of an output or a state, to the order of a state's floats,
+// or to the row kernels that only recurrent models use. Only their fingerprint covers it.
 inline constexpr int32_t kScanKernelVersion = 1;
 
 // One sequence's rows in a step, and its state in one kernel of one layer.

@@ -25,6 +25,11 @@ struct ScanOperands {
   HeadsView<const float> c;
 };
 
+// A task reads one line of each row, and the rows are too far apart for the CPU to follow.
+HWY_INLINE void PrefetchNextChunk(const StateChunk& chunk, const float* now, int64_t row_stride) {
+  if (chunk.tokens == kChunkTokens) __builtin_prefetch(now + kChunkTokens * row_stride, 0, 2);
+}
+
 // Mamba-2: a token has one step and one decay for the whole head.
 class HeadDecay {
  public:
@@ -73,6 +78,7 @@ class ElementDecay {
     width_ = width;
     for (int64_t t = 0; t < chunk_.tokens; ++t) {
       const float* dt = scan_.dt.at(chunk_.first_row + t, 0) + channel;
+      PrefetchNextChunk(chunk_, dt, scan_.dt.row_stride);
       for (int64_t lane = 0; lane < width; lane += kLanes) {
         hn::Store(Softplus(LoadUpTo(dt + lane, width - lane)), kFloats, &steps_[t][lane]);
       }
@@ -172,6 +178,7 @@ void ScanChunk(const SelectiveScan& scan, StateShape shape, const StateChunk& ch
     decay.BeginPanel(channel, panel.width);
     for (int64_t t = 0; t < chunk.tokens; ++t) {
       const float* x = scan.x.at(chunk.first_row + t, 0) + channel;
+      PrefetchNextChunk(chunk, x, scan.x.row_stride);
       for (int64_t lane = 0; lane < panel.width; lane += kLanes) {
         const Floats input = hn::Mul(LoadUpTo(x + lane, panel.width - lane), decay.Step(t, lane));
         hn::Store(input, kFloats, &operands.inputs[t][lane]);
@@ -185,6 +192,7 @@ void ScanChunk(const SelectiveScan& scan, StateShape shape, const StateChunk& ch
     for (; row < shape.depth; ++row) ScanRows<1, 1>(panel, panel.width, row, decay, operands);
     for (int64_t t = 0; t < chunk.tokens; ++t) {
       float* output = scan.outputs.at(chunk.first_row + t, 0) + channel;
+      PrefetchNextChunk(chunk, output, scan.outputs.row_stride);
       for (int64_t lane = 0; lane < panel.width; lane += kLanes) {
         StoreUpTo(hn::Load(kFloats, &operands.sums[t][lane]), output + lane, panel.width - lane);
       }

@@ -21,7 +21,7 @@ namespace kvkeep::kernels::HWY_NAMESPACE {
 // A task takes this many channels through a chunk of tokens at a time, so that the inputs that its
 // panels share are still in the cache.
 inline constexpr int64_t kStripChannels = 4 * int64_t{kTileWidth};
-inline constexpr int64_t kChunkTokens = 32;
+inline constexpr int64_t kChunkTokens = 16;
 
 // Up to a vector of neighbouring floats. Lanes past `count` read as zero.
 HWY_INLINE Floats LoadUpTo(const float* from, int64_t count) {
