@@ -57,8 +57,11 @@ def _counted(server: Server, work: Callable[[], object]) -> int:
 
     def so_far() -> int:
         metric = server.metrics()
-        missed = metric("kvkeep_missed_tokens_total") + metric("kvkeep_recomputed_tokens_total")
-        return round(missed + metric("llamacpp:prompt_tokens_total"))
+        # A choice's first token comes from its prompt's last, and every other takes a step.
+        choices = metric("vllm:request_success_total", "length")
+        decoded = metric("vllm:generation_tokens_total") - choices
+        ours = metric("kvkeep_computed_tokens_total") - decoded
+        return round(ours + metric("llamacpp:prompt_tokens_total"))
 
     before = so_far()
     work()
@@ -122,10 +125,14 @@ def _retried(server: Server) -> int:
     _complete(server, prompt("timed", 8000), max_tokens=1)
     halfway = server.cpu_seconds() + (server.cpu_seconds() - start) / 2
     body = REPLY | {"prompt": prompt("long", 8000), "stream": True}
-    with contextlib.closing(server.send("/v1/completions", body)):
-        wait_until(lambda: server.cpu_seconds() >= halfway)
-    time.sleep(10)  # Until it has given up, or finished.
-    return _counted(server, lambda: _complete(server, prompt("long", 8000)))
+
+    def cancel_and_retry() -> None:
+        with contextlib.closing(server.send("/v1/completions", body)):
+            wait_until(lambda: server.cpu_seconds() >= halfway)
+        time.sleep(10)  # Until it has given up, or finished.
+        _complete(server, prompt("long", 8000))
+
+    return _counted(server, cancel_and_retry)
 
 
 def _pushed_out(server: Server) -> int:
@@ -154,7 +161,7 @@ CASES: dict[str, Callable[[Server], object]] = {
     "The third, as bare completions": partial(_bare, earlier=2),
     "16 users at once on a cold system prompt": _crowd,
     "8,000 tokens again, with token 7,000 changed": _edited,
-    "8,000 tokens again, after a cancel halfway": _retried,
+    "8,000 tokens, cancelled halfway, and the retry": _retried,
     "The same chat again, after a pool of other prompts": _pushed_out,
     "Four requests outgrow the pool": _outgrown,
 }
@@ -167,7 +174,7 @@ def _column(start: Callable[[], AbstractContextManager[Server]]) -> list[object]
             try:
                 cells.append(case(server))
             except ConnectionError:
-                cells.append("refused")
+                cells.append("fails")
     return cells
 
 

@@ -81,6 +81,7 @@ def test_a_tools_keys_keep_their_order_across_a_restart(serve, tmp_path):
     schema = closed(z={"type": "string"}, a={"type": "string"}, m={"type": "string"})
     tools = openai_tools({"f": schema})
     flags = "--chat-template", HERMES, "--disk-cache", tmp_path, "--disk-cache-size", "16MiB"
+    flags += "--cache-timeout", "1m"
     for start in range(2):
         server = serve(*flags)
         assert json.dumps(tools[0]) in rendered(server, messages=user("Hi"), tools=tools)

@@ -81,7 +81,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_looked_for(server):
     ("arguments", "cause"),
     [
         (["absent.gguf"], "absent.gguf"),
-        ([MODELS / "mamba.gguf"], "mamba"),
+        ([MODELS / "dream.gguf"], "dream"),
         ([LLAMA, "--max-model-len", 9000], "8192"),
         ([LLAMA, "--kv-cache-memory", "4KiB"], "KV cache"),
     ],
