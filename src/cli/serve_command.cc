@@ -20,6 +20,7 @@
 #include "server/api/cache/cache_routes.h"
 #include "server/api/routes.h"
 #include "server/generation/response_cache.h"
+#include "server/generation/response_store.h"
 #include "server/http/http_server.h"
 #include "server/llama/model.h"
 #include "server/monitor/request_log.h"
@@ -135,8 +136,17 @@ std::unique_ptr<ResponseCache> MakeResponseCache(const ServeFlags& flags) {
       flags.tiers.ttl.count() > 0 ? std::min(ttl, flags.tiers.ttl) : ttl);
 }
 
-// Frees the replies and words that another server has erased, and expired words, while no request
-// comes to do it.
+std::unique_ptr<ResponseStore> MakeResponseStore(const ServeFlags& flags, const Tenants& tenants,
+                                                 const Engine& engine) {
+  constexpr int64_t kDefaultBytes = int64_t{256} << 20;
+  const int64_t bytes = flags.stored_responses_bytes.value_or(kDefaultBytes);
+  if (bytes == 0) return nullptr;
+  return std::make_unique<ResponseStore>(bytes / std::ssize(tenants.all()), flags.tiers.ttl,
+                                         std::bind_front(&Engine::ErasureEpoch, &engine));
+}
+
+// Frees the replies, responses and words that have expired, or that another server has erased,
+// while no request comes to do it.
 void SweepServerCaches(const ServedModel& model, const std::stop_token& stop) {
   const auto epoch_of = [&](std::string_view tenant) { return model.engine.ErasureEpoch(tenant); };
   std::mutex mutex;
@@ -145,6 +155,7 @@ void SweepServerCaches(const ServedModel& model, const std::stop_token& stop) {
   while (
       !timer.wait_for(lock, stop, std::chrono::seconds(1), [&] { return stop.stop_requested(); })) {
     if (model.response_cache != nullptr) model.response_cache->DropErased(epoch_of);
+    if (model.response_store != nullptr) model.response_store->Sweep(Engine::Clock::now());
     if (model.word_memos != nullptr) model.word_memos->Sweep(Engine::Clock::now(), epoch_of);
   }
 }
@@ -161,6 +172,7 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
   }
   RequestMetrics metrics(listener.tenants, loaded.engine->max_model_len());
   const std::unique_ptr<ResponseCache> response_cache = MakeResponseCache(flags);
+  const auto response_store = MakeResponseStore(flags, listener.tenants, *loaded.engine);
   WordMemos word_memos(flags.tiers.ttl);
   const ServedModel model{
       .name = ToValidUtf8(flags.served_model_name.empty() ? flags.model : flags.served_model_name),
@@ -173,7 +185,8 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
       .log = log,
       .max_step_time = flags.max_step_time,
       .word_memos = flags.engine.enable_prefix_caching ? &word_memos : nullptr,
-      .defaults = loaded.model->generation_defaults()};
+      .defaults = loaded.model->generation_defaults(),
+      .response_store = response_store.get()};
   // The engine's last calls reach all of the above, so it must go before them.
   const std::unique_ptr<Engine> engine = std::move(loaded.engine);
 

@@ -19,6 +19,8 @@ std::vector<Argument> OperatingArguments(ServeFlags& flags) {
       {"--response-cache", ByteSizeValue{&flags.response_cache_bytes},
        "Memory for whole replies to deterministic requests (default: off)"},
       {"--response-cache-ttl", DurationValue{&flags.response_cache_ttl}, "How long they are kept"},
+      {"--stored-responses", ByteSizeValue{&flags.stored_responses_bytes},
+       "Memory for what /v1/responses stores, in equal parts for the tenants (default: 256MiB)"},
       {"--warm", &flags.warm_file,
        "A file of request bodies whose prompts are computed, in the background, at the start"},
       {"--request-log", &flags.request_log,

@@ -28,6 +28,7 @@ struct ServeFlags {
   AdmissionFlags admission;
   std::optional<int64_t> response_cache_bytes;
   std::chrono::milliseconds response_cache_ttl = std::chrono::minutes(5);
+  std::optional<int64_t> stored_responses_bytes;
   std::string warm_file;
   std::string request_log;
   std::chrono::milliseconds max_step_time = std::chrono::minutes(5);

@@ -9,6 +9,7 @@
 #include "lib/base/check.h"
 #include "lib/base/files.h"
 #include "server/api/routes.h"
+#include "server/generation/response_store.h"
 #include "server/http/http_server.h"
 #include "server/llama/model.h"
 #include "server/monitor/request_metrics.h"
@@ -61,7 +62,9 @@ void ServeScript(const char* model_file, const char* template_file) {
                               {.template_source = ReadSmallFile(template_file, 1 << 20).value()});
   const Tenants tenants = Tenants::Load("", "").value();
   RequestMetrics metrics(tenants, engine->max_model_len());
-  const ServedModel served{"test", vocabulary, prompts, *engine, tenants, metrics};
+  ResponseStore responses(16 << 20, {}, std::bind_front(&Engine::ErasureEpoch, engine.get()));
+  ServedModel served{"test", vocabulary, prompts, *engine, tenants, metrics};
+  served.response_store = &responses;
   const auto server = HttpServer::Bind("127.0.0.1", 0, {}).value();
   KVKEEP_CHECK(server->Listen(MakeService(served)).has_value());
   const std::jthread engine_thread([&](const std::stop_token& stop) { engine->Run(stop); });

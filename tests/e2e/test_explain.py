@@ -181,8 +181,8 @@ def test_what_left_the_pool_is_in_a_tier_or_evicted(serve, flags, tiers, lost):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ({}, "either 'messages' or 'prompt'"),
-        ({"prompt": "a", "messages": user("a")}, "either 'messages' or 'prompt'"),
+        ({}, "one of 'messages', 'prompt' and 'input'"),
+        ({"prompt": "a", "messages": user("a")}, "one of 'messages', 'prompt' and 'input'"),
         ({"prompt": ["a", "b"]}, "not a batch"),
         ({"prompt": tokens(1, 9000)}, "maximum context length"),
     ],

@@ -228,7 +228,10 @@ def test_a_log_reads_the_same_however_it_was_saved(lint, tmp_path, text):
         (b'{"prompt": "a"}\n{"prompt": ', "line 2: The request is not valid"),
         ('{"prompt": "a"}'.encode("utf-16"), "UTF-8"),
         (b'{"a":' * 100 + b"1" + b"}" * 100, "limit of 64 levels"),
-        (b'{"input": "a"}', "line 1: The request must have either 'messages' or 'prompt'"),
+        (
+            b'{"other": "a"}',
+            "line 1: The request must have one of 'messages', 'prompt' and 'input'",
+        ),
     ],
 )
 def test_a_bad_log_is_refused_with_its_cause(tmp_path, content, cause):

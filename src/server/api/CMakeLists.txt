@@ -1,4 +1,4 @@
 kvkeep_library(api
-  FOLDERS anthropic cache openai
+  FOLDERS anthropic cache openai responses
   PUBLIC kvkeep_generation
   PRIVATE kvkeep_page spdlog::spdlog)

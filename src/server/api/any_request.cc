@@ -91,26 +91,31 @@ Status SplitRequests(std::string_view bytes, RequestSplitter& splitter,
 }
 
 Result<TokenizedRequest> ReadPrompts(const Field& body, const PromptBuilder& prompts,
-                                     int32_t max_tokens) {
-  if (body["messages"].present() == body["prompt"].present()) {
-    body.Reject("must have either 'messages' or 'prompt'");
+                                     const responses::FindStored& find, int32_t max_tokens) {
+  const bool is_response = responses::Recognises(body);
+  if (!is_response) {
+    if (body["messages"].present() == body["prompt"].present()) {
+      body.Reject("must have one of 'messages', 'prompt' and 'input'");
+    }
+    RejectFields(body, responses::kOwnFields);
   }
   ApiRequest request = ReadSharedFields(body, /*default_max_tokens=*/0, /*max_beams=*/INT32_MAX);
   request.options.max_tokens = max_tokens;
   const auto parse = IsAnthropics(body) ? anthropic::ParseInput : openai::ParseInput;
-  return parse(body, prompts, request).and_then([&] {
-    return MakePrompt(std::move(request), prompts);
-  });
+  const Status parsed = is_response ? responses::ParseInput(body, prompts, find, request)
+                                    : parse(body, prompts, request);
+  return parsed.and_then([&] { return MakePrompt(std::move(request), prompts); });
 }
 
 }  // namespace
 
 Result<TokenizedRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts) {
-  return ReadPrompts(body, prompts, /*max_tokens=*/1);
+  return ReadPrompts(body, prompts, /*find=*/{}, /*max_tokens=*/1);
 }
 
-Result<TokenizedRequest> ReadOnePrompt(const Field& body, const PromptBuilder& prompts) {
-  Result<TokenizedRequest> request = ReadPrompts(body, prompts, /*max_tokens=*/0);
+Result<TokenizedRequest> ReadOnePrompt(const Field& body, const PromptBuilder& prompts,
+                                       const responses::FindStored& find) {
+  Result<TokenizedRequest> request = ReadPrompts(body, prompts, find, /*max_tokens=*/0);
   if (!request || request->prompts.size() == 1) return request;
   return Fail(ErrorCode::kInvalidArgument, "'prompt' must be one prompt here, not a batch.",
               "prompt");
@@ -119,7 +124,8 @@ Result<TokenizedRequest> ReadOnePrompt(const Field& body, const PromptBuilder& p
 PromptMap MapPrompt(const Field& body, const Vocabulary& vocabulary,
                     std::span<const Token> prompt) {
   PromptMap map(vocabulary, prompt);
-  (IsAnthropics(body) ? anthropic::MapTexts : openai::MapTexts)(body, map);
+  const auto map_chat = IsAnthropics(body) ? anthropic::MapTexts : openai::MapTexts;
+  (responses::Recognises(body) ? responses::MapTexts : map_chat)(body, map);
   return map;
 }
 

@@ -10,6 +10,7 @@
 
 #include "kvkeep/result.h"
 #include "server/api/prompt_map.h"
+#include "server/api/responses/responses.h"
 #include "server/chat/prompt_builder.h"
 #include "server/generation/request.h"
 
@@ -18,7 +19,8 @@ namespace kvkeep {
 // The prompts are those that the body's own route would compute. `max_tokens` is 1.
 Result<TokenizedRequest> ReadAnyRequest(const Field& body, const PromptBuilder& prompts);
 // The same, but only to be warmed or explained: `max_tokens` is 0, and it refuses a batch.
-Result<TokenizedRequest> ReadOnePrompt(const Field& body, const PromptBuilder& prompts);
+Result<TokenizedRequest> ReadOnePrompt(const Field& body, const PromptBuilder& prompts,
+                                       const responses::FindStored& find = {});
 
 // For a body that ReadOnePrompt has made `prompt` of.
 PromptMap MapPrompt(const Field& body, const Vocabulary& vocabulary, std::span<const Token> prompt);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "server/generation/response_cache.h"
+#include "server/generation/response_store.h"
 #include "server/monitor/metric_families.h"
 #include "server/monitor/request_metrics.h"
 #include "server/monitor/tier_metrics.h"
@@ -112,7 +113,9 @@ HttpResponse MetricsResponse(const ServedModel& model, bool names_tenants) {
   const EngineStats stats = model.engine.stats();
   std::vector<MetricFamily> families = {
       Family("kvkeep_response_cache_bytes", "Memory that the response cache holds.",
-             model.response_cache != nullptr ? model.response_cache->bytes() : 0)};
+             model.response_cache != nullptr ? model.response_cache->bytes() : 0),
+      Family("kvkeep_stored_responses_bytes", "Memory that stored responses hold.",
+             model.response_store != nullptr ? model.response_store->bytes() : 0)};
   for (const std::vector<MetricFamily>& group :
        {CollectScheduling(stats, model.engine.options()), CollectPool(stats, model.engine),
         CollectTiers(stats.tiers), model.metrics.Collect(names_tenants)}) {

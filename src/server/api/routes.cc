@@ -10,6 +10,7 @@
 #include "server/api/cache/cache_routes.h"
 #include "server/api/metrics.h"
 #include "server/api/openai/openai.h"
+#include "server/api/responses/responses.h"
 #include "server/generation/generation.h"
 #include "server/generation/prompt.h"
 #include "server/http/anthropic_error.h"
@@ -24,11 +25,13 @@ using Endpoint = std::function<Status(const ServedModel&, const Call&, const Fie
 using Parser = Result<ApiRequest> (*)(const Field& body, const ServedModel&, const PromptBuilder&);
 
 // A request's whole way: an API parses the body, and words the reply, and all between is shared.
-// `foreign_fields` are another API's, whose client has the wrong route.
-Endpoint Generate(Parser parse, MakeReplyFormat make_format,
+// `foreign_fields` are another API's, whose client has the wrong route. A response, which also
+// depends on what is stored, takes the same steps in responses::ServeCreate.
+Endpoint Generate(Parser parse, const MakeReplyFormat& make_format,
                   std::span<const UnsupportedField> foreign_fields) {
   return [=](const ServedModel& model, const Call& call, const Field& body) -> Status {
     RejectFields(body, foreign_fields);
+    RejectFields(body, responses::kOwnFields);
     const PromptBuilder prompts = PromptsFor(model, call, body);
     Result<ApiRequest> parsed = parse(body, model, prompts);
     if (!parsed) return Fail(parsed.error());
@@ -94,6 +97,8 @@ HttpService MakeService(const ServedModel& model) {
           Post(model, "/v1/completions",
                CheckModel(Generate(openai::ParseCompletion, openai::CompletionFormat,
                                    anthropic::kOwnFields))),
+          Post(model, "/v1/responses", CheckModel(responses::ServeCreate)),
+          Post(model, "/v1/responses/input_tokens", CheckModel(responses::ServeCountTokens)),
           Post(model, "/v1/messages",
                Generate(anthropic::ParseMessages, anthropic::MessageFormat, openai::kOwnFields),
                AsAnthropicError),
@@ -109,6 +114,7 @@ HttpService MakeService(const ServedModel& model) {
       });
   service.yields_cpu = true;
   for (Route& route : openai::ModelRoutes(model)) service.routes.push_back(std::move(route));
+  for (Route& route : responses::StoredRoutes(model)) service.routes.push_back(std::move(route));
   for (Route& route : PageRoutes()) service.routes.push_back(std::move(route));
   return service;
 }

@@ -11,6 +11,7 @@
 #include <stop_token>
 #include <utility>
 
+#include "lib/base/strings.h"
 #include "lib/base/units.h"
 #include "server/text/word_memos.h"
 
@@ -203,13 +204,10 @@ const std::vector<UnsupportedField> kUnsupportedFields = {
     {"stop_regex", {"[]"}},
     // The words of other APIs, and of transformers' `generate`, for what has a field here.
     {"format", {R"("")"}},
-    {"instructions", {}},
     {"max_new_tokens", {}},
-    {"max_output_tokens", {}},
     {"min_new_tokens", {"0"}},
     {"no_repeat_ngram_size", {"0"}},
     {"num_beams", {"1"}},
-    {"text", {"{}"}},
     {"top_a", {"0"}},
 };
 
@@ -368,6 +366,29 @@ void ReadTemplateVariables(const Field& body, Json& variables) {
 
 JsonSchema ReadSchema(const Field& schema, bool strict) {
   return {.schema = schema.Object(), .path = schema.path(), .strict = strict};
+}
+
+const Json kNoParameters = {{"type", "object"}, {"properties", Json::object()}};
+
+Json ReadArguments(const Field& arguments) {
+  if (arguments.is_object()) return *arguments.json();
+  const std::string text = arguments.String().value_or("");
+  if (Trim(text).empty()) return Json::object();
+  Result<Json> parsed = ParseJson(text);
+  return parsed && parsed->is_object() ? std::move(*parsed) : Json(text);
+}
+
+void ReadCallMode(const Field& field, ReplyDemand& demand) {
+  using enum ReplyDemand::Calls;
+  const std::string mode = field.String().value_or("auto");
+  if (mode == "required") {
+    if (demand.tools.empty()) field.Reject("needs 'tools'", ErrorCode::kUnsupported);
+    demand.calls = kRequired;
+  } else if (mode == "auto") {
+    demand.calls = demand.tools.empty() ? kNone : kAllowed;
+  } else if (mode != "none") {
+    field.Reject("must be auto, none or required");
+  }
 }
 
 void ForceTool(const Field& name, ReplyDemand& demand) {

@@ -64,6 +64,16 @@ void ReadTemplateVariables(const Field& body, Json& variables);
 // It borrows the document.
 JsonSchema ReadSchema(const Field& schema, bool strict);
 
+// The schema of a tool that has none: it takes an empty object.
+extern const Json kNoParameters;
+
+// Of an old call. Templates expect an object. A model can have written what is not one, and that
+// stays text.
+Json ReadArguments(const Field& arguments);
+
+// OpenAI's `auto`, `none` or `required`, for a demand that has its tools.
+void ReadCallMode(const Field& field, ReplyDemand& demand);
+
 // Narrows the demand to one call of the tool that `name` names.
 void ForceTool(const Field& name, ReplyDemand& demand);
 

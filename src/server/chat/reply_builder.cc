@@ -12,6 +12,7 @@ void ReplyPart::Append(ReplyPart next) {
   outcome = std::move(next.outcome);
   stop_string = std::move(next.stop_string);
   cached_tokens = std::max(cached_tokens, next.cached_tokens);
+  reasoning_tokens += next.reasoning_tokens;
 }
 
 std::string ReplyPart::Joined(ReplySpan::Kind kind) const {
@@ -43,7 +44,9 @@ ReplyPart ReplyBuilder::Add(Sample sample) {
   // Clients list the end token among their stop strings, and still expect the reason for a reply
   // that the model ended.
   if (saw_end_token_) return part;
+  const bool was_reasoning = parser_.is_reasoning();
   part.spans = hidden ? parser_.AppendHidden(piece) : parser_.Append(text_.Append(piece));
+  if (was_reasoning || parser_.is_reasoning()) part.reasoning_tokens = 1;
   if (parser_.too_deep()) CutShort();
   return part;
 }

@@ -38,8 +38,9 @@ struct ReplyPart {
   std::vector<ReplySpan> spans;
   std::vector<ScoredToken> tokens;  // Only if log-probabilities were asked for.
   std::optional<Outcome> outcome;
-  std::string stop_string;    // With the outcome, if one ended the reply.
-  int32_t cached_tokens = 0;  // Of the prompt. A stream may need it before the outcome.
+  std::string stop_string;       // With the outcome, if one ended the reply.
+  int32_t cached_tokens = 0;     // Of the prompt. A stream may need it before the outcome.
+  int32_t reasoning_tokens = 0;  // Of this stretch, with the marks around the reasoning.
 
   void Append(ReplyPart next);
   std::string Joined(ReplySpan::Kind kind) const;

@@ -207,7 +207,7 @@ void Generation::Abort(const Outcome& outcome) {
 }
 
 void Answer(const ServedModel& model, const Call& call, Submission submission,
-            MakeReplyFormat make_format) {
+            const MakeReplyFormat& make_format) {
   using enum ReplyWriter::CacheUse;
   const TokenizedRequest& request = submission.request();
   const auto join = [&](Generation& generation, ReplyWriter::CacheUse use) {

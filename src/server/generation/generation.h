@@ -11,6 +11,6 @@ namespace kvkeep {
 
 // Returns once the answer is arranged. The client hears of any failure from then on.
 void Answer(const ServedModel& model, const Call& call, Submission submission,
-            MakeReplyFormat make_format);
+            const MakeReplyFormat& make_format);
 
 }  // namespace kvkeep

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
@@ -38,8 +39,8 @@ class ReplyFormat {
 };
 
 // The request is a Submission's. The format borrows only the model.
-using MakeReplyFormat = std::unique_ptr<ReplyFormat> (*)(const ServedModel&,
-                                                         const TokenizedRequest&);
+using MakeReplyFormat =
+    std::function<std::unique_ptr<ReplyFormat>(const ServedModel&, const TokenizedRequest&)>;
 
 // The ErrorResponse for a request that was not completed.
 HttpResponse FailureResponse(const Outcome& outcome);

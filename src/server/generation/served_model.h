@@ -17,6 +17,7 @@ namespace kvkeep {
 class RequestLog;
 class RequestMetrics;
 class ResponseCache;
+class ResponseStore;
 class WordMemos;
 
 struct ServedModel {
@@ -31,6 +32,7 @@ struct ServedModel {
   std::chrono::milliseconds max_step_time{0};  // Beyond it the engine counts as stuck.
   WordMemos* word_memos = nullptr;
   GenerationDefaults defaults = {};
+  ResponseStore* response_store = nullptr;
   // Its own, for slow grammars.
   std::shared_ptr<IdleThreads> idle_threads = std::make_shared<IdleThreads>();
 };

@@ -1,5 +1,5 @@
 // Reads and hashes the JSON of a request that has been checked already. Repairs edit bodies, and
-// findings name their fields, so these work on the body of either API as it was sent.
+// findings name their fields, so these work on the body of any API as it was sent.
 #pragma once
 
 #include <cstdint>
@@ -33,11 +33,23 @@ inline bool HasRole(const Json& message, const char* role) {
   return Member(message, "role") == role;
 }
 
+// The key of the list of turns, which the Responses API calls items.
+inline const char* TurnsKey(const Json& body) {
+  return Member(body, "messages").is_null() && Member(body, "prompt").is_null() ? "input"
+                                                                                : "messages";
+}
+
+inline bool IsReply(const Json& message) {
+  const Json& type = Member(message, "type");
+  return HasRole(message, "assistant") || type == "reasoning" || type == "function_call" ||
+         type == "custom_tool_call";
+}
+
 inline bool IsInstruction(const Json& message) {
   return HasRole(message, "system") || HasRole(message, "developer");
 }
 
-// OpenAI wraps a tool's name, description and schema, and Anthropic does not.
+// Chat completions wrap a tool's name, description and schema, and the other APIs do not.
 template <typename MaybeConstJson>
 MaybeConstJson& FunctionOf(MaybeConstJson& tool) {
   // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): no caller passes a temporary.

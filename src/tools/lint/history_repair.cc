@@ -63,13 +63,14 @@ class HistoryRepair final : public Repair {
   void Apply(const LoggedRequest& request, const ShouldRepair& should_repair) const override {
     const auto change = first_changes_.find(request.index);
     if (change == first_changes_.end()) return;
-    Json& messages = request.body["messages"];
+    const char* key = TurnsKey(request.body);
+    Json& messages = request.body[key];
     const size_t first_turn = messages.size() - TurnsOf(request).size();
     const size_t changed = first_turn + change->second;
     const Json& content = Member(messages[changed], "content");
     if (!should_repair({.site = Chain(0, "history"),
                         .kind = Kind::kRewrittenHistory,
-                        .field = fmt::format("messages[{}]", changed),
+                        .field = fmt::format("{}[{}]", key, changed),
                         .text = content.is_string()
                                     ? std::string_view(content.get_ref<const std::string&>())
                                     : std::string_view()})) {
@@ -84,7 +85,7 @@ class HistoryRepair final : public Repair {
 
   // The messages after the leading instructions.
   static Turns TurnsOf(const LoggedRequest& request) {
-    const Json& messages = Member(request.body, "messages");
+    const Json& messages = Member(request.body, TurnsKey(request.body));
     if (!messages.is_array()) return {};
     const auto& all = messages.get_ref<const Json::array_t&>();
     return {std::ranges::find_if_not(all, IsInstruction), all.end()};
@@ -97,6 +98,9 @@ class HistoryRepair final : public Repair {
     for (const Json& message : turns.last(2)) {
       const Json plain = WithoutCacheMarks(message);
       for (const char* key : {"content", "tool_calls"}) text += ToText(Member(plain, key));
+      for (const char* key : {"arguments", "input", "output"}) {
+        if (plain.contains(key)) text += ToText(plain[key]);
+      }
     }
     if (text.size() < kTellingExchangeBytes) return std::nullopt;
     return Chain(request.scope, text);
@@ -105,7 +109,7 @@ class HistoryRepair final : public Repair {
   // The request, if there is one, to which turns[end] is the reply.
   std::optional<size_t> FindContinued(const LoggedRequest& request, Turns turns, size_t end,
                                       uint64_t prefix) const {
-    if (!HasRole(turns[end], "assistant")) return std::nullopt;
+    if (!IsReply(turns[end])) return std::nullopt;
     if (const auto same = by_turns_.find(prefix); same != by_turns_.end()) return same->second;
     const std::optional<uint64_t> key = ExchangeKey(request, turns.first(end));
     const auto similar = key ? by_last_exchange_.find(*key) : by_last_exchange_.end();

@@ -76,13 +76,14 @@ class Segmenter {
     }
   }
 
-  void AddMessage(Json& message, size_t index) {
+  void AddMessage(Json& message, const char* key, size_t index) {
     using enum Source::Role;
-    const Source::Role turn = HasRole(message, "assistant") ? kAssistant : kOther;
-    const Source source{.field = fmt::format("messages[{}].content", index),
+    const Source::Role turn = IsReply(message) ? kAssistant : kOther;
+    const Source source{.field = fmt::format("{}[{}].content", key, index),
                         .role = IsInstruction(message) ? kInstruction : turn,
                         .message = index};
     if (message.contains("content")) AddContent(message["content"], source);
+    if (message.contains("call_id")) AddWhole(message, source);
     if (const Json& calls = Member(message, "tool_calls"); !calls.empty()) AddWhole(calls, source);
   }
 
@@ -94,7 +95,8 @@ class Segmenter {
         .name = HashOf(Member(function, "name")),
         .role = Source::Role::kTool};
     if (function.contains("description")) AddText(function["description"], source);
-    AddWhole(Member(function, wrapped ? "parameters" : "input_schema"), source);
+    AddWhole(Member(function, function.contains("input_schema") ? "input_schema" : "parameters"),
+             source);
   }
 
   Segmented Finish() { return std::move(found_); }
@@ -114,22 +116,25 @@ class Segmenter {
 
 Segmented SplitIntoSegments(Json& body, uint64_t scope) {
   Segmenter segmenter(scope);
-  if (!Member(body, "messages").is_array()) {
+  if (!Member(body, "prompt").is_null()) {
     segmenter.AddText(body["prompt"], {.field = "prompt"});
     return segmenter.Finish();
   }
-  if (body.contains("system")) {
-    segmenter.AddContent(body["system"], {.field = "system", .role = Source::Role::kInstruction});
+  for (const char* name : {"system", "instructions"}) {
+    if (!body.contains(name)) continue;
+    segmenter.AddContent(body[name], {.field = name, .role = Source::Role::kInstruction});
   }
-  Json& messages = body["messages"];
+  const char* key = TurnsKey(body);
+  const size_t turns = Member(body, key).is_array() ? body[key].size() : 0;
   size_t next = 0;
-  for (; next < messages.size() && IsInstruction(messages[next]); ++next) {
-    segmenter.AddMessage(messages[next], next);
+  for (; next < turns && IsInstruction(body[key][next]); ++next) {
+    segmenter.AddMessage(body[key][next], key, next);
   }
   for (size_t i = 0, size = Member(body, "tools").size(); i < size; ++i) {
     segmenter.AddTool(body["tools"][i], i);
   }
-  for (; next < messages.size(); ++next) segmenter.AddMessage(messages[next], next);
+  for (; next < turns; ++next) segmenter.AddMessage(body[key][next], key, next);
+  if (Member(body, key).is_string()) segmenter.AddText(body[key], {.field = key});
   return segmenter.Finish();
 }
 

@@ -222,7 +222,7 @@ class TextEdits {
         emptied.push_back(source.message);
       }
     }
-    for (; !emptied.empty(); emptied.pop_back()) body["messages"].erase(emptied.back());
+    for (; !emptied.empty(); emptied.pop_back()) body[TurnsKey(body)].erase(emptied.back());
   }
 
  private:

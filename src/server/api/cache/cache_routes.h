@@ -20,7 +20,7 @@ Status ServeResetPrefixCache(const ServedModel& model, const Call& call);
 // For a request of an API's that asks for no tokens. It warms the prompt, and the reply has no
 // content and has reached its limit.
 Status WarmAndReply(const ServedModel& model, const Call& call, Submission submission,
-                    MakeReplyFormat make_format);
+                    const MakeReplyFormat& make_format);
 
 struct WarmFile {
   std::filesystem::path path;

@@ -35,8 +35,9 @@ struct Evidence {
 };
 
 Result<Comparison> CompareWithPrevious(const Field& previous, const PromptBuilder& prompts,
+                                       const responses::FindStored& find,
                                        std::span<const Token> prompt) {
-  return ReadOnePrompt(previous, prompts).map([&](const TokenizedRequest& earlier) {
+  return ReadOnePrompt(previous, prompts, find).map([&](const TokenizedRequest& earlier) {
     const std::vector<Token>& tokens = earlier.prompts.front();
     const auto [ours, theirs] = std::ranges::mismatch(prompt, tokens);
     return Comparison{static_cast<int32_t>(ours - prompt.begin()),
@@ -148,7 +149,8 @@ HttpResponse ExplanationResponse(const Explanation& explanation, const std::vect
 
 Status ServeExplain(const ServedModel& model, const Call& call, const Field& body) {
   const PromptBuilder prompts = PromptsFor(model, call, body);
-  Result<TokenizedRequest> request = ReadOnePrompt(body, prompts);
+  const responses::FindStored find = responses::StoredFor(model, call);
+  Result<TokenizedRequest> request = ReadOnePrompt(body, prompts, find);
   if (!request) return Fail(request.error());
   const std::vector<Token>& prompt = request->prompts.front();
   const std::string& salt = request->options.cache_salt;
@@ -156,7 +158,7 @@ Status ServeExplain(const ServedModel& model, const Call& call, const Field& bod
                         salt.starts_with(kSecretSaltPrefix) &&
                         salt.size() >= kSecretSaltPrefix.size() + kMinSecretSaltBytes};
   if (const Field previous = body["previous"]; previous.present()) {
-    const Result<Comparison> comparison = CompareWithPrevious(previous, prompts, prompt);
+    const Result<Comparison> comparison = CompareWithPrevious(previous, prompts, find, prompt);
     if (!comparison) return Fail(comparison.error());
     evidence.previous = *comparison;
   }

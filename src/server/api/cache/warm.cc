@@ -106,13 +106,14 @@ void WarmNext(const std::shared_ptr<WarmingRun>& run) {
 }  // namespace
 
 Status ServeWarm(const ServedModel& model, const Call& call, const Field& body) {
-  return ReadOnePrompt(body, PromptsFor(model, call, body)).and_then([&](TokenizedRequest request) {
-    return Warm(model, call, Submission(model, call, std::move(request)), WarmingResponse);
-  });
+  return ReadOnePrompt(body, PromptsFor(model, call, body), responses::StoredFor(model, call))
+      .and_then([&](TokenizedRequest request) {
+        return Warm(model, call, Submission(model, call, std::move(request)), WarmingResponse);
+      });
 }
 
 Status WarmAndReply(const ServedModel& model, const Call& call, Submission submission,
-                    MakeReplyFormat make_format) {
+                    const MakeReplyFormat& make_format) {
   const std::shared_ptr<const ReplyFormat> format = make_format(model, submission.request());
   return Warm(model, call, std::move(submission), [format](const Outcome& outcome) {
     if (!IsComplete(outcome.reason)) return format->Failure(FailureResponse(outcome));

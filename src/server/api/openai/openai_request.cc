@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
-#include "lib/base/strings.h"
 #include "server/api/openai/openai.h"
+#include "server/api/responses/responses.h"
 #include "server/generation/prompt.h"
 
 namespace kvkeep::openai {
@@ -16,8 +16,6 @@ constexpr int32_t kDefaultCompletionTokens = 16;
 constexpr int64_t kMaxTopLogprobs = 20;
 constexpr size_t kMaxPrompts = 256;
 constexpr size_t kMaxChoices = 1024;
-
-const Json kNoParameters = {{"type", "object"}, {"properties", Json::object()}};
 
 // Other servers' words for `reasoning_effort`. They change nothing unless the model reasons.
 const std::vector<UnsupportedField> kReasoningSwitches = {
@@ -49,15 +47,6 @@ std::string ReadRole(const Field& field, const ChatDialect& dialect) {
     field.Reject("must be system, developer, user, assistant or tool");
   }
   return role;
-}
-
-// Templates expect an object. A model can have written what is not one, and that stays text.
-Json ReadArguments(const Field& arguments) {
-  if (arguments.is_object()) return *arguments.json();
-  const std::string text = arguments.String().value_or("");
-  if (Trim(text).empty()) return Json::object();
-  Result<Json> parsed = ParseJson(text);
-  return parsed && parsed->is_object() ? std::move(*parsed) : Json(text);
 }
 
 ChatMessage ReadMessage(const Field& field, const ChatDialect& dialect) {
@@ -136,19 +125,6 @@ std::optional<JsonSchema> ReadResponseFormat(const Field& format) {
   if (type != "json_schema") format["type"].Reject("must be text, json_object or json_schema");
   const Field given = format["json_schema"];
   return ReadSchema(given.Required()["schema"], given["strict"].Bool().value_or(false));
-}
-
-void ReadCallMode(const Field& field, ReplyDemand& demand) {
-  using enum ReplyDemand::Calls;
-  const std::string mode = field.String().value_or("auto");
-  if (mode == "required") {
-    if (demand.tools.empty()) field.Reject("needs 'tools'", ErrorCode::kUnsupported);
-    demand.calls = kRequired;
-  } else if (mode == "auto") {
-    demand.calls = demand.tools.empty() ? kNone : kAllowed;
-  } else if (mode != "none") {
-    field.Reject("must be auto, none or required");
-  }
 }
 
 // The prompt still lists every tool, so its prefix stays cached.
@@ -297,6 +273,7 @@ void MapTexts(const Field& body, PromptMap& map) {
 
 Status ServeTokenize(const ServedModel& model, const Call& call, const Field& body) {
   RejectFields(body, kUnsupportedFields);
+  RejectFields(body, responses::kOwnFields);
   const bool wants_texts = body["return_token_strs"].Bool().value_or(false);
   if (!body["messages"].present()) {
     body["prompt"].Required().String();  // One text, and not a batch or ids.
