@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <string_view>
 #include <utility>
 
@@ -17,7 +18,11 @@ constexpr size_t kMaxTemplateBytes = 1 << 20;
 
 std::vector<std::string_view> ToolCallParsers() {
   std::vector<std::string_view> names = {"auto"};
-  for (const ToolFormat* format : ToolFormats()) names.push_back(format->name());
+  for (const ToolFormat* format : ToolFormats()) {
+    for (const std::string_view name : {format->name(), format->alias()}) {
+      if (std::ranges::count(names, name) == 0) names.push_back(name);
+    }
+  }
   return names;
 }
 
@@ -62,7 +67,8 @@ std::vector<Argument> ChatArguments(ChatFlags& flags) {
 Result<ChatOptions> LoadChatOptions(const ChatFlags& flags) {
   ChatOptions options{.keep_billing_header = flags.keep_billing_header};
   for (const ToolFormat* format : ToolFormats()) {
-    if (format->name() == flags.tool_call_parser) options.tool_format = format;
+    if (format->name() == flags.tool_call_parser || format->alias() == flags.tool_call_parser)
+      options.tool_format = format;
   }
   if (flags.template_file.empty()) return options;
   return ReadTemplate(flags.template_file).map([&](std::string source) {

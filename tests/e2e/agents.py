@@ -43,10 +43,10 @@ def anthropic_client(server, api_key="none"):
 
 
 class ScriptedServer(Server):
-    """Its vocabulary has each of `pieces` as one token, and Hermes's marks as control tokens."""
+    """Its vocabulary has each of `pieces` as one token, and `marks` as control tokens."""
 
-    def __init__(self, template, folder, pieces=()):
-        marks = [*make_models.SPECIAL_TOKENS, "<tool_call>", "</tool_call>"]
+    def __init__(self, template, folder, pieces=(), marks=("<tool_call>", "</tool_call>")):
+        marks = [*make_models.SPECIAL_TOKENS, *marks]
         listed = list(dict.fromkeys([*make_models.TOKENS, *marks, *map(self._spell, pieces)]))
         self.ids = {token: index for index, token in enumerate(listed)}
         with mock.patch.multiple(make_models, TOKENS=listed, SPECIAL_TOKENS=marks):

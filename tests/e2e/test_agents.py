@@ -263,7 +263,6 @@ def test_anthropics_client_gets_errors_in_its_own_shape(serve):
         ({"messages": [PREFILL]}, "follows another"),
         ({"messages": [*user("Hi"), PREFILL], "extra_body": as_json}, "prefilled"),
         ({"max_tokens": 0, "stream": True}, "'stream'"),
-        ({"tools": [{"name": "f", "input_schema": {}}]}, "--chat-template"),
         ({"extra_body": {"stop": "a"}}, "'stop'"),
         ({"cache_control": {"type": "ephemeral", "ttl": "9d"}}, "'cache_control.ttl'"),
     ]:

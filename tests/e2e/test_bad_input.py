@@ -36,7 +36,11 @@ BASE = {
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
         (CHAT, {"messages": [*MESSAGES, {"role": "user"}]}, "messages[1].content"),
         (CHAT, {"messages": user([{"type": "image_url"}])}, "messages[0].content[0].type"),
-        (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        (
+            CHAT,
+            {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
+            "messages[0].tool_calls[0].function",
+        ),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"max_completion_tokens": "9"}, "max_completion_tokens"),
     ],
@@ -52,7 +56,6 @@ UNSUPPORTED = {
     "best_of": (2, 1.0),
     "echo": (True, False),
     "suffix": ("end", ""),
-    "tools": ([{"type": "function", "function": {"name": "f"}}], []),
     "tool_choice": ("required", "none"),
     "min_tokens": (5, 0),
     "stop_token_ids": ([5], []),
@@ -89,8 +92,11 @@ def test_a_bad_body_is_refused_with_its_cause(server, body, status, cause):
     assert cause in server.refusal(COMPLETIONS, body, status)["message"]
 
 
-def test_only_a_chat_takes_a_response_format(server):
-    body = BASE[COMPLETIONS] | {"response_format": {"type": "json_object"}}
+@pytest.mark.parametrize(
+    "field", [{"response_format": {"type": "json_object"}}, {"tools": openai_tools()}], ids=min
+)
+def test_only_a_chat_takes_a_response_format_or_tools(server, field):
+    body = BASE[COMPLETIONS] | field
     assert server.refusal(COMPLETIONS, body)["code"] == "unsupported_parameter"
 
 

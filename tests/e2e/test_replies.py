@@ -21,6 +21,17 @@ def reasoner(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="module")
+def unheld(tmp_path_factory):
+    """No mark begins Llama's calls, so one with the wrong second key is not held to its schema."""
+    with ScriptedServer("llama3.jinja", tmp_path_factory.mktemp("unheld")) as server:
+        yield server
+
+
+def unheld_call(arguments):
+    return f'{{"name": "weather", "arguments": {arguments}}}'
+
+
 def call_with(arguments):
     return f'<tool_call>\n{{"name": "weather", "arguments": {arguments}}}\n</tool_call>'
 
@@ -59,22 +70,22 @@ def streamed_call(server, script):
         ('{"text": "one\ntwo", "city": "Paris"}', {"text": "one\ntwo", "city": "Paris"}),
     ],
 )
-def test_a_malformed_call_gets_the_arguments_that_were_meant(caller, written, meant):
-    reply = message(caller, call_with(written), tools=anthropic_tools())
+def test_a_malformed_call_gets_the_arguments_that_were_meant(unheld, written, meant):
+    reply = message(unheld, unheld_call(written), tools=anthropic_tools())
     assert [block["input"] for block in reply["content"]] == [meant]
     assert reply["stop_reason"] == "tool_use"
-    arguments, text, reason = streamed_call(caller, call_with(written))
+    arguments, text, reason = streamed_call(unheld, unheld_call(written))
     assert (json.loads(arguments), text, reason) == (meant, "", "tool_calls")
 
 
-@pytest.mark.parametrize("script", [call_with('{"a": 1 + 2}'), call_with('{"a": "b')])
-def test_a_call_that_cannot_be_mended_is_text_and_a_stream_says_it_is_unfinished(caller, script):
-    reply = message(caller, script, tools=anthropic_tools())
+@pytest.mark.parametrize("script", [unheld_call('{"a": 1 + 2}'), unheld_call('{"a": "b')])
+def test_a_call_that_cannot_be_mended_is_text_and_a_stream_says_it_is_unfinished(unheld, script):
+    reply = message(unheld, script, tools=anthropic_tools())
     assert reply["content"] == [{"type": "text", "text": script}]
     assert reply["stop_reason"] == "end_turn"
-    assert streamed_call(caller, script)[1:] == (script, "length")
-    caller.say(script)
-    *_, ending, _ = events(caller, messages=user("Go"), tools=anthropic_tools(), max_tokens=300)
+    assert streamed_call(unheld, script)[1:] == (script, "length")
+    unheld.say(script)
+    *_, ending, _ = events(unheld, messages=user("Go"), tools=anthropic_tools(), max_tokens=300)
     assert ending["delta"]["stop_reason"] == "max_tokens"
 
 
@@ -105,7 +116,8 @@ def test_a_stop_string_matches_a_control_token(caller, stop, text):
 
 
 def test_the_end_token_among_the_stop_strings_leaves_a_call_a_call(caller):
-    reply = message(caller, call_with("{}"), tools=anthropic_tools(), stop_sequences=["<|im_end|>"])
+    script = call_with('{"city": "Paris"}')
+    reply = message(caller, script, tools=anthropic_tools(), stop_sequences=["<|im_end|>"])
     assert reply["stop_reason"] == "tool_use"
 
 

@@ -1,6 +1,6 @@
 // A model's reply: its UTF-8, reasoning, stop strings, tool calls and the repair of their JSON.
-// An input is a byte of options, a line of stop strings between commas, and the reply, in which the
-// byte 1 stands for a hidden control token.
+// An input is a byte for the formats, one of options, a line of stop strings between commas, and
+// the reply, in which the byte 1 stands for a hidden control token.
 #include <nlohmann/json.hpp>
 #include <ranges>
 #include <string>
@@ -19,7 +19,10 @@ namespace {
 using Kind = ReplySpan::Kind;
 
 struct Case {
-  ReplySyntax syntax{.tool_names = {"f", "g"}};
+  ReplySyntax syntax{
+      .tool_names = {"f", "g"},
+      .argument_types = {
+          {"f", "a", kStringType}, {"f", "b", kArrayType}, {"f", "c", kStringType | kNullType}}};
   bool cut_short = false;
   std::vector<std::string> stops;
 };
@@ -40,13 +43,15 @@ std::vector<std::string_view> Split(std::string_view text, char separator) {
   return parts;
 }
 
-Case ReadCase(uint8_t options, std::string_view stops) {
+Case ReadCase(uint8_t formats, uint8_t options, std::string_view stops) {
   const auto take = [&](size_t choices) {
     return std::exchange(options, options / choices) % choices;
   };
   Case given;
-  const size_t format = take(ToolFormats().size() + 1);
+  const size_t format = formats % (ToolFormats().size() + 1);
   given.syntax.tool_format = format == 0 ? nullptr : ToolFormats()[format - 1];
+  given.syntax.reasoning_format =
+      ReasoningFormats()[formats / (ToolFormats().size() + 1) % ReasoningFormats().size()];
   given.syntax.reasoning = static_cast<ReplySyntax::Reasoning>(take(3));
   given.syntax.single_call = take(2) == 1;
   given.syntax.text_is_json = take(2) == 1;
@@ -117,9 +122,9 @@ void CheckRepair(const std::string& text) {
 }  // namespace
 
 void Fuzz(std::string_view input) {
-  const size_t line_end = input.find('\n', 1);
+  const size_t line_end = input.find('\n', 2);
   if (line_end == std::string_view::npos) return;
-  const Case given = ReadCase(input[0], input.substr(1, line_end - 1));
+  const Case given = ReadCase(input[0], input[1], input.substr(2, line_end - 2));
   const std::string_view reply = input.substr(line_end + 1);
 
   const Parsed whole = Parse(given, reply, /*in_pieces=*/false);

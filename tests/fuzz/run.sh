@@ -17,7 +17,7 @@ shift 2
 declare -A sources=(
   [config]="lib/plan server/http/tenants.cc"
   [disk]="lib/layout"
-  [reply]="server/chat/tool_formats server/chat/reply_syntax.h server/text/json_repair.cc"
+  [reply]="server/chat/tool_formats server/chat/reasoning_format.cc server/text/json_repair.cc"
   [schema]="server/grammar"
   [text]="lib/base lib/layout tools/client tools/gate/upstream_load.cc server/http/origin_policy.cc"
   [trace]="tools/replay/trace_line.cc tools/bench/run_file.cc tools/bench/settings.h"

@@ -84,24 +84,49 @@ ChatDialect ChatDialect::Of(std::string_view template_source) {
   const auto has = [&](std::string_view text) {
     return template_source.find(text) != std::string_view::npos;
   };
-  ChatDialect dialect{.reasons = has(kReasoningOpen) || has(kReasoningClose),
+  ChatDialect dialect{.gaps = {.tools = !has("tools"), .calls = !has("tool_calls")},
                       .takes_effort = has("reasoning_effort") || has("enable_thinking")};
-  for (const ToolFormat* format : ToolFormats()) {
-    if (dialect.tool_format == nullptr && format->Detect(template_source))
-      dialect.tool_format = format;
-  }
+  const auto detects = [&](const auto* format) { return format->Detect(template_source); };
+  dialect.tool_format = *std::ranges::find_if(ToolFormats(), detects);
+  const auto reasoning = std::ranges::find_if(ReasoningFormats(), detects);
+  dialect.reasons = reasoning != ReasoningFormats().end();
+  if (dialect.reasons) dialect.reasoning_format = *reasoning;
   return dialect;
 }
 
+// The template is then trusted to show all of a chat, and the caller tests that.
+void ChatDialect::SetToolFormat(const ToolFormat& format) {
+  if (tool_format->name() == format.name()) return;
+  tool_format = &format;
+  gaps = {};
+  if (&format != &HarmonyFormat()) return;
+  reasoning_format = &HarmonyChannels();
+  reasons = true;
+}
+
 ReplySyntax::Reasoning ChatDialect::ReasoningAfter(std::string_view prompt) const {
-  using enum ReplySyntax::Reasoning;
-  if (!reasons || Trim(prompt).ends_with(kReasoningClose)) return kNone;
-  return Trim(prompt).ends_with(kReasoningOpen) ? kOpenedByPrompt : kMayOpen;
+  return reasons ? reasoning_format->After(prompt) : ReplySyntax::Reasoning::kNone;
+}
+
+std::optional<Json> ChatDialect::Prepare(const Json& variables) const {
+  const auto is_plain = [](const Json& message) {
+    return message["role"] != "tool" && !message.contains("tool_calls") &&
+           !message.contains("reasoning_content");
+  };
+  if (!variables.contains("tools") && std::ranges::all_of(variables["messages"], is_plain)) {
+    return std::nullopt;
+  }
+  Json prepared = variables;
+  for (Json& message : prepared["messages"]) {
+    if (message["role"] == "assistant") reasoning_format->PrepareMessage(message);
+  }
+  tool_format->PrepareChat(prepared, gaps);
+  return prepared;
 }
 
 std::optional<Json> ChatDialect::Adapt(const Json& variables) const {
   Json adapted = variables;
-  if (tool_format != nullptr) tool_format->AdaptChat(adapted);
+  tool_format->AdaptChat(adapted);
   if (adapted == variables) return std::nullopt;
   return adapted;
 }
@@ -118,11 +143,10 @@ Json OneCallAtATime(const Json& messages) {
     for (; next != messages.end() && (*next)["role"] == "tool"; ++next) {
       results.emplace(next->value("tool_call_id", ""), &*next);
     }
-    Json content = message["content"];
+    Json own = message;  // The first has the text and the reasoning.
     for (const Json& call : message["tool_calls"]) {
-      parted.push_back({{"role", "assistant"},
-                        {"content", std::exchange(content, "")},
-                        {"tool_calls", Json::array({call})}});
+      own["tool_calls"] = Json::array({call});
+      parted.push_back(std::exchange(own, {{"role", "assistant"}, {"content", ""}}));
       const Json id = call.value("id", "");
       if (results.contains(id))
         parted.push_back(*results.extract(results.lower_bound(id)).mapped());

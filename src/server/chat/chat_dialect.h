@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "lib/json/json.h"
+#include "server/chat/reasoning_format.h"
 #include "server/chat/tool_formats/tool_format.h"
 
 namespace kvkeep {
@@ -20,14 +21,24 @@ struct ChatOptions {
 struct ChatDialect {
   static ChatDialect Of(std::string_view template_source);
 
+  // In place of the format that the template shows, unless that is one of the same name.
+  void SetToolFormat(const ToolFormat& format);
+
   // How a reply to this rendered prompt begins.
   ReplySyntax::Reasoning ReasoningAfter(std::string_view prompt) const;
+
+  // The same chat with what the template would not read put where it will, if it may have any such
+  // part. Each message's form depends only on those before it, so a chat that grows keeps its
+  // prefix.
+  std::optional<Json> Prepare(const Json& variables) const;
 
   // For a template that has refused `variables`: the same chat within what the format's own
   // templates take, if that differs.
   std::optional<Json> Adapt(const Json& variables) const;
 
-  const ToolFormat* tool_format = nullptr;  // Null if it has none that is known.
+  const ToolFormat* tool_format = &GenericFormat();  // Never null.
+  TemplateGaps gaps;
+  const ReasoningFormat* reasoning_format = &ThinkTags();  // Never null.
   bool reasons = false;
   bool takes_effort = false;  // It reads `reasoning_effort` or `enable_thinking`.
 };

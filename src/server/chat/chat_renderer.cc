@@ -12,7 +12,10 @@ namespace {
 
 // In any format, since a model's vocabulary may have marks that its template does not use.
 bool IsReplyMark(std::string_view spelling) {
-  return spelling == kReasoningOpen || spelling == kReasoningClose ||
+  const auto sets_off_reasoning = [&](const ReasoningFormat* format) {
+    return !format->MarksTurns() && format->IsMark(spelling);
+  };
+  return std::ranges::any_of(ReasoningFormats(), sets_off_reasoning) ||
          std::ranges::any_of(ToolFormats(), [&](auto* format) { return format->IsMark(spelling); });
 }
 
@@ -68,13 +71,14 @@ ChatRenderer::ChatRenderer(const Vocabulary& vocabulary, const ChatOptions& opti
   const auto add = [&](const std::optional<std::string>& source) -> std::unique_ptr<ChatTemplate> {
     if (!source) return nullptr;
     const ChatDialect earlier = std::exchange(dialect_, ChatDialect::Of(*source));
+    if (!dialect_.reasons) dialect_.reasoning_format = earlier.reasoning_format;
     dialect_.reasons |= earlier.reasons;
     dialect_.takes_effort |= earlier.takes_effort;
     return std::make_unique<ChatTemplate>(*source, tokens);
   };
   template_ = add(options.template_source ? options.template_source : vocabulary.chat_template());
   if (!options.template_source) tool_template_ = add(vocabulary.chat_template("tool_use"));
-  if (promises_tools_) dialect_.tool_format = options.tool_format;
+  if (promises_tools_) dialect_.SetToolFormat(*options.tool_format);
 }
 
 Status ChatRenderer::Prepare() const {
@@ -104,8 +108,9 @@ Status ChatRenderer::Prepare() const {
   return {};
 }
 
-Result<RenderedChat> ChatRenderer::Render(const Json& variables,
-                                          const std::stop_token& stop) const {
+Result<RenderedChat> ChatRenderer::Render(const Json& given, const std::stop_token& stop) const {
+  const std::optional<Json> prepared = dialect_.Prepare(given);
+  const Json& variables = prepared ? *prepared : given;
   ChatTemplate* chosen =
       (tool_template_ && UsesTools(variables) ? tool_template_ : template_).get();
   if (chosen == nullptr) {

@@ -25,8 +25,8 @@ class ChatRenderer {
   // drops tools, calls or results.
   Status Prepare() const;
 
-  // `variables` are the template's: `messages`, `tools`, `add_generation_prompt` and so on.
-  Result<RenderedChat> Render(const Json& variables, const std::stop_token& stop = {}) const;
+  // `given` has the template's variables: `messages`, `tools`, `add_generation_prompt` and so on.
+  Result<RenderedChat> Render(const Json& given, const std::stop_token& stop = {}) const;
 
   // Those that give a chat its structure, sorted: control tokens, and added tokens such as Qwen's
   // `<tool_call>`. Others, such as Gemma's `<table>`, are part of the model's way to spell text.

@@ -151,12 +151,22 @@ class ReplyConstraint::Check {
 ReplyConstraint::ReplyConstraint(const Vocabulary& vocabulary,
                                  std::shared_ptr<const ReplySyntax> syntax, const Grammar& grammar,
                                  IdleThread& idle_thread)
-    : check_(std::make_shared<Check>(vocabulary, std::move(syntax), grammar.gbnf)),
-      idle_thread_(grammar.is_slow ? &idle_thread : nullptr) {}
+    : vocabulary_(vocabulary),
+      syntax_(std::move(syntax)),
+      idle_thread_(grammar.is_slow ? &idle_thread : nullptr) {
+  if (grammar.triggers.empty()) {
+    check_ = std::make_shared<Check>(vocabulary, syntax_, grammar.gbnf);
+  } else {
+    watch_.emplace(*syntax_, grammar);
+  }
+}
 
-ReplyConstraint::~ReplyConstraint() { check_->abandoned = true; }
+ReplyConstraint::~ReplyConstraint() {
+  if (check_) check_->abandoned = true;
+}
 
 bool ReplyConstraint::Choose(Sampler& sampler, std::span<const float> logits, Instant until) {
+  if (awaits_trigger() && DrawFreely(sampler, logits)) return true;
   while (std::chrono::steady_clock::now() < until) {
     Result<std::vector<Token>> allowed;
     if (checking_) {
@@ -177,8 +187,30 @@ bool ReplyConstraint::Choose(Sampler& sampler, std::span<const float> logits, In
 }
 
 void ReplyConstraint::Accept(Token token) {
-  check_->Add(token);
   search_ = {};
+  if (!awaits_trigger()) return check_->Add(token);
+  const std::string piece = vocabulary_.Piece(token);
+  if (vocabulary_.IsControl(token) && !syntax_->IsMark(piece)) return;
+  const std::optional<TriggerWatch::Match> match = watch_->Find(piece);
+  if (!match || match->end < piece.size()) return watch_->Add(piece);
+  check_ = std::make_shared<Check>(vocabulary_, syntax_, watch_->GbnfAfter("", *match->trigger));
+}
+
+// A token that goes on past the trigger, such as `>[{`, is the first that the grammar checks. No
+// grammar can begin inside a character, so after such a token the call is left alone.
+bool ReplyConstraint::DrawFreely(Sampler& sampler, std::span<const float> logits) {
+  const Token token = sampler.Choose(sampler.Scores(logits));
+  drawn_ = token;
+  const std::string piece = vocabulary_.Piece(token);
+  const std::optional<TriggerWatch::Match> match = watch_->Find(piece);
+  if (!match || match->end == piece.size()) return true;
+  const std::string head = piece.substr(0, match->end);
+  if (ToValidUtf8(head) != head) return true;
+  check_ = std::make_shared<Check>(vocabulary_, syntax_, watch_->GbnfAfter(head, *match->trigger));
+  search_.SkipFirstDraw();
+  checking_ = true;
+  Begin({token});
+  return false;
 }
 
 void ReplyConstraint::Begin(std::vector<Token> candidates) {

@@ -28,12 +28,12 @@ void ReplyDecoder::Admitted() {
 
 std::optional<Decoder::Choice> ReplyDecoder::NextBy(std::span<const float> logits, Instant until) {
   if (const std::optional<Token> forced = ForcedToken()) return Take(logits, *forced);
-  if (!constraint_) {
+  if (!constraint_ || constraint_->awaits_trigger()) {
     // One step gives the first logits of all of a prompt's choices, which may be very many.
     const bool waits = choice_ >= kChoicesBegunAtOnce && tokens_ == 0;
     if (waits && std::chrono::steady_clock::now() >= until) return std::nullopt;
-    return Take(logits, sampler_.Choose(sampler_.Scores(logits)));
   }
+  if (!constraint_) return Take(logits, sampler_.Choose(sampler_.Scores(logits)));
   if (!constraint_->Choose(sampler_, logits, until)) return std::nullopt;
   if (const std::optional<Token> token = constraint_->chosen()) return Take(logits, *token);
   // No token of the vocabulary can go on with the reply.

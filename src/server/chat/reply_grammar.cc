@@ -8,7 +8,10 @@
 #include <string_view>
 #include <vector>
 
+#include "server/chat/reasoning_format.h"
 #include "server/chat/tool_formats/tool_format.h"
+#include "server/chat/tool_formats/tool_parameters.h"
+#include "server/text/utf8.h"
 
 namespace kvkeep {
 namespace {
@@ -42,12 +45,38 @@ bool IsSlow(std::string_view gbnf, int64_t width) {
   return width * static_cast<int64_t>(1 + longest / kClassBytesPerWidth) > kMaxQuickWidth;
 }
 
-std::string Reasoning(const ReplySyntax& syntax, GrammarWriter& writer) {
-  if (syntax.reasoning == ReplySyntax::Reasoning::kNone) return R"("")";
-  std::string rest = fmt::format(R"({} {} "\n"{{0,2}})", writer.TextWithout(kReasoningClose),
-                                 GbnfLiteral(kReasoningClose));
-  if (syntax.reasoning == ReplySyntax::Reasoning::kOpenedByPrompt) return rest;
-  return fmt::format("({} {})?", GbnfLiteral(kReasoningOpen), rest);
+Result<Grammar> LazyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand) {
+  GrammarWriter writer;
+  return syntax.tool_format->Triggers(demand, writer).map([&](std::vector<Trigger> triggers) {
+    Grammar grammar = writer.Finish();
+    grammar.triggers = std::move(triggers);
+    return grammar;
+  });
+}
+
+// Whatever is not JSON concerns tools, so the syntax then has a format.
+Result<Grammar> WholeGrammar(const ReplySyntax& syntax, const ReplyDemand& demand) {
+  GrammarWriter writer;
+  std::string reasoning;
+  std::string head;
+  if (syntax.reasoning != ReplySyntax::Reasoning::kNone) {
+    reasoning = syntax.reasoning_format->ReasoningGrammar(syntax, writer);
+    head = syntax.reasoning_format->AnswerHeadGrammar();
+  }
+  std::vector<std::string> answers;
+  std::string text;
+  if (demand.calls != ReplyDemand::Calls::kRequired) {
+    if (!demand.json) text = syntax.tool_format->TextGrammar(writer);
+    Result<std::string> answer = demand.json ? writer.Value(*demand.json) : text;
+    if (!answer) return Fail(answer.error());
+    answers.push_back(head + " " + *answer);
+  }
+  if (demand.calls != ReplyDemand::Calls::kNone) {
+    Result<std::string> calls = syntax.tool_format->CallsGrammar(demand, text, writer);
+    if (!calls) return Fail(calls.error());
+    answers.push_back(*calls);
+  }
+  return writer.Finish(fmt::format("{} ({})", reasoning, fmt::join(answers, " | ")));
 }
 
 }  // namespace
@@ -65,20 +94,24 @@ std::string GrammarWriter::OneOf(const std::map<std::string, std::string>& terms
 }
 
 std::string GrammarWriter::TextWithout(std::string_view mark) {
-  std::vector<std::string> after(mark.size());  // [how much of the mark has just come]
+  std::string& rule = texts_by_mark_[std::string(mark)];
+  if (!rule.empty()) return rule;
+  std::u32string characters;
+  while (!mark.empty()) characters += TakeCharacter(mark);
+  std::vector<std::string> after(characters.size());  // [how much of the mark has just come]
   for (std::string& name : after) name = gbnf_.NewName();
-  const auto first = static_cast<char32_t>(mark[0]);
-  for (size_t i = 0; i < mark.size(); ++i) {
-    const auto next = static_cast<char32_t>(mark[i]);
+  const char32_t first = characters[0];
+  for (size_t i = 0; i < characters.size(); ++i) {
+    const char32_t next = characters[i];
     std::string body = fmt::format(R"("" | {} {} | {} {})",
                                    GbnfClass(Complement(Normalize({{first, first}, {next, next}}))),
-                                   after[0], GbnfLiteral(mark.substr(0, 1)), after[1]);
-    if (i > 0 && i + 1 < mark.size()) {
-      body += fmt::format(" | {} {}", GbnfLiteral(mark.substr(i, 1)), after[i + 1]);
+                                   after[0], GbnfClass({{first, first}}), after[1]);
+    if (i > 0 && i + 1 < characters.size()) {
+      body += fmt::format(" | {} {}", GbnfClass({{next, next}}), after[i + 1]);
     }
     gbnf_.Define(after[i], body);
   }
-  return after[0];
+  return rule = after[0];
 }
 
 Result<std::string> GrammarWriter::Value(const JsonSchema& schema) {
@@ -90,34 +123,47 @@ Result<std::string> GrammarWriter::Arguments(const JsonSchema& parameters) {
   Result<std::string> rule = schemas_.Add(parameters, /*must_be_object=*/true);
   if (rule || parameters.strict) return rule;
   const Json outline = OutlineOf(*parameters.schema);
-  return outlines_.Add({&outline, parameters.path}, /*must_be_object=*/true);
+  rule = outlines_.Add({&outline, parameters.path}, /*must_be_object=*/true);
+  return rule ? rule : outlines_.Add({}, /*must_be_object=*/true);
+}
+
+Result<std::string> GrammarWriter::Argument(const JsonSchema& schema, JsonTypes types) {
+  if (schema.schema != nullptr) {
+    std::string& known =
+        rules_by_schema_[fmt::format("{}{}", schema.strict, ToText(*schema.schema))];
+    if (!known.empty()) return known;
+    Result<std::string> rule = Value(schema);
+    if (rule) known = *rule;
+    if (rule || schema.strict) return rule;
+  }
+  std::string& known = rules_by_types_[types];
+  if (!known.empty()) return known;
+  const Json outline = SchemaOfTypes(types);
+  return types_.Add({&outline}, /*must_be_object=*/false).map([&](const std::string& rule) {
+    return known = rule;
+  });
 }
 
 Grammar GrammarWriter::Finish(std::string_view root) {
-  gbnf_.Define("root", root);
-  Grammar grammar{gbnf_.text() + schemas_.rules() + outlines_.rules()};
+  if (!root.empty()) gbnf_.Define("root", root);
+  Grammar grammar{gbnf_.text() + schemas_.rules() + outlines_.rules() + types_.rules()};
   grammar.is_slow = IsSlow(grammar.gbnf, std::max({schemas_.width(), outlines_.width(), width_}));
   return grammar;
 }
 
-// Whatever is not JSON concerns tools, so the syntax then has a format.
-Result<Grammar> ReplyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand) {
-  GrammarWriter writer;
-  std::vector<std::string> answers;
-  std::string text;
-  if (demand.calls != ReplyDemand::Calls::kRequired) {
-    if (!demand.json) text = syntax.tool_format->TextGrammar(writer);
-    Result<std::string> answer = demand.json ? writer.Value(*demand.json) : text;
-    if (!answer) return Fail(answer.error());
-    answers.push_back(*answer);
+Result<Grammar> ReplyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand,
+                             size_t max_bytes) {
+  const auto write = demand.NeedsGrammar() ? WholeGrammar : LazyGrammar;
+  Result<Grammar> grammar = write(syntax, demand);
+  if (!grammar || grammar->gbnf.size() <= max_bytes ||
+      demand.calls != ReplyDemand::Calls::kAllowed) {
+    return grammar;
   }
-  if (demand.calls != ReplyDemand::Calls::kNone) {
-    Result<std::string> calls = syntax.tool_format->CallsGrammar(demand, text, writer);
-    if (!calls) return Fail(calls.error());
-    answers.push_back(*calls);
+  ReplyDemand least = demand;
+  for (auto& [name, parameters] : least.tools) {
+    if (!parameters.strict) parameters.schema = nullptr;
   }
-  return writer.Finish(
-      fmt::format("{} ({})", Reasoning(syntax, writer), fmt::join(answers, " | ")));
+  return write(syntax, least);
 }
 
 }  // namespace kvkeep

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kvkeep/result.h"
 #include "server/chat/reply_syntax.h"
@@ -24,13 +25,22 @@ struct ReplyDemand {
   std::optional<JsonSchema> json;  // What the text must be.
   bool only_these_tools = false;   // The prompt offers others too.
 
-  // Otherwise the model is left to write as it will.
+  // Otherwise the model writes as it will until it begins a call, and nothing is promised.
   bool NeedsGrammar() const;
+};
+
+// Text that shows a call to have begun.
+struct Trigger {
+  std::string text;
+  std::string rest;    // GBNF for all of the reply that follows it.
+  bool leads = false;  // It counts only at the start of the answer.
 };
 
 struct Grammar {
   std::string gbnf;
   bool is_slow = false;  // libllama can take milliseconds over a single token.
+  // With any, the grammar is lazy: it has no root, and the reply is free until it has one of these.
+  std::vector<Trigger> triggers;
 };
 
 // Collects the rules of one reply's grammar, whose schemas share one set of limits. Each method
@@ -46,17 +56,28 @@ class GrammarWriter {
   Result<std::string> Value(const JsonSchema& schema);
   // A JSON object. Past the limits, a schema that is not strict is followed only in outline.
   Result<std::string> Arguments(const JsonSchema& parameters);
+  // One argument's value. Past the limits, one that is not strict is held only to its `types`.
+  Result<std::string> Argument(const JsonSchema& schema, JsonTypes types);
 
-  Grammar Finish(std::string_view root);
+  // With no root, it is for triggers.
+  Grammar Finish(std::string_view root = {});
 
  private:
   Gbnf gbnf_{"r"};
   SchemaGrammar schemas_{"s"};
   SchemaGrammar outlines_{"o"};  // With limits of their own, since the others' are spent.
-  int64_t width_ = 0;            // Of the widest OneOf.
+  SchemaGrammar types_{"t"};     // Too few to reach a limit.
+  // What has been written, since most arguments are alike.
+  std::map<std::string, std::string> rules_by_schema_;
+  std::map<JsonTypes, std::string> rules_by_types_;
+  std::map<std::string, std::string, std::less<>> texts_by_mark_;
+  int64_t width_ = 0;  // Of the widest OneOf.
 };
 
-// With Calls::kNone, a syntax that has a tool format keeps the model from calling.
-Result<Grammar> ReplyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand);
+// With Calls::kNone, a syntax that has a tool format keeps the model from calling. The grammar
+// is lazy unless the demand needs one. To come within `max_bytes`, it passes over the schemas that
+// it was not asked to follow, but it may still be larger.
+Result<Grammar> ReplyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand,
+                             size_t max_bytes = SIZE_MAX);
 
 }  // namespace kvkeep

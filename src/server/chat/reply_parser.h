@@ -11,42 +11,12 @@
 #include <string_view>
 #include <vector>
 
+#include "server/chat/reasoning_format.h"
 #include "server/chat/reply_syntax.h"
 #include "server/chat/tool_formats/tool_format.h"
 #include "server/text/stop_strings.h"
 
 namespace kvkeep {
-
-// Parts a leading <think> block from the answer that follows.
-class ReasoningParser {
- public:
-  struct Parts {
-    std::string reasoning;
-    std::string answer;
-  };
-
-  explicit ReasoningParser(ReplySyntax::Reasoning reasoning);
-
-  // `text` is valid UTF-8. Returns what has become certain.
-  Parts Append(std::string_view text);
-
-  // Takes the last text, and also returns all that was held back.
-  Parts Finish(std::string_view text);
-
-  bool is_open() const { return state_ == State::kInside; }
-
- private:
-  enum class State { kBefore, kInside, kAfter, kAnswer };
-
-  void Add(char byte, Parts& parts);
-  void AddInside(char byte, Parts& parts);
-  std::string TakeHeld();
-
-  State state_ = State::kAnswer;
-  std::string space_;  // Held back, until it is known whether a mark follows.
-  std::string mark_;   // What may be the start of one, after `space_`.
-  bool has_reasoning_ = false;
-};
 
 class ReplyParser {
  public:
@@ -63,7 +33,7 @@ class ReplyParser {
   // in a reply that is `cut_short`, whose client is told so.
   std::vector<ReplySpan> Finish(std::string_view text, bool cut_short = false);
 
-  bool is_reasoning() const { return reasoning_.is_open(); }
+  bool is_reasoning() const { return reasoning_->is_open(); }
   const std::string& stop_string() const { return stops_.stop_string(); }
 
   // The one call that is allowed has been made.
@@ -71,12 +41,14 @@ class ReplyParser {
   bool too_deep() const { return answer_->stop() == AnswerParser::Stop::kTooDeep; }
 
  private:
-  void AddParts(const ReasoningParser::Parts& parts);
+  void PassOn();
 
   // The text passes through these in turn.
-  ReasoningParser reasoning_;
+  std::unique_ptr<ReasoningParser> reasoning_;
   StopMatcher stops_;
   std::unique_ptr<AnswerParser> answer_;
+  // What comes once a call has begun waits for the end, so as not to come between the call's parts.
+  std::string late_reasoning_;
 };
 
 }  // namespace kvkeep

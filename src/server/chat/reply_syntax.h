@@ -11,13 +11,26 @@
 
 namespace kvkeep {
 
+class ReasoningFormat;
 class ToolFormat;
 
-inline constexpr std::string_view kReasoningOpen = "<think>";
-inline constexpr std::string_view kReasoningClose = "</think>";
+const ReasoningFormat& ThinkTags();
 
 // A reply is cut short beyond this, so that it still fits in a request when it is sent back.
 inline constexpr int32_t kMaxReplyJsonDepth = 48;
+
+// A set of JSON's types.
+using JsonTypes = uint8_t;
+inline constexpr JsonTypes kStringType = 1, kNumberType = 2, kBooleanType = 4, kNullType = 8,
+                           kArrayType = 16, kObjectType = 32, kEveryType = 63;
+
+// What an argument may be, in a format that writes a string with no quotes. Without kStringType,
+// its value is written as JSON.
+struct ArgumentType {
+  std::string tool;
+  std::string name;
+  JsonTypes types = kEveryType;
+};
 
 // What one reply may hold. By default, only text.
 struct ReplySyntax {
@@ -31,9 +44,12 @@ struct ReplySyntax {
   // Reasoning that has gone on for so many tokens is ended with these, if there are any.
   int32_t reasoning_budget = 0;
   std::vector<Token> reasoning_end;
+  const ReasoningFormat* reasoning_format = &ThinkTags();  // Never null.
+  std::vector<ArgumentType> argument_types;                // Sorted by tool, and then by name.
 
   // A mark can be a control token, which would otherwise be hidden.
   bool IsMark(std::string_view piece) const;
+  JsonTypes TypesOf(std::string_view tool, std::string_view argument) const;
 };
 
 struct ReplySpan {

@@ -93,7 +93,9 @@ Result<ReplySyntax> SyntaxAfter(std::string_view text, const Chat& chat,
   text.remove_suffix(chat.prefill.size());
   ReplySyntax syntax{.reasoning = dialect.ReasoningAfter(text),
                      .single_call = demand.single_call,
-                     .text_is_json = demand.json.has_value()};
+                     .text_is_json = demand.json.has_value(),
+                     .reasoning_format = dialect.reasoning_format,
+                     .argument_types = dialect.tool_format->ArgumentTypes(demand)};
   if (!demand.tools.empty()) syntax.tool_format = dialect.tool_format;
   if (demand.calls != ReplyDemand::Calls::kNone) {
     for (const auto& [name, parameters] : demand.tools) syntax.tool_names.insert(name);
@@ -109,7 +111,7 @@ Result<ReplySyntax> SyntaxAfter(std::string_view text, const Chat& chat,
     syntax.reasoning = ReplySyntax::Reasoning::kNone;
   }
   if (!reasoning_budget || syntax.reasoning == ReplySyntax::Reasoning::kNone) return syntax;
-  return prompts.FromText("\n" + std::string(kReasoningClose), /*add_special=*/false)
+  return prompts.FromText(dialect.reasoning_format->End(syntax), /*add_special=*/false)
       .map([&](std::vector<Token> tokens) {
         syntax.reasoning_budget = *reasoning_budget;
         syntax.reasoning_end = std::move(tokens);
@@ -117,12 +119,17 @@ Result<ReplySyntax> SyntaxAfter(std::string_view text, const Chat& chat,
       });
 }
 
+// A lazy grammar was not asked for, so the request does without one that it cannot have.
 Status AddGrammar(const ReplyDemand& demand, TokenizedRequest& request) {
-  if (!demand.NeedsGrammar()) return {};
-  Result<Grammar> grammar = ReplyGrammar(*request.syntax, demand);
-  if (!grammar) return Fail(grammar.error());
+  const bool is_needed = demand.NeedsGrammar();
+  const bool samples = !request.options.beams && request.options.max_tokens > 0;
+  if (!is_needed && !(samples && demand.calls == ReplyDemand::Calls::kAllowed)) return {};
+  Result<Grammar> grammar =
+      ReplyGrammar(*request.syntax, demand, kMaxGrammarBytesInAll / request.num_choices());
+  if (!grammar) return is_needed ? Fail(grammar.error()) : Status{};
   if (const size_t most = kMaxGrammarBytesInAll / grammar->gbnf.size();
       request.num_choices() > most) {
+    if (!is_needed) return {};
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("'n' is over the limit of {} for schemas of this size.", most), "n");
   }

@@ -1,7 +1,6 @@
 #include "server/grammar/schema_compiler.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>
@@ -11,6 +10,7 @@
 #include <utility>
 
 #include "server/grammar/scalar_rules.h"
+#include "server/text/spaced_json.h"
 
 namespace kvkeep {
 namespace {
@@ -29,17 +29,6 @@ const std::map<std::string, std::vector<std::string_view>> kKeywordsByType = {
     {"object", {"properties", "required", "additionalProperties"}},
     {"string", {"pattern", "format", "minLength", "maxLength"}},
 };
-
-// The one spelling of a value that the grammar allows.
-std::string Spaced(const Json& value) {
-  if (!value.is_structured()) return value.dump();
-  std::vector<std::string> members;
-  for (const auto& [key, member] : value.items()) {
-    members.push_back((value.is_object() ? Json(key).dump() + ": " : "") + Spaced(member));
-  }
-  const std::string_view marks = value.is_object() ? "{}" : "[]";
-  return fmt::format("{}{}{}", marks[0], fmt::join(members, ", "), marks[1]);
-}
 
 bool HasType(const Json& value, std::string_view type) {
   if (type != "integer") return type == value.type_name();
@@ -212,7 +201,7 @@ SchemaCompiler::Written SchemaCompiler::WriteConstants(SchemaNode& node,
     if (keyword == "const" && listed != nullptr && std::ranges::count(*listed, *value) == 0) {
       continue;
     }
-    shape.constants.insert(texts.try_emplace(Spaced(*value)).first->first);
+    shape.constants.insert(texts.try_emplace(SpacedJson(*value)).first->first);
   }
   if (texts.size() > kMaxEnumValues) {
     node.RefuseAsOverLimit(keyword, fmt::format("{} values", kMaxEnumValues));

@@ -18,12 +18,6 @@ bool IsInWord(char byte) {
   return std::isalnum(static_cast<unsigned char>(byte)) != 0 || IsOneOf(byte, "_+-.");
 }
 
-std::string InJsonString(char byte) {
-  if (static_cast<unsigned char>(byte) >= ' ' && !IsOneOf(byte, "\"\\")) return {byte};
-  const std::string quoted = Json(std::string{byte}).dump();
-  return quoted.substr(1, quoted.size() - 2);
-}
-
 // Whether `byte` can stand at this place in a run of \uXXXX.
 bool FitsUnicodeEscape(char byte, size_t place) {
   place %= kUnicodeEscapeBytes;
@@ -36,6 +30,12 @@ bool IsDriveAndBackslash(std::string_view text) {
 }
 
 }  // namespace
+
+std::string EscapeForJson(char byte) {
+  if (static_cast<unsigned char>(byte) >= ' ' && !IsOneOf(byte, "\"\\")) return {byte};
+  const std::string quoted = Json(std::string{byte}).dump();
+  return quoted.substr(1, quoted.size() - 2);
+}
 
 void JsonNesting::Add(char byte) {
   if (in_string_) {
@@ -122,7 +122,7 @@ void JsonRepair::EndValue() {
 void JsonRepair::AddToString(char byte, std::string& json) {
   if (!escape_.empty()) return AddToEscape(byte, json);
   if (byte == '\\' && !is_path_) return escape_.push_back(byte);
-  if (byte != quote_) return Write(InJsonString(byte), json);
+  if (byte != quote_) return Write(EscapeForJson(byte), json);
   EndPath(json);
   json += '"';
   quote_ = 0;
@@ -170,14 +170,20 @@ void JsonRepair::EndPath(std::string& json) {
   path_.clear();
 }
 
-std::optional<std::string> RepairJsonObject(std::string_view text) {
+std::optional<std::string> RepairJson(std::string_view text) {
   JsonRepair repair;
   std::string json;
   for (const char byte : text) {
     if (!repair.Add(byte, json)) return std::nullopt;
   }
-  if (!repair.is_whole() || !Trim(json).starts_with('{')) return std::nullopt;
+  // Only what follows a number or a constant ends it.
+  if (!repair.Add(' ', json) || !repair.is_whole()) return std::nullopt;
+  json.pop_back();
   return json;
+}
+
+std::optional<std::string> RepairJsonObject(std::string_view text) {
+  return Trim(text).starts_with('{') ? RepairJson(text) : std::nullopt;
 }
 
 }  // namespace kvkeep

@@ -64,7 +64,11 @@ class JsonRepair {
   bool is_path_ = false;  // Each backslash is text.
 };
 
-// Nothing unless all of `text` is one object.
+// How a JSON string has this byte.
+std::string EscapeForJson(char byte);
+
+// Nothing unless all of `text` is one value, or one object.
+std::optional<std::string> RepairJson(std::string_view text);
 std::optional<std::string> RepairJsonObject(std::string_view text);
 
 }  // namespace kvkeep

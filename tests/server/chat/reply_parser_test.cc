@@ -6,6 +6,7 @@
 #include <random>
 
 #include "server/chat/chat_dialect.h"
+#include "server/chat/reply_spans.h"
 
 namespace kvkeep {
 namespace {
@@ -13,33 +14,6 @@ namespace {
 const ReplySyntax kHermesSyntax{.reasoning = ReplySyntax::Reasoning::kMayOpen,
                                 .tool_format = &HermesFormat()};
 const ReplySyntax kLlamaSyntax{.tool_format = &Llama3JsonFormat(), .tool_names = {"f", "g"}};
-
-// Each span as its kind's letter, and its text in brackets.
-std::string ParseInPieces(const ReplySyntax& syntax, std::string_view text, size_t first,
-                          size_t later) {
-  ReplyParser parser(syntax);
-  std::vector<ReplySpan> spans;
-  const auto take = [&](const std::vector<ReplySpan>& more) {
-    for (const ReplySpan& span : more) AppendSpan(spans, span.kind, span.text);
-  };
-  for (size_t size = first; size < text.size(); size = later) {
-    take(parser.Append(text.substr(0, size)));
-    text.remove_prefix(size);
-  }
-  take(parser.Finish(text));
-  std::string shown;
-  for (const auto& [kind, each] : spans)
-    shown += "TRCA"[static_cast<int>(kind)] + ("[" + each + "]");
-  return shown;
-}
-
-std::string Spans(const ReplySyntax& syntax, std::string_view text) {
-  std::string bytewise = ParseInPieces(syntax, text, 1, 1);
-  for (size_t place = 0; place <= text.size(); ++place) {
-    EXPECT_EQ(ParseInPieces(syntax, text, place, SIZE_MAX), bytewise) << place;
-  }
-  return bytewise;
-}
 
 TEST(ReplyParserTest, PartsReasoningTextAndCalls) {
   EXPECT_EQ(Spans(kHermesSyntax,
@@ -141,9 +115,9 @@ TEST(ChatDialectTest, TheTemplateShowsTheToolFormat) {
   const auto format = [](std::string_view source) { return ChatDialect::Of(source).tool_format; };
   EXPECT_EQ(format("{{ tools }}<tool_call>"), &HermesFormat());
   EXPECT_EQ(format(R"({{ tools }}ipython {"parameters": y})"), &Llama3JsonFormat());
-  EXPECT_EQ(format("{{ tools }}<tool_call><function=f>"), nullptr);
-  EXPECT_EQ(format(R"({{ tools }}{"name": x, "parameters": y})"), nullptr);
-  EXPECT_EQ(format("{{ messages }}"), nullptr);
+  EXPECT_EQ(format("{{ tools }}<tool_call><function=f>"), &Qwen3XmlFormat());
+  EXPECT_EQ(format(R"({{ tools }}{"name": x, "parameters": y})"), &GenericFormat());
+  EXPECT_EQ(format("{{ messages }}"), &GenericFormat());
 }
 
 TEST(ChatDialectTest, ForLlamaEachCallGetsAMessageAndThenItsResult) {

@@ -9,6 +9,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "server/chat/reasoning_format.h"
 #include "server/chat/tool_formats/tool_format.h"
 #include "server/generation/response_cache.h"
 
@@ -21,6 +22,9 @@ template <typename T>
 void ChangeEachField(T& value, const std::function<void()>& changed) {
   if constexpr (std::is_same_v<T, DeliveryOptions>) {
     return;
+  } else if constexpr (std::is_same_v<T, const ReasoningFormat*>) {
+    value = &HarmonyChannels();
+    changed();
   } else if constexpr (std::is_pointer_v<T>) {
     value = &HermesFormat();
     changed();

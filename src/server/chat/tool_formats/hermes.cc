@@ -1,101 +1,45 @@
-// Hermes's format, which is also Qwen's. Calls may come anywhere in a reply:
+// Hermes's format, which is also Qwen2.5's and Qwen3's:
 //
 //   <tool_call>
 //   {"name": "f", "arguments": {...}}
 //   </tool_call>
-#include <fmt/format.h>
-
-#include <nlohmann/json.hpp>
-#include <utility>
-
 #include "server/chat/tool_formats/json_calls.h"
+#include "server/chat/tool_formats/marked_format.h"
 
 namespace kvkeep {
 namespace {
 
-constexpr std::string_view kCallOpen = "<tool_call>";
-constexpr std::string_view kCallClose = "</tool_call>";
-
-// Any other member may be an argument that the model put in the wrong place.
-bool HasOnlyCallMembers(const Json& call) {
-  return call.size() == call.count("name") + call.count("arguments") + call.count("parameters") +
-                            (call.value("type", Json()) == "function");
-}
-
-class HermesParser final : public JsonCallsParser {
+class Hermes final : public MarkedFormat {
  public:
-  // Between marks, a call of an unknown tool is still a call: its client can tell the model so.
-  explicit HermesParser(const ReplySyntax& syntax)
-      : JsonCallsParser(syntax, {.needs_no_arguments = HasOnlyCallMembers}) {}
+  Hermes()
+      : MarkedFormat({.gap = "\n",
+                      .open = "<tool_call>",
+                      .first = "\n",
+                      .next = "\n",
+                      .close = "\n</tool_call>",
+                      .ends = {"</tool_call>"},
+                      .tokens = {"<tool_call>", "</tool_call>"}}) {}
 
- private:
-  void AddBeforeText(char byte) override {
-    // Models often close a call with a brace too many.
-    if (HoldSpace(byte, /*separators=*/"}")) return;
-    mark_ += byte;
-    const std::string_view closing = has_call() ? kCallClose : "";
-    if (mark_ == kCallOpen) return OpenCall();
-    if (mark_ == closing) {
-      if (syntax_.single_call) stop_ = Stop::kComplete;
-      return DropHeld();
-    }
-    if (!kCallOpen.starts_with(mark_) && !closing.starts_with(mark_)) RereadAsText();
-  }
-
-  void AddToText(char byte) override {
-    if (syntax_.text_is_json) return JsonCallsParser::AddToText(byte);
-    // Templates write one line break between text and a call, so only the last is held back.
-    if (mark_.empty() && byte == '\n') {
-      return Emit(ReplySpan::Kind::kText, std::exchange(space_, "\n"));
-    }
-    mark_ += byte;
-    if (mark_ == kCallOpen) return OpenCall();
-    if (kCallOpen.starts_with(mark_)) return;
-    Emit(ReplySpan::Kind::kText, std::exchange(space_, {}) + mark_[0]);
-    mark_.erase(0, 1);
-    RereadAsText();
-  }
-};
-
-class Hermes final : public ToolFormat {
- public:
   std::string_view name() const override { return "hermes"; }
 
   bool Detect(std::string_view source) const override {
-    return MayWriteJsonCalls(source) && source.find(kCallOpen) != std::string_view::npos;
+    return Mentions(source, "tools") && Mentions(source, layout().open);
   }
 
-  bool IsMark(std::string_view piece) const override {
-    return piece == kCallOpen || piece == kCallClose;
+  // SmolLM3's template describes the format, and leaves old calls to the caller.
+  void PrepareChat(Json& variables, const TemplateGaps& gaps) const override {
+    if (gaps.calls) WriteCallsAsText(variables, JsonCallText);
   }
 
-  // Hermes's own template needs a list of tools, and a description and parameters for each.
-  void AdaptChat(Json& variables) const override {
-    Json& tools = variables["tools"];
-    if (tools.is_null()) tools = Json::array();
-    for (Json& tool : tools) {
-      Json& function = tool["function"];
-      if (function["description"].is_null()) function["description"] = "";
-      if (function["parameters"].is_null()) function["parameters"] = Json::object();
-    }
+  void AdaptChat(Json& variables) const override { FillInTools(variables); }
+
+  std::unique_ptr<CallReader> NewReader(const ReplySyntax& /*syntax*/) const override {
+    return std::make_unique<JsonCall>(JsonCall::Rules{});
   }
 
-  std::unique_ptr<AnswerParser> NewParser(const ReplySyntax& syntax) const override {
-    return std::make_unique<HermesParser>(syntax);
-  }
-
-  std::string TextGrammar(GrammarWriter& writer) const override {
-    return writer.TextWithout(kCallOpen);
-  }
-
-  Result<std::string> CallsGrammar(const ReplyDemand& demand, const std::string& text,
-                                   GrammarWriter& writer) const override {
-    return JsonCallGrammar(demand, "arguments", writer).map([&](const std::string& object) {
-      std::string calls = writer.Rule(fmt::format(R"({} "\n" {} "\n" {})", GbnfLiteral(kCallOpen),
-                                                  object, GbnfLiteral(kCallClose)));
-      if (!demand.single_call) calls = writer.Rule(fmt::format(R"({0} ("\n" {0})*)", calls));
-      return text.empty() ? calls : text + " " + calls;
-    });
+ private:
+  Result<std::string> CallGrammar(const ReplyDemand& demand, GrammarWriter& writer) const override {
+    return JsonCallGrammar(demand, "arguments", writer);
   }
 };
 

@@ -3,12 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <map>
 #include <nlohmann/json.hpp>
 #include <string_view>
 
 #include "lib/base/strings.h"
 #include "lib/json/json.h"
+#include "server/chat/tool_formats/argument_grammar.h"
+#include "server/text/spaced_json.h"
 
 namespace kvkeep {
 namespace {
@@ -27,25 +28,24 @@ std::string NameIn(const Json& call) {
 
 }  // namespace
 
-bool MayWriteJsonCalls(std::string_view source) {
-  const auto has = [&](std::string_view text) { return source.find(text) != std::string::npos; };
-  return has("tools") && !has("<function=") && !has("<arg_key>");
+Result<std::string> JsonCallGrammar(const ReplyDemand& demand, std::string_view arguments_key,
+                                    GrammarWriter& writer, std::string_view more_members) {
+  const std::string after_name = GbnfLiteral(fmt::format(R"(", "{}": )", arguments_key));
+  return NameAndArgumentsGrammar(demand, after_name, kJsonArguments, writer)
+      .map([&](const std::string& call) {
+        return fmt::format(R"({} {} {} "}}")", GbnfLiteral(R"({"name": ")"), call, more_members);
+      });
 }
 
-Result<std::string> JsonCallGrammar(const ReplyDemand& demand, std::string_view arguments_key,
-                                    GrammarWriter& writer) {
-  std::map<std::string, std::string> arguments_by_head;
-  // The strict ones go first, so that the others do not use up the limits.
-  for (const bool strict : {true, false}) {
-    for (const auto& [name, parameters] : demand.tools) {
-      if (parameters.strict != strict) continue;
-      const bool followed = strict || demand.calls == ReplyDemand::Calls::kRequired;
-      Result<std::string> rule = writer.Arguments(followed ? parameters : JsonSchema{});
-      if (!rule) return rule;
-      arguments_by_head[fmt::format(R"({{"name": "{}", "{}": )", name, arguments_key)] = *rule;
-    }
-  }
-  return writer.OneOf(arguments_by_head) + R"( "}")";
+bool HasOnlyCallMembers(const Json& call) {
+  return call.size() == call.count("name") + call.count("arguments") + call.count("parameters") +
+                            call.count("id") + (call.value("type", Json()) == "function");
+}
+
+std::string JsonCallText(const Json& call) {
+  const Json& function = call["function"];
+  return fmt::format(R"({{"name": {}, "arguments": {}}})", ToText(function["name"]),
+                     SpacedJson(function["arguments"]));
 }
 
 bool JsonCall::Add(char byte, std::vector<ReplySpan>& spans) {
@@ -55,11 +55,10 @@ bool JsonCall::Add(char byte, std::vector<ReplySpan>& spans) {
   std::string json;
   if (!repair_.Add(byte, json)) return false;
   // What follows empty arguments is likely to be the real ones.
-  if (is_whole() && !has_argument_ && json.starts_with(',')) {
+  if (is_whole() && !has_argument_ && !rules_.has_id && json.starts_with(',')) {
     in_arguments_ = true;
     return false;
   }
-  written_ += byte;
   for (const char each : json) AddJson(each, spans);
   return true;
 }
@@ -124,67 +123,25 @@ bool JsonCall::Begin(const std::string& name, std::vector<ReplySpan>& spans) {
   return is_call_;
 }
 
-void JsonCallsParser::Add(char byte) {
-  if (!call_) return in_text_ ? AddToText(byte) : AddBeforeText(byte);
-  if (call_->Add(byte, spans_)) {
-    if (call_->nesting().depth() <= kMaxReplyJsonDepth) return;
-    if (!call_->has_begun()) GiveUpCall();
-    stop_ = Stop::kTooDeep;
-    return;
+bool NamedJsonCall::Add(char byte, std::vector<ReplySpan>& spans) {
+  if (is_whole()) return false;
+  if (!head_.ends_with(head_end_)) {
+    head_ += byte;
+    return head_.size() <= kMaxCallNameBytes;
   }
-  // The byte is not the call's, so it is read again once the call is settled.
-  if (call_->is_whole()) {
-    has_call_ = true;
-    in_text_ = false;
-    call_.reset();
-    DropHeld();
-  } else {
-    GiveUpCall();
+  if (!has_begun_) {
+    if (Trim({&byte, 1}).empty()) return true;
+    const std::string_view head =
+        std::string_view(head_).substr(0, head_.size() - head_end_.size());
+    const std::string_view name = Trim(head.substr(0, head.find(name_end_)));
+    if (byte != '{' || name.empty()) return false;
+    AppendSpan(spans, ReplySpan::Kind::kCall, name);
+    has_begun_ = true;
   }
-  Add(byte);
-}
-
-void JsonCallsParser::Finish(bool cut_short) {
-  if (stop_ != Stop::kNone) return;
-  if (call_) {
-    if (!(cut_short ? call_->has_begun() : call_->is_whole())) GiveUpCall();
-  } else if (in_text_ || !has_call_) {
-    Emit(ReplySpan::Kind::kText, space_ + mark_);
-  }
-}
-
-bool JsonCallsParser::HoldSpace(char byte, std::string_view separators) {
-  const bool separates = has_call_ && separators.find(byte) != std::string_view::npos;
-  if (!mark_.empty() || !(separates || Trim({&byte, 1}).empty())) return false;
-  space_ += byte;
+  std::string json;
+  if (!repair_.Add(byte, json)) return false;
+  EmitArguments(json, spans);
   return true;
-}
-
-void JsonCallsParser::DropHeld() {
-  space_.clear();
-  mark_.clear();
-}
-
-void JsonCallsParser::RereadAsText() {
-  const std::string held = space_ + mark_;
-  DropHeld();
-  in_text_ = true;
-  Append(held);
-}
-
-// What is held back stays so, in case this is no call.
-void JsonCallsParser::OpenCall() {
-  if (has_call_ && syntax_.single_call) stop_ = Stop::kComplete;
-  call_.emplace(rules_);
-}
-
-void JsonCallsParser::GiveUpCall() {
-  if (call_->has_begun()) Emit(ReplySpan::Kind::kRetraction, {});
-  Emit(ReplySpan::Kind::kText, space_ + mark_ + call_->written());
-  if (syntax_.text_is_json) text_nesting_ = call_->nesting();
-  call_.reset();
-  DropHeld();
-  in_text_ = true;
 }
 
 }  // namespace kvkeep

@@ -1,48 +1,47 @@
-// What the formats share whose call is a JSON object with a tool's name and its arguments.
+// What the formats share whose calls have their arguments as a JSON object.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "server/chat/tool_formats/tool_format.h"
+#include "server/chat/tool_formats/calls_parser.h"
 
 namespace kvkeep {
 
-// False for a template with no tools, and for one that puts XML between the same marks.
-bool MayWriteJsonCalls(std::string_view template_source);
-
-// GBNF for {"name": ..., "<arguments_key>": ...}, of any tool in `demand`.
+// GBNF for {"name": ..., "<arguments_key>": ...}, of any tool in `demand`. `more_members` is GBNF.
 Result<std::string> JsonCallGrammar(const ReplyDemand& demand, std::string_view arguments_key,
-                                    GrammarWriter& writer);
+                                    GrammarWriter& writer, std::string_view more_members = {});
 
-// Reads one object as it is generated, so that a call's arguments can be sent before they end.
-class JsonCall {
+// That object for one of a message's `tool_calls`, as the grammar spells it.
+std::string JsonCallText(const Json& call);
+
+// Any other member may be an argument that the model put in the wrong place.
+bool HasOnlyCallMembers(const Json& call);
+
+// An object with the tool's name and its arguments.
+class JsonCall final : public CallReader {
  public:
   // Which objects are calls.
   struct Rules {
-    const std::set<std::string>* tool_names = nullptr;  // Null for any name.
+    // Null for any. Between marks, a call of an unknown tool is a call: its client can say so.
+    const std::set<std::string>* tool_names = nullptr;
     // In quotes; empty for any. An object that begins otherwise is text, and need not be held back.
     std::span<const std::string_view> first_keys;
-    bool (*needs_no_arguments)(const Json& call) = nullptr;  // Asked of one that has none.
+    bool (*needs_no_arguments)(const Json& call) =
+        HasOnlyCallMembers;  // Asked of one that has none.
+    bool has_id = false;     // After the arguments.
   };
 
   explicit JsonCall(const Rules& rules) : rules_(rules) {}
 
-  // Returns false, and does not take the byte, if the object is over or is seen to be no call.
-  bool Add(char byte, std::vector<ReplySpan>& spans);
-
-  bool has_begun() const { return is_call_; }  // Spans of it have been given.
-  bool is_whole() const { return is_call_ && !in_arguments_; }
-  const JsonNesting& nesting() const { return nesting_; }
-
-  // All that it has taken.
-  const std::string& written() const { return written_; }
+  bool Add(char byte, std::vector<ReplySpan>& spans) override;
+  bool has_begun() const override { return is_call_; }
+  bool is_whole() const override { return is_call_ && !in_arguments_; }
 
  private:
   void AddJson(char byte, std::vector<ReplySpan>& spans);
@@ -52,9 +51,7 @@ class JsonCall {
   bool Begin(const std::string& name, std::vector<ReplySpan>& spans);
 
   Rules rules_;
-  std::string written_;
   JsonRepair repair_;
-  JsonNesting nesting_;
   std::string held_;  // The repaired text, until it is known to be a call.
   int32_t strings_ = 0;
   // The first value in `held_` that is itself an object or an array.
@@ -67,39 +64,24 @@ class JsonCall {
   bool closed_ = false;
 };
 
-// Follows an answer through its calls. A format adds how they are found among the text. What looked
-// like a call and is not one becomes text, with all that was held back before it.
-class JsonCallsParser : public AnswerParser {
+// A head that begins with the tool's name, and then the arguments.
+class NamedJsonCall final : public CallReader {
  public:
-  JsonCallsParser(const ReplySyntax& syntax, const JsonCall::Rules& rules)
-      : AnswerParser(syntax), rules_(rules) {}
+  // The name is all of the head, or what comes before `name_end`.
+  NamedJsonCall(std::string_view head_end, std::string_view name_end)
+      : head_end_(head_end), name_end_(name_end) {}
+  explicit NamedJsonCall(std::string_view head_end) : NamedJsonCall(head_end, head_end) {}
 
-  void Finish(bool cut_short) final;
-
- protected:
-  // At the start of the answer, or after a call.
-  virtual void AddBeforeText(char byte) = 0;
-  // Unless this is overridden, no call can follow text.
-  virtual void AddToText(char byte) { AnswerParser::Add(byte); }
-
-  // Holds the byte back and returns true if it is white space, or a separator after a call.
-  bool HoldSpace(char byte, std::string_view separators);
-  void DropHeld();
-  void RereadAsText();
-  void OpenCall();  // The next byte is its first.
-  bool has_call() const { return has_call_; }
-
-  std::string space_;  // Held back, until it is known whether a mark follows.
-  std::string mark_;   // What may be the start of one, after `space_`.
+  bool Add(char byte, std::vector<ReplySpan>& spans) override;
+  bool has_begun() const override { return has_begun_; }
+  bool is_whole() const override { return repair_.is_whole(); }
 
  private:
-  void Add(char byte) final;
-  void GiveUpCall();
-
-  const JsonCall::Rules rules_;
-  std::optional<JsonCall> call_;  // While one is being read.
-  bool in_text_ = false;
-  bool has_call_ = false;
+  const std::string_view head_end_;
+  const std::string_view name_end_;
+  std::string head_;
+  JsonRepair repair_;
+  bool has_begun_ = false;
 };
 
 }  // namespace kvkeep

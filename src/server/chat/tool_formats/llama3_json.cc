@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "server/chat/chat_dialect.h"
+#include "server/chat/tool_formats/argument_grammar.h"
 #include "server/chat/tool_formats/json_calls.h"
 
 namespace kvkeep {
@@ -16,20 +17,19 @@ constexpr std::string_view kPythonTag = "<|python_tag|>";
 constexpr std::array<std::string_view, 4> kFirstKeys = {R"("name")", R"("type")", R"("arguments")",
                                                         R"("parameters")"};
 
-class Llama3JsonParser final : public JsonCallsParser {
+class Llama3JsonParser final : public CallsParser {
  public:
-  // No mark tells a call from an answer in JSON, so only the tool's name and the keys can.
-  explicit Llama3JsonParser(const ReplySyntax& syntax)
-      : JsonCallsParser(
-            syntax, {.tool_names = &syntax.tool_names,
-                     .first_keys = kFirstKeys,
-                     .needs_no_arguments = [](const Json& call) { return call.size() == 1; }}) {}
+  using CallsParser::CallsParser;
 
  private:
   void AddBeforeText(char byte) override {
     if (HoldSpace(byte, /*separators=*/";,")) return;
     if (mark_.empty() && byte == '{') {
-      OpenCall();
+      // No mark tells a call from an answer in JSON, so only the tool's name and the keys can.
+      OpenCall(std::make_unique<JsonCall>(JsonCall::Rules{
+          .tool_names = &syntax_.tool_names,
+          .first_keys = kFirstKeys,
+          .needs_no_arguments = [](const Json& call) { return call.size() == 1; }}));
       return Append("{");
     }
     mark_ += byte;
@@ -44,8 +44,9 @@ class Llama3Json final : public ToolFormat {
 
   // `ipython` is its role for a tool's result.
   bool Detect(std::string_view source) const override {
-    const auto has = [&](std::string_view text) { return source.find(text) != std::string::npos; };
-    return MayWriteJsonCalls(source) && (has(kPythonTag) || (has("ipython") && has("parameters")));
+    return Mentions(source, "tools") && !Mentions(source, "<function=") &&
+           (Mentions(source, kPythonTag) ||
+            (Mentions(source, "ipython") && Mentions(source, "parameters")));
   }
 
   bool IsMark(std::string_view piece) const override { return piece == kPythonTag; }
@@ -70,6 +71,28 @@ class Llama3Json final : public ToolFormat {
                                    GrammarWriter& writer) const override {
     return JsonCallGrammar(demand, "parameters", writer).map([&](const std::string& object) {
       return writer.Rule(GbnfLiteral(kPythonTag) + "? " + object);
+    });
+  }
+
+  // Before its second key, the object could be an answer that has a name.
+  Result<std::vector<Trigger>> Triggers(const ReplyDemand& demand,
+                                        GrammarWriter& writer) const override {
+    return ArgumentGrammars(demand, kJsonArguments, writer).map([&](const auto& arguments) {
+      std::map<std::string, std::string> rests;
+      for (const auto& [name, rule] : arguments) {
+        rests[fmt::format(R"({{"name": "{}", "parameters":)", name)] =
+            fmt::format(R"(" " {} "}}")", rule);
+      }
+      const std::string others = writer.Rule(fmt::format(R"(("; " {})*)", writer.OneOf(rests)));
+      std::vector<Trigger> triggers;
+      for (const auto& [head, rest] : rests) {
+        for (const std::string_view tag : {std::string_view(), kPythonTag}) {
+          triggers.push_back({.text = fmt::format("{}{}", tag, head),
+                              .rest = fmt::format("{} {}", rest, others),
+                              .leads = true});
+        }
+      }
+      return triggers;
     });
   }
 };

@@ -1,17 +1,31 @@
 #include "server/chat/tool_formats/tool_format.h"
 
+#include <algorithm>
 #include <array>
+
+#include "server/chat/reasoning_format.h"
 
 namespace kvkeep {
 
 std::span<const ToolFormat* const> ToolFormats() {
-  static const std::array kFormats = {&HermesFormat(), &Llama3JsonFormat()};
+  static const std::array kFormats = {
+      &HarmonyFormat(), &Qwen3XmlFormat(),    &Glm45Format(),      &Glm47Format(),
+      &MistralFormat(), &MistralListFormat(), &DeepSeekV3Format(), &DeepSeekV31Format(),
+      &Lfm2Format(),    &HermesFormat(),      &Llama3JsonFormat(), &GenericFormat()};
   return kFormats;
 }
 
 bool ReplySyntax::IsMark(std::string_view piece) const {
-  if (piece == kReasoningOpen || piece == kReasoningClose) return reasoning != Reasoning::kNone;
+  if (reasoning_format->IsMark(piece)) return reasoning != Reasoning::kNone;
   return tool_format != nullptr && tool_format->IsMark(piece);
+}
+
+JsonTypes ReplySyntax::TypesOf(std::string_view tool, std::string_view argument) const {
+  using Key = std::pair<std::string_view, std::string_view>;
+  const auto key_of = [](const ArgumentType& each) { return Key(each.tool, each.name); };
+  const Key key(tool, argument);
+  const auto found = std::ranges::lower_bound(argument_types, key, {}, key_of);
+  return found != argument_types.end() && key_of(*found) == key ? found->types : kEveryType;
 }
 
 void AnswerParser::Append(std::string_view text) {

@@ -1,5 +1,7 @@
 // How a family of models writes tool calls. All that is known of a format is in one file of this
 // folder, behind ToolFormat. To add one, write that file, and list it here and in ToolFormats().
+// Most are a MarkedFormat (marked_format.h): some marks, around calls that are JSON (json_calls.h)
+// or tags (tagged_calls.h).
 #pragma once
 
 #include <memory>
@@ -15,7 +17,7 @@
 
 namespace kvkeep {
 
-// Parts an answer, which is a reply less its <think> block, into spans. This class takes it all for
+// Parts an answer, which is a reply less its reasoning, into spans. This class takes it all for
 // text, and a format's parser overrides that. It sees one byte at a time, so no result can depend
 // on how the answer was split into tokens. It borrows the syntax.
 class AnswerParser {
@@ -33,6 +35,7 @@ class AnswerParser {
   void Emit(ReplySpan::Kind kind, std::string_view text) { AppendSpan(spans_, kind, text); }
   std::vector<ReplySpan> TakeSpans() { return std::exchange(spans_, {}); }
   Stop stop() const { return stop_; }
+  virtual bool has_opened_call() const { return false; }
 
  protected:
   virtual void Add(char byte);
@@ -43,6 +46,12 @@ class AnswerParser {
   Stop stop_ = Stop::kNone;
 };
 
+// The parts of a chat that a template never reads.
+struct TemplateGaps {
+  bool tools = false;
+  bool calls = false;
+};
+
 // Stateless, so thread-safe. There is one object of each, which lives as long as the program.
 class ToolFormat {
  public:
@@ -50,6 +59,7 @@ class ToolFormat {
 
   // For --tool-call-parser: vLLM's name, if it has the format.
   virtual std::string_view name() const = 0;
+  virtual std::string_view alias() const { return name(); }
 
   // Whether a chat template writes its calls in this format.
   virtual bool Detect(std::string_view template_source) const = 0;
@@ -58,9 +68,17 @@ class ToolFormat {
   // token, and a user's text that spells it stays text.
   virtual bool IsMark(std::string_view piece) const = 0;
 
+  // Writes into a chat's messages what the template would not.
+  virtual void PrepareChat(Json& /*variables*/, const TemplateGaps& /*gaps*/) const {}
+
   // Brings the variables of a chat that a template refused within what this format's templates
   // take.
-  virtual void AdaptChat(Json& variables) const = 0;
+  virtual void AdaptChat(Json& /*variables*/) const {}
+
+  // For the syntax, if the parser cannot tell an argument's type by its spelling.
+  virtual std::vector<ArgumentType> ArgumentTypes(const ReplyDemand& /*demand*/) const {
+    return {};
+  }
 
   // It borrows the syntax.
   virtual std::unique_ptr<AnswerParser> NewParser(const ReplySyntax& syntax) const = 0;
@@ -72,12 +90,30 @@ class ToolFormat {
   // text may come first, and otherwise empty.
   virtual Result<std::string> CallsGrammar(const ReplyDemand& demand, const std::string& text,
                                            GrammarWriter& writer) const = 0;
+
+  // The ways in which a call begins, for a lazy grammar.
+  virtual Result<std::vector<Trigger>> Triggers(const ReplyDemand& demand,
+                                                GrammarWriter& writer) const = 0;
 };
 
-const ToolFormat& HermesFormat();
-const ToolFormat& Llama3JsonFormat();
+inline bool Mentions(std::string_view template_source, std::string_view text) {
+  return template_source.find(text) != std::string_view::npos;
+}
 
-// Every format. A template is of the first one that detects it.
+const ToolFormat& DeepSeekV3Format();
+const ToolFormat& DeepSeekV31Format();
+const ToolFormat& GenericFormat();
+const ToolFormat& Glm45Format();
+const ToolFormat& Glm47Format();
+const ToolFormat& HarmonyFormat();
+const ToolFormat& HermesFormat();
+const ToolFormat& Lfm2Format();
+const ToolFormat& Llama3JsonFormat();
+const ToolFormat& MistralFormat();
+const ToolFormat& MistralListFormat();
+const ToolFormat& Qwen3XmlFormat();
+
+// Every format. A template is of the first one that detects it, and the last detects any.
 std::span<const ToolFormat* const> ToolFormats();
 
 }  // namespace kvkeep
