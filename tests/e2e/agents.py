@@ -45,7 +45,9 @@ def anthropic_client(server, api_key="none"):
 class ScriptedServer(Server):
     """Its vocabulary has each of `pieces` as one token, and `marks` as control tokens."""
 
-    def __init__(self, template, folder, pieces=(), marks=("<tool_call>", "</tool_call>")):
+    def __init__(
+        self, template, folder, pieces=(), marks=("<tool_call>", "</tool_call>"), context=16384
+    ):
         marks = [*make_models.SPECIAL_TOKENS, *marks]
         listed = list(dict.fromkeys([*make_models.TOKENS, *marks, *map(self._spell, pieces)]))
         self.ids = {token: index for index, token in enumerate(listed)}
@@ -54,7 +56,11 @@ class ScriptedServer(Server):
             make_models.dense(model)
             model.write()
         super().__init__(
-            TEMPLATES / template, model=folder / "model.gguf", defaults=(), stdin=subprocess.PIPE
+            TEMPLATES / template,
+            context,
+            model=folder / "model.gguf",
+            defaults=(),
+            stdin=subprocess.PIPE,
         )
 
     def _command(self, model, flags):

@@ -137,7 +137,7 @@ def sentencepiece_model(tmp_path_factory):
         def tokenizer(self):
             self.sentencepiece()
             self.writer.add_chat_template(
-                "{% if messages[0].role != 'user' %}{{ raise_exception('A user speaks first') }}"
+                "{% if messages[-1].role != 'user' %}{{ raise_exception('A user speaks last') }}"
                 "{% endif %}{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
             )
 

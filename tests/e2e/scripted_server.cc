@@ -1,5 +1,6 @@
-// scripted_server MODEL TEMPLATE: the real routes and engine, on a model that says what it is told
-// to. Each line of standard input is the token ids of one reply. MODEL gives only its vocabulary.
+// scripted_server MODEL TEMPLATE CONTEXT: the real routes and engine, on a model that says what it
+// is told to. Each line of standard input is the token ids of one reply. MODEL gives only its
+// vocabulary.
 #include <iostream>
 #include <sstream>
 #include <string>
@@ -20,10 +21,10 @@ namespace {
 
 class ScriptedExecutor final : public Executor {
  public:
-  explicit ScriptedExecutor(int32_t vocab_size)
+  ScriptedExecutor(int32_t vocab_size, int32_t max_model_len)
       : info_{.layout = FakeLayout(),
               .vocab_size = vocab_size,
-              .max_model_len = 16384,
+              .max_model_len = max_model_len,
               .max_step_tokens = 512,
               .max_step_sequences = 1} {}
 
@@ -53,10 +54,10 @@ class ScriptedExecutor final : public Executor {
   std::vector<float> logits_;
 };
 
-void ServeScript(const char* model_file, const char* template_file) {
+void ServeScript(const char* model_file, const char* template_file, int32_t max_model_len) {
   const std::unique_ptr<Model> model = Model::Load(model_file).value();
   const Vocabulary& vocabulary = model->vocabulary();
-  ScriptedExecutor executor(vocabulary.size());
+  ScriptedExecutor executor(vocabulary.size(), max_model_len);
   const auto engine = Engine::Create(executor, {.kv_cache_bytes = 16 << 20}).value();
   const PromptBuilder prompts(vocabulary, engine->max_model_len(),
                               {.template_source = ReadSmallFile(template_file, 1 << 20).value()});
@@ -77,6 +78,6 @@ void ServeScript(const char* model_file, const char* template_file) {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a failure to start should end it, with the message.
 int main(int argc, char** argv) {
-  if (argc != 3) return 2;
-  kvkeep::ServeScript(argv[1], argv[2]);
+  if (argc != 4) return 2;
+  kvkeep::ServeScript(argv[1], argv[2], std::stoi(argv[3]));
 }

@@ -233,4 +233,4 @@ def test_sentencepiece_prompts_have_one_bos_and_replies_keep_their_spaces(
 
     error = server.refusal(CHAT, {"messages": [{"role": "assistant", "content": "hi"}]})
     assert error["param"] == "messages"
-    assert "A user speaks first" in error["message"]
+    assert "A user speaks last" in error["message"]

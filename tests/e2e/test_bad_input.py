@@ -31,7 +31,7 @@ BASE = {
         (COMPLETIONS, {"stop": ["a"] * 65}, "stop"),
         (COMPLETIONS, {"stop": "a" * 1025}, "stop"),
         (COMPLETIONS, {"cache_salt": ""}, "cache_salt"),
-        (COMPLETIONS, {"stream_options": {"include_usage": True}}, "stream_options"),
+        (COMPLETIONS, {"max_tokens": -2}, "max_tokens"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"role": "robot", "content": ""}]}, "messages[0].role"),
         (CHAT, {"messages": [*MESSAGES, {"role": "user"}]}, "messages[1].content"),

@@ -104,7 +104,7 @@ def test_a_stop_does_not_wait_for_the_file(serve, tmp_path):
     [
         ({"prompt": "a"}, "'tenant' is required"),
         ({"prompt": "a", "tenant": "c"}, "'tenant' is not a tenant's name"),
-        ({"prompt": tokens(1, 9000), "tenant": "a"}, "This model's maximum context length"),
+        ({"prompt": tokens(1, 9000), "tenant": "a"}, "prompt is too long"),
     ],
 )
 def test_a_bad_request_in_the_file_stops_the_start(tmp_path, two_tenants, body, cause):

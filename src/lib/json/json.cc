@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <charconv>
+#include <cstdint>
 #include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
@@ -101,9 +103,40 @@ class Builder final : public Json::json_sax_t {
   std::string problem_;
 };
 
+constexpr size_t kUnitEscapeBytes = 6;  // As in \u00e9.
+constexpr uint32_t kHighSurrogates = 0xD800;
+constexpr uint32_t kLowSurrogates = 0xDC00;
+
+// Whether the text begins with the escape of one of the 1,024 surrogates from `first` on.
+bool BeginsWithSurrogate(std::string_view text, uint32_t first) {
+  if (!text.starts_with("\\u") || text.size() < kUnitEscapeBytes) return false;
+  uint32_t unit = 0;
+  std::from_chars(text.data() + 2, text.data() + kUnitEscapeBytes, unit, 16);
+  return (unit & ~0x3FFU) == first;
+}
+
+// The text with U+FFFD for each half of a pair, at the same offsets. Nothing if it has none.
+std::optional<std::string> WithoutLoneSurrogates(std::string_view text) {
+  std::optional<std::string> mended;
+  for (size_t at = 0; (at = text.find('\\', at)) != std::string_view::npos; at += 2) {
+    const std::string_view rest = text.substr(at);
+    const bool is_high = BeginsWithSurrogate(rest, kHighSurrogates);
+    if (is_high && BeginsWithSurrogate(rest.substr(kUnitEscapeBytes), kLowSurrogates)) {
+      at += kUnitEscapeBytes;
+    } else if (is_high || BeginsWithSurrogate(rest, kLowSurrogates)) {
+      if (!mended) mended.emplace(text);
+      mended->replace(at, kUnitEscapeBytes, "\\ufffd");
+    }
+  }
+  return mended;
+}
+
 }  // namespace
 
+// JavaScript counts in UTF-16, so its programs cut characters in half when they shorten a text.
 Result<Json> ParseJson(std::string_view text, std::string_view subject) {
+  const std::optional<std::string> mended = WithoutLoneSurrogates(text);
+  if (mended) text = *mended;
   Builder builder;
   Json::sax_parse(text, &builder);
   return builder.Finish(subject);

@@ -56,10 +56,13 @@ std::optional<int32_t> ReadReasoningBudget(const Field& body) {
 }
 
 // The newer name wins. A limit beyond the context is no error, but a cap that is never reached.
+// As in llama.cpp's server, -1 is no limit.
 int32_t ReadMaxTokens(const Field& body, int32_t fallback) {
-  const int64_t older =
-      body["max_tokens"].Integer(std::min(fallback, 1), INT64_MAX).value_or(fallback);
-  const int64_t limit = body["max_completion_tokens"].Integer(1, INT64_MAX).value_or(older);
+  const auto read = [&](const char* key, int64_t least) {
+    return body[key].Equals("-1") ? INT64_MAX : body[key].Integer(least, INT64_MAX);
+  };
+  const int64_t older = read("max_tokens", std::min(fallback, 1)).value_or(fallback);
+  const int64_t limit = read("max_completion_tokens", 1).value_or(older);
   return std::min<int64_t>(limit, INT32_MAX);
 }
 
@@ -263,9 +266,6 @@ ApiRequest ReadSharedFields(const Field& body, int32_t default_max_tokens, int32
                    .include_usage = body["stream_options"]["include_usage"].Bool().value_or(false),
                    .retention = ReadRetention(body)}};
   request.options.beams = ReadBeams(body, request.options, max_beams);
-  if (request.delivery.include_usage && !request.delivery.stream) {
-    body["stream_options"].Reject("needs 'stream'");
-  }
   return request;
 }
 
@@ -320,18 +320,29 @@ void RequireTools(const Field& field, const ChatDialect& dialect) {
       ErrorCode::kUnsupported);
 }
 
-std::string ReadText(const Field& content) {
+std::optional<std::string> MediaNote(std::string_view type) {
+  if (type.starts_with("input_")) type.remove_prefix(type.find('_') + 1);
+  if (type.ends_with("_url")) type = type.substr(0, type.rfind('_'));
+  if (type == "document") type = "file";
+  if (type != "image" && type != "file" && type != "audio" && type != "video") return std::nullopt;
+  return fmt::format("[The {} here was left out: this model can read only text.]", type);
+}
+
+std::string ReadPart(const Field& part, Media media) {
+  const std::string type = part["type"].Required().String().value_or("");
+  if (type == "text") return part["text"].Required().String().value_or("");
+  if (auto note = MediaNote(type); note && media == Media::kNoted) return std::move(*note);
+  part["type"].Reject("must be \"text\"; no other content is supported", ErrorCode::kUnsupported);
+  return {};
+}
+
+std::string ReadText(const Field& content, Media media) {
   if (!content.present() || content.is_string()) return content.String().value_or("");
   if (!content.is_array()) content.Reject("must be a string or an array of text parts");
   std::string text;
   for (size_t i = 0, size = content.ArraySize(); i < size && content.status(); ++i) {
-    const Field part = content[i];
-    if (part["type"].Required().String() != "text") {
-      part["type"].Reject("must be \"text\"; no other content is supported",
-                          ErrorCode::kUnsupported);
-    }
     if (i > 0) text += '\n';
-    text += part["text"].Required().String().value_or("");
+    text += ReadPart(content[i], media);
   }
   return text;
 }

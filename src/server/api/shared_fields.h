@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <span>
 #include <string>
@@ -52,8 +53,16 @@ std::vector<Field> ListTools(const Field& body, const ChatDialect& dialect);
 // Rejects `field` if the template would pass over it.
 void RequireTools(const Field& field, const ChatDialect& dialect);
 
-// A string, or text parts, which are joined with line breaks as in vLLM.
-std::string ReadText(const Field& content);
+// What becomes of an image or a file. An agent sends its history again and again, so to refuse a
+// part of that would end the conversation. Only one in the user's new question is refused.
+enum class Media { kRefused, kNoted };
+
+// What the model reads in place of a part of this type, in any API's words, if that is media.
+std::optional<std::string> MediaNote(std::string_view type);
+
+std::string ReadPart(const Field& part, Media media);
+// A string, or parts, which are joined with line breaks as in vLLM.
+std::string ReadText(const Field& content, Media media = Media::kRefused);
 
 // Adds it to `names`, which must not have it.
 std::string ReadToolName(const Field& field, std::set<std::string>& names);

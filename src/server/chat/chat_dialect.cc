@@ -68,6 +68,46 @@ Json NoSystemMessage(const Json& messages) {
   return moved;
 }
 
+// Calls end a turn, so nothing is joined to a message that has some.
+Json OneMessageForATurn(const Json& messages) {
+  Json joined = Json::array();
+  for (const Json& message : messages) {
+    if (joined.empty() || joined.back()["role"] != message["role"] || message["role"] == "tool" ||
+        joined.back().contains("tool_calls")) {
+      joined.push_back(message);
+      continue;
+    }
+    AppendParagraph(joined.back(), message);
+    for (const auto& [key, value] : message.items()) {
+      if (!joined.back().contains(key)) joined.back()[key] = value;
+    }
+  }
+  return joined;
+}
+
+// A history that was shortened may begin with the assistant. And Mistral's templates let the user
+// speak after a result only once the assistant has.
+Json WithEmptyTurns(const Json& messages) {
+  Json filled = Json::array();
+  for (const Json& message : messages) {
+    const bool is_first = filled.empty() || (filled.size() == 1 && filled[0]["role"] == "system");
+    if (is_first && message["role"] == "assistant") {
+      filled.push_back({{"role", "user"}, {"content", ""}});
+    } else if (!is_first && message["role"] == "user" && filled.back()["role"] == "tool") {
+      filled.push_back({{"role", "assistant"}, {"content", ""}});
+    }
+    filled.push_back(message);
+  }
+  return filled;
+}
+
+// Gemma 2's template knows no such role.
+Json SystemAsUser(const Json& messages) {
+  Json renamed = messages;
+  if (renamed.front()["role"] == "system") renamed.front()["role"] = "user";
+  return OneMessageForATurn(renamed);
+}
+
 struct Rewrite {
   std::string_view dropped;  // As python/kvkeep/_jobs/chat_probes.py names it.
   Json (*apply)(const Json& messages);
@@ -159,6 +199,16 @@ Json OneCallAtATime(const Json& messages) {
 std::optional<Json> WithDroppedPartMoved(Json variables, std::string_view complaint) {
   for (const auto& [dropped, apply] : kRewrites) {
     if (complaint.find(dropped) == std::string_view::npos) continue;
+    Json messages = apply(variables["messages"]);
+    if (messages == variables["messages"]) continue;
+    variables["messages"] = std::move(messages);
+    return variables;
+  }
+  return std::nullopt;
+}
+
+std::optional<Json> WithStricterTurns(Json variables) {
+  for (const auto apply : {OneSystemMessage, OneMessageForATurn, WithEmptyTurns, SystemAsUser}) {
     Json messages = apply(variables["messages"]);
     if (messages == variables["messages"]) continue;
     variables["messages"] = std::move(messages);

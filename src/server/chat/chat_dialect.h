@@ -51,6 +51,10 @@ Json OneCallAtATime(const Json& messages);
 // Nothing if there is no other place, so calls on its own results come to an end.
 std::optional<Json> WithDroppedPartMoved(Json variables, std::string_view complaint);
 
+// For a template that has refused `variables`: the same chat, one step nearer to turns of the user
+// and the assistant that alternate. Nothing after the last of four steps.
+std::optional<Json> WithStricterTurns(Json variables);
+
 // Takes out a first line that begins with `x-anthropic-billing-header:`, and the empty ones after
 // it. A coding agent puts it ahead of its system prompt, with a value that changes at each request.
 void DropBillingHeader(std::string& system_text);

@@ -125,6 +125,11 @@ Result<RenderedChat> ChatRenderer::Render(const Json& given, const std::stop_tok
   if (!chat && chat.error().code == ErrorCode::kInvalidArgument)
     adapted = dialect_.Adapt(variables);
   if (adapted) chat = chosen->Render(*adapted, stop);
+  while (!chat && chat.error().code == ErrorCode::kInvalidArgument) {
+    adapted = WithStricterTurns(adapted.value_or(variables));
+    if (!adapted) break;
+    chat = chosen->Render(*adapted, stop);
+  }
   while (!chat && chat.error().code == ErrorCode::kUnsupported) {
     adapted = WithDroppedPartMoved(adapted.value_or(variables), chat.error().message);
     if (!adapted) break;

@@ -12,11 +12,13 @@ namespace {
 // Text up to this size is quick to tokenise, so its refusal can give the exact count.
 constexpr int64_t kAlwaysCountedBytes = 256 << 10;
 
-Status TooLong(int32_t max_model_len, std::string_view prompt_tokens) {
+// Clients know an overflow by its words, and then shorten their history. Anthropic's read both
+// counts from the first sentence. LiteLLM looks for the second, on whichever route.
+Status TooLong(int32_t max_model_len, int64_t prompt_tokens, std::string_view remark = {}) {
   return Fail(ErrorCode::kContextLengthExceeded,
-              fmt::format("This model's maximum context length is {} tokens, and the prompt has {} "
-                          "tokens, which leaves no room for a reply.",
-                          max_model_len, prompt_tokens));
+              fmt::format("prompt is too long: {} tokens > {} maximum. This model's maximum "
+                          "context length is {} tokens, and a reply needs one of them.{}",
+                          prompt_tokens, max_model_len - 1, max_model_len, remark));
 }
 
 }  // namespace
@@ -76,11 +78,11 @@ Status PromptBuilder::CheckTextSize(int64_t bytes) const {
   // No token is longer than the longest piece, so this never refuses a text that fits.
   const int64_t fewest_tokens = bytes / longest_piece_bytes_;
   if (bytes <= kAlwaysCountedBytes || fewest_tokens < max_model_len_) return {};
-  return TooLong(max_model_len_, fmt::format("at least {}", fewest_tokens));
+  return TooLong(max_model_len_, fewest_tokens, " The prompt's count is a lower bound.");
 }
 
 Status PromptBuilder::CheckLength(int64_t tokens) const {
-  return tokens < max_model_len_ ? Status{} : TooLong(max_model_len_, std::to_string(tokens));
+  return tokens < max_model_len_ ? Status{} : TooLong(max_model_len_, tokens);
 }
 
 }  // namespace kvkeep

@@ -16,12 +16,10 @@ std::string_view AnthropicErrorType(int status) {
 
 HttpResponse AsAnthropicError(HttpResponse error) {
   const Json cause = ParseJson(error.body).value()["error"];
-  // Agents look for these words, and then shorten their history.
-  const std::string lead = cause["code"] == "context_length_exceeded" ? "prompt is too long. " : "";
-  error.body = ToText({{"type", "error"},
-                       {"error",
-                        {{"type", AnthropicErrorType(error.status)},
-                         {"message", lead + cause.value("message", "")}}}});
+  error.body = ToText(
+      {{"type", "error"},
+       {"error",
+        {{"type", AnthropicErrorType(error.status)}, {"message", cause.value("message", "")}}}});
   return error;
 }
 

@@ -1,8 +1,11 @@
 #include "server/http/tenants.h"
 
 #include <fmt/format.h>
+#include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <chrono>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
@@ -10,6 +13,7 @@
 #include "lib/base/files.h"
 #include "lib/base/strings.h"
 #include "lib/base/units.h"
+#include "server/http/refusal_log.h"
 
 namespace kvkeep {
 namespace {
@@ -129,11 +133,18 @@ Route GuardedRoute(std::string method, std::string path, Route::Thread thread,
     if (access == Access::kAdmin && !tenant->admin) return reword_error(AdminOnlyResponse());
     return std::nullopt;
   };
+  const auto log = std::make_shared<RefusalLog>(method + " " + path);
   return {std::move(method), std::move(path), thread,
-          [&tenants, handler = std::move(handler), reword = std::move(reword_error)](
+          [&tenants, log, handler = std::move(handler), reword = std::move(reword_error)](
               const HttpRequest& request, const Responder& responder) {
             const Status handled = handler({*tenants.Authenticate(request), request, responder});
-            if (!handled) responder.Send(reword(ErrorResponse(handled.error())));
+            if (handled) return;
+            HttpResponse response = ErrorResponse(handled.error());
+            if (response.status == 400) {
+              const auto line = log->LineFor(handled.error(), std::chrono::steady_clock::now());
+              if (line) spdlog::warn("{}", *line);
+            }
+            responder.Send(reword(std::move(response)));
           },
           std::move(check_head)};
 }

@@ -30,12 +30,20 @@ TEST(JsonTest, RefusesWhatIsPastItsLimits) {
 }
 
 TEST(JsonTest, ErrorsGiveThePlaceAndNeverQuoteTheInput) {
-  for (const char* text : {"", R"({"a": "secret\q"})", "\"secret\xFF\"", R"("secret\ud800")",
+  for (const char* text : {"", R"({"a": "secret\q"})", "\"secret\xFF\"", R"("secret\ud80")",
                            "[1]secret", "9876e999"}) {
     EXPECT_THAT(ParseJson(text).error().message,
                 testing::AllOf(HasSubstr("not valid JSON near byte"),
                                testing::Not(testing::ContainsRegex("secret|9876"))));
   }
+}
+
+TEST(JsonTest, HalfOfASurrogatePairIsTheReplacementCharacter) {
+  EXPECT_EQ(ParseJson(R"("a\ud83c... \uDF89")").value(), "a\uFFFD... \uFFFD");
+  EXPECT_EQ(ParseJson(R"("\ud83c\ud83c\udf89\udf89\ud83c\u0041")").value(),
+            "\uFFFD\U0001F389\uFFFD\uFFFDA");
+  EXPECT_EQ(ParseJson(R"("\\ud83c\\\ud83c")").value(), "\\ud83c\\\uFFFD");
+  EXPECT_FALSE(ParseJson(R"("\ud83c\)"));
 }
 
 TEST(FieldTest, NullIsAbsentAndWholeFloatsAreIntegers) {

@@ -1,13 +1,13 @@
 #include <algorithm>
 #include <chrono>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
 
 #include "server/api/anthropic/anthropic.h"
+#include "server/api/anthropic/anthropic_tools.h"
 #include "server/generation/prompt.h"
 
 namespace kvkeep::anthropic {
@@ -42,32 +42,77 @@ void ReadCacheMarksIn(const Field& content, size_t messages, CacheMarks& marks) 
 
 bool IsMarked(const Field& block) { return block["cache_control"].present(); }
 
-// The text blocks of `content`, joined by newlines, are the text of that message.
-void AddBreakpoints(const Field& content, size_t message, Chat& chat) {
-  if (!content.is_array()) return;
-  const size_t first = chat.breakpoints.size();
-  size_t bytes = 0;
-  for (const Field& block : content.Items(kMaxContentBlocks)) {
-    if (!block["text"].is_string() || block["type"].String() != "text") continue;
-    bytes += block["text"].json()->get_ref<const std::string&>().size() + 1;
-    if (IsMarked(block)) chat.breakpoints.push_back({message, bytes});
-  }
-  for (TextPosition& position : std::span(chat.breakpoints).subspan(first)) {
-    position.bytes_after = bytes - position.bytes_after;
-  }
-}
-
 // In place, since a message may have thousands of blocks.
 void AddLine(std::optional<std::string>& text, std::string_view line) {
   (text ? * text += '\n' : text.emplace()) += line;
 }
 
-// Templates have no mark for a result that is an error, so it is said in words.
-ChatMessage ReadToolResult(const Field& block) {
-  const std::string prefix = block["is_error"].Bool().value_or(false) ? "Error: " : "";
-  return {.role = "tool",
-          .content = prefix + ReadText(block["content"]),
-          .tool_call_id = block["tool_use_id"].Required().String()};
+// The text of one message, from its blocks, and where the marked ones end.
+class BlockText {
+ public:
+  void Add(const Field& block, std::string_view line) {
+    AddLine(text_, line);
+    if (text_ && IsMarked(block)) marked_ends_.push_back(text_->size());
+  }
+
+  bool has_blocks() const { return text_.has_value(); }
+
+  // For the chat's next message.
+  std::string Take(Chat& chat) {
+    std::string text = std::move(text_).value_or("");
+    for (const size_t end : marked_ends_) {
+      chat.breakpoints.push_back({chat.messages.size(), text.size() - end});
+    }
+    return text;
+  }
+
+ private:
+  std::optional<std::string> text_;
+  std::vector<size_t> marked_ends_;
+};
+
+// A document of plain text, and what a search found, need no eyes.
+std::string ReadBlock(const Field& block, Media media) {
+  const std::optional<std::string> type = block["type"].String();
+  std::optional<std::string> text;
+  if (type == "search_result") {
+    for (const char* key : {"title", "source"}) AddLine(text, block[key].String().value_or(""));
+    AddLine(text, ReadText(block["content"], media));
+  } else if (type == "document") {
+    const Field source = block["source"];
+    if (source["type"].String() == "text") text = source["data"].Required().String();
+    if (source["type"].String() == "content") text = ReadText(source["content"], media);
+  }
+  return text ? std::move(*text) : ReadPart(block, media);
+}
+
+std::string ReadSystem(const Field& system, Chat& chat) {
+  if (!system.is_array()) return ReadText(system);
+  BlockText text;
+  for (const Field& block : system.Items(kMaxContentBlocks)) {
+    text.Add(block, ReadPart(block, Media::kRefused));
+  }
+  return text.Take(chat);
+}
+
+void AddToolResult(const Field& result, ToolList& tools, Chat& chat) {
+  const Field content = result["content"];
+  BlockText text;
+  if (!content.is_array()) text.Add(result, ReadText(content));
+  for (size_t i = 0; content.is_array() && i < content.ArraySize(kMaxContentBlocks); ++i) {
+    const Field block = content[i];
+    text.Add(block, block["type"].String() == "tool_reference" ? tools.Load(block["tool_name"])
+                                                               : ReadBlock(block, Media::kNoted));
+  }
+  // Templates have no mark for a result that is an error, so it is said in words.
+  const std::string prefix = result["is_error"].Bool().value_or(false) ? "Error: " : "";
+  ChatMessage message{.role = "tool",
+                      .content = prefix + text.Take(chat),
+                      .tool_call_id = result["tool_use_id"].Required().String()};
+  if (content.is_array() && IsMarked(result)) {
+    chat.breakpoints.push_back({.message = chat.messages.size()});
+  }
+  chat.messages.push_back(std::move(message));
 }
 
 ChatMessage::ToolCall ReadToolUse(const Field& block) {
@@ -78,7 +123,8 @@ ChatMessage::ToolCall ReadToolUse(const Field& block) {
 }
 
 // Each tool result is a message of its own, ahead of the text that came with it.
-void AddTurn(const Field& turn, const ChatDialect& dialect, Chat& chat) {
+void AddTurn(const Field& turn, bool is_last, const ChatDialect& dialect, ToolList& tools,
+             Chat& chat) {
   std::vector<ChatMessage>& messages = chat.messages;
   const std::string role = turn["role"].Required().String().value_or("");
   if (role != "user" && role != "assistant" && role != "system") {
@@ -89,12 +135,14 @@ void AddTurn(const Field& turn, const ChatDialect& dialect, Chat& chat) {
     return messages.push_back({.role = role, .content = ReadText(content)});
   }
   ChatMessage message{.role = role};
-  std::optional<std::string> text;
+  BlockText text;
   const size_t messages_before = messages.size();
   for (const Field& block : content.Items(kMaxContentBlocks)) {
     const std::optional<std::string> type = block["type"].Required().String();
-    if (type == "text") {
-      AddLine(text, block["text"].Required().String().value_or(""));
+    if (type == "text" || type == "search_result" || MediaNote(type.value_or(""))) {
+      // An agent that has read a PDF sends it beside the result.
+      const bool is_question = is_last && (messages.empty() || messages.back().role != "tool");
+      text.Add(block, ReadBlock(block, is_question ? Media::kRefused : Media::kNoted));
     } else if (type == "thinking" && role == "assistant") {
       AddLine(message.reasoning, block["thinking"].Required().String().value_or(""));
     } else if (type == "tool_use" && role == "assistant") {
@@ -103,38 +151,16 @@ void AddTurn(const Field& turn, const ChatDialect& dialect, Chat& chat) {
       if (IsMarked(block)) chat.breakpoints.push_back({messages.size() + 1, SIZE_MAX});
     } else if (type == "tool_result" && role == "user") {
       RequireTools(block, dialect);
-      AddBreakpoints(block["content"], messages.size(), chat);
-      if (IsMarked(block)) chat.breakpoints.push_back({.message = messages.size()});
-      messages.push_back(ReadToolResult(block));
+      AddToolResult(block, tools, chat);
     } else if (type != "redacted_thinking") {
       block["type"].Reject(
           "must be text, a user's tool_result, or an assistant's thinking or tool_use",
           ErrorCode::kUnsupported);
     }
   }
-  if (!text && messages.size() > messages_before) return;
-  AddBreakpoints(content, messages.size(), chat);
-  message.content = std::move(text).value_or("");
+  if (!text.has_blocks() && messages.size() > messages_before) return;
+  message.content = text.Take(chat);
   messages.push_back(std::move(message));
-}
-
-Json ReadTool(const Field& tool, std::set<std::string>& names) {
-  if (tool["type"].String().value_or("custom") != "custom") {
-    tool["type"].Reject("must be \"custom\"; the server has no tools of its own",
-                        ErrorCode::kUnsupported);
-  }
-  Json function = {{"name", ReadToolName(tool["name"], names)}};
-  std::optional<std::string> description = tool["description"].String();
-  // Templates have no place of their own for these.
-  for (const Field& example : tool["input_examples"].Items(kMaxContentBlocks)) {
-    if (const Json* input = example.Object()) {
-      AddLine(description, "Example input: " + ToText(*input));
-    }
-  }
-  if (description) function["description"] = std::move(*description);
-  const Json* schema = tool["input_schema"].Required().Object();
-  if (schema != nullptr) function["parameters"] = *schema;
-  return {{"type", "function"}, {"function", std::move(function)}};
 }
 
 // As with Anthropic, a model thinks only if it is asked to.
@@ -176,8 +202,7 @@ Chat ReadChat(const Field& body, const ChatDialect& dialect, CacheMarks& marks) 
   }
   Chat chat;
   std::vector<ChatMessage>& messages = chat.messages;
-  if (std::string system = ReadText(body["system"]); !system.empty()) {
-    AddBreakpoints(body["system"], 0, chat);
+  if (std::string system = ReadSystem(body["system"], chat); !system.empty()) {
     messages.push_back({.role = "system", .content = std::move(system)});
   }
   ReadCacheMarksIn(body["system"], messages.size(), marks);
@@ -185,15 +210,16 @@ Chat ReadChat(const Field& body, const ChatDialect& dialect, CacheMarks& marks) 
   chat.variables = {{"add_generation_prompt", true},
                     {"enable_thinking", ReadThinking(body["thinking"])}};
   ReadEffort(body["output_config"]["effort"], chat.variables);
-  std::set<std::string> names;
-  for (const Field& tool : ListTools(body, dialect)) {
-    chat.tools.push_back(ReadTool(tool, names));
+  ToolList tools(ListTools(body, dialect));
+  chat.tools = tools.TakeDefinitions();
+  for (const Field& tool : tools.listed()) {
     ReadCacheMark(tool, messages.size(), marks);  // Templates put tools after the system's text.
     // Some put them ahead of it, though.
     if (IsMarked(tool)) chat.breakpoints.push_back({0, SIZE_MAX});
   }
-  for (const Field& turn : ListMessages(body)) {
-    AddTurn(turn, dialect, chat);
+  const std::vector<Field> turns = ListMessages(body);
+  for (const Field& turn : turns) {
+    AddTurn(turn, /*is_last=*/&turn == &turns.back(), dialect, tools, chat);
     ReadCacheMarksIn(turn["content"], messages.size(), marks);
   }
   ReadCacheMark(body, messages.size(), marks);
@@ -305,7 +331,8 @@ Status ParseInput(const Field& body, const PromptBuilder& prompts, ApiRequest& r
 }
 
 void MapTexts(const Field& body, PromptMap& map) {
-  for (const Field& tool : body["tools"].Items(kMaxTools)) {
+  const ToolList tools(body["tools"].Items(kMaxTools));
+  for (const Field& tool : tools.listed()) {
     map.AddTool(tool, tool["name"], std::nullopt);
   }
   map.Rewind();

@@ -49,7 +49,7 @@ std::string ReadRole(const Field& field, const ChatDialect& dialect) {
   return role;
 }
 
-ChatMessage ReadMessage(const Field& field, const ChatDialect& dialect) {
+ChatMessage ReadMessage(const Field& field, const ChatDialect& dialect, Media media) {
   ChatMessage message{.role = ReadRole(field.Required()["role"], dialect)};
   for (const char* key : {"function_call", "audio"}) {
     if (field[key].present() && !field[key].Equals("[]")) {
@@ -57,7 +57,7 @@ ChatMessage ReadMessage(const Field& field, const ChatDialect& dialect) {
     }
   }
   if (message.role != "assistant") field["content"].Required();
-  message.content = ReadText(field["content"]);
+  message.content = ReadText(field["content"], message.role == "tool" ? Media::kNoted : media);
   message.name = field["name"].String();
   message.reasoning = field["reasoning_content"].String();
   if (!message.reasoning && field["reasoning"].is_string()) {
@@ -96,6 +96,7 @@ void ReadReasoningEffort(const Field& field, const ChatDialect& dialect, Json& v
   const std::optional<std::string> effort = field.String(32);
   if (!effort) return;
   if (!dialect.takes_effort) {
+    if (effort == "none" && !dialect.reasons) return;
     field.Reject("is not supported by the chat template", ErrorCode::kUnsupported);
   }
   variables["reasoning_effort"] = *effort;
@@ -108,8 +109,13 @@ void ReadChat(const Field& body, const ChatDialect& dialect, ApiRequest& request
   Chat chat;
   chat.variables["add_generation_prompt"] = body["add_generation_prompt"].Bool().value_or(true);
   ReadReasoningEffort(body["reasoning_effort"], dialect, chat.variables);
-  for (const Field& message : ListMessages(body)) {
-    chat.messages.push_back(ReadMessage(message, dialect));
+  const std::vector<Field> messages = ListMessages(body);
+  for (const Field& message : messages) {
+    // OpenAI takes no image in a result, so clients put it in a user's message after that.
+    const bool is_question = &message == &messages.back() &&
+                             (chat.messages.empty() || chat.messages.back().role != "tool");
+    chat.messages.push_back(
+        ReadMessage(message, dialect, is_question ? Media::kRefused : Media::kNoted));
   }
   std::set<std::string> names;
   for (const Field& tool : ListTools(body, dialect)) chat.tools.push_back(ReadTool(tool, names));
