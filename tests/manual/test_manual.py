@@ -32,6 +32,12 @@ RUN_ELSEWHERE = {
     "vllm serve": ("tests/engines/test_manual_commands.py", "vllm serve"),
     "python -m sglang.launch_server": ("tests/engines/test_manual_commands.py", "launch_server"),
     "generate.py": ("tests/package/test_install.py", "generate.py"),
+    "config.toml": ("tests/clients/test_coding_agents.py", "config.toml"),
+    "settings.json": ("tests/clients/test_coding_agents.py", "settings.json"),
+    **{
+        f"with_{library}.py": ("tests/clients/test_libraries.py", f"with_{library}.py")
+        for library in ("agents", "pydantic_ai", "langchain", "litellm")
+    },
 }
 # tests/python/test_cmake_package.py builds this.
 CMAKE_EXAMPLE = ROOT / "examples/engine/CMakeLists.txt"
