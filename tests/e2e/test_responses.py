@@ -16,8 +16,8 @@ COUNT = "/v1/responses/input_tokens"
 EXPLAIN = "/v1/cache/explain"
 STORED_BYTES = "kvkeep_stored_responses_bytes"
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
-# OpenAI sends these, though this version of its package has no field for them.
-NEWER_FIELDS = {"store", "cache_write_tokens"}
+# OpenAI sends these, though some versions of its package have no field for them.
+UNTYPED_FIELDS = {"store", "cache_write_tokens", "name"}
 
 FUNCTIONS = [{"type": "function", "name": n, "parameters": s} for n, s in SCHEMAS.items()]
 PATCH = {
@@ -82,7 +82,7 @@ def streamed(server, **body):
     items = []
     for event in events:
         valid = EVENT.validate_json(json.dumps(event), strict=True)
-        assert unknown_fields(valid) <= NEWER_FIELDS, event
+        assert unknown_fields(valid) <= UNTYPED_FIELDS, event
         *_, subject, step = event["type"].split(".")
         if subject == "output_item" and step == "added":
             items.append(event["item"])
@@ -113,7 +113,7 @@ def streamed(server, **body):
 def whole(server, **body):
     response = server.post(RESPONSES, **body)
     valid = Response.model_validate_json(json.dumps(response), strict=True)
-    assert unknown_fields(valid) <= NEWER_FIELDS
+    assert unknown_fields(valid) <= UNTYPED_FIELDS
     return response
 
 

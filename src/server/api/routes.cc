@@ -2,9 +2,9 @@
 
 #include <functional>
 #include <nlohmann/json.hpp>
-#include <span>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "server/api/anthropic/anthropic.h"
 #include "server/api/cache/cache_routes.h"
@@ -25,13 +25,9 @@ using Endpoint = std::function<Status(const ServedModel&, const Call&, const Fie
 using Parser = Result<ApiRequest> (*)(const Field& body, const ServedModel&, const PromptBuilder&);
 
 // A request's whole way: an API parses the body, and words the reply, and all between is shared.
-// `foreign_fields` are another API's, whose client has the wrong route. A response, which also
-// depends on what is stored, takes the same steps in responses::ServeCreate.
-Endpoint Generate(Parser parse, const MakeReplyFormat& make_format,
-                  std::span<const UnsupportedField> foreign_fields) {
+// A response, which also depends on what is stored, takes these steps in responses::ServeCreate.
+Endpoint Generate(Parser parse, const MakeReplyFormat& make_format) {
   return [=](const ServedModel& model, const Call& call, const Field& body) -> Status {
-    RejectFields(body, foreign_fields);
-    RejectFields(body, responses::kOwnFields);
     const PromptBuilder prompts = PromptsFor(model, call, body);
     Result<ApiRequest> parsed = parse(body, model, prompts);
     if (!parsed) return Fail(parsed.error());
@@ -43,6 +39,17 @@ Endpoint Generate(Parser parse, const MakeReplyFormat& make_format,
     }
     Answer(model, call, std::move(submission), make_format);
     return {};
+  };
+}
+
+// Refuses the fields of other APIs, whose client has the wrong route.
+Endpoint Refuse(std::vector<UnsupportedField> foreign, const std::vector<UnsupportedField>& more,
+                Endpoint endpoint) {
+  foreign.insert(foreign.end(), more.begin(), more.end());
+  return [foreign = std::move(foreign), endpoint = std::move(endpoint)](
+             const ServedModel& model, const Call& call, const Field& body) -> Status {
+    RejectFields(body, foreign);
+    return body.status() ? endpoint(model, call, body) : body.status();
   };
 }
 
@@ -89,21 +96,30 @@ Route MetricsRoute(const ServedModel& model) {
 }  // namespace
 
 HttpService MakeService(const ServedModel& model) {
+  const auto as_openai = [](Endpoint endpoint) {
+    return CheckModel(Refuse(anthropic::kOwnFields, responses::kOwnFields, std::move(endpoint)));
+  };
+  const auto as_response = [](Endpoint endpoint) {
+    std::vector<UnsupportedField> of_chats = openai::kOwnFields;
+    std::erase_if(of_chats, [](const auto& field) { return field.name == "parallel_tool_calls"; });
+    return CheckModel(Refuse(std::move(of_chats), anthropic::kOwnFields, std::move(endpoint)));
+  };
   HttpService service = ServiceFor(
       model.tenants,
       {
           Post(model, "/v1/chat/completions",
-               CheckModel(Generate(openai::ParseChat, openai::ChatFormat, anthropic::kOwnFields))),
+               as_openai(Generate(openai::ParseChat, openai::ChatFormat))),
           Post(model, "/v1/completions",
-               CheckModel(Generate(openai::ParseCompletion, openai::CompletionFormat,
-                                   anthropic::kOwnFields))),
-          Post(model, "/v1/responses", CheckModel(responses::ServeCreate)),
-          Post(model, "/v1/responses/input_tokens", CheckModel(responses::ServeCountTokens)),
+               as_openai(Generate(openai::ParseCompletion, openai::CompletionFormat))),
+          Post(model, "/v1/responses", as_response(responses::ServeCreate)),
+          Post(model, "/v1/responses/input_tokens", as_response(responses::ServeCountTokens)),
           Post(model, "/v1/messages",
-               Generate(anthropic::ParseMessages, anthropic::MessageFormat, openai::kOwnFields),
+               Refuse(openai::kOwnFields, responses::kOwnFields,
+                      Generate(anthropic::ParseMessages, anthropic::MessageFormat)),
                AsAnthropicError),
           Post(model, "/v1/messages/count_tokens", anthropic::ServeCountTokens, AsAnthropicError),
-          Post(model, "/tokenize", CheckModel(openai::ServeTokenize)),
+          Post(model, "/tokenize",
+               CheckModel(Refuse({}, responses::kOwnFields, openai::ServeTokenize))),
           Post(model, "/v1/cache/explain", ServeExplain),
           Post(model, "/v1/cache/warm", ServeWarm),
           EraseRoute(model.tenants, std::bind_front(ServeEraseCache, std::cref(model))),

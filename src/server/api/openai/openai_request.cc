@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "server/api/openai/openai.h"
-#include "server/api/responses/responses.h"
 #include "server/generation/prompt.h"
 
 namespace kvkeep::openai {
@@ -279,7 +278,6 @@ void MapTexts(const Field& body, PromptMap& map) {
 
 Status ServeTokenize(const ServedModel& model, const Call& call, const Field& body) {
   RejectFields(body, kUnsupportedFields);
-  RejectFields(body, responses::kOwnFields);
   const bool wants_texts = body["return_token_strs"].Bool().value_or(false);
   if (!body["messages"].present()) {
     body["prompt"].Required().String();  // One text, and not a batch or ids.

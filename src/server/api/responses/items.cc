@@ -165,17 +165,15 @@ std::vector<Json> ReadItems(const Field& input, const FindStored& find) {
 Result<std::vector<Json>> ReadHistory(std::string id, const FindStored& find) {
   constexpr const char* kField = "previous_response_id";
   std::vector<Json> items;  // The last first.
-  for (size_t bytes = 0; !id.empty();) {
+  for (size_t bytes = 0, turns = 0; !id.empty(); ++turns) {
     const auto stored = find ? find(id) : nullptr;
     if (stored == nullptr) {
       return Fail(ErrorCode::kInvalidArgument,
-                  fmt::format("'{}' needs the response {:?}, which is not stored. Send the whole "
-                              "conversation in 'input'.",
-                              kField, id),
+                  fmt::format("The conversation needs the response {:?}, which is not stored.", id),
                   kField);
     }
     bytes += stored->input.size() + stored->output.size();
-    if (bytes > kMaxRecalledBytes || items.size() > kMaxItems) {
+    if (bytes > kMaxRecalledBytes || std::max(items.size(), turns) > kMaxItems) {
       return Fail(ErrorCode::kContextLengthExceeded,
                   fmt::format("The stored conversation is over the limit of {} items or {}.",
                               kMaxItems, FormatByteSize(kMaxRecalledBytes)),

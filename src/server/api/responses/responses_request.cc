@@ -4,8 +4,6 @@
 #include <string>
 #include <utility>
 
-#include "server/api/anthropic/anthropic.h"
-#include "server/api/openai/openai.h"
 #include "server/api/responses/items.h"
 #include "server/api/responses/response_format.h"
 #include "server/api/responses/responses.h"
@@ -34,10 +32,6 @@ const std::vector<UnsupportedField> kUnsupportedHere = {
 
 void RejectWhatIsNotHonoured(const Field& body) {
   RejectFields(body, kUnsupportedHere);
-  RejectFields(body, anthropic::kOwnFields);
-  for (const UnsupportedField& field : openai::kOwnFields) {
-    if (field.name != "parallel_tool_calls") RejectFields(body, {&field, 1});
-  }
   // The others are of images and hosted tools, or ask for reasoning, which is always there.
   for (const Field& extra : body["include"].Items(kMaxIncludes)) {
     if (extra.String() == "message.output_text.logprobs") {
