@@ -407,11 +407,17 @@ def test_formats_and_choices_of_tools_hold_a_random_model(tool_server):
         ({"tool_choice": {"type": "web_search"}}, "tool_choice.type", "unsupported_parameter"),
         ({"tool_choice": {"type": "function", "name": "x"}}, "tool_choice.name", None),
         ({"include": ["message.output_text.logprobs"]}, "include[0]", "unsupported_parameter"),
+        (
+            {"prompt_cache_options": {"prewarm": True}},
+            "prompt_cache_options.prewarm",
+            "unsupported_parameter",
+        ),
         *[
             ({name: value}, name, "unsupported_parameter")
             for name, value in {
                 "background": True,
                 "conversation": "c",
+                "moderation": {},
                 "prompt": {"id": "p"},
                 "truncation": "auto",
                 "top_logprobs": 1,

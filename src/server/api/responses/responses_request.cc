@@ -21,6 +21,7 @@ const std::vector<UnsupportedField> kUnsupportedHere = {
     {"background", {"false"}},
     {"context_management", {"[]"}},
     {"conversation", {}},
+    {"moderation", {}},
     {"prompt", {}},
     {"truncation", {R"("disabled")"}},
     // Those of chat completions.
@@ -32,6 +33,9 @@ const std::vector<UnsupportedField> kUnsupportedHere = {
 
 void RejectWhatIsNotHonoured(const Field& body) {
   RejectFields(body, kUnsupportedHere);
+  if (const Field prewarm = body["prompt_cache_options"]["prewarm"]; prewarm.Bool() == true) {
+    prewarm.Reject("is not supported; send the body to /v1/cache/warm", ErrorCode::kUnsupported);
+  }
   // The others are of images and hosted tools, or ask for reasoning, which is always there.
   for (const Field& extra : body["include"].Items(kMaxIncludes)) {
     if (extra.String() == "message.output_text.logprobs") {
