@@ -75,7 +75,8 @@ Json ReadReference(const Field& field, const FindStored& find, size_t& recalled_
   const std::string id = field.Required().String(256).value_or("");
   const size_t begin = std::min(id.find('_'), id.size());
   const auto stored = find ? find("resp" + id.substr(begin, id.rfind('_') - begin)) : nullptr;
-  if (stored != nullptr && (recalled_bytes += stored->output.size()) > kMaxRecalledBytes) {
+  if (stored != nullptr) recalled_bytes += stored->output.size();
+  if (recalled_bytes > kMaxRecalledBytes) {
     field.Reject(fmt::format("takes the responses that are referred to over the limit of {}",
                              FormatByteSize(kMaxRecalledBytes)));
   } else if (stored != nullptr) {
@@ -200,11 +201,13 @@ void AddMessages(const std::vector<Json>& items, std::vector<ChatMessage>& messa
   for (const Json& item : items) {
     const std::string& type = StringAt(item, "type");
     if (type == "reasoning") {
-      std::optional<std::string>& reasoning =
-          reply([](const ChatMessage& last) {
-            return last.content.empty() && last.tool_calls.empty();
-          }).reasoning;
-      (reasoning ? * reasoning += '\n' : reasoning.emplace()) += TextOf(item);
+      ChatMessage& message = reply(
+          [](const ChatMessage& last) { return last.content.empty() && last.tool_calls.empty(); });
+      if (!message.reasoning) {
+        message.reasoning = TextOf(item);
+      } else {
+        message.reasoning->append("\n").append(TextOf(item));
+      }
     } else if (type.ends_with("_call")) {
       reply([](const ChatMessage&) { return true; }).tool_calls.push_back(CallOf(item));
     } else if (type.ends_with("_output")) {
