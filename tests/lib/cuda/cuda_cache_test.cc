@@ -2,14 +2,17 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cstring>
 #include <map>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "lib/cuda/check.h"
 #include "lib/cuda/gpu_tensor.h"
 #include "lib/paged/toy_model.h"
+#include "lib/paged/toy_state.h"
 #include "support/temp_dir.h"
 
 namespace kvkeep::toy {
@@ -54,6 +57,34 @@ class CudaCacheTest : public testing::Test {
     answer.outputs = ForwardOnGpu(cache, answer.allocation.id);
     EXPECT_TRUE(cache.Free(answer.allocation.id));
     return answer;
+  }
+
+  // The recurrent layers of a step of one sequence. The stream is left with writes to do.
+  std::vector<uint64_t> ScanOnGpu(PagedStep& step) {
+    std::vector<uint64_t> hashes;
+    for (int32_t layer = 0; layer < kStateLayers; ++layer) {
+      const LayerState state = step.MapState(layer).value().at(0);
+      std::vector<std::byte> before;
+      if (!state.before.empty()) before = cuda::Download(state.before, stream_.get());
+      std::vector<std::byte> after(state.after.size());
+      hashes.push_back(Scan(layer, step.parts()[0].tokens, {before, after}));
+      EXPECT_EQ(cudaMemcpyAsync(state.after.data(), after.data(), after.size(),
+                                cudaMemcpyHostToDevice, stream_.get()),
+                cudaSuccess);
+    }
+    return hashes;
+  }
+
+  // Computes the rest of the sequence, and returns its states.
+  std::vector<uint64_t> FinishOnGpu(PagedCache& cache, SequenceId id) {
+    std::vector<uint64_t> hashes;
+    while (cache.Length(id).value().computed_tokens < cache.Length(id).value().tokens) {
+      PagedStep step = Begin(cache, id);
+      if (!cache.layout().layers().empty()) RunOnGpu(step);
+      hashes = ScanOnGpu(step);
+      EXPECT_TRUE(step.Commit());
+    }
+    return hashes;
   }
 
   void AddDisk() {
@@ -160,6 +191,53 @@ TEST_F(CudaCacheTest, AnOpenStepFollowsItsBlocksWhenTheyMove) {
   ASSERT_TRUE(successor != block);
   EXPECT_EQ(RunOnGpu(step), before);
   EXPECT_TRUE(cuda::Download(old_place, stream_.get()) == successor);
+}
+
+TEST_F(CudaCacheTest, RecurrentStateIsHitForkedAndRestored) {
+  AddDisk();
+  for (const bool with_attention : {true, false}) {
+    for (const TokensByTier& restored : {TokensByTier{}, TokensByTier{{"disk", 16}}}) {
+      const auto cache = PagedCache::Create(MakeStateLayout(with_attention), options_).value();
+      const Allocation first = cache->Allocate(Count(20)).value();
+      EXPECT_EQ(first.restored_tokens, restored);
+      EXPECT_EQ(FinishOnGpu(*cache, first.id), ColdStates(Count(20)));
+      const Allocation hit = cache->Allocate(Count(21)).value();
+      EXPECT_EQ(hit.cached_tokens, 16);
+      const SequenceId fork = cache->Fork(first.id).value();
+      ASSERT_TRUE(cache->Extend(first.id, Count(1, 20)) && cache->Extend(fork, Count(1, 20)));
+      for (const SequenceId id : {first.id, fork, hit.id}) {
+        EXPECT_EQ(FinishOnGpu(*cache, id), ColdStates(Count(21)));
+      }
+    }
+  }
+}
+
+TEST_F(CudaCacheTest, AStateThatMovesKeepsWhatWasWrittenAndIsFoundAgain) {
+  options_.kv_cache_bytes = 12 * kStateBytes;
+  const auto cache = PagedCache::Create(MakeStateLayout(true), options_).value();
+  const SequenceId id = cache->Allocate(Count(5)).value().id;
+  FinishOnGpu(*cache, id);
+  ASSERT_TRUE(cache->Extend(id, Count(1, 5)));
+  PagedStep step = Begin(*cache, id);
+  RunOnGpu(step);
+  ScanOnGpu(step);
+  const auto places = [&] {
+    return std::pair(step.MapState(0).value()[0].after.data(),
+                     step.MapState(2).value()[0].after.data());
+  };
+  const auto first_places = places();
+
+  // Another step's attention blocks push the states along.
+  const SequenceId other = cache->Allocate(Count(336, 1000)).value().id;
+  ASSERT_TRUE(cache->BeginStep(std::vector<StepPart>{{other, 336}}, stream_.get()));
+  ASSERT_NE(places(), first_places);
+  const std::vector<std::byte> moved =
+      cuda::Download(step.MapState(0).value()[0].after, stream_.get());
+  const uint64_t expected = ColdStates(Count(6))[0];
+  EXPECT_EQ(std::memcmp(moved.data(), &expected, sizeof(expected)), 0);
+  ASSERT_TRUE(step.Commit());
+  ASSERT_TRUE(cache->Extend(id, Count(1, 6)));
+  EXPECT_EQ(FinishOnGpu(*cache, id), ColdStates(Count(7)));
 }
 
 TEST_F(CudaCacheTest, DiskOutlivesTheCacheButIsNotTheCpus) {
