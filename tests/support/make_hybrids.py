@@ -396,6 +396,9 @@ MODELS = {
     "qwen35moe": Shape("qwen35moe", "RRRA", state=64, groups=2, heads=2, experts=True),
     "plamo2": Shape("plamo2", "RAR"),
     "kimi-linear": Shape("kimi-linear", "RAR", state=32, kv_heads=1, experts=True),
+    # These are refused.
+    "lfm2-no-attention": Shape("lfm2", "R"),
+    "lfm2-wide": Shape("lfm2", "RA", kernel=17),
     "rwkv6qwen2": Shape("rwkv6qwen2", "R", kv_heads=HEADS),
 }
 # Those that are made when they are named.

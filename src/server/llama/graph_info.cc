@@ -1,5 +1,7 @@
 #include "server/llama/graph_info.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <bit>
 #include <cmath>
@@ -79,7 +81,13 @@ class GraphInspector {
       node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
       return false;
     };
-    return context_.Decode({&sequence, 1}, {.before = before}).and_then([&] { return visited; });
+    const Status built = context_.Decode({&sequence, 1}, {.before = before});
+    if (built) return visited;
+    const char* hint = llama_model_is_hybrid(model_)
+                           ? ", as when a hybrid lacks attention or recurrent layers"
+                           : "";
+    return Fail(built.error().code,
+                fmt::format("llama.cpp cannot run it{}: {}", hint, built.error().message));
   }
 
   Status ReadNode(const ggml_tensor* node) {
@@ -210,7 +218,9 @@ class GraphInspector {
 }  // namespace
 
 Result<GraphInfo> InspectGraph(llama_model* model) {
-  return StepContext::Create(model, {.tokens = kContextTokens, .sequences = 1, .threads = 1})
+  return StepContext::Create(
+             model,
+             {.tokens = kContextTokens, .sequences = 1, .threads = 1, .computes_nothing = true})
       .and_then([&](const auto& context) { return GraphInspector(model, *context).Run(); });
 }
 

@@ -43,6 +43,7 @@ Result<std::unique_ptr<StepContext>> StepContext::Create(llama_model* model,
                     KVKEEP_GGML_CPU_FUNCTION(ggml_threadpool_free)};
   llama_attach_threadpool(self->context_.get(), self->threads_.get(), self->threads_.get());
 
+  self->computes_nothing_ = options.computes_nothing;
   self->vocab_size_ = llama_vocab_n_tokens(llama_model_get_vocab(model));
   self->sequence_ids_.resize(options.sequences);
   std::iota(self->sequence_ids_.begin(), self->sequence_ids_.end(), 0);
@@ -74,7 +75,9 @@ Status StepContext::Decode(std::span<const StepSequence> step, const Observer& o
                           .seq_id = row_sequences_.data(),
                           .logits = wants_logits_.data()};
   observer_ = &observer;
-  Status status = ComputeWithLlama([&] { return llama_decode(context_.get(), batch) == 0; });
+  const auto decode = [&] { return llama_decode(context_.get(), batch) == 0; };
+  Status status =
+      computes_nothing_ ? CallLlama(ErrorCode::kUnsupported, decode) : ComputeWithLlama(decode);
   observer_ = nullptr;
   return status;
 }

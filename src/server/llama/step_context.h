@@ -23,6 +23,8 @@ class StepContext {
     int32_t tokens = 0;
     int32_t sequences = 0;
     int32_t threads = 0;
+    // Its observers switch off every node. Then an assertion that fails in a step is only an error.
+    bool computes_nothing = false;
   };
 
   // Both are called on the thread that calls Decode, while no node is running.
@@ -62,6 +64,7 @@ class StepContext {
   std::unique_ptr<ggml_threadpool, void (*)(ggml_threadpool*)> threads_{nullptr, nullptr};
   llama_context_ptr context_;
   const Observer* observer_ = nullptr;
+  bool computes_nothing_ = false;
   int32_t vocab_size_ = 0;
   int64_t compute_bytes_ = 0;
   std::vector<llama_seq_id> sequence_ids_;  // 0, 1, 2...

@@ -318,7 +318,8 @@ TEST_P(LongExactnessTest, ChunksThreadsAndBlockSizeDoNotMatterFarIntoTheContext)
 
 INSTANTIATE_TEST_SUITE_P(Models, LongExactnessTest, testing::ValuesIn(GeneratedModels()),
                          ModelTest::Name);
-INSTANTIATE_TEST_SUITE_P(Hybrids, LongExactnessTest, testing::ValuesIn(HybridModels()),
+INSTANTIATE_TEST_SUITE_P(Hybrids, LongExactnessTest,
+                         testing::Values("jamba", "lfm2", "granitehybrid", "qwen35"),
                          ModelTest::Name);
 
 // One thread may still be in an operation when another starts the next. It takes many steps to

@@ -8,7 +8,9 @@
 #include "lib/attention/numerics.h"
 #include "lib/base/digest.h"
 #include "server/llama/runtime.h"
+#include "server/llama/scratch_sequence.h"
 #include "server/llama/test_models.h"
+#include "server/scan/scan.h"
 
 // The last bits of libm's float functions vary with its version and with the CPU. These take their
 // place throughout this program, ggml included. The double functions vary too, but by far too
@@ -34,9 +36,12 @@ namespace {
 // from the failure. Never record new logits for old versions.
 constexpr std::pair kRecordedVersions = {1, 2};
 constexpr std::string_view kRecordedLogits = "3445bf2843714e5f";
+// Hybrids' logits may change with those versions too, or with the one in server/scan/scan.h.
+constexpr int32_t kRecordedScanVersion = 1;
+constexpr std::string_view kRecordedHybridBits = "868011f8c53ecdc6";
 
-std::string NumericsId() {
-  return Must(SharedModel("llama").CreateExecutor(kRoomyOptions))->info().numerics_id;
+std::string NumericsId(const std::string& name = "llama") {
+  return Must(SharedModel(name).CreateExecutor(kRoomyOptions))->info().numerics_id;
 }
 
 // The kernels are held to AVX2, and the ggml of environment.yml has one code path for every x86-64
@@ -65,6 +70,30 @@ TEST_F(RecordedLogitsTest, ArithmeticChangesOnlyWithTheKernelVersion) {
       << "record the logits " << digest;
   EXPECT_EQ(digest, kRecordedLogits)
       << "raise a version, unless the test models or ggml changed; ggml is " << GgmlBuild();
+}
+
+// A stored checkpoint is read as it is, so the order of its floats counts too.
+TEST_F(RecordedLogitsTest, StatesChangeOnlyWithTheScanVersion) {
+  if (kernels::TargetName() != "AVX2") GTEST_SKIP() << "this CPU or this build has no AVX2 kernels";
+  Hasher bits;
+  for (const char* name : {"jamba", "lfm2", "granitehybrid", "nemotron_h", "qwen3next", "qwen35",
+                           "plamo2", "kimi-linear"}) {
+    const auto executor = Must(SharedModel(name).CreateExecutor(kRoomyOptions));
+    const ScratchSequence sequence(executor->info().layout, SomeTokens(60, 1));
+    const StepSequence all = sequence.Chunk(0, sequence.size());
+    bits.Add(name, std::as_bytes(Must(executor->Execute({&all, 1})).front()));
+    bits.Add("state", sequence.state());
+  }
+  const std::string digest = ToHex(bits.Finish()).substr(0, 16);
+  EXPECT_EQ(kernels::kScanKernelVersion, kRecordedScanVersion) << "record the bits " << digest;
+  EXPECT_EQ(digest, kRecordedHybridBits)
+      << "raise a version, unless the test models or ggml changed";
+}
+
+TEST_F(RecordedLogitsTest, OnlyModelsWithStateHaveTheScansInTheirFingerprint) {
+  EXPECT_EQ(NumericsId("qwen2"), NumericsId("llama"));
+  EXPECT_EQ(NumericsId("mamba2"), NumericsId("lfm2"));
+  EXPECT_NE(NumericsId("lfm2"), NumericsId("llama"));
 }
 
 TEST_F(RecordedLogitsTest, TheFingerprintFollowsTheInstructionSet) {

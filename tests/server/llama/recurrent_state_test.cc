@@ -181,6 +181,12 @@ TEST(HybridLoadTest, RefusesAnotherKindOfRecurrenceByName) {
                      HasSubstr("uses a recurrent state that is not that of a convolution")));
 }
 
+TEST(HybridLoadTest, RefusesShapesThatLlamaCppOrTheKernelsCannotRun) {
+  EXPECT_THAT(ErrorOf(Model::Load(ModelPath("lfm2-no-attention"))),
+              HasSubstr("a hybrid lacks attention"));
+  EXPECT_THAT(ErrorOf(Model::Load(ModelPath("lfm2-wide"))), HasSubstr("more than 16 tokens wide"));
+}
+
 TEST(HybridLoadTest, RefusesQuantisedKvWhereThereIsNone) {
   const auto with = [](const char* name, KvType type) {
     return ErrorOf(SharedModel(name).CreateExecutor(
