@@ -140,7 +140,7 @@ TEST(HybridLayoutTest, HasOneStateForEachRecurrentLayerAndKvForEachOther) {
     const char* name;
     size_t attention_layers;
     size_t recurrent_layers;
-    int64_t floats;
+    int32_t floats;
   };
   for (const Expected& expected : {Expected{"jamba", 1, 3, 3 * 256 + 256 * 16},
                                    {"lfm2", 2, 3, 2 * 128},
@@ -154,8 +154,8 @@ TEST(HybridLayoutTest, HasOneStateForEachRecurrentLayerAndKvForEachOther) {
     const Layout layout = LayoutOf(SharedModel(expected.name));
     EXPECT_EQ(layout.layers().size(), expected.attention_layers);
     EXPECT_EQ(layout.state_layers().size(), expected.recurrent_layers);
-    EXPECT_THAT(layout.state_layers(),
-                testing::Each(testing::Field(&StatePlacement::bytes, 4 * expected.floats)));
+    EXPECT_THAT(layout.state_layers(), testing::Each(testing::Field(&StatePlacement::bytes,
+                                                                    int64_t{4} * expected.floats)));
   }
 }
 
