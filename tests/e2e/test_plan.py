@@ -6,7 +6,7 @@ import shlex
 
 import gguf
 import pytest
-from harness import LLAMA, MODELS, run
+from harness import BLOCK, LLAMA, MODELS, run, tokens
 
 CONTEXT = 208
 FOUR_CARDS = ["--context", 4096, "--gpus", 4, "--headroom", 0.1]
@@ -44,6 +44,8 @@ def error(*arguments):
         ("llama-split-00001-of-00002", []),
         *((name, []) for name in ["qwen3", "gpt2", "phi3", "gemma2", "gemma3", "gpt-oss"]),
         *((name, []) for name in ["llama4", "deepseek2", "deepseek2-expanded"]),
+        *((name, []) for name in ["jamba", "lfm2", "granitehybrid", "nemotron_h"]),
+        ("qwen3next", ["--kv-cache-dtype", "int8"]),
     ],
 )
 def test_the_planned_memory_is_the_least_that_serves_the_context(serve, name, flags):
@@ -60,13 +62,35 @@ def test_the_planned_memory_is_the_least_that_serves_the_context(serve, name, fl
     assert context("--kv-cache-memory", planned["total_bytes"] - 1) < CONTEXT
 
 
+@pytest.mark.parametrize("name", ["mamba2", "granitehybrid"])
+def test_a_checkpoint_takes_what_was_planned(serve, name):
+    model = MODELS / f"{name}.gguf"
+    planned = plan(model, "--context", BLOCK)
+    assert "A hit needs a checkpoint" in planned["settings"]["kvkeep"][1]
+    server = serve(model=model)
+    server.complete(tokens(0, BLOCK + 1), 1)
+    kept = server.wait_until_idle()["kvkeep_kv_cache_bytes/cached"]
+    assert kept == planned["total_bytes"]
+    assert kept == planned["checkpoint_bytes"] + BLOCK * planned["bytes_per_token"]
+
+
+def test_one_state_serves_any_context_of_a_model_with_no_attention(serve):
+    model = MODELS / "mamba.gguf"
+    planned = plan(model, "--kv-cache-dtype", "int8")
+    command = shlex.split(planned["settings"]["kvkeep"][0])
+    server = serve(*command[3:], model=model)
+    assert server.get("/v1/models")[1]["data"][0]["max_model_len"] == planned["model_max_context"]
+    assert server.complete(tokens(0, 40), 20)["usage"]["completion_tokens"] == 20
+    less = run("serve", model, "--port", 0, "--kv-cache-memory", planned["total_bytes"] - 1)
+    assert less.returncode == 1 and "too small" in less.stderr
+
+
 def test_only_the_header_of_a_gguf_is_read(tmp_path):
     reader = gguf.GGUFReader(LLAMA)
     (tmp_path / "head").write_bytes(LLAMA.read_bytes()[: reader.data_offset])
     assert plan(tmp_path / "head")["weight_bytes"] == sum(t.n_bytes for t in reader.tensors)
     (tmp_path / "cut.gguf").write_bytes(LLAMA.read_bytes()[:100])
     assert "cannot read the header" in error(tmp_path / "cut.gguf")
-    assert "no KV cache" in error(MODELS / "mamba.gguf")
 
 
 def test_a_config_is_read_from_a_file_or_a_folder(tmp_path):

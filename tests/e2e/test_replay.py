@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import COMPLETIONS, Server, cached, pool, run, tokens
+from harness import COMPLETIONS, MODELS, Server, cached, pool, run, tokens
 
 RETAINED = "kvkeep_kv_cache_retained_bytes"
 
@@ -42,6 +42,31 @@ def test_the_page_has_a_chart_and_the_name_stays_text(trace, tmp_path):
     assert "<svg" in page.read_text() and "&#60;i&#62;.jsonl" in page.read_text()
 
 
+def test_a_recurrent_models_checkpoints_are_compared_with_two_baselines(trace, tmp_path):
+    hybrid = ["--model", "qwen3-next-80b", "--kv-cache-memory"]
+    page = tmp_path / "page.html"
+    prices = ["--input-price", 1e6, "--cached-price", 0]
+    found = results(trace, *hybrid, "1GiB", *prices, "--html", page)
+    assert [(r["checkpoints"], r["policy"], r["hit_tokens"]) for r in found] == [
+        (rule, policy, 3 * 512)
+        for rule in ("default", "every_block", "request_end")
+        for policy in ("lru", "default")
+    ]
+    assert found[0]["cost"]["with_cache"] == 6000 - 3 * 512
+    assert "<svg" in page.read_text() and "At every block" in page.read_text()
+    # Three prompts' keys and values would fit in this, but not their checkpoints.
+    assert results(trace, *hybrid, "200MiB", "--policy", "lru")[0]["hit_tokens"] == 0
+    timed = json.loads(run("replay", trace, *hybrid, "1GiB", "--gpu", "B300", "--json").stdout)
+    assert timed["pool"]["checkpoint_bytes"] == 79_036_416 and timed["simulation"]["simulated"]
+    for flags, cause in [
+        (["--policy", "optimal"], "--policy optimal"),
+        (["--capacity-blocks", 4], "--capacity-blocks"),
+        (["--ram-cache", "1GiB"], "--speed"),
+    ]:
+        result = run("replay", trace, *hybrid, "1GiB", *flags)
+        assert result.returncode == 1 and cause in result.stderr
+
+
 def test_bad_flags_are_named_and_the_trace_is_left_whole(trace):
     before = trace.read_text()
     for flag, value in [
@@ -63,6 +88,18 @@ def test_a_request_log_replays_to_the_hits_that_the_server_had(tmp_path):
         server.stop()
     assert hits == [0, 304, 0, 320, 0]
     assert {r["hit_tokens"] for r in results(log, "--capacity-blocks", 256)} == {sum(hits)}
+
+
+def test_a_hybrids_request_log_replays_to_the_hits_that_the_server_had(tmp_path):
+    log, model = tmp_path / "requests.jsonl", MODELS / "lfm2.gguf"
+    system = tokens(1, 96)
+    prompts = [system + tokens(seed, 40) for seed in (2, 3, 4, 4)]
+    with Server("--kv-cache-memory", "4MiB", "--request-log", log, model=model) as server:
+        hits = [cached(server.complete(prompt, 20)) for prompt in prompts]
+        server.stop()
+    assert hits == [0, 0, 96, 128]
+    found = results(log, "--model", model, "--kv-cache-memory", "4MiB", "--policy", "default")
+    assert [r["hit_tokens"] for r in found] == [sum(hits), 96 + 96 + 128, 0]
 
 
 @pytest.mark.parametrize(("retention", "hit"), [("in_memory", 0), ("24h", 288)])

@@ -1,14 +1,18 @@
-"""A checkpoint weighs the same through the Python API, and by its name on a mock of the hub."""
+"""A model plans the same through the Python API, by its name on a mock hub, and once converted."""
 
 import json
 import subprocess
 
 import pytest
 from mock_http import serving
+from test_convert_hybrids import hybrid
 from test_pull import NAME, PROGRAM, Hub, User
+from tiny_hybrids import NAMES
 
 import kvkeep
 from kvkeep import errors
+from kvkeep._jobs.convert.checkpoint import Checkpoint
+from kvkeep._jobs.convert.families import BY_MODEL_TYPE
 
 CONFIG = {
     "model_type": "llama",
@@ -60,3 +64,26 @@ def test_the_verdict_and_the_restore_estimate_are_in_python_too():
     assert plan()["fits"] and plan(users=100)["verdict"].startswith("Does not fit")
     assert plan()["restore"]["sources"][-1]["beats_recompute"]
     assert not plan(disk_bandwidth="100MB")["restore"]["sources"][-1]["beats_recompute"]
+
+
+def planned(model):
+    command = [PROGRAM, "plan", model, "--context", "200", "--users", "3", "--json"]
+    return json.loads(subprocess.check_output(command))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_hybrid_plans_the_same_once_it_is_converted(tmp_path, name):
+    folder = hybrid(name).save(tmp_path / "model")
+    Checkpoint(folder).write_gguf(tmp_path / "model.gguf", "tiny", "F16")
+    before, after = planned(folder), planned(tmp_path / "model.gguf")
+    assert before["checkpoint_bytes"] > 0 and before["parameters"] > 0
+    for field in ("layers", "bytes_per_token", "state_bytes_per_user", "total_bytes"):
+        assert before[field] == after[field]
+
+
+def test_the_printed_command_names_any_checkpoint_that_converts(tmp_path):
+    config = CONFIG | {"layer_types": ["full_attention"] * 2, "num_key_value_heads": 4}
+    for model_type in [*BY_MODEL_TYPE, "gemma"]:
+        (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": model_type}))
+        model = planned(tmp_path)["settings"]["kvkeep"][0].split()[2]
+        assert model == (str(tmp_path) if model_type in BY_MODEL_TYPE else "GGUF")

@@ -123,9 +123,9 @@ Footprint::Need Footprint::NeedOf(Usage usage) const {
           .each_bytes = HeldBytes(usage.context_tokens) - shared_bytes};
 }
 
-int64_t Footprint::TierBytes(Usage usage) const {
-  int64_t bytes = NeedOf(usage).each_bytes;  // With the checkpoint at the end of the reply.
-  if (!takes_checkpoints_) return bytes;
+int64_t Footprint::PromptCheckpointBytes(Usage usage) const {
+  if (!takes_checkpoints_) return 0;
+  int64_t bytes = 0;
   const CheckpointPlan prompt(layout_, CheckpointRule::kDefault, usage.context_tokens);
   for (int32_t at = usage.shared_tokens; const auto next = prompt.NextAfter(at, at, nullptr);
        at = next->position) {

@@ -52,9 +52,14 @@ class Footprint {
   // The blocks and state that one user holds while decoding.
   int64_t HeldBytes(int32_t context_tokens) const;
 
-  // What a further user takes of a tier: its own blocks, and every checkpoint that a request of its
-  // length leaves there. The state of a model with no recurrent layer counts once.
-  int64_t TierBytes(Usage usage) const;
+  // The checkpoints that a user's prompt leaves, beside the state that it ends with. In the pool
+  // they give way, but a tier takes them all. 0 with no recurrent layer.
+  int64_t PromptCheckpointBytes(Usage usage) const;
+
+  // What a further user takes of a tier.
+  int64_t TierBytes(Usage usage) const {
+    return NeedOf(usage).each_bytes + PromptCheckpointBytes(usage);
+  }
 
   // What `users` need at once. It saturates.
   int64_t BytesFor(int64_t users, Usage usage) const;

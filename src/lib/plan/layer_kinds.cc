@@ -58,6 +58,7 @@ std::vector<LayerKind> ListedKinds(ConfigFields& config) {
       kinds.push_back(KindNamed({letter}, letters));
     }
   }
+  if (config.model_type() == "nemotron_h") return kinds;  // transformers goes by the list alone.
   const int64_t layers = config.Count("num_hidden_layers", kMaxLayers).value_or(std::ssize(kinds));
   // A list may go on to the layers for speculative decoding.
   if (std::ssize(kinds) > layers &&
@@ -179,6 +180,9 @@ KindRule ByFamilysList(ConfigFields& config, int64_t layers) {
 // The order matters: a hybrid's config may also have a window, which is the last thing to go by.
 KindRule ImpliedKinds(ConfigFields& config, int64_t layers) {
   if (KindRule rule = ByFamilysList(config, layers)) return rule;
+  if (config.family() != nullptr && config.model_type().find("mamba") != std::string::npos) {
+    return [](int64_t) { return kRecurrent; };
+  }
   if (config.model_type() == "falcon_h1") return EveryNthIsFull(1, kFull);
   if (const auto period = config.Count("attn_layer_period", kMaxLayers)) {
     const int64_t offset = config.RequiredCount("attn_layer_offset", *period - 1, 0);

@@ -203,7 +203,12 @@ void AddTiers(const Plan& plan, std::vector<Alternative>& all) {
     if (tier.tier_bytes > 0) all.push_back(std::move(tier));
   };
   const auto with_ram = [&](int64_t bytes) {
-    return base.running_users.value_or(0) + bytes / base.bytes_per_user;
+    const int64_t running = base.running_users.value_or(0);
+    // The pool has no room for the checkpoints of the users that fill it.
+    if (const int64_t each = whole.PromptCheckpointBytes(usage); each > 0) {
+      bytes -= std::min(running, bytes / each) * each;
+    }
+    return running + bytes / base.bytes_per_user;
   };
   add("ram_cache", "RAM cache", options.ram_cache_bytes, kExampleRamPools, with_ram);
   add("disk_cache", "Disk cache", options.disk_cache_bytes, kExampleDiskPools, [&](int64_t bytes) {

@@ -84,7 +84,9 @@ class RestoreTimer {
     source.beats_recompute = !loses(context);
     // A further token costs a prefill no less than the last did, and a restore no more, so the
     // two times cross once.
-    const auto lengths = std::views::iota(1, std::max(context, plan_.model.max_context) + 1);
+    const int32_t longest =
+        plan_.model.max_context > 0 ? plan_.model.max_context : kMaxContextTokens;
+    const auto lengths = std::views::iota(1, std::max(context, longest) + 1);
     const auto first = std::ranges::partition_point(lengths, loses);
     if (first != lengths.end()) source.break_even_tokens = *first;
     return source;

@@ -2,8 +2,10 @@
 #include "tools/plan/server_settings.h"
 
 #include <algorithm>
+#include <array>
 #include <filesystem>
 #include <optional>
+#include <string_view>
 
 #include "tools/plan/replica.h"
 
@@ -52,14 +54,20 @@ Script StoreScript(const Replica& replica) {
   return script;
 }
 
-// It converts a few families, and takes a weight type as a suffix of the name.
+// As in the converter, in python/kvkeep/_jobs/convert/families.
+bool ConvertsModelType(std::string_view model_type) {
+  constexpr auto kTypes = std::to_array<std::string_view>(
+      {"falcon_h1", "granitemoehybrid", "jamba", "lfm2", "lfm2_moe", "llama", "mamba", "mamba2",
+       "nemotron_h", "qwen2", "qwen3", "qwen3_next"});
+  return std::ranges::count(kTypes, model_type) > 0;
+}
+
+// It takes a weight type as a suffix of the name.
 std::string ModelToServe(const Replica& replica, Script& script) {
   const ModelSpec& model = replica.plan().model;
   const std::string& name = replica.options().model_name;
   if (model.is_gguf) return replica.ChooseWeights({.loads_gguf = true}, script).model;
-  const std::string& family = model.architecture;
-  if (name.empty() || model.is_quantised ||
-      (family != "llama" && family != "qwen2" && family != "qwen3")) {
+  if (name.empty() || model.is_quantised || !ConvertsModelType(model.architecture)) {
     script.Remark("For GGUF, name this model as a GGUF file: it cannot convert the one planned.");
     return "GGUF";
   }
@@ -91,7 +99,7 @@ Script ServeScript(const Replica& replica) {
                  ModelToServe(replica, script), SizeWord(pool_bytes, replica.options().units),
                  std::max(replica.usage().context_tokens, kMinKvkeepContext));
   if (sequences) script.Flag("--max-num-seqs {}", *sequences);
-  if (options.format.quantised()) script.Flag("--kv-cache-dtype {}", KvFormatName(options.format));
+  if (whole.layout().quantised()) script.Flag("--kv-cache-dtype {}", KvFormatName(options.format));
   const PlanOptions defaults;
   if (options.block_tokens != defaults.block_tokens) {
     script.Flag("--block-size {}", options.block_tokens);
@@ -112,8 +120,11 @@ Script ServeScript(const Replica& replica) {
   }
   if (plan.model.is_recurrent()) {
     script.Remark(
-        "A hit needs a checkpoint, of {}. Those take the memory that running users leave.",
-        replica.Size(plan.checkpoint_bytes));
+        "A hit needs a checkpoint, of {}, and those take what running users leave. Add {} a user "
+        "to keep them at full load.",
+        replica.Size(plan.checkpoint_bytes),
+        replica.Size(
+            std::max(whole.PromptCheckpointBytes(replica.usage()), plan.checkpoint_bytes)));
   }
   return script;
 }

@@ -138,7 +138,7 @@ Result<CheckpointRates> ReplayCheckpoints(const Trace& trace, const sim::Pool& p
   rates.too_long = std::ranges::count_if(trace.requests, [&](const TraceRequest& request) {
     return !FitsPool(LengthsOf(trace, request), pool);
   });
-  // Most of the time goes into hashing the tokens, and the players share nothing that changes.
+  // Each takes seconds on a long trace, and they share nothing that changes.
   std::vector<std::future<CheckpointRate>> plays;
   for (const CheckpointRule rule : kCheckpointRules) {
     for (const ReplayPolicy policy : policies) {

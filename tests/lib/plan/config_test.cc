@@ -152,6 +152,24 @@ TEST(ConfigTest, EachRecurrentFamilyHasItsOwnNames) {
   EXPECT_THAT(Refusal(Small("mamba2", R"("state_size": 65536)")), HasSubstr("of state in a layer"));
 }
 
+// The counts are of the models that transformers builds from these, with their small vectors.
+TEST(ConfigTest, RecurrentFamiliesHaveTheirParameters) {
+  for (const auto& [config, parameters] :
+       {std::pair{R"({"model_type": "lfm2", "num_hidden_layers": 16, "num_attention_heads": 16,
+            "hidden_size": 1024, "block_ff_dim": 6656, "vocab_size": 65536,
+            "full_attn_idxs": [2, 5, 8, 10, 12, 14]})",
+                  354'483'968.0},
+        {R"({"model_type": "mamba2", "num_hidden_layers": 64, "num_heads": 128, "hidden_size": 4096,
+            "vocab_size": 32768})",
+         7'285'403'648.0},
+        {R"({"model_type": "granitemoehybrid", "num_hidden_layers": 4, "num_attention_heads": 32,
+            "hidden_size": 4096, "vocab_size": 32000, "mamba_n_heads": 128, "num_local_experts": 0,
+            "layer_types": ["mamba", "attention", "mamba", "mamba"]})",
+         689'631'872.0}}) {
+    EXPECT_NEAR(Parsed(config).weights->parameters / parameters, 1, 2e-4) << config;
+  }
+}
+
 TEST(ConfigTest, ANestedConfigTakesItsClassDefaultsAndSaysSo) {
   const ModelSpec model = Parsed(R"({"model_type": "gemma3", "text_config": {"hidden_size": 2560,
       "model_type": "gemma3_text", "num_hidden_layers": 34, "sliding_window": 1024}})");
