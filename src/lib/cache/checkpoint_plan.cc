@@ -10,6 +10,9 @@ namespace {
 constexpr uint64_t kMinSparseTokens = 512;
 constexpr uint64_t kMinSparseParts = 4;
 constexpr int64_t kKvBytesPerSparseByte = 8;
+// A long text is often followed by a question, which the next prompt changes. A multiple of every
+// block size.
+constexpr int32_t kQuestionTokens = 256;
 
 // An edit costs at most about a quarter of the prompt again, and less where checkpoints are small
 // beside the attention layers' blocks. A power of two, so that prompts of all lengths agree.
@@ -89,6 +92,8 @@ std::optional<CheckpointPlan::Point> CheckpointPlan::NextAfter(
         std::max<int64_t>(position, int64_t{last_checkpoint} + sparse_tokens_ / 2);
     const int64_t at = (after / sparse_tokens_ + 1) * sparse_tokens_;
     if (at <= prompt_tokens_) consider(static_cast<int32_t>(at), CheckpointKind::kSparse);
+    const int32_t before_question = (prompt_tokens_ / kQuestionTokens - 1) * kQuestionTokens;
+    if (before_question > after) consider(before_question, CheckpointKind::kSparse);
   }
   if (pending != nullptr && rule_ == CheckpointRule::kDefault) {
     if (const std::optional<int32_t> blocks = pending->NextParting(position / block_tokens_)) {

@@ -59,7 +59,7 @@ TEST_F(CheckpointsTest, AreSparserWhereTheyAreLargeBesideTheAttentionBlocks) {
   MakeCache(100 * kStateBytes);
   {
     Sequence sequence = Start(Prompt(1, 8000));
-    EXPECT_THAT(Compute(sequence), ElementsAre(2048, 4096, 6144, 7984, 8000));
+    EXPECT_THAT(Compute(sequence), ElementsAre(2048, 4096, 6144, 7680, 7984, 8000));
   }
   MakeCache(100 * kStateBytes, HybridFakeLayout({kBlockAlignmentBytes}));
   Sequence sequence = Start(Prompt(1, 2000));
@@ -70,7 +70,7 @@ TEST_F(CheckpointsTest, NoSparseOneCloselyFollowsAnother) {
   MakeCache(100 * kStateBytes);
   Sequence sequence = Start(Prompt(1, 8000));
   sequence.AddResumePoint(2001);
-  EXPECT_THAT(Compute(sequence), ElementsAre(2000, 4096, 6144, 7984, 8000));
+  EXPECT_THAT(Compute(sequence), ElementsAre(2000, 4096, 6144, 7680, 7984, 8000));
 }
 
 TEST_F(CheckpointsTest, OneIsTakenForEachPendingPromptThatParts) {
