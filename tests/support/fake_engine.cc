@@ -84,6 +84,14 @@ void FakeEngine::RunFor(Instant::duration time) {
   for (const Instant end = io_.now + time; io_.now < end;) Step();
 }
 
+Explanation FakeEngine::Explain(Request request) {
+  std::optional<Explanation> answer;
+  const Status asked =
+      engine_->Explain(std::move(request), [&](const Explanation& given) { answer = given; });
+  while (asked && !answer) Step();
+  return answer.value();
+}
+
 ErasureReport FakeEngine::Erase(const std::string& tenant) {
   std::optional<ErasureReport> report;
   engine_->Erase(tenant, [&](const ErasureReport& done) { report = done; });

@@ -58,6 +58,9 @@ class FakeEngine {
   Outcome Ask(Request request);
   Outcome Ask(std::vector<Token> prompt, int32_t max_tokens = 4);
 
+  // The question must be accepted.
+  Explanation Explain(Request request);
+
   ErasureReport Erase(const std::string& tenant);
 
   Instant::duration token_time = std::chrono::milliseconds(1);

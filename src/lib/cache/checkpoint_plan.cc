@@ -51,6 +51,11 @@ std::optional<int32_t> PendingPrompts::Entry::NextParting(int32_t blocks) const 
   return static_cast<int32_t>(end - blocks_.begin());
 }
 
+int32_t PendingPrompts::CountOf(const Digest& chain_key) const {
+  const auto count = counts_.find(DigestHash()(chain_key));
+  return count == counts_.end() ? 0 : count->second;
+}
+
 CheckpointPlan::CheckpointPlan(const Layout& layout, CheckpointRule rule, int32_t prompt_tokens)
     : rule_(rule), block_tokens_(layout.block_tokens()), prompt_tokens_(prompt_tokens) {
   switch (rule) {

@@ -38,6 +38,9 @@ class PendingPrompts {
     std::vector<uint64_t> blocks_;
   };
 
+  // How many of them have this block.
+  int32_t CountOf(const Digest& chain_key) const;
+
  private:
   // By the start of a key. Keys depend on a secret, so nobody can make two of these equal.
   std::unordered_map<uint64_t, int32_t> counts_;

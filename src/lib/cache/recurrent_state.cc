@@ -79,6 +79,21 @@ void RecurrentState::Adopt(const Digest& chain_key, const CheckpointTraits& trai
   Describe(current_, traits);
 }
 
+bool RecurrentState::Pin() {
+  if (!has_key()) return false;
+  for (const BlockLease& lease : current_) pinned_.push_back(lease.Share());
+  return true;
+}
+
+int64_t RecurrentState::BytesFreedByUnpin() const {
+  const BlockPool& pool = cache_->pool();
+  int64_t bytes = 0;
+  for (const BlockLease& lease : pinned_) {
+    if (pool.holders(lease.id()) == 1) bytes += pool.bytes(lease.id());
+  }
+  return bytes;
+}
+
 void RecurrentState::Release(const BlockLease& parent) {
   next_.clear();
   LetGo(current_, parent);

@@ -1,8 +1,8 @@
 // One sequence's recurrent state: a block of each state group, which steps update in place.
 //
 // A state that has a key is a checkpoint, and one that forks share is as immutable. A step then
-// reads it and writes another, so neither a checkpoint nor a fork ever costs a copy. Only the state
-// in use is held: a checkpoint is cached from the next step on, and gives way like any block.
+// reads it and writes another, so neither a checkpoint nor a fork ever costs a copy. A checkpoint
+// is cached from the next step on, and gives way like any block, unless it is pinned.
 #pragma once
 
 #include <cstdint>
@@ -54,6 +54,13 @@ class RecurrentState {
   // The present state is a checkpoint, and has a further reason to be one.
   void Describe(const CheckpointTraits& traits) { Describe(current_, traits); }
 
+  // Holds the checkpoint that a reserved step goes on from. Only after Unpin. False if the step has
+  // had to write over it.
+  bool Pin();
+  void Unpin(const BlockLease& parent) { LetGo(pinned_, parent); }
+  int64_t BytesFreedByUnpin() const;
+
+  // Only after Unpin.
   void Release(const BlockLease& parent);
 
   // Shares the present state with one that has none.
@@ -72,6 +79,7 @@ class RecurrentState {
   KvCache* cache_;
   Leases current_;
   Leases next_;
+  Leases pinned_;
   bool is_being_written_ = false;
   std::vector<BlockKey> rolling_;  // [state group], or empty. It is cached, so it may be gone.
 };

@@ -154,7 +154,10 @@ bool Sequence::Reserve(int32_t count) {
       bytes += layout.BlockBytes(group, index);
     }
   }
-  if (bytes > pool.available_bytes()) return false;
+  if (bytes > pool.available_bytes()) {
+    if (bytes > pool.available_bytes() + state_.BytesFreedByUnpin()) return false;
+    Unpin();
+  }
 
   out_of_window_.MakeRoom(pool, bytes);
   for (int32_t group = 0; group < num_tables(); ++group) {
@@ -241,8 +244,7 @@ int32_t Sequence::RetainPrefix(int32_t prompt_tokens, int32_t max_tokens, Instan
 }
 
 void Sequence::Release() {
-  state_.Release(BlockEndingAt(num_computed_tokens_));
-  rolling_position_ = 0;
+  ReleaseState();
   // Last block first, across groups: eviction follows this order, and a tail is useless without
   // its head.
   const BlockPool::ChainRelease chain(cache_->pool());
@@ -275,6 +277,7 @@ void Sequence::Rewind(int32_t num_tokens) {
 }
 
 void Sequence::LeaveScope() {
+  Unpin();
   scope_.reset();
   chain_keys_.clear();
   pending_prompt_.reset();
@@ -285,6 +288,7 @@ Sequence Sequence::Fork() const {
   Sequence fork(*cache_, scope_, {});
   fork.tokens_ = tokens_;
   fork.chain_keys_ = chain_keys_;
+  fork.tail_key_ = tail_key_;
   fork.num_computed_tokens_ = num_computed_tokens_;
   fork.drops_ = drops_;
   fork.out_of_window_ = out_of_window_;
@@ -347,7 +351,7 @@ void Sequence::NoteSharedPrefix() {
 
 void Sequence::Adopt(int32_t prefix_blocks) {
   BlockPool& pool = cache_->pool();
-  state_.Release(BlockEndingAt(num_computed_tokens_));
+  ReleaseState();
   for (BlockTable& table : tables_) {
     table.resize(num_computed_tokens_ / block_tokens());  // Drops a part-filled block.
     table.resize(prefix_blocks);

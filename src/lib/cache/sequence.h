@@ -178,6 +178,9 @@ class Sequence {
   void ReserveState(int32_t count);
   void CommitState(int32_t num_computed_tokens);
   void AdoptState(int32_t prefix_blocks);
+  void ReleaseState();
+  bool IsAwaited(int32_t position) const;
+  void Unpin();
 
   KvCache* cache_;
   std::optional<CacheScope> scope_;
@@ -194,6 +197,7 @@ class Sequence {
   std::set<int32_t> checkpoints_;
   std::unique_ptr<PendingPrompts::Entry> pending_prompt_;
   int32_t rolling_position_ = 0;  // Of the rolling checkpoint, or 0.
+  int32_t pinned_position_ = 0;   // Likewise of the pinned one.
   Lineage lineage_;
   int32_t returned_to_blocks_ = 0;  // The furthest that the eviction policy has heard of.
 };

@@ -1,6 +1,7 @@
 // The part of Sequence that only a model with recurrent layers uses.
 #include <algorithm>
 #include <iterator>
+#include <utility>
 
 #include "lib/cache/sequence.h"
 
@@ -98,8 +99,13 @@ void Sequence::ReserveState(int32_t count) {
   state_.Reserve(/*keep=*/at_block_end);
 }
 
-// Before the count of computed tokens moves.
+// Before the count of computed tokens moves. A shared prefix's attention blocks are held by all who
+// run on it, but its checkpoint is not, so in a full pool each queued prompt would compute the
+// prefix again. A sequence therefore pins the latest checkpoint that another prompt is waiting for.
 void Sequence::CommitState(int32_t num_computed_tokens) {
+  if (pinned_position_ == 0 && IsAwaited(num_computed_tokens_) && state_.Pin()) {
+    pinned_position_ = num_computed_tokens_;
+  }
   state_.Commit(BlockEndingAt(num_computed_tokens_));
   if (!scope_) return;
   // A step that was longer than ChunkEnd may still end at a checkpoint.
@@ -108,6 +114,7 @@ void Sequence::CommitState(int32_t num_computed_tokens) {
   if (next && next->position == num_computed_tokens && next->kind != CheckpointKind::kRolling) {
     TakeCheckpoint(num_computed_tokens, next->kind);
   }
+  if (!IsAwaited(pinned_position_) || IsAwaited(num_computed_tokens)) Unpin();
 }
 
 void Sequence::AdoptState(int32_t prefix_blocks) {
@@ -115,12 +122,27 @@ void Sequence::AdoptState(int32_t prefix_blocks) {
   // A tier does not say why a checkpoint was taken. The policy keeps a better reason if it has one.
   state_.Adopt(ChainKeyOf(prefix_blocks - 1),
                {.kind = CheckpointKind::kSparse, .saved_tokens = position, .lineage = lineage_});
-  rolling_position_ = 0;
   if (position % block_tokens() != 0) return;  // What Suspend left.
   checkpoints_.insert(prefix_blocks);
   NoteReturn(prefix_blocks);
   if (prefix_blocks == num_reusable_blocks())
     state_.Describe(TraitsAt(position, CheckpointKind::kPromptEnd));
 }
+
+void Sequence::ReleaseState() {
+  Unpin();
+  state_.Release(BlockEndingAt(num_computed_tokens_));
+  rolling_position_ = 0;
+}
+
+// Whether it has had a checkpoint at `position`, which another pending prompt could go on from.
+bool Sequence::IsAwaited(int32_t position) const {
+  const int32_t blocks = position / block_tokens();
+  if (!scope_ || position % block_tokens() != 0 || !checkpoints_.contains(blocks)) return false;
+  const int32_t own = pending_prompt_ && blocks <= pending_prompt_->num_blocks() ? 1 : 0;
+  return cache_->pending_prompts().CountOf(chain_keys_[blocks - 1]) > own;
+}
+
+void Sequence::Unpin() { state_.Unpin(BlockEndingAt(std::exchange(pinned_position_, 0))); }
 
 }  // namespace kvkeep

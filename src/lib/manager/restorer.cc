@@ -17,11 +17,11 @@ constexpr int32_t kMinTimedTokens = 32;
 // and a prefix's first tokens are its cheapest.
 constexpr double kSavedShare = 0.5;
 
-// A load may pass blocks that the sequence holds, which a span or a bound then no longer sees. If
-// that frees `lacking_bytes`, the sequence lets go of everything, and `needed` gains the rest.
+// A load may pass blocks that the sequence holds, which a span or a bound then no longer sees, and
+// it replaces any recurrent state. If that frees `lacking_bytes`, the sequence lets go of
+// everything, and `needed` gains the rest.
 bool TradeHeldBlocks(const BlockPool& pool, int64_t lacking_bytes, Sequence& sequence,
                      std::vector<NeededBlock>& needed) {
-  if (sequence.tail_key()) return false;
   const int32_t held_blocks = sequence.num_computed_tokens() / sequence.block_tokens();
   Sequence unstarted = sequence.Fork();
   unstarted.Release();
@@ -35,11 +35,15 @@ bool TradeHeldBlocks(const BlockPool& pool, int64_t lacking_bytes, Sequence& seq
     if (!id) return false;
     if (pool.holders(*id) <= 1) lacking_bytes += pool.bytes(*id);
   }
-  for (const BlockTable& table : sequence.block_tables()) {
-    for (const BlockLease& lease : std::span(table).first(held_blocks)) {
+  const auto give_up = [&](std::span<const BlockLease> leases) {
+    for (const BlockLease& lease : leases) {
       if (lease && pool.holders(lease.id()) == 1) lacking_bytes -= pool.bytes(lease.id());
     }
+  };
+  for (const BlockTable& table : sequence.block_tables()) {
+    give_up(std::span(table).first(held_blocks));
   }
+  give_up(sequence.state().before());
   if (lacking_bytes > 0) return false;
   sequence.Release();
   needed.insert(needed.begin(), kept.begin(), kept.end());

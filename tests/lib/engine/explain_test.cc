@@ -3,7 +3,6 @@
 
 #include <chrono>
 #include <memory>
-#include <optional>
 #include <random>
 #include <string>
 #include <tuple>
@@ -20,12 +19,8 @@ using enum MissReason;
 
 Explanation Explain(FakeEngine& fake, std::vector<Token> prompt, std::string tenant = "",
                     std::string salt = "") {
-  std::optional<Explanation> answer;
-  const Status asked = fake.engine().Explain(
-      {.prompt = std::move(prompt), .tenant = std::move(tenant), .cache_salt = std::move(salt)},
-      [&](const Explanation& explanation) { answer = explanation; });
-  while (asked && !answer) fake.Step();
-  return answer.value();
+  return fake.Explain(
+      {.prompt = std::move(prompt), .tenant = std::move(tenant), .cache_salt = std::move(salt)});
 }
 
 std::vector<Token> Stamped(int32_t before, uint32_t time, int32_t after) {
