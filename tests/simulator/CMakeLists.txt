@@ -56,3 +56,11 @@ plant_bug(stale_fork lib/manager/sequence_group.cc
   "branches_[branch.parent]" "branches_[0]" Engine)
 plant_bug(bounds_share_keys lib/cache/block_keys.cc
   "schedule.Mark(keys[index - 1])" "keys[index - 1]" Engine)
+
+plant_bug(state_always_in_place lib/cache/recurrent_state.cc
+  "!is_shared() && !cache_->options().steps_can_abort" "true" ${both})
+# A PagedCache never writes a state in place.
+plant_bug(overwritten_checkpoint_hits lib/cache/recurrent_state.cc
+  "pool.Drop(lease.id(), keep" "(void)(keep" Engine)
+plant_bug(failed_state_is_kept lib/cache/recurrent_state.cc
+  "is_being_written_ = true" "" Engine)

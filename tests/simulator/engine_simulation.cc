@@ -45,6 +45,8 @@ class EngineSimulation final : public Simulation {
       if (Below(7) == 0) Submit();
       if (Below(25) == 0 && !asked_.empty()) Cancel(asked_[Below(asked_.size())]);
       if (Below(10) == 0) Disturb();
+      if (Below(40) == 0 && !asked_.empty()) Explain();
+      if (Below(60) == 0 && !asked_.empty()) FailAStep();
       if (Below(200) == 0) Restart();
       Step();
     }
@@ -55,13 +57,13 @@ class EngineSimulation final : public Simulation {
     EXPECT_EQ(fake_->stats().held_bytes, 0);
     NoteCoverage();
     CheckNothingOutlives(options_.cache_ttl, fake_->io());
+    EXPECT_EQ(fake_->stats().checkpoint_bytes, 0);
   }
 
  private:
   void ChooseOptions() {
-    const Layout& layout = model_.info().layout;
     const int32_t odd_bytes = Below(5000);
-    options_ = {.kv_cache_bytes = BytesFor(32 + Below(300), layout) + odd_bytes,
+    options_ = {.kv_cache_bytes = AnyBytesFor(32 + Below(300)) + odd_bytes,
                 .max_num_seqs = 1 + Below(8),
                 .max_num_batched_tokens = 1 + Below(100),
                 .enable_prefix_caching = tiers_.disk || tiers_.remote || Below(4) > 0,
@@ -70,13 +72,14 @@ class EngineSimulation final : public Simulation {
                               .max_waiting_requests = Below(40),
                               .max_queue_time = milliseconds(500 + Below(20'000)),
                               .aging_time = milliseconds(1 + Below(500))},
-                .tiers = {.ram_bytes = Below(2) == 0 ? 0 : BytesFor(1 + Below(300), layout)},
+                .tiers = {.ram_bytes = AnyRamBytes()},
                 .cache_ttl = milliseconds(Below(4) == 0 ? 1 + Below(500) : 0),
-                .cache_quota_bytes = {{"b", Below(2) == 0 ? 0 : BytesFor(Below(100), layout)}}};
+                .cache_quota_bytes = {{"b", AnyQuotaBytes()}}};
   }
 
-  // Few, so that requests often have the same one.
+  // Few, so that requests often have the same one. Recurrent layers allow none.
   void ChooseBounds() {
+    if (layout().has_state()) return;
     for (int32_t count = Below(4); count > 0; --count) {
       ContextBound bound{.window_tokens = Below(2) == 0 ? 0 : Below(50), .sink_tokens = Below(20)};
       if (bound.window_tokens == 0 || Below(3) == 0) {
@@ -146,6 +149,35 @@ class EngineSimulation final : public Simulation {
     DisturbTiers(fault, fake_->io());
   }
 
+  // The whole step, or only the sequences that compute what a recent request has as its last token.
+  void FailAStep() {
+    FakeExecutor& executor = fake_->executor();
+    const Asked& recent = asked_[asked_.size() - 1 - Below(std::min<size_t>(asked_.size(), 4))];
+    const Token token = recent.replies.back()->paths.back().back();
+    const int32_t fault = Below(3);
+    if (fault == 0) executor.FailNextStep();
+    if (fault == 1) executor.set_overflowing_token(token);
+    if (fault == 2) executor.set_nan_logit(token, 0);
+    Step();
+    executor.set_overflowing_token(-1);
+    executor.set_nan_logit(-1, 0);
+  }
+
+  // Each token of a prompt is either a hit, or has one reason why not.
+  void Explain() {
+    const auto check = [has_state = layout().has_state()](const Explanation& explanation) {
+      int32_t position = explanation.cached_tokens;
+      for (const Miss& miss : explanation.misses) {
+        EXPECT_EQ(miss.first_token, position);
+        EXPECT_GT(miss.tokens, 0);
+        EXPECT_TRUE(has_state || miss.reason < MissReason::kNoCheckpoint);
+        position += miss.tokens;
+      }
+      EXPECT_EQ(position, explanation.prompt_tokens);
+    };
+    EXPECT_TRUE(fake_->engine().Explain(ChooseRequest(), check));
+  }
+
   void Erase(const std::string& tenant) override {
     fake_->engine().Erase(tenant, [](const ErasureReport&) {});
     Step();
@@ -161,7 +193,7 @@ class EngineSimulation final : public Simulation {
     NoteCoverage();
     for (Asked& asked : asked_) asked.cancelled = true;
     fake_.emplace(options_, tiers_, model_);
-    ++coverage_["restarts"];
+    Note("restarts");
   }
 
   int64_t BytesInMemory() override {
@@ -172,6 +204,8 @@ class EngineSimulation final : public Simulation {
   void Step() {
     fake_->Step();
     EngineFactory::CheckInvariants(fake_->engine());
+    const EngineStats stats = fake_->stats();
+    EXPECT_LE(stats.checkpoint_bytes, stats.cached_bytes + stats.held_bytes);
     for (Asked& asked : asked_) {
       const auto ended = [](const auto& reply) { return reply->outcome.has_value(); };
       if (asked.checked || !std::ranges::all_of(asked.replies, ended)) continue;
@@ -185,17 +219,22 @@ class EngineSimulation final : public Simulation {
     EXPECT_EQ(reply.wrong_logits, 0);
     EXPECT_EQ(outcome.completion_tokens, reply.steps);
     EXPECT_LE(outcome.cached_tokens, MostThatMayBeShared(asked)) << "tenants share blocks";
+    NoteHit(outcome.cached_tokens);
     if (outcome.reason == FinishReason::kQueueFull ||
         outcome.reason == FinishReason::kQueueTimeout) {
       EXPECT_FALSE(reply.admitted) << "an admitted request was refused";
       ++coverage_["refusals"];
+    } else if (outcome.reason == FinishReason::kFailed) {
+      EXPECT_TRUE(outcome.error.starts_with("planned") || outcome.error.ends_with("NaN"));
+      Note(reply.steps > 0 ? "failed replies" : "failed prefills");
     } else if (outcome.reason != FinishReason::kCancelled || !asked.cancelled) {
       EXPECT_EQ(outcome.reason, FinishReason::kLength);
       EXPECT_TRUE(reply.steps == asked.max_tokens || asked.is_beam_search);
-      coverage_["beam searches that filled the pool"] += reply.steps < asked.max_tokens ? 1 : 0;
-      coverage_["preempted beam searches"] += asked.is_beam_search ? outcome.preemptions : 0;
+      Note("beam searches that filled the pool", reply.steps < asked.max_tokens ? 1 : 0);
+      Note("preempted beam searches", asked.is_beam_search ? outcome.preemptions : 0);
+      Note("retained tokens", outcome.retained_tokens);
       CheckDrops(asked, reply);
-      coverage_["forks"] += &reply != asked.replies.front().get() ? 1 : 0;
+      Note("forks", &reply != asked.replies.front().get() ? 1 : 0);
     }
   }
 
@@ -203,7 +242,7 @@ class EngineSimulation final : public Simulation {
     const Outcome& outcome = *reply.outcome;
     ASSERT_EQ(outcome.dropped_tokens.has_value(), reply.bound.drops());
     if (!reply.bound.drops() || reply.steps < asked.max_tokens) return;
-    const DropSchedule schedule(reply.bound, model_.info().layout.block_tokens(), "");
+    const DropSchedule schedule(reply.bound, layout().block_tokens(), "");
     EXPECT_EQ(*outcome.dropped_tokens,
               schedule.DroppedTokensBy(outcome.prompt_tokens + outcome.completion_tokens - 2));
     if (*outcome.dropped_tokens == 0) return;
@@ -231,8 +270,14 @@ class EngineSimulation final : public Simulation {
 
   void NoteCoverage() {
     const EngineStats stats = fake_->stats();
-    coverage_["preemptions"] += stats.preemptions;
-    coverage_["swaps"] += stats.swaps;
+    Note("preemptions", stats.preemptions);
+    Note("swaps", stats.swaps);
+    int64_t missed_tokens = 0;
+    for (const auto& [reason, tokens] : stats.missed_tokens) {
+      missed_tokens += tokens;
+      if (reason >= MissReason::kNoCheckpoint) coverage_[std::string(NameOf(reason))] += tokens;
+    }
+    EXPECT_EQ(missed_tokens, stats.prefix_cache_queries - stats.prefix_cache_hits);
     NoteTiers(stats.tiers);
   }
 

@@ -32,13 +32,15 @@ struct Chat {
 class PagedSimulation final : public Simulation {
  public:
   PagedSimulation(uint32_t seed, Coverage& coverage) : Simulation(seed, coverage) {
+    const int64_t bytes = AnyBytesFor(32 + Below(300));
+    max_tokens_ = layout().LongestSequence(bytes, 1, kContext);
+    // A step may be aborted, so it needs a second state to write to.
     options_ = {.model_identity = "fake",
-                .kv_cache_bytes = BytesFor(32 + Below(300), layout()),
-                .tiers = {.ram_bytes = Below(2) == 0 ? 0 : BytesFor(1 + Below(300), layout())},
+                .kv_cache_bytes = bytes + layout().StateBytes(),
+                .tiers = {.ram_bytes = AnyRamBytes()},
                 .enable_prefix_caching = tiers_.disk || tiers_.remote || Below(4) > 0,
                 .cache_ttl = milliseconds(Below(4) == 0 ? 1 + Below(500) : 0),
-                .cache_quota_bytes = {{"b", Below(2) == 0 ? 0 : BytesFor(Below(100), layout())}}};
-    max_tokens_ = layout().LongestSequence(options_.kv_cache_bytes, 1, kContext);
+                .cache_quota_bytes = {{"b", AnyQuotaBytes()}}};
     Open();
   }
 
@@ -60,11 +62,11 @@ class PagedSimulation final : public Simulation {
     EXPECT_EQ(stats.held_bytes + stats.sequences, 0);
     NoteTiers(stats.tiers);
     CheckNothingOutlives(options_.cache_ttl, io_);
+    EXPECT_EQ(cache_->stats().value().checkpoint_bytes, 0);
   }
 
  private:
   static bool Failed() { return testing::Test::HasFailure(); }
-  const Layout& layout() const { return model_.info().layout; }
 
   void Open() {
     cache_ = PagedCacheFactory::Create(layout(), options_,
@@ -83,13 +85,13 @@ class PagedSimulation final : public Simulation {
     Spend(std::clamp<Instant::duration>(until - io_.now, milliseconds(1), milliseconds(20)));
     if (!allocating_ || !disturbing_ || Below(20) != 0) return;
     allocating_ = false;
-    ++coverage_["disturbances during a load"];
+    Note("disturbances during a load");
     std::thread([this] { EraseOrReset(); }).join();
   }
 
   // Most prompts continue a part of an earlier one, often of the same tenant.
   void Arrive() {
-    Chat chat{.options = {AnyTenant(), Below(6) == 0 ? "salt" : ""}};
+    Chat chat{.options = {AnyTenant(), Below(6) == 0 ? "salt" : "", {Below(kContext)}}};
     if (!computed_.empty() && Below(4) > 0) {
       const Chat& earlier = computed_[computed_.size() - 1 - Below(1 + Below(computed_.size()))];
       chat.tokens = earlier.tokens;
@@ -110,7 +112,7 @@ class PagedSimulation final : public Simulation {
     if (!fork.id) return;
     fork.id = cache_->Fork(*fork.id).value();
     chats_.push_back(std::move(fork));
-    ++coverage_["forks"];
+    Note("forks");
   }
 
   void Allocate(Chat& chat) {
@@ -126,8 +128,9 @@ class PagedSimulation final : public Simulation {
       most = std::max<int64_t>(most, parts - chat.tokens.begin());
     }
     EXPECT_LE(allocation.cached_tokens, most) << "tenants share blocks";
+    NoteHit(allocation.cached_tokens);
     if (std::exchange(chat.swapped_out, false) && !allocation.restored_tokens.empty()) {
-      ++coverage_["swaps"];
+      Note("swaps");
     }
   }
 
@@ -149,14 +152,15 @@ class PagedSimulation final : public Simulation {
     for (size_t i = 0, count = 1 + Below(4); i < std::min(count, chats_.size()); ++i) {
       if (!chats_[i].id) Allocate(chats_[i]);
       const SequenceLength length = cache_->Length(*chats_[i].id).value();
-      parts.push_back(
-          {*chats_[i].id, std::min(length.tokens - length.computed_tokens, 1 + Below(80))});
+      // A step that passes a checkpoint is as right as one that ends there.
+      const int32_t end = Below(4) == 0 ? length.tokens : length.chunk_end;
+      parts.push_back({*chats_[i].id, std::min(end - length.computed_tokens, 1 + Below(80))});
     }
     for (size_t last = chats_.size() - 1;;) {
       Result<PagedStep> step = cache_->BeginStep(parts);
       if (step) return std::move(*step);
       KVKEEP_CHECK(step.error().code == ErrorCode::kOverloaded);
-      ++coverage_["steps that did not fit"];
+      Note("steps that did not fit");
       if (last == 0) {
         KVKEEP_CHECK(parts[0].tokens > 1);
         parts[0].tokens /= 2;
@@ -174,12 +178,15 @@ class PagedSimulation final : public Simulation {
     for (int32_t layer = 0; layer < std::ssize(layout().layers()); ++layer) {
       EXPECT_TRUE(step.MapLayer(layer));
     }
+    for (int32_t layer = 0; layer < std::ssize(layout().state_layers()); ++layer) {
+      EXPECT_TRUE(step.MapState(layer));
+    }
     if (disturbing_ && Below(30) == 0) Disturb();
     const std::vector<StepSequence> views(step.sequences().begin(), step.sequences().end());
     const std::vector<std::span<const float>> logits = model_.Execute(views).value();
     Spend(milliseconds(step.rows()));
     if (Below(15) == 0) {
-      ++coverage_["aborted steps"];
+      Note("aborted steps");
       return;
     }
     EXPECT_TRUE(step.Commit());
@@ -237,7 +244,7 @@ class PagedSimulation final : public Simulation {
     cache_.reset();
     for (Chat& chat : chats_) chat.id.reset();
     Open();
-    ++coverage_["restarts"];
+    Note("restarts");
   }
 
   FakeIo io_;

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <memory>
 
 namespace kvkeep {
@@ -17,6 +18,19 @@ Simulation::Simulation(uint32_t seed, Coverage& coverage)
 }
 
 Layout Simulation::ChooseLayout() {
+  Layout attention = ChooseAttention();
+  if (Below(2) == 0) return attention;
+  // From less than a block of attention layers to as much as a whole sequence's.
+  const int32_t most_bytes = Below(2) == 0 ? 1000 : 20'000;
+  std::vector<int64_t> state_bytes(1 + Below(4));
+  for (int64_t& bytes : state_bytes) bytes = 16 + Below(most_bytes);
+  const int64_t max_block_bytes =
+      Below(2) == 0 ? kMaxStateBlockBytes : std::ranges::max(state_bytes);
+  if (Below(3) > 0) return HybridFakeLayout(state_bytes, attention, max_block_bytes);
+  return RecurrentFakeLayout(state_bytes, attention.block_tokens(), max_block_bytes);
+}
+
+Layout Simulation::ChooseAttention() {
   using Kind = AttentionSpan::Kind;
   std::vector<AttentionSpan> spans;
   for (int32_t groups = 1 + Below(3); groups > 0; --groups) {
@@ -30,6 +44,23 @@ Layout Simulation::ChooseLayout() {
   const int32_t sizes = Below(4);
   if (sizes == 1) return QuantisedFakeLayout(spans, block_tokens);
   return FakeLayout(spans, block_tokens, sizes == 0 ? 256 : 8);
+}
+
+int64_t Simulation::AnyBytesFor(int32_t tokens) {
+  const int32_t more_states = Below(4) == 0 ? 0 : Below(12);
+  return BytesFor(tokens, layout()) + more_states * layout().StateBytes();
+}
+
+int64_t Simulation::AnyRamBytes() {
+  if (Below(2) == 0) return 0;
+  const int64_t bytes = AnyBytesFor(1 + Below(300));
+  return bytes - (Below(4) == 0 && !layout().groups().empty() ? layout().StateBytes() : 0);
+}
+
+int64_t Simulation::AnyQuotaBytes() {
+  if (Below(2) == 0) return 0;
+  const int64_t bytes = AnyBytesFor(1 + Below(100));
+  return bytes - (Below(4) == 0 ? layout().StateBytes() / 2 : 0);
 }
 
 void Simulation::DisturbTiers(int32_t fault, FakeIo& io) {
@@ -62,16 +93,26 @@ void Simulation::MaybeFillStores() {
   }
 }
 
+void Simulation::Note(const std::string& thing, int64_t count) {
+  coverage_[thing + (layout().has_state() ? ", with state" : "")] += count;
+}
+
+void Simulation::NoteHit(int32_t cached_tokens) {
+  if (!layout().has_state() || cached_tokens == 0) return;
+  ++coverage_[layout().groups().empty() ? "hits with no attention layer" : "hits of a hybrid"];
+  coverage_["hits of several state groups"] += layout().state_groups().size() > 1 ? 1 : 0;
+}
+
 void Simulation::NoteTiers(const std::vector<TierStats>& tiers) {
   for (const TierStats& tier : tiers) {
-    coverage_["hits in " + tier.name] += tier.hit_blocks;
-    if (tier.name != "ram") coverage_["misses in " + tier.name] += tier.missed_blocks;
+    Note("hits in " + tier.name, tier.hit_blocks);
+    if (tier.name != "ram") Note("misses in " + tier.name, tier.missed_blocks);
   }
 }
 
 void Simulation::CheckNothingOutlives(milliseconds ttl, FakeIo& io) {
   const std::string cause = ttl.count() > 0 ? "expiry" : "erasure";
-  coverage_["bytes cleared by " + cause] += BytesInMemory();
+  Note("bytes cleared by " + cause, BytesInMemory());
   if (ttl.count() > 0) {
     io.now += ttl + milliseconds(1);
   } else {

@@ -1,10 +1,11 @@
 // The shipped KV manager on fake KV, fake stores and a fake clock: under Engine, and under a
 // PagedCache that is driven as a user's own loop would drive it.
 //
-// One seed picks the model's shape, the options, the load and the faults: cancels, forks, swaps,
-// erasures, resets, expiry, slow and corrupt reads, full and absent stores, and restarts. At the
-// end the faults heal, every reply must end, and nothing may outlive its TTL or its tenant's
-// erasure. Failures are GoogleTest's, or a broken invariant's abort.
+// One seed picks the model (dense, hybrid or recurrent), the options, the load and the faults:
+// cancels, forks, swaps, failed steps, erasures, resets, expiry, slow and corrupt reads, full and
+// absent stores, and restarts. At the end the faults heal, every reply must end, and nothing may
+// outlive its TTL or its tenant's erasure. Failures are GoogleTest's, or a broken invariant's
+// abort.
 #pragma once
 
 #include <chrono>
@@ -41,6 +42,12 @@ class Simulation {
   // Never draw twice where C++ leaves the order open, or a seed would depend on the compiler.
   int32_t Below(size_t limit) { return static_cast<int32_t>(random_() % limit); }
   std::string AnyTenant() { return Below(2) == 0 ? "a" : "b"; }
+  const Layout& layout() const { return model_.info().layout; }
+  // What holds `tokens`, and with recurrent layers from one state to a dozen.
+  int64_t AnyBytesFor(int32_t tokens);
+  // Either may be none. With recurrent layers, either may be too small for a checkpoint.
+  int64_t AnyRamBytes();
+  int64_t AnyQuotaBytes();
   // Prompts may share blocks only if this is equal.
   std::string ScopeOf(const std::string& tenant, const std::string& salt) {
     return tenant + std::to_string(erasures_[tenant]) + salt;
@@ -51,6 +58,9 @@ class Simulation {
   void Heal(FakeIo& io);
   // Before a restart, so that blocks which wait to be written are lost, as in a crash.
   void MaybeFillStores();
+  // Counts a thing that must be reached with recurrent state, and also without.
+  void Note(const std::string& thing, int64_t count = 1);
+  void NoteHit(int32_t cached_tokens);
   void NoteTiers(const std::vector<TierStats>& tiers);
   // Once no block is held: lets the TTL pass, or with none erases every tenant.
   void CheckNothingOutlives(std::chrono::milliseconds ttl, FakeIo& io);
@@ -69,6 +79,7 @@ class Simulation {
 
  private:
   Layout ChooseLayout();
+  Layout ChooseAttention();
 };
 
 }  // namespace kvkeep

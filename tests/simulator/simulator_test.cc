@@ -33,9 +33,9 @@ void RunSeeds(void (*simulate)(uint32_t, Coverage&), uint32_t default_seeds,
   }
 }
 
-TEST(Simulator, EngineKeepsEveryPromise) { RunSeeds(SimulateEngine, 400, 18); }
+TEST(Simulator, EngineKeepsEveryPromise) { RunSeeds(SimulateEngine, 400, 42); }
 
-TEST(Simulator, PagedCacheKeepsEveryPromise) { RunSeeds(SimulatePagedCache, 100, 13); }
+TEST(Simulator, PagedCacheKeepsEveryPromise) { RunSeeds(SimulatePagedCache, 100, 29); }
 
 }  // namespace
 }  // namespace kvkeep
