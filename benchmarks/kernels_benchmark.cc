@@ -260,6 +260,7 @@ void AddBenchmarks() {
     Add(std::string("DecodeProducts/") + name, Products, kSmolLayer, format, 1);
     Add(std::string("PrefillProducts/") + name, Products, kSmolLayer, format, 512);
   }
+  Add("BatchProducts/Q8_0/tokens:8", Products, kSmolLayer, WeightFormat::kQ8_0, 8);
   Add("BatchProducts/Q8_0/tokens:16", Products, kSmolLayer, WeightFormat::kQ8_0, 16);
   for (const auto& [name, format] : {std::pair{"Q8_0", WeightFormat::kQ8_0},
                                      {"Q4_0", WeightFormat::kQ4_0},

@@ -38,6 +38,10 @@ class ShortPanel {
   // For many tokens, widening the weights once costs less than widening them on each load.
   ShortPanel(const Strip& strip, int64_t columns, int64_t tokens, std::byte* workspace)
       : strip_(strip), blocks_(columns / kInputColumns) {
+    if (kPanels == 1 && tokens > kTokens && tokens < kWideTokens) {
+      pacing_tokens_ = tokens;
+      ahead_bytes_ += blocks_ * kSlabBytes * (tokens - kTokens) / tokens;
+    }
     if (tokens < kWideTokens) return;
     wide_ = reinterpret_cast<int16_t*>(workspace);
     for (int64_t panel = 0; panel < kPanels; ++panel) {
@@ -62,9 +66,11 @@ class ShortPanel {
     if constexpr (kRows == kTokens) {
       if (wide_) return AddWide(inputs, sums);
     }
+    const int64_t pace = pacing_tokens_ == 0 ? kSlabBytes : kSlabBytes * kRows / pacing_tokens_;
     for (int64_t panel = 0; panel < kPanels; ++panel) {
-      AddPanel<kRows>(strip_.Panel<Q8Slab>(panel), inputs, sums + panel * kPanelRows);
+      AddPanel<kRows>(strip_.Panel<Q8Slab>(panel), inputs, pace, sums + panel * kPanelRows);
     }
+    ahead_bytes_ += blocks_ * pace;
   }
 
  private:
@@ -76,6 +82,7 @@ class ShortPanel {
   static constexpr float kLargestQuant = 32767;
   static constexpr int64_t kSlabQuants = kInputColumns * kPanelRows;
   static constexpr int64_t kWideTokens = int64_t{kTokens} * 4 / kPanels;
+  static constexpr int64_t kSlabBytes = sizeof(Q8Slab);
   static constexpr int64_t kSlabsAhead = kPrefetchBytes / kSlabQuants;
 
   static HWY_INLINE void Round(const float* from, Floats factor, Input& input) {
@@ -111,10 +118,13 @@ class ShortPanel {
     return reinterpret_cast<const int8_t*>(&slab.blocks);
   }
 
+  // Prefetching moves on by `pace` bytes for each slab.
   template <int kRows>
-  HWY_NOINLINE void AddPanel(const Q8Slab* slabs, const Input* inputs, float* sums) const {
-    for (int64_t block = 0; block < blocks_; ++block, inputs += kTokens) {
-      PrefetchBytes<sizeof(Q8Slab)>(&slabs[block + kSlabsAhead]);
+  HWY_NOINLINE void AddPanel(const Q8Slab* slabs, const Input* inputs, int64_t pace,
+                             float* sums) const {
+    const std::byte* ahead = reinterpret_cast<const std::byte*>(slabs) + ahead_bytes_;
+    for (int64_t block = 0; block < blocks_; ++block, inputs += kTokens, ahead += pace) {
+      PrefetchBytes<sizeof(Q8Slab)>(ahead);
       AddBlock<kRows, kVectors>(Quants(slabs[block]), &slabs, block, inputs, sums);
     }
   }
@@ -182,6 +192,11 @@ class ShortPanel {
 
   Strip strip_;
   int64_t blocks_;
+  // Of a few tiles of tokens, only the first finds the panel in memory. So that memory does not
+  // rest during the others, each tile prefetches its tokens' share of the way. 0 if there is no
+  // sharing.
+  int64_t pacing_tokens_ = 0;
+  int64_t ahead_bytes_ = kSlabsAhead * kSlabBytes;  // From the panel's start, for the next tile.
   int16_t* wide_ = nullptr;
 };
 
