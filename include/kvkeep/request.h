@@ -97,7 +97,8 @@ struct Branch {
 // the cache by themselves, the request ends with kLength.
 class BeamDecoder : public RequestListener {
  public:
-  // The most branches that Next returns. No more than the engine's max_num_seqs.
+  // The most branches that Next returns. No more than the engine's max_num_seqs, and fewer than the
+  // recurrent states that its pool holds.
   virtual int32_t width() const = 0;
 
   // Takes each branch's logits, of which there is one at first, exactly once for each position.

@@ -310,15 +310,28 @@ def test_a_checkpoint_or_its_attention_blocks_alone_give_a_shorter_hit(
         assert client.server.metrics()[f"kvkeep_missed_tokens_total/{reason}"] == 192
 
 
-def test_anyone_is_told_of_whole_blocks_that_lack_only_a_checkpoint(client):
+def test_anyone_is_told_of_whole_blocks_that_lack_only_a_checkpoint(client, model):
     client.salt = "no secret"
     client.complete(PROMPT[:400])
     edited = PROMPT[:300] + tokens(2, 100)
     found = client.post(EXPLAIN, prompt=edited)
     runs = [(miss["reason"], miss["tokens"]) for miss in found["misses"]]
-    assert runs == [("no_checkpoint", 288), ("not_cached", 112)]
+    # With no attention blocks, only the history knows of them, and that needs a secret salt.
+    assert runs == (
+        [("no_checkpoint", 288), ("not_cached", 112)] if model == HYBRID else [("not_cached", 400)]
+    )
     compared = client.post(EXPLAIN, prompt=edited, previous={"prompt": PROMPT[:400]})
     assert [miss["reason"] for miss in compared["misses"]] == ["no_checkpoint", "diverged"]
+
+
+def test_nobody_is_told_of_a_prompt_that_has_been_evicted(own):
+    client = own(HYBRID, "--kv-cache-memory", 2 * STATE_BYTES + 640 * KV_BYTES_PER_TOKEN)
+    client.salt = "no secret"
+    guess = PROMPT[:100] + tokens(2, 100)
+    client.post(COMPLETIONS, prompt=PROMPT[:200], max_tokens=1)
+    assert client.reasons(guess) == (0, ["no_checkpoint", "not_cached"])
+    client.post(COMPLETIONS, prompt=tokens(3, 920), max_tokens=1)
+    assert client.reasons(guess) == (0, ["not_cached"])
 
 
 def test_a_new_chat_hits_up_to_the_end_of_the_tools(client_of):
@@ -391,8 +404,8 @@ def test_what_is_warmed_hits_when_its_last_text_goes_on(client, length):
 
 @pytest.mark.parametrize("name", ["window", "budget"])
 def test_a_bound_is_refused_by_name(client, model, name):
-    for path in (COMPLETIONS, EXPLAIN, WARM):
-        error = client.server.refusal(path, {"prompt": "A", f"kv_{name}": 256})
+    for path, prompt in itertools.product((COMPLETIONS, EXPLAIN, WARM), ("A", [5])):
+        error = client.server.refusal(path, {"prompt": prompt, f"kv_{name}": 256})
         assert error["param"] == f"kv_{name}" and "recurrent" in error["message"]
     client.complete("A", **{f"kv_{name}": 0})
     result = run("serve", model, "--port", 0, f"--kv-{name}", 256)

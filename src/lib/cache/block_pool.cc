@@ -101,7 +101,7 @@ void BlockPool::Trim(Instant cutoff) {
 }
 
 void BlockPool::Describe(BlockId id, const CheckpointTraits& traits, bool is_last) {
-  blocks_[Index(id)].is_rolling = traits.kind == CheckpointKind::kRolling;
+  SetRolling(id, traits.kind == CheckpointKind::kRolling);
   if (is_last) policy_->Describe(id, traits);
 }
 
@@ -227,9 +227,14 @@ void BlockPool::Unpublish(BlockId id, RemovalCause cause) {
   }
   index_.Remove(Index(id));
   accounts_.Close(id);
-  blocks_[Index(id)].is_rolling = false;
+  SetRolling(id, false);
   classes_[place(id).size_class].keyed_bytes -= bytes(id);
   policy_->Unpublish(id, cause);
+}
+
+void BlockPool::SetRolling(BlockId id, bool is_rolling) {
+  if (std::exchange(blocks_[Index(id)].is_rolling, is_rolling)) rolling_bytes_ -= bytes(id);
+  if (is_rolling) rolling_bytes_ += bytes(id);
 }
 
 void BlockPool::Free(BlockId id) {

@@ -136,6 +136,7 @@ class BlockPool {
   int64_t bytes(BlockId id) const { return classes_[place(id).size_class].bytes; }
   bool has_key(BlockId id) const { return accounts_.has_key(id); }
   bool is_rolling(BlockId id) const { return blocks_[Index(id)].is_rolling; }
+  int64_t rolling_bytes() const { return rolling_bytes_; }
   int64_t keyed_bytes(int32_t size_class) const { return classes_[size_class].keyed_bytes; }
   int64_t evictions() const { return evictions_; }
 
@@ -172,6 +173,7 @@ class BlockPool {
   void EndChain();
   void EndLapsedRetention();
   void Unpublish(BlockId id, RemovalCause cause);
+  void SetRolling(BlockId id, bool is_rolling);
   void Free(BlockId id);
   void AddResidentSlot(int32_t size_class);
 
@@ -192,6 +194,7 @@ class BlockPool {
   int64_t evictions_ = 0;
   int64_t held_bytes_ = 0;
   int64_t cached_bytes_ = 0;
+  int64_t rolling_bytes_ = 0;
   int64_t resident_bytes_ = 0;  // Held, cached and free_resident. Never above the capacity.
 };
 

@@ -202,7 +202,8 @@ int32_t PromptHistory::AddLostBlocks(const Sequence& sequence, int32_t attention
           end, index < attention_blocks ? MissReason::kCheckpointEvicted : MissReason::kEvicted);
     }
   }
-  misses.Until(index * block_tokens_, MissReason::kNoCheckpoint);
+  misses.Until(std::min(index, attention_blocks) * block_tokens_, MissReason::kNoCheckpoint);
+  misses.Until(index * block_tokens_, MissReason::kEvicted);
   return index;
 }
 

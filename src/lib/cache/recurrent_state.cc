@@ -12,15 +12,27 @@ int64_t RecurrentState::BytesToReserve() const {
   return in_place || !next_.empty() ? 0 : cache_->layout().StateBytes();
 }
 
-bool RecurrentState::CanKeep() const {
-  return !next_.empty() || cache_->layout().StateBytes() <= cache_->pool().available_bytes();
+// Rolling checkpoints are evicted last and may never be wanted, so they get only half of the room
+// that is neither held nor retained.
+bool RecurrentState::CanRoll(const Digest& chain_key) const {
+  const BlockPool& pool = cache_->pool();
+  // Moving a fork's state to one that is cached would hold more than BytesToReserve has said.
+  for (size_t group = 0; is_shared() && group < current_.size(); ++group) {
+    if (pool.Find(KeyOf(chain_key, group))) return false;
+  }
+  const int64_t state_bytes = cache_->layout().StateBytes();
+  const bool replaces = !rolling_.empty() && pool.Find(rolling_.back());
+  const int64_t rolling_bytes =
+      std::max(pool.rolling_bytes() + (replaces ? 0 : state_bytes), state_bytes);
+  return 2 * rolling_bytes <= pool.available_bytes() - pool.retained_bytes();
 }
 
 void RecurrentState::Reserve(bool keep) {
   if (!next_.empty()) return;
   BlockPool& pool = cache_->pool();
   const Layout& layout = cache_->layout();
-  if (BytesToReserve() > 0 || (keep && has_key() && CanKeep())) {
+  if (BytesToReserve() > 0 ||
+      (keep && has_key() && layout.StateBytes() <= pool.available_bytes())) {
     for (auto group = std::ssize(layout.groups()); group < layout.num_groups(); ++group) {
       next_.push_back(pool.Allocate(SizeClassOf(layout, static_cast<int32_t>(group), 0)));
     }
@@ -124,14 +136,21 @@ BlockKey RecurrentState::KeyOf(const Digest& chain_key, size_t state_group) cons
 RecurrentState::Leases RecurrentState::TakeRolling() {
   BlockPool& pool = cache_->pool();
   const std::vector<BlockKey> keys = std::exchange(rolling_, {});
-  const auto is_spare = [&](const BlockKey& key) {
-    const std::optional<BlockId> id = pool.Find(key);
-    return id && pool.is_rolling(*id) && pool.holders(*id) == 0 && !pool.retained_until(*id);
-  };
   Leases leases;
-  if (!std::ranges::all_of(keys, is_spare)) return leases;
-  for (const BlockKey& key : keys) leases.push_back(pool.Acquire(*pool.Find(key)));
-  return leases;
+  bool is_spare = true;
+  for (const BlockKey& key : keys) {
+    const std::optional<BlockId> id = pool.Find(key);
+    if (!id || !pool.is_rolling(*id)) continue;
+    is_spare = is_spare && pool.holders(*id) == 0 && !pool.retained_until(*id);
+    leases.push_back(pool.Acquire(*id));
+  }
+  if (is_spare && leases.size() == keys.size()) return leases;
+  // Nobody would replace it now, so it must not stay among the last to be evicted.
+  for (const BlockLease& lease : leases) {
+    pool.Describe(lease.id(), {.kind = CheckpointKind::kSparse},
+                  pool.key(lease.id()) == keys.back());
+  }
+  return {};
 }
 
 void RecurrentState::Describe(const Leases& leases, const CheckpointTraits& traits) {

@@ -34,8 +34,9 @@ class RecurrentState {
 
   // What the next step cannot do without.
   int64_t BytesToReserve() const;
-  // Whether the pool has room to keep the present state beside the next.
-  bool CanKeep() const;
+  // Whether it may become the rolling checkpoint, under this key.
+  bool CanRoll(const Digest& chain_key) const;
+  bool is_shared() const;
 
   // BytesToReserve must be available. With `keep`, a checkpoint stays one if there is room.
   void Reserve(bool keep);
@@ -70,7 +71,6 @@ class RecurrentState {
   using Leases = std::vector<BlockLease>;  // [state group], or empty.
 
   bool has_key() const;
-  bool is_shared() const;
   BlockKey KeyOf(const Digest& chain_key, size_t state_group) const;
   Leases TakeRolling();
   void Describe(const Leases& leases, const CheckpointTraits& traits);

@@ -38,11 +38,11 @@ uint32_t Runs::Open(const RunTraits& traits, int32_t members, int64_t body_block
   GrowTo(runs_, run) = {.traits = traits,
                         .born = now_,
                         .body_blocks = body_blocks,
-                        .model_class = model_.ClassOf(traits),
                         .block_weight = weight_ / static_cast<float>(members),
                         .observed_until = now_,
                         .waiting = members,
                         .members = members};
+  Classify(runs_[run], traits);
   for (int i = 0; i < kObservedPerOpening; ++i) {
     if (++next_to_observe_ >= runs_.size()) next_to_observe_ = 0;
     Observe(runs_[next_to_observe_]);
@@ -58,11 +58,11 @@ void Runs::Abandon(uint32_t run) {
   Run& state = runs_[run];
   if (state.waiting == 0) return;
   Observe(state);
-  if (!state.candidates.empty()) queues_[state.model_class].Remove(queue_links_, run);
+  if (!state.candidates.empty()) queues_[state.queue].Remove(queue_links_, run);
   state.born = now_;
-  state.model_class = model_.ClassOf({.kind = RunKind::kAbandoned});
+  Classify(state, {.kind = RunKind::kAbandoned});
   state.block_weight = weight_ / static_cast<float>(state.waiting);
-  if (!state.candidates.empty()) GrowTo(queues_, state.model_class).PushBack(queue_links_, run);
+  if (!state.candidates.empty()) queues_[state.queue].PushBack(queue_links_, run);
 }
 
 void Runs::StartWait(uint32_t run) {
@@ -90,7 +90,7 @@ bool Runs::Thin(uint32_t run) {
 
 void Runs::AddCandidate(uint32_t run, std::vector<IdList::Link>& links, uint32_t id) {
   Run& state = runs_[run];
-  if (state.candidates.empty()) GrowTo(queues_, state.model_class).PushBack(queue_links_, run);
+  if (state.candidates.empty()) queues_[state.queue].PushBack(queue_links_, run);
   state.candidates.PushBack(links, id);
 }
 
@@ -98,7 +98,7 @@ void Runs::RemoveCandidate(uint32_t run, std::vector<IdList::Link>& links, uint3
   Run& state = runs_[run];
   state.candidates.Remove(links, id);
   if (!state.candidates.empty()) return;
-  queues_[state.model_class].Remove(queue_links_, run);
+  queues_[state.queue].Remove(queue_links_, run);
   if (least_ == run) least_ = kNoId;
 }
 
@@ -120,6 +120,14 @@ uint32_t Runs::LeastWorth() {
     }
   }
   return least_ == kNoId ? kNoId : runs_[least_].candidates.front();
+}
+
+void Runs::Classify(Run& run, const RunTraits& traits) {
+  run.model_class = model_.ClassOf(traits);
+  const uint64_t key =
+      uint64_t{run.model_class} << 32 | static_cast<uint32_t>(std::ilogb(1 + traits.saving));
+  run.queue = queue_of_.try_emplace(key, queues_.size()).first->second;
+  GrowTo(queues_, run.queue);
 }
 
 // Tells the model of the time that the run's members have waited since it last heard.

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <unordered_map>
 #include <vector>
 
 #include "lib/cache/id_list.h"
@@ -19,6 +20,7 @@ class Runs {
     int64_t body_blocks = 0;
 
     ReuseModel::Class model_class = 0;
+    uint32_t queue = 0;
     float block_weight = 0;
     int64_t observed_until = 0;
     int32_t waiting = 0;
@@ -56,12 +58,15 @@ class Runs {
   uint32_t LeastWorth();
 
  private:
+  void Classify(Run& run, const RunTraits& traits);
   void Observe(Run& run);
 
   ReuseModel model_;
   std::vector<Run> runs_;
   std::vector<uint32_t> free_;
-  std::vector<IdList> queues_;  // For each class, its runs that have candidates, oldest first.
+  // For each class and doubling of `saving`, its runs that have candidates, oldest first.
+  std::vector<IdList> queues_;
+  std::unordered_map<uint64_t, uint32_t> queue_of_;
   std::vector<IdList::Link> queue_links_;
   uint32_t least_ = kNoId;  // Holds until time moves, or the run has no candidates.
   size_t next_to_observe_ = 0;

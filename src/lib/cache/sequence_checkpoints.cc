@@ -23,7 +23,9 @@ void Sequence::AnnouncePrompt(int32_t parting_blocks) {
 }
 
 std::optional<int32_t> Sequence::CheckpointEnd() {
-  if (!has_state() || !scope_) return std::nullopt;
+  // A fork that shares the state goes on from here, as a beam's children do.
+  if (!has_state() || !scope_ || (state_.is_shared() && state_.can_be_published()))
+    return std::nullopt;
   const int32_t blocks = num_computed_tokens_ / block_tokens();
   const int32_t position = blocks * block_tokens();
   if (position == num_computed_tokens_ && CanCheckpoint()) {
@@ -93,7 +95,8 @@ void Sequence::NoteReturn(int32_t prefix_blocks) {
 // next.
 void Sequence::ReserveState(int32_t count) {
   const bool at_block_end = num_computed_tokens_ % block_tokens() == 0;
-  if (at_block_end && count % block_tokens() != 0 && CanCheckpoint() && state_.CanKeep()) {
+  if (at_block_end && count % block_tokens() != 0 && CanCheckpoint() &&
+      state_.CanRoll(ChainKeyOf(num_computed_tokens_ / block_tokens() - 1))) {
     TakeCheckpoint(num_computed_tokens_, CheckpointKind::kRolling);
   }
   state_.Reserve(/*keep=*/at_block_end);

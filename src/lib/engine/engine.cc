@@ -69,7 +69,14 @@ int32_t MaxModelLen(const ModelInfo& info, const EngineOptions& options,
   return info.layout.LongestSequence(bytes, step_tokens, info.max_model_len);
 }
 
-Status CheckDecoders(const Request& request, int32_t max_num_seqs) {
+// Each beam has a recurrent state of its own, beside the one that they all start from.
+int32_t MaxBeams(const Layout& layout, const EngineOptions& options) {
+  if (!layout.has_state()) return options.max_num_seqs;
+  const int64_t states = options.kv_cache_bytes / layout.StateBytes();
+  return static_cast<int32_t>(std::clamp<int64_t>(states - 1, 1, options.max_num_seqs));
+}
+
+Status CheckDecoders(const Request& request, int32_t max_beams) {
   const bool whole =
       request.beam_decoder
           ? !request.decoder && request.forks.empty()
@@ -79,9 +86,9 @@ Status CheckDecoders(const Request& request, int32_t max_num_seqs) {
                 "decoder");
   }
   if (request.beam_decoder &&
-      (request.beam_decoder->width() < 1 || request.beam_decoder->width() > max_num_seqs)) {
+      (request.beam_decoder->width() < 1 || request.beam_decoder->width() > max_beams)) {
     return Fail(ErrorCode::kInvalidArgument,
-                fmt::format("A beam search may have from 1 to {} beams.", max_num_seqs),
+                fmt::format("A beam search may have from 1 to {} beams.", max_beams),
                 "beam_decoder");
   }
   return {};
@@ -235,7 +242,7 @@ const EngineOptions& Engine::options() const { return loop_->options(); }
 const Layout& Engine::layout() const { return loop_->manager().layout(); }
 
 Result<RequestId> Engine::Submit(Request request) {
-  if (Status valid = CheckDecoders(request, options().max_num_seqs); !valid)
+  if (Status valid = CheckDecoders(request, MaxBeams(layout(), options())); !valid)
     return Fail(valid.error());
   if (!options().admission.enable_priorities) request.priority = 0;
   return TakePrompt(request, loop_->info(), options()).and_then([&](PrefixQuery query) {

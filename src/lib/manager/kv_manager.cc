@@ -127,6 +127,7 @@ void KvManager::SwapOut(const SequenceGroup& group) {
   TierState& state = own.tier_state();
   state.wait_budget = tiers_.timeout();
   state.stuck_at_tokens.reset();
+  state.next_search_tokens = 0;
   state.swapped_out = true;
   const std::span<const Digest> keys = group.sequence().chain_keys();
   tiers_.QueueWrites(state, keys, 0);

@@ -68,15 +68,20 @@ Seconds Restore::Elapsed(Instant now) const {
 }
 
 Seconds Restore::Cost(Instant now) const {
-  // Blocks after a gap save nothing, since a hit is a prefix. A checkpoint is too large to wait for
-  // within the timeout, so its share counts from the start.
-  int64_t credited_bytes = 0;
+  // Blocks after a gap save nothing, since a hit is a prefix. A checkpoint is too large to come
+  // within the timeout, so its share counts from the start, up to what a slow link would need.
+  constexpr double kSlowBytesPerSecond = 64 << 20;
+  Seconds saved{0};
   bool gap = false;
   for (const Slot& slot : slots_) {
+    const auto bytes = static_cast<double>(pool_.bytes(slot.lease.id()));
+    const Seconds share = saves_ * bytes / held_bytes_;
     gap = gap || !slot.arrived();
-    if (!gap || slot.block.is_checkpoint) credited_bytes += pool_.bytes(slot.lease.id());
+    if (!gap) saved += share;
+    if (gap && slot.block.is_checkpoint)
+      saved += std::min(share, Seconds(bytes / kSlowBytesPerSecond));
   }
-  return Elapsed(now) - saves_ * credited_bytes / std::max<int64_t>(held_bytes_, 1);
+  return Elapsed(now) - saved;
 }
 
 void Restore::Finish(Instant now,

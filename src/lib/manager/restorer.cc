@@ -75,11 +75,15 @@ void Restorer::StartStage(SequenceGroup& group, Instant now) {
   state.loading_bytes.reset();
   sequence.AdoptCachedPrefix();
   if (sequence.num_remaining_tokens() == 1 ||
-      sequence.num_computed_tokens() == state.stuck_at_tokens) {
+      sequence.num_computed_tokens() == state.stuck_at_tokens ||
+      sequence.num_computed_tokens() < state.next_search_tokens) {
     return;
   }
   Plan plan = PlanWorthwhile(group, now);
-  if (plan.blocks.empty()) return;
+  if (plan.blocks.empty()) {
+    if (sequence.has_state()) state.next_search_tokens = 2 * sequence.num_computed_tokens() + 1;
+    return;
+  }
   for (const NeededBlock& block : plan.blocks) {
     const auto loading = loading_keys_.find(block.key);
     if (loading == loading_keys_.end()) continue;

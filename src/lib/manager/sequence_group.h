@@ -38,6 +38,9 @@ struct TierState {
   std::optional<int64_t> loading_bytes;
   // Set while it computes beside a load that it no longer waits for: where it began to.
   std::optional<int32_t> racing_from_tokens;
+  // With recurrent state, a search of the tiers looks at every block that is left. So after one in
+  // vain, the group computes this far before the next.
+  int32_t next_search_tokens = 0;
   // Where a load last fell short. The group computes past there before it tries again.
   std::optional<int32_t> stuck_at_tokens;
   std::map<int32_t, std::string_view> restored_from;  // The tier, by the index of the block.

@@ -93,6 +93,8 @@ Tiers::Tiers(const KvManagerOptions& options, TierBackends& backends, KvCache& c
                           .has_ttl = options.cache_ttl.count() > 0}),
       ram_(std::move(backends.ram)) {
   for (StoreBackend& backend : backends.stores) {
+    // A checkpoint may be evicted right after the blocks before it were staged.
+    backend.staging_bytes += cache.layout().StateBytes();
     slow_.push_back(&owned_.emplace_back(backend, backends, context(), cache.pool(), pages));
   }
   cache.pool().set_listener(std::bind_front(&Tiers::OnUnpublish, this));

@@ -92,6 +92,7 @@ void TierReader::Post(const std::shared_ptr<Load>& load) {
 void TierReader::ReadBatch(Load& load, Load::Batch batch) {
   std::vector<size_t> indices;
   std::vector<BlockName> names;
+  size_t bytes = 0;
   for (size_t index = batch.begin; index < batch.end; ++index) {
     const BlockKey& key = load.targets()[index].key;
     if (const auto staged = link_.staging().Find(key)) {
@@ -101,12 +102,13 @@ void TierReader::ReadBatch(Load& load, Load::Batch batch) {
       });
     } else {
       indices.push_back(index);
+      bytes += load.targets()[index].bytes;
       names.push_back(load.owner().NameOf(key));
     }
   }
   if (names.empty() || !usable()) return;
 
-  const Deadline deadline = link_.context().now() + kBackgroundTimeout;
+  const Deadline deadline = link_.context().now() + TransferTimeout(bytes);
   std::vector<BlockName> damaged;
   Status status = link_.store().Read(names, deadline, [&](size_t i, const StoredBlock& block) {
     const bool whole = load.Fill(indices[i], [&](std::span<std::byte> page) {

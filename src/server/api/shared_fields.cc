@@ -227,7 +227,8 @@ void RejectFields(const Field& body, std::span<const UnsupportedField> fields) {
 
 PromptBuilder PromptsFor(const ServedModel& model, const std::string& tenant, const Field& body) {
   PromptBuilder prompts = model.prompts;
-  if (const auto bound = ReadContextBound(body)) {
+  // MakePrompt refuses a bound that the model cannot have, which must not pass for an overflow.
+  if (const auto bound = ReadContextBound(body); bound && !prompts.model_has_state()) {
     prompts.set_max_model_len(model.engine.max_model_len(*bound));
   }
   // With prefix caching off, nothing of a prompt outlives its request.

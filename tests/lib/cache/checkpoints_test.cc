@@ -119,6 +119,50 @@ TEST_F(CheckpointsTest, GiveWayInAPoolWithRoomForOneState) {
   Serve(Prompt(1, 300));  // It can still go on from there.
 }
 
+TEST_F(CheckpointsTest, AReplyDoesNotEvictItsPromptsFromAPoolOfTwoStates) {
+  MakeCache(2 * kStateBytes + 20 * kBlockAlignmentBytes);
+  Sequence sequence = Start(Prompt(1, 40));
+  for (Token token = 0; token < 40; ++token) {
+    Compute(sequence);
+    sequence.Append(token);
+  }
+  EXPECT_EQ(WouldHit(Prompt(1, 40)), 32);
+}
+
+TEST_F(CheckpointsTest, AForkStepsWithinTheRoomThatWasCountedWhenItsStateIsCachedAlready) {
+  MakeCache(2 * kStateBytes, RecurrentFakeLayout({kStateBytes}));
+  Serve(Prompt(1, 16));
+  Sequence parent = Start(Prompt(1, 16));
+  Compute(parent);
+  Sequence fork = parent.Fork();
+  fork.Append(1);
+  EXPECT_THAT(Compute(fork), ElementsAre(17));
+}
+
+TEST_F(CheckpointsTest, AParentThatForksHaveReplacedLeavesNone) {
+  MakeCache(100 * kStateBytes);
+  Sequence parent = Start(Prompt(1, 16));
+  Compute(parent);
+  Sequence fork = parent.Fork();
+  EXPECT_EQ(parent.CheckpointEnd(), std::nullopt);
+  parent.Release();
+  EXPECT_EQ(fork.CheckpointEnd(), 0);
+}
+
+TEST_F(CheckpointsTest, ARollingOneThatAForkHeldDoesNotStayRolling) {
+  MakeCache(100 * kStateBytes);
+  Sequence parent = Start(Prompt(1, 16));
+  Compute(parent);
+  const Sequence fork = parent.Fork();
+  for (Token token = 0; token < 17; ++token) {
+    parent.Append(token);
+    Compute(parent);
+  }
+  EXPECT_EQ(cache->pool().rolling_bytes(), kStateBytes);
+  parent.Release();
+  EXPECT_EQ(cache->pool().rolling_bytes(), 0);
+}
+
 TEST_F(CheckpointsTest, OneThatSavesLittleGoesBeforeAnOlderOneThatSavesMuch) {
   MakeCache(4 * kStateBytes);
   Serve(Prompt(1, 497));

@@ -45,9 +45,12 @@ Result<Comparison> CompareWithPrevious(const Field& previous, const PromptBuilde
 }
 
 // Whole blocks that lack only a checkpoint. Without recurrent layers they would have been a hit, so
-// naming them tells no more than `cached_tokens` does there.
-MissRuns MissedCheckpoints(const Explanation& found, int32_t block_tokens) {
+// naming them tells no more than `cached_tokens` does there. With no attention layer there are no
+// such blocks, and only the history knows of those tokens.
+MissRuns MissedCheckpoints(const Explanation& found, const Layout& layout) {
+  const int32_t block_tokens = layout.block_tokens();
   MissRuns misses(found.cached_tokens);
+  if (layout.groups().empty()) return misses;
   for (const Miss& miss : found.misses) {
     if (miss.reason != MissReason::kNoCheckpoint && miss.reason != MissReason::kCheckpointEvicted) {
       break;
@@ -60,13 +63,15 @@ MissRuns MissedCheckpoints(const Explanation& found, int32_t block_tokens) {
 // They end early if the other reasons cannot be told. The history is not asked whether the previous
 // prompt was ever sent, as that would confirm a guess at it.
 std::vector<Miss> ShownMisses(const Explanation& found, const Evidence& evidence,
-                              int32_t block_tokens) {
+                              const Layout& layout) {
   if (found.misses.front().reason == MissReason::kCachingOff) return found.misses;
   const int32_t end = found.prompt_tokens;
-  MissRuns misses = MissedCheckpoints(found, block_tokens);
+  const int32_t block_tokens = layout.block_tokens();
+  MissRuns misses = MissedCheckpoints(found, layout);
   if (evidence.previous && evidence.previous->common_tokens >= misses.end()) {
     const auto [common, diverges] = *evidence.previous;
-    misses.Until(std::min(common, end - 1) / block_tokens * block_tokens, MissReason::kEvicted);
+    misses.Until(std::min(common, end - 1) / block_tokens * block_tokens,
+                 layout.groups().empty() ? MissReason::kNoCheckpoint : MissReason::kEvicted);
     if (diverges) misses.Until(end, MissReason::kDiverged, common);
     misses.Until(common, MissReason::kPartialBlock);
     misses.Until(end, MissReason::kNeverSeen);
@@ -161,10 +166,10 @@ Status ServeExplain(const ServedModel& model, const Call& call, const Field& bod
     evidence.previous = *comparison;
   }
   const auto map = std::make_shared<const PromptMap>(MapPrompt(body, model.vocabulary, prompt));
-  const auto respond = [map, evidence, block_tokens = model.engine.layout().block_tokens(),
+  const auto respond = [map, evidence, &layout = model.engine.layout(),
                         responder = call.responder](const Explanation& found) {
-    responder.SendFromWorker([=] {
-      return ExplanationResponse(found, ShownMisses(found, evidence, block_tokens), *map);
+    responder.SendFromWorker([=, &layout] {
+      return ExplanationResponse(found, ShownMisses(found, evidence, layout), *map);
     });
   };
   return model.engine.Explain(Submission(model, call, std::move(*request)).TakePrompt(0), respond);

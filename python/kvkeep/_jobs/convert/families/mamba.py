@@ -16,8 +16,8 @@ class _PureRecurrent(Architecture):
         "conv_kernel": 4,
         "expand": 2,
         "layer_norm_epsilon": 1e-5,
-        "max_position_embeddings": 1
-        << 20,  # These models have no such limit, but a GGUF needs one.
+        # These models have no such limit, but a GGUF needs one.
+        "max_position_embeddings": 1 << 20,
         "use_conv_bias": True,
     }
     EPSILON_FIELD = "layer_norm_epsilon"
