@@ -1,6 +1,7 @@
 // The part of Sequence that only a model with recurrent layers uses.
 #include <algorithm>
 #include <iterator>
+#include <utility>
 
 #include "lib/cache/sequence.h"
 
@@ -22,7 +23,9 @@ void Sequence::AnnouncePrompt(int32_t parting_blocks) {
 }
 
 std::optional<int32_t> Sequence::CheckpointEnd() {
-  if (!has_state() || !scope_) return std::nullopt;
+  // A fork that shares the state goes on from here, as a beam's children do.
+  if (!has_state() || !scope_ || (state_.is_shared() && state_.can_be_published()))
+    return std::nullopt;
   const int32_t blocks = num_computed_tokens_ / block_tokens();
   const int32_t position = blocks * block_tokens();
   if (position == num_computed_tokens_ && CanCheckpoint()) {
@@ -92,14 +95,20 @@ void Sequence::NoteReturn(int32_t prefix_blocks) {
 // next.
 void Sequence::ReserveState(int32_t count) {
   const bool at_block_end = num_computed_tokens_ % block_tokens() == 0;
-  if (at_block_end && count % block_tokens() != 0 && CanCheckpoint() && state_.CanKeep()) {
+  if (at_block_end && count % block_tokens() != 0 && CanCheckpoint() &&
+      state_.CanRoll(ChainKeyOf(num_computed_tokens_ / block_tokens() - 1))) {
     TakeCheckpoint(num_computed_tokens_, CheckpointKind::kRolling);
   }
   state_.Reserve(/*keep=*/at_block_end);
 }
 
-// Before the count of computed tokens moves.
+// Before the count of computed tokens moves. A shared prefix's attention blocks are held by all who
+// run on it, but its checkpoint is not, so in a full pool each queued prompt would compute the
+// prefix again. A sequence therefore pins the latest checkpoint that another prompt is waiting for.
 void Sequence::CommitState(int32_t num_computed_tokens) {
+  if (pinned_position_ == 0 && IsAwaited(num_computed_tokens_) && state_.Pin()) {
+    pinned_position_ = num_computed_tokens_;
+  }
   state_.Commit(BlockEndingAt(num_computed_tokens_));
   if (!scope_) return;
   // A step that was longer than ChunkEnd may still end at a checkpoint.
@@ -108,6 +117,7 @@ void Sequence::CommitState(int32_t num_computed_tokens) {
   if (next && next->position == num_computed_tokens && next->kind != CheckpointKind::kRolling) {
     TakeCheckpoint(num_computed_tokens, next->kind);
   }
+  if (!IsAwaited(pinned_position_) || IsAwaited(num_computed_tokens)) Unpin();
 }
 
 void Sequence::AdoptState(int32_t prefix_blocks) {
@@ -115,12 +125,27 @@ void Sequence::AdoptState(int32_t prefix_blocks) {
   // A tier does not say why a checkpoint was taken. The policy keeps a better reason if it has one.
   state_.Adopt(ChainKeyOf(prefix_blocks - 1),
                {.kind = CheckpointKind::kSparse, .saved_tokens = position, .lineage = lineage_});
-  rolling_position_ = 0;
   if (position % block_tokens() != 0) return;  // What Suspend left.
   checkpoints_.insert(prefix_blocks);
   NoteReturn(prefix_blocks);
   if (prefix_blocks == num_reusable_blocks())
     state_.Describe(TraitsAt(position, CheckpointKind::kPromptEnd));
 }
+
+void Sequence::ReleaseState() {
+  Unpin();
+  state_.Release(BlockEndingAt(num_computed_tokens_));
+  rolling_position_ = 0;
+}
+
+// Whether it has had a checkpoint at `position`, which another pending prompt could go on from.
+bool Sequence::IsAwaited(int32_t position) const {
+  const int32_t blocks = position / block_tokens();
+  if (!scope_ || position % block_tokens() != 0 || !checkpoints_.contains(blocks)) return false;
+  const int32_t own = pending_prompt_ && blocks <= pending_prompt_->num_blocks() ? 1 : 0;
+  return cache_->pending_prompts().CountOf(chain_keys_[blocks - 1]) > own;
+}
+
+void Sequence::Unpin() { state_.Unpin(BlockEndingAt(std::exchange(pinned_position_, 0))); }
 
 }  // namespace kvkeep

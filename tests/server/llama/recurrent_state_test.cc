@@ -140,7 +140,7 @@ TEST(HybridLayoutTest, HasOneStateForEachRecurrentLayerAndKvForEachOther) {
     const char* name;
     size_t attention_layers;
     size_t recurrent_layers;
-    int64_t floats;
+    int32_t floats;
   };
   for (const Expected& expected : {Expected{"jamba", 1, 3, 3 * 256 + 256 * 16},
                                    {"lfm2", 2, 3, 2 * 128},
@@ -154,8 +154,8 @@ TEST(HybridLayoutTest, HasOneStateForEachRecurrentLayerAndKvForEachOther) {
     const Layout layout = LayoutOf(SharedModel(expected.name));
     EXPECT_EQ(layout.layers().size(), expected.attention_layers);
     EXPECT_EQ(layout.state_layers().size(), expected.recurrent_layers);
-    EXPECT_THAT(layout.state_layers(),
-                testing::Each(testing::Field(&StatePlacement::bytes, 4 * expected.floats)));
+    EXPECT_THAT(layout.state_layers(), testing::Each(testing::Field(&StatePlacement::bytes,
+                                                                    int64_t{4} * expected.floats)));
   }
 }
 
@@ -179,6 +179,12 @@ TEST(HybridLoadTest, RefusesAnotherKindOfRecurrenceByName) {
       ErrorOf(Model::Load(ModelPath("rwkv6qwen2"))),
       testing::AllOf(HasSubstr("this rwkv6qwen2 model"),
                      HasSubstr("uses a recurrent state that is not that of a convolution")));
+}
+
+TEST(HybridLoadTest, RefusesShapesThatLlamaCppOrTheKernelsCannotRun) {
+  EXPECT_THAT(ErrorOf(Model::Load(ModelPath("lfm2-no-attention"))),
+              HasSubstr("a hybrid lacks attention"));
+  EXPECT_THAT(ErrorOf(Model::Load(ModelPath("lfm2-wide"))), HasSubstr("more than 16 tokens wide"));
 }
 
 TEST(HybridLoadTest, RefusesQuantisedKvWhereThereIsNone) {
