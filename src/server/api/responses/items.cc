@@ -18,9 +18,8 @@ namespace {
 // What a request draws from the store is held to what it could have sent.
 const size_t kMaxRecalledBytes = HttpLimits().max_body_bytes;
 
-// Text parts are joined with line breaks, as in the other APIs. What the model cannot take in gets
-// an error if it `must_be_text`, and otherwise a note in its place.
-std::string ReadParts(const Field& content, bool must_be_text) {
+// Text parts are joined with line breaks, as in the other APIs.
+std::string ReadParts(const Field& content, Media media) {
   if (!content.present() || content.is_string()) return content.String().value_or("");
   if (!content.is_array()) content.Reject("must be a string or an array of parts");
   std::string text;
@@ -32,10 +31,8 @@ std::string ReadParts(const Field& content, bool must_be_text) {
       text += part["text"].Required().String().value_or("");
     } else if (type == "refusal") {
       text += part["refusal"].Required().String().value_or("");
-    } else if (!must_be_text &&
-               (type == "input_image" || type == "input_file" || type == "input_audio")) {
-      text += fmt::format("[The {} here was left out: this model can read only text.]",
-                          type.substr(type.find('_') + 1));
+    } else if (const auto note = MediaNote(type); note && media == Media::kNoted) {
+      text += *note;
     } else {
       part["type"].Reject("must be \"input_text\" or \"output_text\"; the model reads only text",
                           ErrorCode::kUnsupported);
@@ -44,21 +41,19 @@ std::string ReadParts(const Field& content, bool must_be_text) {
   return text;
 }
 
-// An agent keeps a refused message in its history. So an image is refused only while it is the
-// question, and the conversation can go on after it.
 Json ReadMessageItem(const Field& item, bool is_last) {
   const std::string role = item["role"].Required().String().value_or("");
   if (role != "user" && role != "assistant" && role != "system" && role != "developer") {
     item["role"].Reject("must be user, assistant, system or developer");
   }
   if (role != "assistant") item["content"].Required();
-  return MessageItem(role, ReadParts(item["content"], /*must_be_text=*/is_last));
+  return MessageItem(role, ReadParts(item["content"], is_last ? Media::kRefused : Media::kNoted));
 }
 
 // Null if it has no text, as one from a server that encrypts it.
 Json ReadReasoningItem(const Field& item) {
-  std::string text = ReadParts(item["content"], /*must_be_text=*/true);
-  if (text.empty()) text = ReadParts(item["summary"], /*must_be_text=*/true);
+  std::string text = ReadParts(item["content"], Media::kRefused);
+  if (text.empty()) text = ReadParts(item["summary"], Media::kRefused);
   return text.empty() ? Json() : ReasoningItem(std::move(text));
 }
 
@@ -149,7 +144,7 @@ std::vector<Json> ReadItems(const Field& input, const FindStored& find) {
     } else if (type == "function_call_output" || type == "custom_tool_call_output") {
       item = {{"type", type},
               {"call_id", field["call_id"].Required().String().value_or("")},
-              {"output", ReadParts(field["output"].Required(), /*must_be_text=*/false)}};
+              {"output", ReadParts(field["output"].Required(), Media::kNoted)}};
     } else if (type == "item_reference") {
       item = ReadReference(field["id"], find, recalled_bytes);
     } else if (type != "web_search_call") {  // Another server's, whose results it did not show.
