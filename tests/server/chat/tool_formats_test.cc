@@ -219,8 +219,9 @@ TEST_F(ToolFormatsTest, CallsRoundTripThroughATemplateOfEachFormat) {
            "", "{{ tools | tojson }} [THINK]Why[/THINK]"),
        .format = &MistralFormat(),
        .has_reasoning = true},
-      {ChatMlWith("[TOOL_CALLS] [", "{{ dict(c, id=each.id) | tojson }}", ", ", "]"),
-       &MistralListFormat()},
+      {.source = ChatMlWith("[TOOL_CALLS] [", "{{ dict(c, id=each.id) | tojson }}", ", ", "]"),
+       .format = &MistralListFormat(),
+       .has_text = false},
       {ChatMlWith("<｜tool▁calls▁begin｜>",
                   "<｜tool▁call▁begin｜>{{ c.name }}<｜tool▁sep｜>{{ '' + c.arguments "
                   "}}<｜tool▁call▁end｜>",
@@ -291,6 +292,16 @@ TEST_F(ToolFormatsTest, CallsRoundTripThroughTheModelsOwnTemplates) {
   }
 }
 
+TEST_F(ToolFormatsTest, TextBesideACallInMistralsListFollowsItsResult) {
+  const Json chat = Json::parse(R"({"messages": [
+      {"role": "assistant", "content": "So.", "tool_calls": [{"id": "123456789"}]},
+      {"role": "tool", "content": "4", "tool_call_id": "123456789"}]})");
+  EXPECT_EQ(DialectOf(MistralListFormat()).Prepare(chat).value_or(Json()),
+            Json::parse(R"({"messages": [
+      {"role": "assistant", "content": "", "tool_calls": [{"id": "123456789"}]},
+      {"role": "tool", "content": "4\n\nWith the call, you wrote: So.", "tool_call_id": "123456789"}]})"));
+}
+
 TEST_F(ToolFormatsTest, AListOfCallsIsReadAsSmolLm2WritesIt) {
   const std::string calls = R"(C[now]A[{}]C[edit]A[{"id": "1"}])";
   EXPECT_EQ(SpansIn(GenericFormat(), R"(<tool_call>[{"name": "now", "arguments": {}}, )"
@@ -312,6 +323,7 @@ TEST_F(ToolFormatsTest, WhatIsNoCallStaysTextInEveryFormat) {
             "<tool_call>edit<arg_key>id</arg_key>x<arg_value>1</arg_value></tool_call>"},
            {&MistralFormat(), "[TOOL_CALLS]now[ARGS]nothing"},
            {&DeepSeekV31Format(), "<｜tool▁calls▁begin｜>now"},
+           {&DeepSeekV31Format(), "<｜tool▁calls▁begin｜><ｎow<｜tool▁sep｜>{}"},
            {&Lfm2Format(), "<|tool_call_start|>[edit(1)]<|tool_call_end|>"},
            {&Lfm2Format(), "<|tool_call_start|>[edit(id=1 + 2)]<|tool_call_end|>"}}) {
     EXPECT_EQ(SpansIn(*format, text), "T[" + text + "]");

@@ -13,7 +13,7 @@ void CallReader::EmitArguments(std::string_view json, std::vector<ReplySpan>& sp
 
 void CallsParser::Add(char byte) {
   if (!call_) return in_text_ ? AddToText(byte) : AddBeforeText(byte);
-  if (SkipLead(byte) || call_->Add(byte, spans_)) {
+  if (AddToCall(byte)) {
     written_ += byte;
     if (call_->nesting().depth() <= kMaxReplyJsonDepth) return;
     if (!call_->has_begun()) GiveUpCall();
@@ -32,12 +32,18 @@ void CallsParser::Add(char byte) {
   Add(byte);
 }
 
-bool CallsParser::SkipLead(char byte) {
-  if (lead_.empty()) return false;
-  if (Trim({&byte, 1}).empty()) return true;
-  const bool fits = lead_.starts_with(byte);
-  lead_.remove_prefix(fits ? 1 : lead_.size());
-  return fits;
+// A lead has no white space. Only a part of one is no call, and may end inside a character.
+bool CallsParser::AddToCall(char byte) {
+  if (lead_.starts_with(byte)) {
+    lead_.remove_prefix(1);
+    return true;
+  }
+  if (!lead_.empty()) {
+    if (!written_.empty() && !Trim({&written_.back(), 1}).empty()) return false;
+    if (Trim({&byte, 1}).empty()) return true;
+    lead_ = {};
+  }
+  return call_->Add(byte, spans_);
 }
 
 void CallsParser::Finish(bool cut_short) {

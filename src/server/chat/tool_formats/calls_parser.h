@@ -61,7 +61,7 @@ class CallsParser : public AnswerParser {
 
  private:
   void Add(char byte) final;
-  bool SkipLead(char byte);
+  bool AddToCall(char byte);
   void GiveUpCall();
 
   std::unique_ptr<CallReader> call_;  // While one is being read.

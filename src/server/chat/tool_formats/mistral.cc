@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <nlohmann/json.hpp>
 
+#include "lib/base/strings.h"
 #include "server/chat/tool_formats/argument_grammar.h"
 #include "server/chat/tool_formats/json_calls.h"
 #include "server/chat/tool_formats/marked_format.h"
@@ -81,6 +82,21 @@ class MistralList final : public MistralFamily {
                        .tokens = {"[TOOL_CALLS]"}}) {}
 
   bool Detect(std::string_view source) const override { return Mentions(source, layout().open); }
+
+  // Its templates drop text beside a call, and count a turn of its own as the answer, after which
+  // they refuse the real one. So it follows the first result.
+  void PrepareChat(Json& variables, const TemplateGaps& gaps) const override {
+    MistralFamily::PrepareChat(variables, gaps);
+    Json& messages = variables["messages"];
+    for (size_t i = 0; i + 1 < messages.size(); ++i) {
+      const std::string text = messages[i].value("content", "");
+      if (!messages[i].contains("tool_calls") || messages[i + 1]["role"] != "tool" ||
+          Trim(text).empty())
+        continue;
+      messages[i]["content"] = "";
+      messages[i + 1]["content"].get_ref<std::string&>() += "\n\nWith the call, you wrote: " + text;
+    }
+  }
 
   std::unique_ptr<CallReader> NewReader(const ReplySyntax& /*syntax*/) const override {
     return std::make_unique<JsonCall>(JsonCall::Rules{.has_id = true});

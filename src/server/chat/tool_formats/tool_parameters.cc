@@ -13,7 +13,7 @@ namespace kvkeep {
 namespace {
 
 constexpr size_t kMaxReferencesInTool = 1024;
-// Subschemas and constants read for one parameter. Past that it may be anything.
+// Subschemas read for one parameter. Past that it may be anything.
 constexpr int32_t kMaxSubschemasRead = 64;
 constexpr size_t kMaxListedStrings = 256;
 
@@ -93,6 +93,29 @@ void AllowTypes(const Json& schema, ToolParameter& parameter) {
   parameter.is_plain &= KeywordBesides(schema, {"type"}).empty();
 }
 
+void AllowConstants(const Json& schema, ToolParameter& parameter) {
+  const std::string_view keyword = schema.contains("const") ? "const" : "enum";
+  const Json* values = MemberOf(schema, keyword);
+  parameter.is_plain &= KeywordBesides(schema, {keyword, "type"}).empty();
+  if (keyword == "const") return AllowConstant(*values, parameter);
+  if (parameter.listed_strings.size() + values->size() > kMaxListedStrings) {
+    parameter.is_plain = false;
+    parameter.lists_booleans = true;
+    return AllowTypes(schema, parameter);
+  }
+  for (const Json& value : *values) AllowConstant(value, parameter);
+}
+
+std::set<std::string> RequiredNames(const Json& object) {
+  std::set<std::string> required;
+  const Json* names = MemberOf(object, "required");
+  if (names == nullptr) return required;
+  for (const Json& name : *names) {
+    if (name.is_string()) required.insert(name.get<std::string>());
+  }
+  return required;
+}
+
 // Adds the places of a schema's references. The keys of a map are names, and not keywords.
 void FindReferences(Json& value, bool is_map, std::vector<Json*>& references, int64_t& budget) {
   budget -= 1 + (value.is_string() ? std::ssize(value.get_ref<const std::string&>()) / 32 : 0);
@@ -122,12 +145,7 @@ ToolParameters::ToolParameters(const JsonSchema& parameters) : root_(parameters.
       KeywordBesides(*object, {"type", "properties", "required", "additionalProperties"});
   if (object->value("type", Json("object")) != "object") other_keyword_ = "type";
 
-  std::set<std::string> required;
-  if (const Json* names = MemberOf(*object, "required")) {
-    for (const Json& name : *names) {
-      if (name.is_string()) required.insert(name.get<std::string>());
-    }
-  }
+  std::set<std::string> required = RequiredNames(*object);
   const Json* properties = MemberOf(*object, "properties");
   const Json* others = MemberOf(*object, "additionalProperties");
   lists_properties_ = properties != nullptr && properties->is_object();
@@ -173,19 +191,7 @@ void ToolParameters::Read(const Json& schema, ToolParameter& parameter, int32_t&
     const Json* target = Resolve(*reference);
     return target == nullptr ? give_up() : Read(*target, parameter, steps);
   }
-  for (const std::string_view keyword : {"const", "enum"}) {
-    const Json* values = MemberOf(schema, keyword);
-    if (values == nullptr) continue;
-    parameter.is_plain &= KeywordBesides(schema, {keyword, "type"}).empty();
-    if (keyword == "const") return AllowConstant(*values, parameter);
-    if (parameter.listed_strings.size() + values->size() > kMaxListedStrings) {
-      parameter.is_plain = false;
-      parameter.lists_booleans = true;
-      return AllowTypes(schema, parameter);
-    }
-    for (const Json& value : *values) AllowConstant(value, parameter);
-    return;
-  }
+  if (schema.contains("const") || schema.contains("enum")) return AllowConstants(schema, parameter);
   for (const std::string_view keyword : {"anyOf", "oneOf", "allOf"}) {
     const Json* parts = MemberOf(schema, keyword);
     if (parts == nullptr || schema.contains("type")) continue;
