@@ -10,15 +10,6 @@
 namespace kvkeep {
 namespace {
 
-// In any format, since a model's vocabulary may have marks that its template does not use.
-bool IsReplyMark(std::string_view spelling) {
-  const auto sets_off_reasoning = [&](const ReasoningFormat* format) {
-    return !format->MarksTurns() && format->IsMark(spelling);
-  };
-  return std::ranges::any_of(ReasoningFormats(), sets_off_reasoning) ||
-         std::ranges::any_of(ToolFormats(), [&](auto* format) { return format->IsMark(spelling); });
-}
-
 // Some models add words or runs of white space as tokens, and any template has those too.
 bool IsPlainByte(char byte) {
   return static_cast<uint8_t>(byte) <= ' ' || std::isalnum(static_cast<uint8_t>(byte)) != 0;

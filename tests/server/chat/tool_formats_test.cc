@@ -11,6 +11,7 @@
 #include "server/chat/chat_renderer.h"
 #include "server/chat/reply_constraint.h"
 #include "server/chat/reply_spans.h"
+#include "server/chat/tool_formats/tool_parameters.h"
 #include "server/llama/model.h"
 #include "server/text/spaced_json.h"
 
@@ -482,6 +483,42 @@ TEST_F(ToolFormatsTest, OnlyStrictSchemasKeepAGrammarOverItsSize) {
   };
   EXPECT_LT(bytes(/*strict=*/false, 1), bytes(/*strict=*/false, SIZE_MAX));
   EXPECT_EQ(bytes(/*strict=*/true, 1), bytes(/*strict=*/true, SIZE_MAX));
+}
+
+TEST_F(ToolFormatsTest, ParametersThatShareASchemaShareItsStringsAndABudget) {
+  Json schema = Json::parse(R"({"additionalProperties": {"const": "x"}})");
+  for (int i = 0; i < 1000; ++i) schema["required"].push_back(std::to_string(i));
+  const JsonSchema tool{.schema = &schema, .path = "f"};
+  const ToolParameters constants(tool);
+  EXPECT_TRUE(constants.list().front().listed_strings.at(0).data() ==
+              constants.list().back().listed_strings.at(0).data());
+
+  schema["additionalProperties"] = Json::object();
+  schema["additionalProperties"]["description"] = std::string(3200, 'x');
+  for (int i = 0; i < 1000; ++i) schema["additionalProperties"]["type"].push_back("null");
+  ToolParameters types(tool);
+  EXPECT_TRUE(types.list().front().types == kNullType);
+  EXPECT_TRUE(types.list().back().types == kEveryType);
+  int64_t budget = 2000;
+  EXPECT_TRUE(types.Extract(types.list().front(), budget).has_value());
+  EXPECT_LT(budget, 900);  // 1,000 for the types, and 100 for the description.
+}
+
+TEST_F(ToolFormatsTest, MarksInAnOldCallAreEscaped) {
+  Json chat = Json::parse(R"({"messages": [{"role": "assistant", "content": "", "tool_calls": [
+    {"function": {"name": "f", "arguments": {"a": "<b><think><|tool_call_end|>"}}}]}]})");
+  Lfm2Format().PrepareChat(chat, {.calls = true});
+  EXPECT_EQ(
+      chat["messages"][0].value("content", ""),
+      "<|tool_call_start|>[f(a=\"<b>\\u003cthink>\\u003c|tool_call_end|>\")]<|tool_call_end|>");
+}
+
+TEST_F(ToolFormatsTest, AGenericResultWithALineBreakIsQuoted) {
+  Json chat = Json::parse(R"({"messages": [
+    {"role": "tool", "content": "a b"}, {"role": "tool", "content": "c\nd"}]})");
+  GenericFormat().PrepareChat(chat, {});
+  EXPECT_THAT(chat["messages"][0].value("content", ""),
+              StartsWith("The result of the call is: a b\nThe result of the call is: \"c\\nd\"\n"));
 }
 
 }  // namespace

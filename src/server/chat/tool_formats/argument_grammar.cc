@@ -58,7 +58,7 @@ class ListWriter {
     int64_t bytes = 0;
     for (const ToolParameter& parameter : parameters.list()) {
       bytes += std::ssize(parameter.name) + kRuleBytesPerName;
-      for (const std::string& text : parameter.listed_strings)
+      for (const std::string_view text : parameter.listed_strings)
         bytes += std::ssize(text) + kRuleBytesPerName;
     }
     if (bytes > list_bytes_left_) return false;
@@ -135,7 +135,9 @@ class ListWriter {
         return writer_.Rule(writer_.TextWithout(spelling_.value_end) + " " + end);
       }
       std::map<std::string, std::string> texts;
-      for (const std::string& text : parameter.listed_strings) texts.try_emplace(text);
+      for (const std::string_view text : parameter.listed_strings) {
+        texts.try_emplace(std::string(text));
+      }
       ways.push_back(writer_.OneOf(texts));
       if ((parameter.types & kNullType) != 0) ways.emplace_back(R"("null")");
     } else {

@@ -31,6 +31,11 @@ Their results come in the next message. When you have what you need, answer in p
 constexpr std::string_view kAfterResults =
     "\n\nIf the task is complete, write the answer in full sentences.";
 
+// Lines of its own would let a result pass for another, or for the user's words.
+std::string ResultOnOneLine(const std::string& result) {
+  return result.find_first_of("\n\r\v\f") == std::string::npos ? result : ToText(Json(result));
+}
+
 // A user's message that follows results joins their turn, since many templates need roles that
 // alternate.
 Json ResultsAsUserTurns(Json messages) {
@@ -42,7 +47,7 @@ Json ResultsAsUserTurns(Json messages) {
       const auto tool = tools_by_call_id.find(next->value("tool_call_id", ""));
       results.push_back(fmt::format("The result of {} is: {}",
                                     tool == tools_by_call_id.end() ? "the call" : tool->second,
-                                    next->value("content", "")));
+                                    ResultOnOneLine(next->value("content", ""))));
     }
     if (results.empty()) {
       for (const Json& call : next->value("tool_calls", Json::array())) {

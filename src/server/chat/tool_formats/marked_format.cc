@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -63,6 +64,38 @@ class MarkedParser final : public CallsParser {
   const CallLayout& layout_;
   bool in_list_ = false;
 };
+
+struct MarkBrackets {
+  std::string_view open;
+  std::string_view close;
+  std::string_view escaped_open;
+};
+
+constexpr std::array<MarkBrackets, 3> kMarkBrackets = {
+    {{"<", ">", "\\u003c"}, {"[", "]", "\\u005b"}, {"◁", "▷", "\\u25c1"}}};
+constexpr size_t kMaxEscapedMarkBytes = 64;
+
+bool BeginsWithMark(std::string_view text, const MarkBrackets& brackets) {
+  if (!text.starts_with(brackets.open)) return false;
+  const size_t close = text.substr(0, kMaxEscapedMarkBytes).find(brackets.close);
+  if (close == std::string_view::npos) return false;
+  return text.starts_with("<|") || text.starts_with("<｜") ||
+         IsReplyMark(text.substr(0, close + brackets.close.size()));
+}
+
+// In an assistant's text a mark becomes a token, so each has its first character escaped, as in a
+// string of JSON or Python. Other text stays as the model wrote it, so that it hits.
+std::string EscapeMarks(std::string_view call) {
+  std::string escaped;
+  while (!call.empty()) {
+    const auto mark = std::ranges::find_if(
+        kMarkBrackets, [&](const MarkBrackets& each) { return BeginsWithMark(call, each); });
+    const bool is_mark = mark != kMarkBrackets.end();
+    escaped += is_mark ? mark->escaped_open : call.substr(0, 1);
+    call.remove_prefix(is_mark ? mark->open.size() : 1);
+  }
+  return escaped;
+}
 
 }  // namespace
 
@@ -126,7 +159,7 @@ void MarkedFormat::WriteCallsAsText(Json& variables,
     std::string_view before = open;
     for (const Json& call : message["tool_calls"]) {
       text += std::exchange(before, next);
-      text += call_text(call);
+      text += EscapeMarks(call_text(call));
     }
     text += layout_.close;
     message["content"] = std::move(text);

@@ -40,4 +40,13 @@ void AnswerParser::Add(char byte) {
   if (text_nesting_.depth() > kMaxReplyJsonDepth) stop_ = Stop::kTooDeep;
 }
 
+// In any format, since a model's vocabulary may have marks that its template does not use.
+bool IsReplyMark(std::string_view spelling) {
+  const auto sets_off_reasoning = [&](const ReasoningFormat* format) {
+    return !format->MarksTurns() && format->IsMark(spelling);
+  };
+  return std::ranges::any_of(ReasoningFormats(), sets_off_reasoning) ||
+         std::ranges::any_of(ToolFormats(), [&](auto* format) { return format->IsMark(spelling); });
+}
+
 }  // namespace kvkeep

@@ -116,4 +116,8 @@ const ToolFormat& Qwen3XmlFormat();
 // Every format. A template is of the first one that detects it, and the last detects any.
 std::span<const ToolFormat* const> ToolFormats();
 
+// Whether any format sets off calls or reasoning with this. In a reply that is sent back, it is a
+// token.
+bool IsReplyMark(std::string_view spelling);
+
 }  // namespace kvkeep

@@ -16,6 +16,10 @@ constexpr size_t kMaxReferencesInTool = 1024;
 // Subschemas read for one parameter. Past that it may be anything.
 constexpr int32_t kMaxSubschemasRead = 64;
 constexpr size_t kMaxListedStrings = 256;
+constexpr size_t kMaxToolReferenceBytes = 1024;
+// Keywords, types, constants and parts read for one tool. Past that a parameter may be anything.
+constexpr int64_t kReadsPerTool = 8192;
+constexpr int64_t kReadsPerSchemaValue = 16;
 
 constexpr std::array<std::pair<std::string_view, JsonTypes>, 7> kTypesByName = {
     {{"string", kStringType},
@@ -40,9 +44,10 @@ bool IsAnnotationKey(std::string_view key) {
   return std::ranges::count(kKeys, key) > 0;
 }
 
-// The first keyword that constrains a value, and is none of these.
-std::string KeywordBesides(const Json& schema, std::initializer_list<std::string_view> known) {
-  for (const auto& [key, value] : schema.items()) {
+// The first keyword that constrains a value, and is none of these. `schema` is an object.
+std::string_view KeywordBesides(const Json& schema, std::initializer_list<std::string_view> known) {
+  for (auto member = schema.begin(); member != schema.end(); ++member) {
+    const std::string_view key = member.key();
     if (!IsAnnotationKey(key) && std::ranges::count(known, key) == 0) return key;
   }
   return "";
@@ -51,6 +56,22 @@ std::string KeywordBesides(const Json& schema, std::initializer_list<std::string
 const Json* MemberOf(const Json& schema, std::string_view key) {
   const auto found = schema.find(key);
   return found == schema.end() ? nullptr : &*found;
+}
+
+int64_t CountSchemaValues(const Json& value) {
+  int64_t count = 1;
+  if (!value.is_structured()) return count;
+  for (const Json& member : value) count += CountSchemaValues(member);
+  return count;
+}
+
+// What it takes to read an object, short of its subschemas.
+int64_t ReadsOfSubschema(const Json& schema) {
+  size_t reads = 1 + schema.size();
+  if (const Json* types = MemberOf(schema, "type")) reads += types->size();
+  const Json* values = MemberOf(schema, "enum");
+  if (values != nullptr && values->size() <= kMaxListedStrings) reads += values->size();
+  return static_cast<int64_t>(reads);
 }
 
 // A schema that has only `properties` allows others too, but its tool would not read them.
@@ -70,7 +91,7 @@ void AllowAnything(ToolParameter& parameter) {
 void AllowConstant(const Json& value, ToolParameter& parameter) {
   parameter.types |= TypeNamed(value.type_name());
   parameter.lists_booleans |= value.is_boolean();
-  if (value.is_string()) parameter.listed_strings.push_back(value.get<std::string>());
+  if (value.is_string()) parameter.listed_strings.emplace_back(value.get_ref<const std::string&>());
   parameter.is_plain &= value.is_string() || value.is_null();
 }
 
@@ -79,7 +100,7 @@ void AllowTypes(const Json& schema, ToolParameter& parameter) {
   if (const Json* listed = MemberOf(schema, "type")) {
     // A single value is a list of itself.
     for (const Json& name : *listed) {
-      types |= TypeNamed(name.is_string() ? name.get<std::string>() : "");
+      types |= name.is_string() ? TypeNamed(name.get_ref<const std::string&>()) : TypeNamed("");
     }
     parameter.is_plain &= (types & ~(kStringType | kNullType)) == 0;
   } else if (schema.contains("properties")) {
@@ -123,11 +144,22 @@ void FindReferences(Json& value, bool is_map, std::vector<Json*>& references, in
   for (auto member = value.begin(); member != value.end(); ++member) {
     const std::string_view keyword =
         value.is_object() && !is_map ? member.key() : std::string_view();
+    if (value.is_object()) budget -= std::ssize(member.key()) / 32;
     if (keyword == "$ref") references.push_back(&*member);
     const size_t found = references.size();
     FindReferences(*member, keyword == "properties", references, budget);
     const bool is_data = keyword == "const" || keyword == "enum" || IsAnnotationKey(keyword);
     if (is_data) references.resize(found);
+  }
+}
+
+// They were copied, so they come out of `budget` all the same.
+void DropLabels(Json& schema, int64_t& budget) {
+  for (const char* key : {"description", "title", "default"}) {
+    if (!schema.contains(key)) continue;
+    std::vector<Json*> ignored;
+    FindReferences(schema[key], /*is_map=*/false, ignored, budget);
+    schema.erase(key);
   }
 }
 
@@ -158,6 +190,7 @@ ToolParameters::ToolParameters(const JsonSchema& parameters) : root_(parameters.
   for (const std::string& name : required) {
     list_.push_back({.name = name, .schema = others, .is_required = true});
   }
+  reads_left_ = kReadsPerTool + kReadsPerSchemaValue * CountSchemaValues(*root_);
   for (ToolParameter& parameter : list_) {
     int32_t steps = kMaxSubschemasRead;
     if (parameter.schema != nullptr) Read(*parameter.schema, parameter, steps);
@@ -168,6 +201,7 @@ ToolParameters::ToolParameters(const JsonSchema& parameters) : root_(parameters.
 const Json* ToolParameters::Resolve(const Json& reference) {
   if (!reference.is_string()) return nullptr;
   const auto& text = reference.get_ref<const std::string&>();
+  if (text.size() > kMaxToolReferenceBytes) return nullptr;
   if (const auto known = resolved_.find(text); known != resolved_.end()) return known->second;
   if (!text.starts_with('#') || resolved_.size() == kMaxReferencesInTool) return nullptr;
   const Json*& target = resolved_[text];
@@ -185,7 +219,9 @@ void ToolParameters::Read(const Json& schema, ToolParameter& parameter, int32_t&
     parameter.is_plain = false;
   };
   if (schema == true) return AllowAnything(parameter);
-  if (--steps < 0 || !schema.is_object() || schema.size() > kMaxListedStrings) return give_up();
+  if (--steps < 0 || reads_left_ < 0) return give_up();
+  if (!schema.is_object() || schema.size() > kMaxListedStrings) return give_up();
+  reads_left_ -= ReadsOfSubschema(schema);
   if (const Json* reference = MemberOf(schema, "$ref")) {
     parameter.is_plain &= KeywordBesides(schema, {"$ref"}).empty();
     const Json* target = Resolve(*reference);
@@ -197,13 +233,17 @@ void ToolParameters::Read(const Json& schema, ToolParameter& parameter, int32_t&
     if (parts == nullptr || schema.contains("type")) continue;
     const bool is_union = keyword == "anyOf" || parts->size() == 1;
     parameter.is_plain &= is_union && KeywordBesides(schema, {keyword}).empty();
-    for (auto part = parts->begin(); part != parts->end() && steps >= 0; ++part) {
-      // zod's way to write a value that is absent.
-      if (!part->contains("not") || part->size() > 1) Read(*part, parameter, steps);
-    }
-    return;
+    return ReadParts(*parts, parameter, steps);
   }
   AllowTypes(schema, parameter);
+}
+
+void ToolParameters::ReadParts(const Json& parts, ToolParameter& parameter, int32_t& steps) {
+  reads_left_ -= static_cast<int64_t>(parts.size());
+  for (auto part = parts.begin(); part != parts.end() && steps >= 0; ++part) {
+    // zod's way to write a value that is absent.
+    if (part->size() != 1 || !part->contains("not")) Read(*part, parameter, steps);
+  }
 }
 
 std::optional<Json> ToolParameters::Extract(const ToolParameter& parameter, int64_t& budget) {
@@ -211,10 +251,8 @@ std::optional<Json> ToolParameters::Extract(const ToolParameter& parameter, int6
   if (parameter.schema == nullptr) return Json::object();
   std::deque<Json> copies;  // The parameter's schema, and then each that it leads to.
   copies.push_back(*parameter.schema);
-  // Without these, most parameters have the same schema as some other, and share its rules.
-  if (copies[0].is_object()) {
-    for (const char* key : {"description", "title", "default"}) copies[0].erase(key);
-  }
+  // Without labels, most parameters have the same schema as some other, and share its rules.
+  DropLabels(copies[0], budget);
   std::map<const Json*, size_t> places;
   for (size_t i = 0; i < copies.size(); ++i) {
     std::vector<Json*> references;

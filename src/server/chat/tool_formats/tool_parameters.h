@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "lib/json/json.h"
@@ -19,7 +20,7 @@ struct ToolParameter {
   const Json* schema = nullptr;  // Null for any value.
   bool is_required = false;
   JsonTypes types = 0;
-  std::vector<std::string> listed_strings;  // By `enum` or `const`.
+  std::vector<std::string_view> listed_strings;  // By `enum` or `const`, in the schema.
   bool takes_other_strings = false;
   bool lists_booleans = false;
   // The fields above say all that the schema does.
@@ -49,8 +50,10 @@ class ToolParameters {
  private:
   const Json* Resolve(const Json& reference);  // Null if it leads nowhere.
   void Read(const Json& schema, ToolParameter& parameter, int32_t& steps);
+  void ReadParts(const Json& parts, ToolParameter& parameter, int32_t& steps);
 
   const Json* root_;
+  int64_t reads_left_ = 0;  // For all the parameters, since they may share subschemas.
   std::map<std::string, const Json*> resolved_;
   std::vector<ToolParameter> list_;
   bool lists_properties_ = false;
