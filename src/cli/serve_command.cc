@@ -139,7 +139,9 @@ std::unique_ptr<ResponseCache> MakeResponseCache(const ServeFlags& flags) {
 std::unique_ptr<ResponseStore> MakeResponseStore(const ServeFlags& flags, const Tenants& tenants,
                                                  const Engine& engine) {
   constexpr int64_t kDefaultBytes = int64_t{256} << 20;
-  const int64_t bytes = flags.stored_responses_bytes.value_or(kDefaultBytes);
+  // With prefix caching off, nothing of a prompt outlives its request unless a flag asks for it.
+  const int64_t bytes =
+      flags.stored_responses_bytes.value_or(flags.engine.enable_prefix_caching ? kDefaultBytes : 0);
   if (bytes == 0) return nullptr;
   return std::make_unique<ResponseStore>(bytes / std::ssize(tenants.all()), flags.tiers.ttl,
                                          std::bind_front(&Engine::ErasureEpoch, &engine));

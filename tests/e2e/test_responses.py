@@ -510,6 +510,21 @@ def test_they_go_with_the_ttl_and_can_be_turned_off(serve):
     assert not response["store"] and not is_stored(server, response)
 
 
+def test_with_prefix_caching_off_they_are_stored_only_if_a_flag_asks(cold, serve):
+    assert not is_stored(cold, respond(cold))
+    server = serve("--no-enable-prefix-caching", "--stored-responses", "1MiB")
+    assert is_stored(server, respond(server))
+
+
+def test_what_a_response_repeats_has_a_limit(cold):
+    def text(size):
+        return {"format": {"type": "text", "unknown": "x" * size}}
+
+    body = {"input": "Hi", "max_output_tokens": 1}
+    assert cold.post(RESPONSES, **body, text=text(1 << 19))["text"] == text(1 << 19)
+    assert "1 MiB" in cold.refusal(RESPONSES, body | {"text": text(1 << 20)})["message"]
+
+
 def test_they_go_with_another_servers_erasure(serve, two_tenants, key_file, tmp_path):
     with Valkey() as valkey:
         flags = *two_tenants, "--remote-cache", valkey.url, "--cache-key-file", key_file
@@ -536,7 +551,8 @@ def test_the_response_cache_and_the_request_log_apply(serve, tmp_path):
     assert is_stored(server, second) and server.metrics()[GENERATED] == 2
     lines = wait_for(lambda: len(found := log.read_text().splitlines()) == 2 and found)
     records = [(line["id"], line["route"]) for line in map(json.loads, lines)]
-    assert records == [(first["id"], RESPONSES), (second["id"], RESPONSES)]
+    assert records == [(first["id"][:13], RESPONSES), (second["id"][:13], RESPONSES)]
+    assert first["id"] not in log.read_text()
     assert "SECRET" not in log.read_text()
 
 

@@ -102,8 +102,8 @@ Result<TokenizedRequest> ReadPrompts(const Field& body, const PromptBuilder& pro
   ApiRequest request = ReadSharedFields(body, /*default_max_tokens=*/0, /*max_beams=*/INT32_MAX);
   request.options.max_tokens = max_tokens;
   const auto parse = IsAnthropics(body) ? anthropic::ParseInput : openai::ParseInput;
-  const Status parsed = is_response ? responses::ParseInput(body, prompts, find, request)
-                                    : parse(body, prompts, request);
+  const Status parsed =
+      is_response ? responses::ParseInput(body, find, request) : parse(body, prompts, request);
   return parsed.and_then([&] { return MakePrompt(std::move(request), prompts); });
 }
 

@@ -307,19 +307,7 @@ std::vector<Field> ListMessages(const Field& body) {
   return messages;
 }
 
-std::vector<Field> ListTools(const Field& body, const ChatDialect& dialect) {
-  std::vector<Field> tools = body["tools"].Items(kMaxTools);
-  if (!tools.empty()) RequireTools(body["tools"], dialect);
-  return tools;
-}
-
-void RequireTools(const Field& field, const ChatDialect& dialect) {
-  if (dialect.tool_format != nullptr) return;
-  field.Reject(
-      "needs a chat template with Hermes's or Llama 3's tool format, and this model's has neither. "
-      "Start the server with --chat-template or --tool-call-parser",
-      ErrorCode::kUnsupported);
-}
+std::vector<Field> ListTools(const Field& body) { return body["tools"].Items(kMaxTools); }
 
 std::optional<std::string> MediaNote(std::string_view type) {
   if (type.starts_with("input_")) type.remove_prefix(type.find('_') + 1);

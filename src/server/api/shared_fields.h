@@ -48,10 +48,7 @@ std::vector<std::string> ReadStopStrings(const Field& stop);
 void ReadLogitBias(const Field& body, int32_t vocabulary_size, GenerationOptions& options);
 
 std::vector<Field> ListMessages(const Field& body);
-std::vector<Field> ListTools(const Field& body, const ChatDialect& dialect);
-
-// Rejects `field` if the template would pass over it.
-void RequireTools(const Field& field, const ChatDialect& dialect);
+std::vector<Field> ListTools(const Field& body);
 
 // What becomes of an image or a file. An agent sends its history again and again, so to refuse a
 // part of that would end the conversation. Only one in the user's new question is refused.

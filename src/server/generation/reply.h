@@ -25,6 +25,8 @@ class ReplyFormat {
   virtual ~ReplyFormat() = default;
 
   virtual const std::string& id() const = 0;
+  // For the request log, which must not hold an id that gives access to a text.
+  virtual std::string LoggedId() const { return id(); }
 
   // Each of `choices` has its outcome.
   virtual HttpResponse Whole(std::span<const ReplyPart> choices) const = 0;

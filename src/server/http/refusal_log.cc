@@ -13,7 +13,8 @@ constexpr size_t kMaxLoggedFieldBytes = 128;
 
 // Below these keys the caller chooses the names, which are a part of its prompt.
 std::string_view WithoutCallersNames(std::string_view field) {
-  for (const std::string_view key : {"parameters.", "schema.", "json.", "kwargs.", "logit_bias."}) {
+  for (const std::string_view key :
+       {"parameters.", "schema.", "json.", "kwargs.", "logit_bias.", "metadata."}) {
     const size_t at = field.find(key);
     if (at != std::string_view::npos) field = field.substr(0, at + key.size() - 1);
   }

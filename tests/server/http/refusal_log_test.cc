@@ -21,5 +21,12 @@ TEST(RefusalLogTest, AFloodIsCountedInTheNextMinutesFirstLine) {
   EXPECT_EQ(log.LineFor(error, later), line);
 }
 
+TEST(RefusalLogTest, ACallersKeyInMetadataIsLeftOut) {
+  RefusalLog log("POST /a");
+  const Error error{ErrorCode::kInvalidArgument, "secret", "metadata.secret"};
+  const std::string line = R"(POST /a got 400: "metadata" is not valid)";
+  EXPECT_EQ(log.LineFor(error, Instant()), line);
+}
+
 }  // namespace
 }  // namespace kvkeep

@@ -123,8 +123,7 @@ ChatMessage::ToolCall ReadToolUse(const Field& block) {
 }
 
 // Each tool result is a message of its own, ahead of the text that came with it.
-void AddTurn(const Field& turn, bool is_last, const ChatDialect& dialect, ToolList& tools,
-             Chat& chat) {
+void AddTurn(const Field& turn, bool is_last, ToolList& tools, Chat& chat) {
   std::vector<ChatMessage>& messages = chat.messages;
   const std::string role = turn["role"].Required().String().value_or("");
   if (role != "user" && role != "assistant" && role != "system") {
@@ -146,11 +145,9 @@ void AddTurn(const Field& turn, bool is_last, const ChatDialect& dialect, ToolLi
     } else if (type == "thinking" && role == "assistant") {
       AddLine(message.reasoning, block["thinking"].Required().String().value_or(""));
     } else if (type == "tool_use" && role == "assistant") {
-      RequireTools(block, dialect);
       message.tool_calls.push_back(ReadToolUse(block));
       if (IsMarked(block)) chat.breakpoints.push_back({messages.size() + 1, SIZE_MAX});
     } else if (type == "tool_result" && role == "user") {
-      RequireTools(block, dialect);
       AddToolResult(block, tools, chat);
     } else if (type != "redacted_thinking") {
       block["type"].Reject(
@@ -194,7 +191,7 @@ void TakePrefill(const Field& body, Chat& chat) {
   chat.messages.pop_back();
 }
 
-Chat ReadChat(const Field& body, const ChatDialect& dialect, CacheMarks& marks) {
+Chat ReadChat(const Field& body, CacheMarks& marks) {
   for (const char* key : {"container", "mcp_servers"}) {
     if (body[key].present() && !body[key].Equals("[]")) {
       body[key].Reject("is not supported", ErrorCode::kUnsupported);
@@ -210,7 +207,7 @@ Chat ReadChat(const Field& body, const ChatDialect& dialect, CacheMarks& marks) 
   chat.variables = {{"add_generation_prompt", true},
                     {"enable_thinking", ReadThinking(body["thinking"])}};
   ReadEffort(body["output_config"]["effort"], chat.variables);
-  ToolList tools(ListTools(body, dialect));
+  ToolList tools(ListTools(body));
   chat.tools = tools.TakeDefinitions();
   for (const Field& tool : tools.listed()) {
     ReadCacheMark(tool, messages.size(), marks);  // Templates put tools after the system's text.
@@ -219,7 +216,7 @@ Chat ReadChat(const Field& body, const ChatDialect& dialect, CacheMarks& marks) 
   }
   const std::vector<Field> turns = ListMessages(body);
   for (const Field& turn : turns) {
-    AddTurn(turn, /*is_last=*/&turn == &turns.back(), dialect, tools, chat);
+    AddTurn(turn, /*is_last=*/&turn == &turns.back(), tools, chat);
     ReadCacheMarksIn(turn["content"], messages.size(), marks);
   }
   ReadCacheMark(body, messages.size(), marks);
@@ -278,7 +275,7 @@ const std::vector<UnsupportedField> kOwnFields = {
 };
 
 Result<ApiRequest> ParseMessages(const Field& body, const ServedModel& model,
-                                 const PromptBuilder& prompts) {
+                                 const PromptBuilder& /*prompts*/) {
   const bool warms = body["max_tokens"].Required().Equals("0");
   for (const char* key : {"n", "use_beam_search", "stop", "response_format"}) {
     if (body[key].present()) body[key].Reject("is not part of this API", ErrorCode::kUnsupported);
@@ -290,7 +287,7 @@ Result<ApiRequest> ParseMessages(const Field& body, const ServedModel& model,
   request.options.stop_strings = ReadStopStrings(body["stop_sequences"]);
   ReadLogitBias(body, model.vocabulary.size(), request.options);
   CacheMarks marks;
-  Chat chat = ReadChat(body, prompts.chat().dialect(), marks);
+  Chat chat = ReadChat(body, marks);
   chat.demand = ReadDemand(body);
   if (marks.time.count() > 0) {
     request.delivery.retention.time = marks.time;
@@ -322,9 +319,9 @@ bool Recognises(const Field& body) {
   return marked;
 }
 
-Status ParseInput(const Field& body, const PromptBuilder& prompts, ApiRequest& request) {
+Status ParseInput(const Field& body, const PromptBuilder& /*prompts*/, ApiRequest& request) {
   CacheMarks marks;
-  request.input = ReadChat(body, prompts.chat().dialect(), marks);
+  request.input = ReadChat(body, marks);
   CacheRetention& retention = request.delivery.retention;
   if (marks.time > retention.time) retention.time = marks.time;
   return body.status();

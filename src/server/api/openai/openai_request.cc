@@ -35,21 +35,19 @@ const std::vector<UnsupportedField> kOnlyForChat = {
     {"top_logprobs", {"0"}},
 };
 
-std::string ReadRole(const Field& field, const ChatDialect& dialect) {
+std::string ReadRole(const Field& field) {
   std::string role = field.Required().String().value_or("");
   if (role == "developer") return "system";  // OpenAI's newer name, which few templates know.
-  if (role == "tool") {
-    RequireTools(field, dialect);
-  } else if (role == "function") {
+  if (role == "function") {
     field.Reject("is not supported as 'function'; use 'tool'", ErrorCode::kUnsupported);
-  } else if (role != "system" && role != "user" && role != "assistant") {
+  } else if (role != "system" && role != "user" && role != "assistant" && role != "tool") {
     field.Reject("must be system, developer, user, assistant or tool");
   }
   return role;
 }
 
-ChatMessage ReadMessage(const Field& field, const ChatDialect& dialect, Media media) {
-  ChatMessage message{.role = ReadRole(field.Required()["role"], dialect)};
+ChatMessage ReadMessage(const Field& field, Media media) {
+  ChatMessage message{.role = ReadRole(field.Required()["role"])};
   for (const char* key : {"function_call", "audio"}) {
     if (field[key].present() && !field[key].Equals("[]")) {
       field[key].Reject("is not supported", ErrorCode::kUnsupported);
@@ -65,7 +63,6 @@ ChatMessage ReadMessage(const Field& field, const ChatDialect& dialect, Media me
   message.tool_call_id = field["tool_call_id"].String();
   const Field calls = field["tool_calls"];
   for (const Field& call : calls.Items(kMaxTools)) {
-    RequireTools(calls, dialect);
     if (message.role != "assistant") calls.Reject("can only be an assistant's");
     const Field function = call["function"];
     message.tool_calls.push_back(
@@ -113,11 +110,10 @@ void ReadChat(const Field& body, const ChatDialect& dialect, ApiRequest& request
     // OpenAI takes no image in a result, so clients put it in a user's message after that.
     const bool is_question = &message == &messages.back() &&
                              (chat.messages.empty() || chat.messages.back().role != "tool");
-    chat.messages.push_back(
-        ReadMessage(message, dialect, is_question ? Media::kRefused : Media::kNoted));
+    chat.messages.push_back(ReadMessage(message, is_question ? Media::kRefused : Media::kNoted));
   }
   std::set<std::string> names;
-  for (const Field& tool : ListTools(body, dialect)) chat.tools.push_back(ReadTool(tool, names));
+  for (const Field& tool : ListTools(body)) chat.tools.push_back(ReadTool(tool, names));
   ReadTemplateVariables(body, chat.variables);
   request.input = std::move(chat);
 }

@@ -14,6 +14,9 @@ namespace {
 
 using SpanKind = ReplySpan::Kind;
 
+// The whole id reads the conversation. "resp_" and 8 digits leave 96 random bits untold.
+constexpr size_t kLoggedIdBytes = 13;
+
 // Both are the text of an object that has members.
 std::string JoinObjects(std::string_view first, std::string_view second) {
   return fmt::format("{},{}", first.substr(0, first.size() - 1), second.substr(1));
@@ -232,6 +235,7 @@ class ItemsFormat final : public ReplyFormat {
         streamed_(*plan_, &events_) {}
 
   const std::string& id() const override { return plan_->id; }
+  std::string LoggedId() const override { return plan_->id.substr(0, kLoggedIdBytes); }
 
   HttpResponse Whole(std::span<const ReplyPart> choices) const override {
     const ReplyPart& reply = choices.front();

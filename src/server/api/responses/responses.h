@@ -34,8 +34,7 @@ std::vector<Route> StoredRoutes(const ServedModel& model);
 // Whether a body that came with no route is this API's.
 bool Recognises(const Field& body);
 // Of such a body, only what makes its prompt. Fails if the body's status has an error.
-Status ParseInput(const Field& body, const PromptBuilder& prompts, const FindStored& find,
-                  ApiRequest& request);
+Status ParseInput(const Field& body, const FindStored& find, ApiRequest& request);
 // Tells the map which of its texts to look for.
 void MapTexts(const Field& body, PromptMap& map);
 

@@ -16,6 +16,8 @@ namespace {
 constexpr size_t kMaxLabelBytes = 512;
 constexpr size_t kMaxMetadataKeys = 16;
 constexpr size_t kMaxIncludes = 64;
+// The engine's thread copies a head into several events, and not all of it costs prompt tokens.
+constexpr size_t kMaxHeadBytes = size_t{1} << 20;
 
 const std::vector<UnsupportedField> kUnsupportedHere = {
     {"background", {"false"}},
@@ -52,10 +54,9 @@ struct Conversation {
   Tools tools;
 };
 
-Result<Conversation> ReadConversation(const Field& body, const ChatDialect& dialect,
-                                      const FindStored& find) {
+Result<Conversation> ReadConversation(const Field& body, const FindStored& find) {
   RejectWhatIsNotHonoured(body);
-  Conversation read{.own_items = ReadItems(body["input"], find), .tools = ReadTools(body, dialect)};
+  Conversation read{.own_items = ReadItems(body["input"], find), .tools = ReadTools(body)};
   Chat& chat = read.chat;
   chat.tools = std::move(read.tools.functions);
   chat.variables["add_generation_prompt"] = true;
@@ -164,8 +165,7 @@ Status ServeCreate(const ServedModel& model, const Call& call, const Field& body
   ReadLogitBias(body, model.vocabulary.size(), request.options);
   const bool streams = request.delivery.stream;
 
-  Result<Conversation> read =
-      ReadConversation(body, prompts.chat().dialect(), StoredFor(model, call));
+  Result<Conversation> read = ReadConversation(body, StoredFor(model, call));
   if (!read && body.status() && read.error().code == ErrorCode::kInvalidArgument) {
     call.responder.Send(ErrorResponse(400, read.error().message, read.error().field,
                                       "previous_response_not_found"));
@@ -177,6 +177,11 @@ Status ServeCreate(const ServedModel& model, const Call& call, const Field& body
   plan->tools = std::move(read->tools.by_function);
   plan->previous_id = body["previous_response_id"].String().value_or("");
   if (!body.status()) return body.status();
+  if (plan->head.size() > kMaxHeadBytes) {
+    return Fail(ErrorCode::kInvalidArgument,
+                "The settings that a response repeats, such as 'instructions', 'tools', "
+                "'tool_choice' and 'text.format', are together over the limit of 1 MiB.");
+  }
 
   Result<TokenizedRequest> tokenized = MakePrompt(std::move(request), prompts);
   if (!tokenized) {
@@ -200,7 +205,7 @@ Status ServeCreate(const ServedModel& model, const Call& call, const Field& body
 Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body) {
   const PromptBuilder prompts = PromptsFor(model, call, body);
   ApiRequest request;
-  return ParseInput(body, prompts, StoredFor(model, call), request)
+  return ParseInput(body, StoredFor(model, call), request)
       .and_then([&] { return TokenizePrompt(std::move(request), prompts); })
       .map_error(InOwnWords)
       .map([&](const std::vector<Token>& tokens) {
@@ -215,9 +220,8 @@ bool Recognises(const Field& body) {
          body["previous_response_id"].present();
 }
 
-Status ParseInput(const Field& body, const PromptBuilder& prompts, const FindStored& find,
-                  ApiRequest& request) {
-  return ReadConversation(body, prompts.chat().dialect(), find).map([&](Conversation read) {
+Status ParseInput(const Field& body, const FindStored& find, ApiRequest& request) {
+  return ReadConversation(body, find).map([&](Conversation read) {
     request.input = std::move(read.chat);
   });
 }

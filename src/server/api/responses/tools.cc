@@ -111,9 +111,9 @@ std::string FunctionName(std::string_view group, std::string_view name) {
   return fmt::format("{}{}{}", group, group.empty() || group.ends_with("__") ? "" : "__", name);
 }
 
-Tools ReadTools(const Field& body, const ChatDialect& dialect) {
+Tools ReadTools(const Field& body) {
   Tools tools;
-  for (const Field& tool : ListTools(body, dialect)) {
+  for (const Field& tool : ListTools(body)) {
     const std::string type = tool["type"].Required().String().value_or("");
     if (IsLeftOut(type)) continue;
     type == "namespace" ? AddNamespace(tool, tools) : AddFunction(tool, "", "", tools);

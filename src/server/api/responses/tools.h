@@ -36,7 +36,7 @@ struct Tools {
 };
 
 // Errors are left in the body's status.
-Tools ReadTools(const Field& body, const ChatDialect& dialect);
+Tools ReadTools(const Field& body);
 // It borrows from the body and from `tools`.
 ReplyDemand ReadDemand(const Field& body, const Tools& tools);
 
