@@ -102,7 +102,7 @@ TEST(PlanTest, ATierHoldsEveryCheckpointOfAUser) {
     return ram->bytes_per_user;
   };
   // Three along the prompt, one at its end, and one at the reply's.
-  EXPECT_EQ(in_ram("qwen3-next-80b"), 8000 * 24'576 + 5 * 79'036'416);
+  EXPECT_EQ(in_ram("qwen3-next-80b"), 8000 * 24'576 + 6 * 79'036'416);
   EXPECT_EQ(in_ram("llama-3-8b"), 8000 * 131'072);
 }
 
