@@ -132,7 +132,14 @@ class EngineSimulation final : public Simulation {
                         ? AddCheckedBeams(request, model_, width, random_())
                         : AddCheckedDecoders(request, model_, Below(3) == 0 ? width : 1);
     for (const auto& reply : asked.replies) reply->deferrals = Below(4) == 0 ? Below(8) : 0;
-    asked.id = fake_->engine().Submit(std::move(request)).value();
+    const Result<RequestId> id = fake_->engine().Submit(std::move(request));
+    // Beams start with a state each, beside their parent's.
+    const int64_t beam_bytes = (width + 1) * fake_->engine().layout().StateBytes();
+    const bool is_too_wide =
+        asked.is_beam_search && width > 1 && beam_bytes > fake_->engine().options().kv_cache_bytes;
+    ASSERT_EQ(id.has_value(), !is_too_wide);
+    if (is_too_wide) return;
+    asked.id = *id;
     asked_.push_back(std::move(asked));
   }
 

@@ -101,7 +101,7 @@ TEST(PlanTest, ATierHoldsEveryCheckpointOfAUser) {
     EXPECT_EQ(ram->kept_users, 100 * kGiB / ram->bytes_per_user);
     return ram->bytes_per_user;
   };
-  // Three along the prompt, one at its end, and one at the reply's.
+  // Four along the prompt, one at its end, and one at the reply's.
   EXPECT_EQ(in_ram("qwen3-next-80b"), 8000 * 24'576 + 6 * 79'036'416);
   EXPECT_EQ(in_ram("llama-3-8b"), 8000 * 131'072);
 }
