@@ -91,7 +91,7 @@ TEST(PlanTest, ASharedPrefixOfAHybridTakesOneCheckpoint) {
   const Plan plan =
       PlanOf("qwen3-next-80b", {.context_tokens = 1024, .users = 10, .shared_prefix_tokens = 512});
   EXPECT_EQ(plan.checkpoint_bytes, 79'036'416);
-  EXPECT_EQ(plan.total_bytes, 11 * (512 * 24'576 + plan.checkpoint_bytes));
+  EXPECT_EQ(plan.total_bytes, 11 * (int64_t{512} * 24'576 + plan.checkpoint_bytes));
 }
 
 TEST(PlanTest, ATierHoldsEveryCheckpointOfAUser) {

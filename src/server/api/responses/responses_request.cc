@@ -98,8 +98,8 @@ Json ReadMetadata(const Field& field) {
 // A response repeats its request's settings.
 std::string HeadOf(const ServedModel& model, const Field& body, const ResponsePlan& plan,
                    const Tools& tools) {
-  const auto sent = [](const Field& field, Json fallback = nullptr) {
-    return field.present() ? *field.json() : std::move(fallback);
+  const auto sent = [](const Field& field, const Json& fallback = nullptr) {
+    return field.present() ? *field.json() : fallback;
   };
   Json head = {{"id", plan.id},
                {"object", "response"},
