@@ -13,7 +13,7 @@
 #include <utility>
 
 #include "server/chat/tool_formats/json_calls.h"
-#include "server/chat/tool_formats/marked_format.h"
+#include "server/chat/tool_formats/marked_json_format.h"
 #include "server/text/spaced_json.h"
 
 namespace kvkeep {
@@ -67,16 +67,16 @@ Json ResultsAsUserTurns(Json messages) {
   return turns;
 }
 
-class GenericCalls final : public MarkedFormat {
+class GenericCalls final : public MarkedJsonFormat {
  public:
   GenericCalls()
-      : MarkedFormat({.open = "<tool_call>",
-                      .first = "[",
-                      .next = ", ",
-                      .close = "]</tool_call>",
-                      .again = ",",
-                      .ends = {"]", "</tool_call>"},
-                      .tokens = {"<tool_call>", "</tool_call>"}}) {}
+      : MarkedJsonFormat({.open = "<tool_call>",
+                          .first = "[",
+                          .next = ", ",
+                          .close = "]</tool_call>",
+                          .again = ",",
+                          .ends = {"]", "</tool_call>"},
+                          .tokens = {"<tool_call>", "</tool_call>"}}) {}
 
   std::string_view name() const override { return "generic"; }
   bool Detect(std::string_view /*source*/) const override { return true; }
@@ -86,15 +86,6 @@ class GenericCalls final : public MarkedFormat {
     WriteCallsAsText(variables, JsonCallText);
     if (!variables.contains("tools")) return;
     ReplaceToolsWith(fmt::format(kGenericToolPrompt, SpacedJson(variables["tools"])), variables);
-  }
-
-  std::unique_ptr<CallReader> NewReader(const ReplySyntax& /*syntax*/) const override {
-    return std::make_unique<JsonCall>(JsonCall::Rules{});
-  }
-
- private:
-  Result<std::string> CallGrammar(const ReplyDemand& demand, GrammarWriter& writer) const override {
-    return JsonCallGrammar(demand, "arguments", writer);
   }
 };
 

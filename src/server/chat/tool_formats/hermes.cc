@@ -4,21 +4,21 @@
 //   {"name": "f", "arguments": {...}}
 //   </tool_call>
 #include "server/chat/tool_formats/json_calls.h"
-#include "server/chat/tool_formats/marked_format.h"
+#include "server/chat/tool_formats/marked_json_format.h"
 
 namespace kvkeep {
 namespace {
 
-class Hermes final : public MarkedFormat {
+class Hermes final : public MarkedJsonFormat {
  public:
   Hermes()
-      : MarkedFormat({.gap = "\n",
-                      .open = "<tool_call>",
-                      .first = "\n",
-                      .next = "\n",
-                      .close = "\n</tool_call>",
-                      .ends = {"</tool_call>"},
-                      .tokens = {"<tool_call>", "</tool_call>"}}) {}
+      : MarkedJsonFormat({.gap = "\n",
+                          .open = "<tool_call>",
+                          .first = "\n",
+                          .next = "\n",
+                          .close = "\n</tool_call>",
+                          .ends = {"</tool_call>"},
+                          .tokens = {"<tool_call>", "</tool_call>"}}) {}
 
   std::string_view name() const override { return "hermes"; }
 
@@ -32,15 +32,6 @@ class Hermes final : public MarkedFormat {
   }
 
   void AdaptChat(Json& variables) const override { FillInTools(variables); }
-
-  std::unique_ptr<CallReader> NewReader(const ReplySyntax& /*syntax*/) const override {
-    return std::make_unique<JsonCall>(JsonCall::Rules{});
-  }
-
- private:
-  Result<std::string> CallGrammar(const ReplyDemand& demand, GrammarWriter& writer) const override {
-    return JsonCallGrammar(demand, "arguments", writer);
-  }
 };
 
 }  // namespace
