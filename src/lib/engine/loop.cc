@@ -300,7 +300,6 @@ void Engine::Loop::Report() {
   stats_.preemptions = scheduler_.preemptions();
   manager_.FillStats(stats_);
   stats_.retained_bytes = manager_.pool().retained_bytes();
-  stats_.checkpoint_bytes = manager_.checkpoint_bytes();
   stats_.unfilled_bytes = scheduler_.UnfilledBytes();
   stats_.missed_tokens = manager_.missed_tokens();
   mailbox_.Publish(stats_);

@@ -140,7 +140,6 @@ class KvManager {
 
   const Layout& layout() const { return cache_.layout(); }  // For any thread.
   const BlockPool& pool() const { return cache_.pool(); }
-  int64_t checkpoint_bytes() const { return cache_.CheckpointBytes(); }
   int64_t swaps() const { return restorer_.swaps(); }
   const std::map<MissReason, int64_t>& missed_tokens() const { return explainer_.missed_tokens(); }
 
@@ -151,6 +150,7 @@ class KvManager {
     stats.free_bytes = pool().free_bytes();
     stats.cached_bytes = pool().cached_bytes();
     stats.held_bytes = pool().held_bytes();
+    stats.checkpoint_bytes = cache_.CheckpointBytes();
     stats.tiers = tiers_.stats();
   }
 

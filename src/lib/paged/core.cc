@@ -181,7 +181,6 @@ Result<PagedCacheStats> PagedCore::stats() {
   const Lock lock = Enter();
   PagedCacheStats stats = totals_;
   stats.sequences = static_cast<int32_t>(entries_.size());
-  stats.checkpoint_bytes = manager_.checkpoint_bytes();
   manager_.FillStats(stats);
   return stats;
 }
