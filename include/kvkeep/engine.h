@@ -4,8 +4,8 @@
 // One thread at a time calls Run, Step or FinishErasures. Every other method is safe from any
 // thread, and none of them waits for a step.
 //
-// A cache hit, a preemption or the company of other requests never changes a request's logits, as
-// long as the executor's do not depend on the shape of a step.
+// A cache hit, a preemption, a draft or the company of other requests never changes a request's
+// logits, as long as the executor's do not depend on the shape of a step.
 #pragma once
 
 #include <chrono>
@@ -58,6 +58,18 @@ struct EngineOptions {
   // Of the pool, and of the RAM tier: the most that all tenants' requests may retain, from 0 to 1.
   double max_retained_share = 0.5;
   bool report_block_ids = false;  // In each Outcome.
+  // The most tokens that a step verifies for one reply, as drafted from that request's own text. No
+  // logit that a decoder sees depends on it. It is capped at one less than the executor's logit
+  // rows, and at 0, which is off, for a model with recurrent layers.
+  int32_t num_speculative_tokens = 15;
+};
+
+// Of speculative decoding. Totals since the start.
+struct DraftStats {
+  int64_t drafts = 0;  // One for each reply that had draft tokens in a step.
+  // [position in a draft] Each has `num_speculative_tokens` entries.
+  std::vector<int64_t> drafted_tokens;
+  std::vector<int64_t> accepted_tokens;
 };
 
 // A snapshot, as a plain value.
@@ -93,6 +105,8 @@ struct EngineStats {
 
   int64_t retained_bytes = 0;    // The part of the pool, cached or held, that requests retain.
   int64_t checkpoint_bytes = 0;  // Likewise, the part that is checkpoints of recurrent state.
+
+  DraftStats drafts;  // Rejected tokens are in no other count.
 };
 
 class Engine {

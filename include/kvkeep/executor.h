@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -89,6 +90,13 @@ class Executor {
   // the step went wrong by itself, as when its keys overflowed. Its request then fails, and what
   // the step wrote for it counts as not written. The step's other requests go on.
   virtual Status SequenceStatus(size_t /*index*/) const { return {}; }
+
+  // Calls `body` once for each task in [0, tasks), on any of the executor's threads, and returns
+  // when all calls have. The engine checks logits and chooses tokens this way between steps, so
+  // logits stay valid. A task may allocate, and may block for a part of a step's time.
+  virtual void ParallelFor(int32_t tasks, const std::function<void(int32_t)>& body) {
+    for (int32_t task = 0; task < tasks; ++task) body(task);
+  }
 };
 
 }  // namespace kvkeep

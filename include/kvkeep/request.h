@@ -1,6 +1,7 @@
 // A request for generation, and the callbacks through which its tokens are chosen and delivered.
 // Engine::Submit takes the request and its decoders, and destroys them after Finish. They are
-// called on the engine's thread, one at a time, so what they share with others is theirs to guard.
+// called on the engine's thread, one at a time, unless they are concurrent (see Decoder). What they
+// share with others is theirs to guard.
 #pragma once
 
 #include <chrono>
@@ -74,7 +75,8 @@ class Decoder : public RequestListener {
     bool stop = false;  // This token is the last.
   };
 
-  // Called exactly once for each generated position, however often the request is preempted.
+  // Called exactly once for each generated position, however often the request is preempted, and
+  // whatever is drafted for it.
   virtual Choice Next(std::span<const float> logits) = 0;
 
   // The engine calls this, so a decoder whose choice can take long may override it in place of
@@ -85,6 +87,10 @@ class Decoder : public RequestListener {
                                        std::chrono::steady_clock::time_point /*until*/) {
     return Next(logits);
   }
+
+  // If so, Next and NextBy may be called through Executor::ParallelFor: on another thread, and at
+  // the same time as those of other concurrent decoders. Calls to one decoder never overlap.
+  virtual bool is_concurrent() const { return false; }
 };
 
 // A continuation of one of the branches that a search had a step earlier.
