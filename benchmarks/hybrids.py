@@ -1,4 +1,4 @@
-"""Models with recurrent layers: what their checkpoints save, and their speed, beside peers."""
+"""Models with recurrent layers: what their checkpoints save, beside peers."""
 
 import contextlib
 import dataclasses
@@ -8,13 +8,10 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
-from statistics import median
 from typing import Any
 
-from beside_peers import each_server, speed
-from models import HYBRID_SHAPES, generate_hybrid
 from servers import Server, concurrently, prompt, wait_until
-from setting import BUILD, CONTEXT_TOKENS, MIB, Setting, print_table
+from setting import BUILD, MIB, Setting, print_table
 
 # The counts do not depend on weights, so they are taken on a model of the tests.
 TINY_MODEL = BUILD / "models/granitehybrid.gguf"
@@ -27,8 +24,6 @@ REPLY = {
     "ignore_eos": True,
     "logit_bias": {ord(letter): 100 for letter in string.ascii_uppercase},
 }
-USERS = 8
-CROWD_DECODE_TOKENS = 192
 
 Body = dict[str, Any]
 
@@ -196,45 +191,3 @@ def hybrids(setting: Setting) -> None:
     titles = [*CASES, "The same chat again, after a restart"]
     rows = list(zip(titles, *columns.values(), strict=True))
     print_table("Prompt tokens computed", list(columns), rows)
-
-
-def _decode_rate(server: Server, seed: str, users: int) -> float:
-    """Of all users together, from the first token of any to the last."""
-
-    def ask(user: int) -> tuple[float, float]:
-        sent = time.perf_counter()
-        reply = server.complete(prompt(f"{seed} {users} {user}", 16), CROWD_DECODE_TOKENS + 1)
-        return sent + reply.ttft, sent + reply.seconds
-
-    time.sleep(0.3)  # Until the last server's threads have stopped spinning.
-    firsts, lasts = zip(*concurrently(ask, range(users), users), strict=True)
-    return float(users * CROWD_DECODE_TOKENS / (max(lasts) - min(firsts)))
-
-
-def _batched_decode(setting: Setting, title: str) -> None:
-    with contextlib.ExitStack() as stack:
-        servers = {k: stack.enter_context(s) for k, s in each_server(setting, CONTEXT_TOKENS)}
-        rounds: dict[str, list[list[float]]] = {label: [] for label in servers}
-        for turn in range(setting.rounds):
-            for label, server in servers.items():
-                rounds[label].append([_decode_rate(server, str(turn), n) for n in (1, USERS)])
-    rows = []
-    for label, found in rounds.items():
-        one, many = map(median, zip(*found, strict=True))
-        rows.append([label, one, many, many / one])
-    print_table(title, ["One user", f"{USERS} users", "Ratio"], rows)
-
-
-def hybrid_shapes(setting: Setting) -> None:
-    """`speed`, and eight users' decode, on generated Q8_0 weights in the shapes of two hybrids."""
-    for name, shape in HYBRID_SHAPES.items():
-        model = setting.scratch / f"{name}.gguf"
-        generate_hybrid(shape, setting.model, model)
-        hybrid = dataclasses.replace(
-            setting,
-            model=model,
-            kv_bytes_per_token=shape.kv_bytes_per_token,
-            state_room_bytes=512 * MIB,
-        )
-        speed(hybrid, f"{name}, tokens a second")
-        _batched_decode(hybrid, f"{name}, decoded tokens a second")

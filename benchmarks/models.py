@@ -71,8 +71,6 @@ class HybridShape(Shape):
 SHAPES = {
     "Llama-3.2-1B": Shape("llama", 16, 2048, 8192, 32, 8, 64, 128_256),
     "Qwen3-0.6B": Shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151_936),
-}
-HYBRID_SHAPES = {
     "LFM2-350M": HybridShape("lfm2", 16, 1024, 4608, 16, 8, 64, 65_536, (2, 5, 8, 10, 12, 14), 3),
     "Granite-4.0-H-350M": HybridShape(
         "granitehybrid", 32, 768, 2048, 12, 4, 64, 100_352, (10, 13, 17, 27), 4, 48, 128

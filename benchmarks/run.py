@@ -5,6 +5,7 @@ for `gate`, `store` and `store-faults`.
 """
 
 import argparse
+import dataclasses
 import os
 import sys
 import tempfile
@@ -15,24 +16,25 @@ import bounded
 import hybrids
 import isolation
 import kv_quality
+import models
 import overheads
 import prefixes
 import pressure
 import serving
 import simulation
 import tiering
-from setting import BUILD, MODEL, Setting, pull
+from setting import BUILD, MIB, MODEL, Setting, pull
 
 NEED_TEXT = [*kv_quality.SCENARIOS, bounded.planted]
 SCENARIOS = {
     scenario.__name__: scenario
     for scenario in [
         beside_peers.speed,
-        beside_peers.shapes,
+        beside_peers.busy,
+        beside_peers.users,
         beside_peers.shared,
         beside_peers.load,
         hybrids.hybrids,
-        hybrids.hybrid_shapes,
         serving.kv_types,
         serving.waste,
         serving.memory,
@@ -67,9 +69,31 @@ PROGRAMS = {
 }
 
 
-def peer(text: str) -> tuple[str, str]:
-    label, command = text.split("=", 1)
-    return label, command
+@dataclasses.dataclass
+class Peer:
+    label: str
+    scenarios: list[str]  # Empty for all.
+    command: str
+
+
+def peer(text: str) -> Peer:
+    name, command = text.split("=", 1)
+    label, _, scenarios = name.partition("@")
+    chosen = scenarios.split(",") if scenarios else []
+    if unknown := set(chosen) - set(SCENARIOS):
+        raise argparse.ArgumentTypeError(f"there is no scenario {min(unknown)}")
+    return Peer(label, chosen, command)
+
+
+def in_shape(setting: Setting, name: str) -> Setting:
+    shape = models.SHAPES[name]
+    model = setting.scratch / f"{name}.gguf"
+    if isinstance(shape, models.HybridShape):
+        models.generate_hybrid(shape, setting.model, model)
+        setting = dataclasses.replace(setting, state_room_bytes=1024 * MIB)
+    else:
+        models.generate(shape, setting.model, model)
+    return dataclasses.replace(setting, model=model, kv_bytes_per_token=shape.kv_bytes_per_token)
 
 
 def main() -> None:
@@ -90,13 +114,12 @@ def main() -> None:
         type=peer,
         action="append",
         default=[],
-        metavar="LABEL=COMMAND",
+        metavar="LABEL[@SCENARIO,...]=COMMAND",
         help="a server to compare with; {model} is the GGUF, and --host and --port are added",
     )
+    parser.add_argument("--shape", choices=models.SHAPES, help="of generated weights to serve")
     parser.add_argument("--instruction-set", type=str.upper, help="to hold kvkeep's servers to")
-    parser.add_argument(
-        "--rounds", type=int, default=Setting.rounds, help="of speed and both shapes"
-    )
+    parser.add_argument("--rounds", type=int, default=Setting.rounds, help="to take medians of")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="where load draws its SVG")
     parser.add_argument("--folder", default=BUILD, help="on the disk to measure (default: build)")
     parser.add_argument("--text", type=Path, help="planted and the quality scenarios need it")
@@ -112,12 +135,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=flags.folder) as scratch:
         os.environ["KVKEEP_HOME"] = str(Path(scratch, "home"))
         os.environ.pop("XDG_STATE_HOME", None)
-        setting = Setting(model, flags.threads, dict(flags.peer), Path(scratch))
+        setting = Setting(model, flags.threads, {}, Path(scratch))
         setting.text, setting.llama_perplexity = flags.text, flags.llama_perplexity
         setting.rounds, setting.chart = flags.rounds, flags.chart
         setting.instruction_set = flags.instruction_set
+        if flags.shape:
+            setting = in_shape(setting, flags.shape)
         serving.machine(setting)
         for name in flags.scenarios or possible:
+            peers = [each for each in flags.peer if name in (each.scenarios or SCENARIOS)]
+            setting.peers = {each.label: each.command for each in peers}
             SCENARIOS[name](setting)
 
 

@@ -1,26 +1,22 @@
 """The machine's limits, and the KV types and memory of a server with no tiers."""
 
 import contextlib
-import json
 import random
-import subprocess
 import threading
 
 from beside_peers import speeds
 from servers import Server, concurrently, prompt
-from setting import BUILD, CONTEXT_TOKENS, KV_BYTES_PER_TOKEN, MIB, Setting, print_table
+from setting import CONTEXT_TOKENS, KV_BYTES_PER_TOKEN, MIB, Setting, print_table
 
 
 def machine(setting: Setting) -> None:
     """Memory bandwidth and FP32 peak."""
-    command = [str(BUILD / "benchmarks/kernels_benchmark"), f"--threads={setting.threads}"]
-    command += ["--benchmark_filter=MemoryBandwidth|Fp32Peak", "--benchmark_format=json"]
-    command += setting.instruction_flags()
-    output = subprocess.run(command, check=True, capture_output=True).stdout
-    report = json.loads(output)
-    bandwidth, peak = report["benchmarks"]
-    row = [report["context"]["instruction_set"], bandwidth["bytes_per_second"] / 1e9]
-    row.append(peak["flops_per_second"] / 1e9)
+    reads, peak = setting.limits("MemoryBandwidth"), setting.limits("Fp32Peak")
+    row = [
+        reads["instruction_set"],
+        reads["bytes_per_second"] / 1e9,
+        peak["flops_per_second"] / 1e9,
+    ]
     print_table("Machine", ["Memory reads, GB/s", "FP32 peak, GFLOP/s"], [row])
 
 

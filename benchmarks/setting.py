@@ -1,11 +1,13 @@
 """What every scenario runs on, and how it reports."""
 
+import json
 import shlex
 import subprocess
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from servers import Server, running
 
@@ -15,6 +17,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 KV_BYTES_PER_TOKEN = 23_040
 CONTEXT_TOKENS = 8192
 MIB = 1 << 20
+
+type Rows = list[list[object]]
 
 
 @dataclass
@@ -43,6 +47,13 @@ class Setting:
             pool_tokens * self.kv_bytes_per_token + self.state_room_bytes,
         ]
         return running([*command, *self.instruction_flags(), *flags], warm_up)
+
+    def limits(self, name: str) -> dict[str, Any]:
+        """What the kernels' benchmark of that name measures now, on as many threads."""
+        command = [BUILD / "benchmarks/kernels_benchmark", f"--threads={self.threads}"]
+        command += [f"--benchmark_filter={name}", "--benchmark_format=json"]
+        report = json.loads(output_of(*command, *self.instruction_flags()))
+        return dict(report["context"] | report["benchmarks"][0])
 
     def peer(self, label: str) -> AbstractContextManager[Server]:
         words = shlex.split(self.peers[label])
