@@ -39,7 +39,7 @@ struct StepSequence {
   int32_t first_position = 0;
   std::span<const PageTable> page_tables;  // [layer group]
   bool wants_logits = false;               // For the last of `tokens`.
-  // With `wants_logits`: for how many of the last tokens. The engine never asks for more than one.
+  // With `wants_logits`: for how many of the last tokens. At most ModelInfo::max_logit_rows.
   int32_t logit_rows = 1;
   std::span<const StatePages> states;  // [state group]
 };
@@ -61,6 +61,7 @@ struct ModelInfo {
   // What quantised layers are calibrated with, if anything. Opaque to the engine, which makes it
   // part of every block's key and stores it beside the blocks.
   std::string kv_constants;
+  int32_t max_logit_rows = 1;  // The most that Execute honours as a sequence's `logit_rows`.
 };
 
 class Executor {
@@ -69,7 +70,7 @@ class Executor {
 
   virtual const ModelInfo& info() const = 0;
 
-  // Returns `vocab_size` logits for each sequence that wants them, in order. They stay valid until
+  // Returns `vocab_size` logits for each token that wants them, in order. They stay valid until
   // the next call. After a failure, whatever the step was to write counts as not written. A NaN
   // among a sequence's logits fails that sequence, as SequenceStatus does.
   virtual Result<std::vector<std::span<const float>>> Execute(

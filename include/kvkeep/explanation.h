@@ -21,6 +21,8 @@ enum class MissReason {
   // Only with recurrent layers, where a hit must end at a checkpoint of their state.
   kNoCheckpoint,       // Computed before, but no checkpoint was taken among these tokens.
   kCheckpointEvicted,  // The attention layers' blocks are there, and the checkpoint is lost.
+  // Only in EngineStats. Cached, but computed again for a PromptScorer, which needs their logits.
+  kNotScored,
 };
 
 // "never_seen", "evicted" and so on.

@@ -112,6 +112,24 @@ class BeamDecoder : public RequestListener {
   virtual std::vector<Branch> Next(std::span<const std::span<const float>> logits) = 0;
 };
 
+// Reduces the logits before each token of a prompt to a few numbers, such as its log-probability.
+// The engine remembers them as it does blocks, so a scored prefix is a hit for the next request
+// that scores it. A hit ends where scores are not known. It is called on the engine's thread.
+class PromptScorer {
+ public:
+  virtual ~PromptScorer() = default;
+
+  // Scorers with equal ids have one width, and give equal scores for equal arguments.
+  virtual std::string id() const = 0;
+  virtual int32_t width() const = 0;  // Numbers in a token's score. At least 1.
+
+  // Not called for tokens whose scores are remembered, and never twice for one position.
+  virtual void Score(std::span<const float> logits, Token token, std::span<float> score) = 0;
+
+  // Once, before Prefilled. `scores` is [token after the first][width].
+  virtual void Scored(std::vector<float> scores) = 0;
+};
+
 // Requests that are useless without each other. Once one is admitted, none is refused for waiting.
 struct RequestGroup {
   bool admitted = false;  // For the engine.
@@ -150,6 +168,7 @@ struct Request {
   // recurrent layers take a checkpoint.
   std::vector<int32_t> resume_points;
   CacheRetention retention;
+  std::shared_ptr<PromptScorer> prompt_scorer;  // Optional.
 };
 
 }  // namespace kvkeep

@@ -10,6 +10,7 @@
 #include "lib/engine/factory.h"
 #include "simulator/simulation.h"
 #include "support/checked_decoders.h"
+#include "support/checked_scorer.h"
 #include "support/fake_engine.h"
 #include "support/prompts.h"
 
@@ -28,6 +29,7 @@ struct Asked {
   std::string scope;
   bool is_beam_search = false;
   CheckedReplies replies;
+  std::shared_ptr<CheckedScorer> scorer;  // Or null.
   bool cancelled = false;
   bool checked = false;
 };
@@ -132,6 +134,8 @@ class EngineSimulation final : public Simulation {
                         ? AddCheckedBeams(request, model_, width, random_())
                         : AddCheckedDecoders(request, model_, Below(3) == 0 ? width : 1);
     for (const auto& reply : asked.replies) reply->deferrals = Below(4) == 0 ? Below(8) : 0;
+    if (asked_.size() % 8 == 7)
+      request.prompt_scorer = asked.scorer = std::make_shared<CheckedScorer>();
     const Result<RequestId> id = fake_->engine().Submit(std::move(request));
     // Beams start with a state each, beside their parent's.
     const int64_t beam_bytes = (width + 1) * fake_->engine().layout().StateBytes();
@@ -218,7 +222,16 @@ class EngineSimulation final : public Simulation {
       if (asked.checked || !std::ranges::all_of(asked.replies, ended)) continue;
       asked.checked = true;
       for (const auto& reply : asked.replies) Check(asked, *reply);
+      if (asked.scorer && asked.replies.front()->steps > 0) CheckScores(asked);
     }
+  }
+
+  void CheckScores(const Asked& asked) {
+    EXPECT_EQ(asked.scorer->scores,
+              CheckedScorer::Expected(model_, asked.prompt, asked.replies.front()->bound));
+    const int64_t remembered = std::ssize(asked.prompt) - 1 - asked.scorer->rows;
+    EXPECT_LE(remembered, MostThatMayBeShared(asked)) << "tenants share scores";
+    Note("remembered scores", remembered);
   }
 
   void Check(const Asked& asked, const CheckedReply& reply) {

@@ -133,7 +133,8 @@ FakeExecutor::FakeExecutor(Layout layout, std::string identity)
             .max_step_sequences = 256,
             .identity = std::move(identity),
             .numerics_id = "fake",
-            .rating_id = "fake"} {
+            .rating_id = "fake",
+            .max_logit_rows = 4096} {
   seed_ = SeedOf(info_);
 }
 
@@ -157,13 +158,18 @@ Result<std::vector<std::span<const float>>> FakeExecutor::Execute(
   }
   const bool step_fails = std::exchange(fail_next_step_, false);
   for (const StepSequence& sequence : step) {
-    const uint64_t state = AdvanceState(sequence);
+    const std::vector<uint64_t> states = AdvanceState(sequence);
     const bool overflows = std::ranges::count(sequence.tokens, overflowing_token_) > 0;
     const bool has_nan = sequence.wants_logits && sequence.tokens.back() == nan_logit_.first;
     statuses_.push_back(overflows ? Fail(ErrorCode::kUnsupported, "planned overflow") : Status());
     if (step_fails || overflows || has_nan) SpoilFakeState(info_.layout, sequence);
     if (!sequence.wants_logits) continue;
-    logits_.emplace_back(kVocabSize)[(ReadVisible(sequence) ^ state) % kVocabSize] = 1;
+    KVKEEP_CHECK(sequence.logit_rows <= info_.max_logit_rows);
+    for (size_t row = states.size() - sequence.logit_rows; row < states.size(); ++row) {
+      const uint64_t visible =
+          ReadVisible(sequence, sequence.first_position + static_cast<int32_t>(row));
+      logits_.emplace_back(kVocabSize)[(visible ^ states[row]) % kVocabSize] = 1;
+    }
     if (has_nan) logits_.back()[nan_logit_.second] = NAN;
   }
   if (step_fails) return Fail(ErrorCode::kInternal, "planned failure");
@@ -229,16 +235,16 @@ void FakeExecutor::Write(const StepSequence& sequence) const {
   }
 }
 
-uint64_t FakeExecutor::AdvanceState(const StepSequence& sequence) const {
-  if (!info_.layout.has_state()) return 0;
+std::vector<uint64_t> FakeExecutor::AdvanceState(const StepSequence& sequence) const {
+  std::vector<uint64_t> hashes(sequence.tokens.size());
+  if (!info_.layout.has_state()) return hashes;
   uint64_t hash = ReadFakeState(info_.layout, seed_, sequence);
-  for (const Token token : sequence.tokens) hash = MixHash(hash, token);
+  for (size_t i = 0; i < hashes.size(); ++i) hashes[i] = hash = MixHash(hash, sequence.tokens[i]);
   WriteFakeState(info_.layout, seed_, sequence, hash);
-  return hash;
+  return hashes;
 }
 
-uint64_t FakeExecutor::ReadVisible(const StepSequence& sequence) const {
-  const int32_t last = sequence.first_position + static_cast<int32_t>(sequence.tokens.size()) - 1;
+uint64_t FakeExecutor::ReadVisible(const StepSequence& sequence, int32_t last) const {
   return HashVisible(
       info_.layout, last, HolesOf(sequence), [&](const LayerPlacement& layer, int32_t at) {
         const std::span<uint64_t> words = Words(info_.layout, layer, sequence, at);

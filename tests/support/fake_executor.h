@@ -76,9 +76,9 @@ class FakeExecutor final : public Executor {
  private:
   uint64_t NextKv(uint64_t previous, Token token, int32_t position) const;
   void Write(const StepSequence& sequence) const;
-  // Returns the hash that the state now stands for, or 0 if the layout has none.
-  uint64_t AdvanceState(const StepSequence& sequence) const;
-  uint64_t ReadVisible(const StepSequence& sequence) const;
+  // Returns the hash that the state stands for after each token, or zeros if the layout has none.
+  std::vector<uint64_t> AdvanceState(const StepSequence& sequence) const;
+  uint64_t ReadVisible(const StepSequence& sequence, int32_t last) const;
 
   ModelInfo info_;
   uint64_t seed_ = 0;  // From the identity and constants: two models never agree.

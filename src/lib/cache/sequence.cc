@@ -84,8 +84,8 @@ void Sequence::ForEachAttentionPrefix(int32_t position,
                                       const std::function<bool(const BlockKey&)>& has,
                                       const std::function<void(int32_t)>& visit) const {
   if (num_remaining_tokens() <= 1) return;
-  const int32_t end =
-      std::min(num_reusable_blocks() + (tail_key_ ? 1 : 0), position / block_tokens());
+  const int32_t end = std::min(num_reusable_blocks() + (tail_key_ ? 1 : 0),
+                               std::min(position, logits_from_) / block_tokens());
   int32_t past_misses = 0;  // The first position that sees none of the missing blocks.
   for (int32_t index = num_computed_tokens_ / block_tokens(); index < end; ++index) {
     for (int32_t group = 0; group < num_tables(); ++group) {

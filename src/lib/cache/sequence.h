@@ -77,6 +77,10 @@ class Sequence {
 
   void Append(Token token);
 
+  // The logits of this position and all later ones are wanted, so no hit passes it. Usually kNever.
+  int32_t logits_from() const { return logits_from_; }
+  void set_logits_from(int32_t position) { logits_from_ = position; }
+
   // The longest prefix, in blocks, that the sequence could continue from if it had every block that
   // `has` accepts. Each group needs only the blocks that it still sees from there, which for
   // recurrent layers is the checkpoint. Returns 0 if no
@@ -189,6 +193,7 @@ class Sequence {
   std::optional<Digest> tail_key_;
   std::vector<BlockTable> tables_;  // [layer group]
   int32_t num_computed_tokens_ = 0;
+  int32_t logits_from_ = kNever;
   DropRecord drops_;
   OutOfWindowBlocks out_of_window_;
 

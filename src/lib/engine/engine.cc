@@ -85,6 +85,10 @@ Status CheckDecoders(const Request& request, int32_t max_beams) {
     return Fail(ErrorCode::kInvalidArgument, "There must be a decoder, or only a beam decoder.",
                 "decoder");
   }
+  if (request.prompt_scorer && request.prompt_scorer->width() < 1) {
+    return Fail(ErrorCode::kInvalidArgument, "A score must have a width of at least 1.",
+                "prompt_scorer");
+  }
   if (request.beam_decoder &&
       (request.beam_decoder->width() < 1 || request.beam_decoder->width() > max_beams)) {
     return Fail(ErrorCode::kInvalidArgument,
@@ -165,9 +169,10 @@ Status CheckContextBound(const ContextBound& bound) {
 }
 
 std::string_view NameOf(MissReason reason) {
-  static constexpr std::array kNames = {"never_seen",    "evicted",           "expired",
-                                        "diverged",      "partial_block",     "caching_off",
-                                        "no_checkpoint", "checkpoint_evicted"};
+  static constexpr std::array kNames = {
+      "never_seen",    "evicted",     "expired",       "diverged",
+      "partial_block", "caching_off", "no_checkpoint", "checkpoint_evicted",
+      "not_scored"};
   return kNames.at(static_cast<size_t>(reason));
 }
 

@@ -77,6 +77,7 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options,
                 .rate_blocks = std::bind_front(&Executor::RateBlocks, &executor)}),
       scheduler_(manager_, {.max_running = options.max_num_seqs,
                             .step_tokens = options.max_num_batched_tokens,
+                            .prompt_rows = PromptRowsInAStep(info_),
                             .admission = options.admission,
                             .on_admit = [this](Job& job) {
                               clients_.at(job.id()).ForEachListener(&RequestListener::Admitted);
@@ -118,6 +119,7 @@ bool Engine::Loop::Step(Instant now) {
   ReadMail();
   manager_.Poll();
   AnswerQuestions(now);
+  for (auto& [id, scores] : scoring_) scores.Recall(now);
   scheduler_.Admit(now);
   while (const auto refusal = scheduler_.NextRefusal(now)) End(*refusal->job, refusal->reason);
   for (const Job* job : scheduler_.running()) {
@@ -170,6 +172,8 @@ void Engine::Loop::Add(Mailbox::Arrival arrival) {
                 .group = std::move(request.group),
                 .count = std::max(replies, shape.width)};
   const SequenceGroup& kv = manager_.Allocate(static_cast<uint64_t>(id), std::move(lookup));
+  if (request.prompt_scorer)
+    scoring_.try_emplace(id, std::move(request.prompt_scorer), manager_, kv);
   scheduler_.Add({std::move(ticket), kv, shape});
   clients_[id] = {id, std::move(request.decoder), std::move(request.beam_decoder),
                   std::move(request.forks), request.retention};
@@ -195,7 +199,8 @@ void Engine::Loop::Execute(std::span<const Chunk> plan) {
   size_t sequences = 0;
   for (const auto& [job, tokens] : plan) {
     const size_t branches = job->num_branches();
-    const size_t rows = job->kv.WantsLogitsAfter(tokens) ? branches : 0;
+    const size_t rows = job->kv.LogitRows(tokens) * branches;
+    const bool chooses = job->kv.WantsLogitsAfter(tokens);
     KVKEEP_CHECK(unread.size() >= rows);
     const Logits own = std::exchange(unread, unread.subspan(rows)).first(rows);
     const Status sound = CheckStepOutputs(executor_, sequences, branches, own);
@@ -206,7 +211,11 @@ void Engine::Loop::Execute(std::span<const Chunk> plan) {
       continue;
     }
     stats_.recomputed_tokens += scheduler_.Commit({job, tokens}, now_);
-    if (!own.empty()) Decode(*job, own);
+    if (const auto scores = scoring_.find(job->id()); scores != scoring_.end()) {
+      scores->second.Add(own, now_);
+      if (chooses) scoring_.extract(scores).mapped().Finish();
+    }
+    if (chooses) Decode(*job, own.last(branches));
   }
   stats_.computed_tokens += last_step_tokens_;
 }
@@ -284,6 +293,7 @@ void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
                                 .block_ids = options_.report_block_ids ? BlockIdsOf(job.sequence())
                                                                        : std::vector<uint64_t>()});
   deferred_.Remove(job.id());
+  scoring_.erase(job.id());
   scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength);
 }
 

@@ -14,6 +14,7 @@
 #include "kvkeep/engine.h"
 #include "lib/engine/deferred_choices.h"
 #include "lib/engine/mailbox.h"
+#include "lib/engine/prompt_scores.h"
 #include "lib/manager/kv_manager.h"
 #include "lib/schedule/scheduler.h"
 
@@ -78,6 +79,7 @@ class Engine::Loop {
   StepViews views_;
   std::map<RequestId, Mailbox::Arrival> looking_up_;  // Waiting for the remote tier.
   std::map<RequestId, Client> clients_;               // One for each of the scheduler's jobs.
+  std::map<RequestId, PromptScores> scoring_;         // Until their prompts are computed.
   std::vector<std::pair<Client, Outcome>> endings_;   // Not reported yet.
   EngineStats stats_;
   Instant now_;  // When this step began.

@@ -12,7 +12,7 @@ Explainer::Explainer(const KvManagerOptions& options, const Layout& layout, cons
       tiers_(tiers),
       history_(layout.block_tokens(), options.history.prompt_bytes, options.cache_ttl) {
   // Every reason has a count from the start, so that its metric does.
-  for (int reason = 0; reason <= static_cast<int>(MissReason::kCheckpointEvicted); ++reason) {
+  for (int reason = 0; reason <= static_cast<int>(MissReason::kNotScored); ++reason) {
     missed_tokens_[static_cast<MissReason>(reason)] = 0;
   }
 }
@@ -59,7 +59,8 @@ int32_t Explainer::AttentionPrefix(const Sequence& sequence, const TierState& st
 // By whole blocks, since anyone may read the counts, and send a guess to see which of them moves.
 void Explainer::RecordPrefill(const SequenceGroup& group, Instant now) {
   const Sequence& sequence = group.sequence();
-  const int32_t cached_tokens = group.CachedTokens();
+  const int32_t cached_tokens = std::max(group.CachedTokens(), group.tier_state().unscored_hit);
+  missed_tokens_[MissReason::kNotScored] += cached_tokens - group.CachedTokens();
   for (const Miss& miss :
        sequence.scope()
            ? history_.ExplainByBlocks(sequence, cached_tokens, group.tier_state().attention_blocks)

@@ -31,7 +31,8 @@ KvManager::KvManager(const ModelInfo& info, const KvManagerOptions& options, Pag
                            : std::vector<std::string>{"pool"}),
       lookups_(info, options, tiers_, backends),
       restorer_(cache_, pages, tiers_),
-      explainer_(options, layout(), tiers_) {
+      explainer_(options, layout(), tiers_),
+      score_memo_(options.history.prompt_bytes) {
   cache_.set_rater([this](std::span<const BlockTable> tables) {
     return hooks_.rate_blocks(StepViews().BuildTables(tables, pool(), pages_));
   });
@@ -73,6 +74,15 @@ void KvManager::AdoptCachedPrefix(const SequenceGroup& group) {
 
 void KvManager::StartLoad(const SequenceGroup& group) {
   if (!tiers_.empty()) restorer_.Start(Mutable(group), now_);
+}
+
+void KvManager::WantLogitsFrom(const SequenceGroup& group, int32_t position) {
+  SequenceGroup& own = Mutable(group);
+  if (group.sequence().logits_from() == kNever && position != kNever) {
+    own.tier_state().unscored_hit =
+        explainer_.Explain(group.sequence(), group.tier_state()).cached_tokens;
+  }
+  own.sequence().set_logits_from(position);
 }
 
 void KvManager::Append(const SequenceGroup& group, Token token) {
@@ -167,6 +177,7 @@ void KvManager::ResetPrefixCache() {
   cache_.pool().DropAll();
   pages_.Wipe();
   cache_.drop_memo().ForgetAll();
+  score_memo_.ForgetAll();
   if (RamStore* ram = tiers_.ram()) ram->pool().DropAll();
   explainer_.history().Clear();
 }
@@ -184,6 +195,7 @@ void KvManager::Poll() {
   pages_.Flush();
   tiers_.Poll(now_, cutoff);
   explainer_.history().Expire(now_);
+  score_memo_.ForgetUnusedSince(cutoff);
 }
 
 Instant KvManager::NextDeadline(Instant now) const {
@@ -253,6 +265,7 @@ void KvManager::DropOwner(const Owner& owner) {
   cache_.pool().DropOwner(owner_id);
   pages_.Wipe();
   cache_.drop_memo().ForgetOwner(owner_id);
+  score_memo_.ForgetOwner(owner_id);
   if (RamStore* ram = tiers_.ram()) ram->pool().DropOwner(owner_id);
   explainer_.history().Forget(owner_id);
   eraser_.DeleteFromStores(owner.tag());

@@ -29,6 +29,7 @@
 #include <string_view>
 #include <vector>
 
+#include "lib/cache/score_memo.h"
 #include "lib/manager/explainer.h"
 #include "lib/manager/lookup.h"
 #include "lib/manager/restorer.h"
@@ -71,6 +72,12 @@ class KvManager {
   // Starts to bring a longer prefix up from the tiers, if that is worth the wait. While the group
   // is_loading(), it must not be stepped or extended: Poll, and then call this again.
   void StartLoad(const SequenceGroup& group);
+
+  // As Sequence::logits_from, for a group of one. It has not computed past `position`.
+  void WantLogitsFrom(const SequenceGroup& group, int32_t position);
+
+  // Erasure, expiry and resets cover it, as they do blocks.
+  ScoreMemo& score_memo() { return score_memo_; }
 
   // Steps.
 
@@ -180,6 +187,7 @@ class KvManager {
   Lookups lookups_;
   Restorer restorer_;
   Explainer explainer_;
+  ScoreMemo score_memo_;
   std::map<uint64_t, SequenceGroup> groups_;
   Instant now_;
 };

@@ -19,7 +19,8 @@ namespace kvkeep {
 
 // How much is remembered of blocks that may be gone.
 struct HistoryLimits {
-  int64_t prompt_bytes = int64_t{32} << 20;   // For the reasons of misses. 0 records nothing.
+  // For the reasons of misses, and as much again for prompts' scores. 0 records nothing.
+  int64_t prompt_bytes = int64_t{32} << 20;
   size_t evicted_keys = kDefaultEvictedKeys;  // For the learned policy.
 };
 

@@ -52,6 +52,11 @@ bool SequenceGroup::WantsLogitsAfter(int32_t count) const {
   return count == sequence().num_remaining_tokens() && depth() >= std::ssize(beam_steps_);
 }
 
+int32_t SequenceGroup::LogitRows(int32_t count) const {
+  const int32_t end = sequence().num_computed_tokens() + count;
+  return std::clamp(end - sequence().logits_from(), WantsLogitsAfter(count) ? 1 : 0, count);
+}
+
 int32_t SequenceGroup::Commit(int32_t count) {
   const int32_t first = sequence().num_computed_tokens();
   for (int32_t position = first; position < std::min(first + count, prompt_tokens()); ++position) {
@@ -122,10 +127,12 @@ std::span<const StepSequence> StepViews::Build(std::span<const GroupChunk> chunk
   for (const GroupChunk& chunk : chunks) {
     for (const Sequence& branch : chunk.group->branches()) {
       const int32_t first = branch.num_computed_tokens();
+      const int32_t rows = chunk.group->LogitRows(chunk.tokens);
       sequences_.push_back({.tokens = branch.tokens().subspan(first, chunk.tokens),
                             .first_position = first,
                             .page_tables = AddTables(branch.block_tables(), pool, pages),
-                            .wants_logits = chunk.group->WantsLogitsAfter(chunk.tokens),
+                            .wants_logits = rows > 0,
+                            .logit_rows = std::max(rows, 1),
                             .states = AddStates(branch.state(), pool, pages)});
     }
   }

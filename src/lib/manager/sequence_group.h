@@ -46,6 +46,7 @@ struct TierState {
   std::map<int32_t, std::string_view> restored_from;  // The tier, by the index of the block.
   bool swapped_out = false;                           // And nothing has come from a tier since.
   int32_t attention_blocks = 0;  // Explainer::AttentionPrefix, when the prompt came.
+  int32_t unscored_hit = 0;  // The tokens that a prompt would have hit then, were it not scored.
 };
 
 class SequenceGroup {
@@ -80,6 +81,8 @@ class SequenceGroup {
 
   // Whether a choice of tokens follows the next `count`.
   bool WantsLogitsAfter(int32_t count) const;
+  // Of each branch's next `count` tokens, how many of the last have logits that are wanted.
+  int32_t LogitRows(int32_t count) const;
 
   // The pool's part of KvManager's methods of these names, and of its SwapOut.
   int32_t Commit(int32_t count);

@@ -26,22 +26,27 @@ class PrefillBudget {
       : tokens_(tokens),
         block_tokens_(shape.block_tokens),
         paced_tokens_(std::max(shape.step_tokens / 8, shape.block_tokens)),
-        highest_cost_(paced_tokens_ / shape.block_tokens) {
+        highest_cost_(paced_tokens_ / shape.block_tokens),
+        rows_(shape.prompt_rows) {
     for (const Job* job : jobs) {
       if (IsInteractive(job) && !IsPrefilling(job)) streaming_.insert(job->ticket.tenant);
     }
   }
 
-  int32_t TokensFor(const Job& job) const {
-    const int32_t cost = CostOf(job);
-    return cost == 0 ? tokens_ : std::min(tokens_, paced_tokens_ / cost);
+  // The most by which it can grow.
+  int32_t TokensFor(const Chunk& chunk) const {
+    const Sequence& sequence = chunk.job->sequence();
+    const int32_t start = sequence.num_computed_tokens() + chunk.tokens;
+    const int32_t unscored = std::clamp(sequence.logits_from() - start, 0, tokens_);
+    const int32_t cost = CostOf(*chunk.job);
+    return std::min({tokens_, unscored + rows_, cost == 0 ? tokens_ : paced_tokens_ / cost});
   }
 
   // Lengthens `chunk` by up to `most` tokens.
   void Extend(Chunk& chunk, int32_t most = INT32_MAX) {
     const Sequence& sequence = chunk.job->sequence();
     const int32_t start = sequence.num_computed_tokens() + chunk.tokens;
-    int32_t end = start + std::min({most, TokensFor(*chunk.job), chunk.job->kv.ChunkEnd() - start});
+    int32_t end = start + std::min({most, TokensFor(chunk), chunk.job->kv.ChunkEnd() - start});
     if (end == start) return;
     // Only full blocks can be shared, so a chunk that leaves more to do ends with one if it can.
     const int32_t aligned_end = end - end % block_tokens_;
@@ -51,6 +56,7 @@ class PrefillBudget {
     if (!sequence.has_state()) end = StopBeforeSharedBlock(*chunk.job, start, end);
     chunk.tokens += end - start;
     tokens_ -= end - start;
+    rows_ -= std::clamp(end - sequence.logits_from(), 0, end - start);
     paced_tokens_ -= (end - start) * CostOf(*chunk.job);
   }
 
@@ -79,6 +85,7 @@ class PrefillBudget {
   int32_t block_tokens_;
   int32_t paced_tokens_;                  // For the prompts that another tenant's stream waits for.
   int32_t highest_cost_;                  // So that a step has room for a block at any position.
+  int32_t rows_;                          // Of logits, for prompts that are scored.
   std::set<std::string_view> streaming_;  // Tenants.
   std::unordered_map<Digest, const Job*, DigestHash> owners_;
 };
@@ -139,7 +146,7 @@ std::vector<Chunk> ShareStep(std::span<Job* const> jobs, const StepShape& shape)
   // one.
   for (const auto& [chunk, remaining_tokens] : prefills) {
     const bool ahead_of_its_class = urgent && !IsInteractive(chunk->job);
-    const int32_t half = (budget.TokensFor(*chunk->job) + 1) / 2;
+    const int32_t half = (budget.TokensFor(*chunk) + 1) / 2;
     budget.Extend(*chunk, ahead_of_its_class ? std::min(half, background_tokens) : half);
     if (!ahead_of_its_class) break;
   }

@@ -19,6 +19,7 @@ struct StepShape {
   int32_t step_tokens = 0;
   int32_t block_tokens = 0;
   const Job* aged = nullptr;  // Is in every step, whatever its priority.
+  int32_t prompt_rows = 1;    // The most rows of logits for all the prompts that are scored.
 };
 
 // `jobs` are in order of precedence, with no more branches than `step_tokens`. The result keeps

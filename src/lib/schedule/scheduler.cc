@@ -93,7 +93,8 @@ std::optional<Scheduler::Refusal> Scheduler::NextRefusal(Instant now) {
 StepPlan Scheduler::Plan() {
   std::vector<Job*> ready = running_;
   std::erase_if(ready, [](const Job* job) { return job->kv.is_loading(); });
-  const StepShape shape{options_.step_tokens, manager_.layout().block_tokens(), aging_.aged()};
+  const StepShape shape{options_.step_tokens, manager_.layout().block_tokens(), aging_.aged(),
+                        options_.prompt_rows};
   StepPlan plan;
   // In order of precedence, so a victim of preemption is never in the plan already.
   for (const Chunk& chunk : ShareStep(ready, shape)) {

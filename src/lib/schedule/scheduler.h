@@ -25,6 +25,7 @@ namespace kvkeep {
 struct SchedulerOptions {
   int32_t max_running = 1;  // Sequences; no more than step_tokens.
   int32_t step_tokens = 1;
+  int32_t prompt_rows = 1;  // As in StepShape.
   AdmissionOptions admission;
   // Called when a job starts for the first time.
   std::function<void(Job&)> on_admit;

@@ -151,7 +151,8 @@ Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOpt
       .identity = ModelIdentity(prepared, prepared.rope_factors.For(wanted)),
       .numerics_id = options.numerics_id.empty() ? NumericsId(*layout) : options.numerics_id,
       .rating_id = std::string(layout->has_state() ? "" : kRatingId),
-      .max_bounded_len = wanted};
+      .max_bounded_len = wanted,
+      .max_logit_rows = options.max_step_tokens};
 }
 
 }  // namespace

@@ -99,6 +99,8 @@ std::string_view CauseOf(MissReason reason) {
       return "were computed before, but have no checkpoint of the recurrent state";
     case MissReason::kCheckpointEvicted:
       return "lost their checkpoint of the recurrent state";
+    case MissReason::kNotScored:
+      return "were cached without their log-probabilities";
     case MissReason::kCachingOff:
       break;
   }

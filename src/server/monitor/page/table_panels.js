@@ -11,6 +11,7 @@ const MISS_REASONS = {
   partial_block: "Only whole blocks are kept",
   no_checkpoint: "Computed before, with no checkpoint of the state there",
   checkpoint_evicted: "The checkpoint of the state was lost",
+  not_scored: "Cached without its log-probabilities",
   caching_off: "Prefix caching is off",
   absent: "Never written, or evicted, expired or erased",
   damaged: "Failed verification, and was dropped",
