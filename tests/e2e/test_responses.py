@@ -20,10 +20,11 @@ EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 UNTYPED_FIELDS = {"store", "cache_write_tokens", "name"}
 
 FUNCTIONS = [{"type": "function", "name": n, "parameters": s} for n, s in SCHEMAS.items()]
+LARK = 'start: "*** Begin" ("\\n+" /.*/)+'
 PATCH = {
     "type": "custom",
     "name": "patch",
-    "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin"'},
+    "format": {"type": "grammar", "syntax": "lark", "definition": LARK},
 }
 MATHS = {"type": "namespace", "name": "maths", "description": "Sums.", "tools": FUNCTIONS[1:]}
 IMAGE = {"type": "input_image", "image_url": "data:image/png;base64,AAAA"}
@@ -211,6 +212,13 @@ def test_a_reply_that_is_cut_short_is_incomplete_and_has_no_half_of_a_custom_cal
     assert cut(CALLS[0], 6) == [("function_call", "incomplete")]
     assert cut(CALLS[2], 6) == []
     assert cut(CALLS[2], 0) == [("custom_tool_call", None)]
+
+
+def test_a_custom_call_is_held_to_its_lark_grammar(scripted):
+    for text, is_valid in [(DIFF, True), ("*** Begin\n-", False)]:
+        scripted.say(call("patch", input=text))
+        response = whole(scripted, input="Go.", tools=[PATCH], max_output_tokens=80)
+        assert (("custom_tool_call", "patch", text) in gist(response)) == is_valid
 
 
 @pytest.mark.parametrize("ask", [whole, streamed])

@@ -25,7 +25,7 @@ kvkeep_fuzzer(config json_mutator kvkeep_http kvkeep_plan)
 kvkeep_fuzzer(disk kvkeep_attention kvkeep_quality kvkeep_store)
 kvkeep_fuzzer(reply kvkeep_chat)
 kvkeep_fuzzer(schema json_mutator kvkeep_grammar kvkeep_llama)
-kvkeep_fuzzer(text kvkeep_gate kvkeep_layout)
+kvkeep_fuzzer(text kvkeep_gate kvkeep_grammar kvkeep_layout)
 kvkeep_fuzzer(trace json_mutator kvkeep_bench kvkeep_replay)
 kvkeep_fuzzer(valkey kvkeep_store)
 

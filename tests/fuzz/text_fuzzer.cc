@@ -1,5 +1,5 @@
 // The small parsers of text: JSON, server-sent events, an upstream's metrics, sizes, durations, KV
-// types, and the parts of URLs. Each reads the whole input.
+// types, Lark grammars, and the parts of URLs. Each reads the whole input.
 #include <fmt/format.h>
 
 #include <cmath>
@@ -13,6 +13,7 @@
 #include "lib/base/strings.h"
 #include "lib/base/units.h"
 #include "lib/json/json.h"
+#include "server/grammar/lark.h"
 #include "server/http/origin_policy.h"
 #include "tools/client/api_root.h"
 #include "tools/client/sse_parser.h"
@@ -81,6 +82,7 @@ void Fuzz(std::string_view input) {
     KVKEEP_CHECK(load->usage >= 0 && load->waiting >= 0);
     KVKEEP_CHECK(std::isfinite(load->usage) && std::isfinite(load->waiting));
   }
+  KVKEEP_CHECK(PatternOfLark(input).value_or("").size() <= 16384);
   CheckUnits(input);
   CheckUrls(std::string(input));
 }

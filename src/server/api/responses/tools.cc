@@ -6,6 +6,8 @@
 #include <set>
 #include <utility>
 
+#include "server/grammar/lark.h"
+
 namespace kvkeep::responses {
 namespace {
 
@@ -15,28 +17,38 @@ bool IsLeftOut(std::string_view type) {
   return type.starts_with("web_search") || type == "image_generation" || type == "tool_search";
 }
 
-// A regular expression is enforced, as the pattern of the string. A Lark grammar is only shown.
-JsonSchema AddCustomSchema(const Field& format, Tools& tools) {
-  Json text = {{"type", "string"}};
+Json OneString(Json text) {
+  return {{"type", "object"},
+          {"properties", {{kCustomParameter, std::move(text)}}},
+          {"required", Json::array({kCustomParameter})}};
+}
+
+// Sets the parameters that the model reads, and returns those that its call is held to. It reads a
+// Lark grammar as it was written, since the pattern of one is hard to follow.
+JsonSchema AddCustomSchema(const Field& format, Json& function, Tools& tools) {
+  Json shown = {{"type", "string"}};
+  Json held = shown;
   const std::string type = format["type"].String().value_or("text");
   if (type == "grammar") {
     const std::optional<std::string> syntax = format["syntax"].Required().String();
     const std::string definition = format["definition"].Required().String().value_or("");
     if (syntax == "regex") {
-      text["pattern"] = fmt::format("^(?:{})$", definition);
-    } else if (syntax == "lark") {
-      text["description"] = "Text that follows this Lark grammar:\n" + definition;
-    } else {
+      shown["pattern"] = held["pattern"] = fmt::format("^(?:{})$", definition);
+    } else if (syntax != "lark") {
       format["syntax"].Reject("must be lark or regex");
+    } else if (const Result<std::string> pattern = PatternOfLark(definition)) {
+      shown["description"] = "Text that follows this Lark grammar:\n" + definition;
+      held["pattern"] = fmt::format("^{}$", *pattern);
+    } else {
+      format["definition"].Reject(pattern.error().message, pattern.error().code);
     }
   } else if (type != "text") {
     format["type"].Reject("must be text or grammar");
   }
-  const Json& schema =
-      tools.custom_schemas.emplace_back(Json{{"type", "object"},
-                                             {"properties", {{kCustomParameter, text}}},
-                                             {"required", Json::array({kCustomParameter})}});
-  return {.schema = &schema, .path = format.path(), .strict = text.contains("pattern")};
+  function["parameters"] = OneString(std::move(shown));
+  return {.schema = &tools.custom_schemas.emplace_back(OneString(std::move(held))),
+          .path = format.path(),
+          .strict = type == "grammar"};
 }
 
 void AddFunction(const Field& tool, const std::string& group, const std::string& preface,
@@ -61,12 +73,12 @@ void AddFunction(const Field& tool, const std::string& group, const std::string&
   if (!preface.empty()) description = description ? preface + "\n\n" + *description : preface;
   if (description) function["description"] = std::move(*description);
   JsonSchema& parameters = tools.parameters[name] =
-      own.is_custom ? AddCustomSchema(tool["format"], tools)
+      own.is_custom ? AddCustomSchema(tool["format"], function, tools)
                     : ReadSchema(tool["parameters"], tool["strict"].Bool().value_or(false));
-  if (parameters.schema != nullptr) {
-    function["parameters"] = *parameters.schema;
-  } else {
+  if (parameters.schema == nullptr) {
     parameters.schema = &kNoParameters;
+  } else if (!own.is_custom) {
+    function["parameters"] = *parameters.schema;
   }
   tools.functions.push_back({{"type", "function"}, {"function", std::move(function)}});
 }
