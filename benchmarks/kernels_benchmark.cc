@@ -9,13 +9,14 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
 #include "lib/attention/attention.h"
 #include "lib/attention/numerics.h"
-#include "lib/attention/run_team.h"
 #include "lib/memory/buffer.h"
+#include "lib/team/team.h"
 #include "machine_limits.h"
 #include "server/matmul/product.h"
 #include "server/scan/scan.h"
@@ -25,8 +26,14 @@ namespace {
 
 // Far more than a last-level cache, so what cycles through it comes from memory.
 constexpr int64_t kMemoryBytes = int64_t{512} << 20;
+constexpr int64_t kTaskBytes = int64_t{1} << 20;
 
 int32_t threads = std::max(1U, std::thread::hardware_concurrency());
+
+Team& Threads() {
+  static Team team(threads);
+  return team;
+}
 
 // Stands in for both weights and pages. Any two or four of these bytes are a normal, smallish float
 // in every format, and speed depends on nothing else about them.
@@ -56,13 +63,12 @@ void ReportRate(benchmark::State& state, const std::string& name, double per_ite
 
 void MemoryBandwidth(benchmark::State& state) {
   const std::span<const std::byte> memory = Memory();
-  const int64_t share = kMemoryBytes / threads / 4096 * 4096;
   while (state.KeepRunning()) {
-    RunTeam(threads, [&](Worker worker) {
-      benchmark::DoNotOptimize(ReadAll(memory.subspan(worker.index() * share, share)));
+    Threads().ForEachNear(kMemoryBytes / kTaskBytes, [&](int64_t task) {
+      benchmark::DoNotOptimize(ReadAll(memory.subspan(task * kTaskBytes, kTaskBytes)));
     });
   }
-  ReportRate(state, "bytes", share * threads);
+  ReportRate(state, "bytes", kMemoryBytes);
 }
 
 // The same in shuffled pieces. One KV head of 64 has 4 KiB in each block and layer.
@@ -71,8 +77,7 @@ void ScatteredBandwidth(benchmark::State& state, int64_t piece_bytes) {
   for (size_t i = 0; i < pieces.size(); ++i) pieces[i] = &Memory()[i * piece_bytes];
   std::ranges::shuffle(pieces, std::mt19937(piece_bytes));
   while (state.KeepRunning()) {
-    RunTeam(threads, [&](Worker worker) {
-      const auto [first, end] = worker.ShareOf(std::ssize(pieces));
+    Threads().ForEachRange(std::ssize(pieces), 1, [&](int64_t first, int64_t end) {
       benchmark::DoNotOptimize(
           ReadPieces(std::span(pieces).subspan(first, end - first), piece_bytes));
     });
@@ -81,11 +86,12 @@ void ScatteredBandwidth(benchmark::State& state, int64_t piece_bytes) {
 }
 
 void Fp32Peak(benchmark::State& state) {
-  std::atomic<int64_t> flops_per_thread = 0;
+  const int64_t tasks = int64_t{100} * threads;
+  std::atomic<int64_t> flops_per_task = 0;
   while (state.KeepRunning()) {
-    RunTeam(threads, [&](Worker) { flops_per_thread = SpinMultiplyAdds(10'000'000); });
+    Threads().ForEach(tasks, [&](int64_t) { flops_per_task = SpinMultiplyAdds(100'000); });
   }
-  ReportRate(state, "flops", flops_per_thread * threads);
+  ReportRate(state, "flops", flops_per_task * tasks);
 }
 
 // The seven matrices of a SmolLM2-135M layer, as [rows, columns].
@@ -118,9 +124,7 @@ void Products(benchmark::State& state, const LayerMatrices& layer, WeightFormat 
     }
   }
   while (state.KeepRunning()) {
-    RunTeam(threads, [&](Worker worker) {
-      for (const Product& product : products) Multiply(product, scratch.bytes(), worker);
-    });
+    for (const Product& product : products) Multiply(product, scratch.bytes(), Threads());
   }
   ReportRate(state, "bytes", bytes);
   ReportRate(state, "flops", flops);
@@ -160,21 +164,19 @@ void Attentions(benchmark::State& state, AttentionCase shape) {
   const int64_t steps = std::min<int64_t>(blocks.size() / pages * kLayers, 1e10 / step_flops + 1);
 
   while (state.KeepRunning()) {
-    RunTeam(threads, [&](Worker worker) {
-      std::vector<PagedSequence> batch(shape.sequences);
-      Attention attention = common;
-      attention.sequences = batch;
-      for (int64_t step = 0; step < steps; ++step) {
-        for (int32_t i = 0; i < shape.sequences; ++i) {
-          batch[i] = {std::span(blocks).subspan(step / kLayers * pages, pages),
-                      shape.context - shape.tokens, shape.tokens, i * shape.tokens};
-        }
-        GroupSharers(batch, 16);
-        attention.layer.offset_bytes = attention.layer.first_offset_bytes =
-            step % kLayers * layer_bytes;
-        Attend(attention, scratch.bytes(), worker);
+    std::vector<PagedSequence> batch(shape.sequences);
+    Attention attention = common;
+    attention.sequences = batch;
+    for (int64_t step = 0; step < steps; ++step) {
+      for (int32_t i = 0; i < shape.sequences; ++i) {
+        batch[i] = {std::span(blocks).subspan(step / kLayers * pages, pages),
+                    shape.context - shape.tokens, shape.tokens, i * shape.tokens};
       }
-    });
+      GroupSharers(batch, 16);
+      attention.layer.offset_bytes = attention.layer.first_offset_bytes =
+          step % kLayers * layer_bytes;
+      Attend(attention, scratch.bytes(), Threads());
+    }
   }
   ReportRate(state, "bytes", steps * pages * layer_bytes);
   ReportRate(state, "flops", steps * step_flops);
@@ -192,15 +194,12 @@ void RunScans(benchmark::State& state, Call call, int64_t state_floats, int64_t 
   std::vector<float> outputs(tokens * call.outputs.row_stride);
   call.outputs.data = outputs.data();
   while (state.KeepRunning()) {
-    RunTeam(threads, [&](Worker worker) {
-      Call own = call;
-      for (int64_t layer = 0; layer < layers; ++layer) {
-        auto* floats = reinterpret_cast<float*>(&states.bytes()[layer * state_bytes]);
-        const ScanSequence sequence{0, tokens, floats, floats};
-        own.sequences = {&sequence, 1};
-        Scan(own, worker);
-      }
-    });
+    for (int64_t layer = 0; layer < layers; ++layer) {
+      auto* floats = reinterpret_cast<float*>(&states.bytes()[layer * state_bytes]);
+      const ScanSequence sequence{0, tokens, floats, floats};
+      call.sequences = {&sequence, 1};
+      Scan(call, Threads());
+    }
   }
   ReportRate(state, "bytes", layers * state_bytes);
   ReportRate(state, "flops", layers * tokens * state_floats * flops_per_float);

@@ -160,10 +160,6 @@ int main(int argc, char** argv) {
   // A closed pipe or a limit on file size is an error to report, not a reason to die.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
-  // LLVM's OpenMP would spin for 200 ms after a step, on cores that the tiers' threads then need.
-  setenv("KMP_BLOCKTIME", "1", /*replace=*/0);
-  // And each time that it yielded, work of the lowest priority would get a whole time slice.
-  setenv("KMP_USE_YIELD", "0", /*replace=*/0);
   try {
     spdlog::set_default_logger(spdlog::stderr_color_mt("kvkeep"));
     spdlog::set_pattern("%Y-%m-%d %T %^%l%$: %v");

@@ -79,7 +79,7 @@ int32_t UsableCores(std::span<const int> cpus, const fs::path& root) {
         siblings;
     physical.insert(siblings);
   }
-  // Rounding up would get every step throttled, since the threads wait for each other.
+  // Rounding up would get steps throttled, which stops all threads until the next period.
   int64_t cores = std::ssize(physical);
   const auto limit = [&](int64_t quota, int64_t period) {
     if (quota > 0 && period > 0) cores = std::min(cores, quota / period);

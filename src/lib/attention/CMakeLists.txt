@@ -32,4 +32,4 @@ endfunction()
 
 kvkeep_kernel_library(attention
   KERNELS attention.cc numerics.cc paged_kv.cc
-  PUBLIC kvkeep_layout kvkeep_memory)
+  PUBLIC kvkeep_layout kvkeep_memory kvkeep_team)

@@ -238,17 +238,20 @@ class TaskRunner {
   Query queries_[kTaskQueries];
 };
 
-void RunAttention(const Attention& attention, std::span<std::byte> scratch, Worker worker) {
-  AttentionPlan plan(attention, scratch, worker);
-  worker.ForEach(plan.tasks(), [&](int64_t index) HWY_ATTR {
-    TaskRunner(attention, plan.scratch(), plan.Task(index)).Attend();
+void RunAttention(const Attention& attention, std::span<std::byte> scratch, Team& team) {
+  const AttentionPlan plan(attention, scratch, team.threads());
+  team.Run(plan.tasks(), Sharing::kInTurn, [&](Worker& worker) HWY_ATTR {
+    AttentionPlan own = plan;
+    const ThreadScratch own_scratch = plan.ScratchOf(worker.index());
+    while (const auto task = worker.Next())
+      TaskRunner(attention, own_scratch, own.Task(*task)).Attend();
   });
-  if (plan.merges() == 0) return;
-  const auto [first, end] = worker.ShareOf(plan.merges());
-  for (int64_t index = first; index < end; ++index) {
-    TaskRunner(attention, plan.scratch(), plan.Merge(index)).Merge();
-  }
-  worker.Barrier();
+  team.Run(plan.merges(), Sharing::kNear, [&](Worker& worker) HWY_ATTR {
+    AttentionPlan own = plan;
+    const ThreadScratch own_scratch = plan.ScratchOf(worker.index());
+    while (const auto task = worker.Next())
+      TaskRunner(attention, own_scratch, own.Merge(*task)).Merge();
+  });
 }
 
 }  // namespace
@@ -260,8 +263,8 @@ namespace kvkeep::kernels {
 
 HWY_EXPORT(RunAttention);
 
-void Attend(const Attention& attention, std::span<std::byte> scratch, Worker worker) {
-  HWY_DYNAMIC_DISPATCH(RunAttention)(attention, scratch, worker);
+void Attend(const Attention& attention, std::span<std::byte> scratch, Team& team) {
+  HWY_DYNAMIC_DISPATCH(RunAttention)(attention, scratch, team);
 }
 
 }  // namespace kvkeep::kernels

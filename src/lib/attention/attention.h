@@ -9,7 +9,7 @@
 
 #include "kvkeep/attention_span.h"
 #include "lib/attention/paged_kv.h"
-#include "lib/attention/team.h"
+#include "lib/team/team.h"
 
 namespace kvkeep::kernels {
 
@@ -36,7 +36,7 @@ void GroupSharers(std::span<PagedSequence> sequences, int32_t block_tokens);
 int64_t AttentionScratchBytes(const PagedLayer& layer, int32_t heads, int32_t max_context_tokens,
                               int32_t threads);
 
-// `scratch` is 64-byte aligned, and the same for all threads.
-void Attend(const Attention& attention, std::span<std::byte> scratch, Worker worker);
+// `scratch` is 64-byte aligned.
+void Attend(const Attention& attention, std::span<std::byte> scratch, Team& team);
 
 }  // namespace kvkeep::kernels

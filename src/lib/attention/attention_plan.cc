@@ -63,24 +63,27 @@ int64_t AttentionScratchBytes(const PagedLayer& layer, int32_t heads, int32_t ma
 }
 
 AttentionPlan::AttentionPlan(const Attention& attention, std::span<std::byte> scratch,
-                             Worker worker)
+                             int32_t threads)
     : attention_(attention) {
   const PagedLayer& layer = attention.layer;
   KVKEEP_CHECK(layer.block_tokens >= kTileTokens &&
                std::has_single_bit<uint32_t>(layer.block_tokens) &&
                attention.heads % layer.kv_heads == 0);
   const std::span floats(reinterpret_cast<float*>(scratch.data()), scratch.size() / sizeof(float));
-  KVKEEP_CHECK(floats.size() >= worker.count() * ThreadFloats(layer));
-  scratch_ = CarveScratch(layer, &floats[worker.index() * ThreadFloats(layer)]);
-  partials_ = floats.subspan(worker.count() * ThreadFloats(layer));
+  KVKEEP_CHECK(floats.size() >= threads * ThreadFloats(layer));
+  scratch_ = floats.data();
+  partials_ = floats.subspan(threads * ThreadFloats(layer));
 
   int64_t work = 0;
   for (const PagedSequence& sequence : attention.sequences) {
     work += VisibleTokens(attention, sequence) * sequence.tokens * attention.heads;
   }
-  max_task_work_ =
-      worker.count() == 1 ? work : hwy::DivCeil(work, kMinTasksPerThread * worker.count());
+  max_task_work_ = threads == 1 ? work : hwy::DivCeil(work, kMinTasksPerThread * threads);
   while (end_.sequence < attention.sequences.size()) end_ = ShareAt(end_).end;
+}
+
+ThreadScratch AttentionPlan::ScratchOf(int32_t thread) const {
+  return CarveScratch(attention_.layer, scratch_ + thread * ThreadFloats(attention_.layer));
 }
 
 // One that has more of its own than it shares would make the task lopsided.
@@ -126,6 +129,7 @@ AttentionPlan::Share AttentionPlan::ShareAt(const Cursor& cursor) const {
 }
 
 void AttentionPlan::Seek(Share& share, int64_t Cursor::* counter, int64_t index) const {
+  if (index < share.start.*counter) share = {};
   while (share.end.*counter <= index) share = ShareAt(share.end);
 }
 

@@ -1,5 +1,5 @@
 // How one call of attention is divided among threads, and how its scratch is laid out. Private to
-// this folder. Each thread makes the same plan for itself, without allocating.
+// this folder. A plan allocates nothing, and each thread looks tasks up in a copy.
 //
 // Context is cut into segments at fixed absolute positions. Each query has a softmax of its own in
 // each segment, a "partial", and partials merge in order. One thread may do all of that, or a
@@ -80,13 +80,13 @@ struct AttentionTask {
 
 class AttentionPlan {
  public:
-  AttentionPlan(const Attention& attention, std::span<std::byte> scratch, Worker worker);
+  AttentionPlan(const Attention& attention, std::span<std::byte> scratch, int32_t threads);
 
-  const ThreadScratch& scratch() const { return scratch_; }
+  ThreadScratch ScratchOf(int32_t thread) const;
   int64_t tasks() const { return end_.task; }
   int64_t merges() const { return end_.merge; }
 
-  // Ask for each kind in rising order. A merge is one query of a split sequence.
+  // Quickest in rising order. A merge is one query of a split sequence.
   AttentionTask Task(int64_t index);
   AttentionTask Merge(int64_t index);
 
@@ -112,7 +112,7 @@ class AttentionPlan {
   void Narrow(AttentionTask& task, int32_t kv_head, int32_t first_query, int32_t queries) const;
 
   const Attention& attention_;
-  ThreadScratch scratch_;
+  float* scratch_;
   std::span<float> partials_;
   int64_t max_task_work_;
   Share task_share_{};

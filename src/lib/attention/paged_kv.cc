@@ -21,6 +21,8 @@ namespace {
 
 using Half = hwy::float16_t;
 
+constexpr int64_t kAppendedAtOnce = 4;
+
 // Rounds Storable(x) to the nearest. Returns whether any x Overflows.
 bool StoreHalves(const float* from, int64_t count, Half* to, int64_t to_stride) {
   const hn::Rebind<Half, FloatTag> halves_tag;
@@ -78,23 +80,28 @@ HWY_FLATTEN void AppendToTile(const PagedLayer& layer, const PagedSequence& sequ
   }
 }
 
-// Tiles are dealt out in turn, so no two threads write to one cache line.
+// An item is one head of one tile, so no two threads write to one cache line.
 void Append(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-            HeadsView<const float> rows, KvSide side, Worker worker,
-            std::span<uint8_t> overflowed) {
-  int64_t dealt = 0;
-  for (const PagedSequence& sequence : sequences) {
-    const int32_t end = sequence.first_position + sequence.tokens;
-    for (int32_t first = sequence.first_position; first < end;) {
-      const int32_t stop = std::min<int64_t>(end, (first / kTileTokens + 1) * kTileTokens);
-      for (int32_t kv_head = 0; kv_head < layer.kv_heads; ++kv_head) {
-        if (dealt++ % worker.count() != worker.index()) continue;
-        AppendToTile(layer, sequence, kv_head, first, stop, rows, side, overflowed);
-      }
-      first = stop;
+            HeadsView<const float> rows, KvSide side, Team& team, std::span<uint8_t> overflowed) {
+  const auto items_of = [&](const PagedSequence& sequence) {
+    const int64_t span = sequence.first_position % kTileTokens + sequence.tokens;
+    return sequence.tokens == 0 ? 0 : hwy::DivCeil(span, kTileTokens) * layer.kv_heads;
+  };
+  int64_t items = 0;
+  for (const PagedSequence& sequence : sequences) items += items_of(sequence);
+  team.ForEachRange(items, kAppendedAtOnce, [&](int64_t first, int64_t end) HWY_ATTR {
+    auto sequence = sequences.begin();
+    int64_t start = 0;  // The sequence's first item.
+    for (int64_t item = first; item < end; ++item) {
+      while (item >= start + items_of(*sequence)) start += items_of(*sequence++);
+      const int64_t tile = sequence->first_position / kTileTokens + (item - start) / layer.kv_heads;
+      AppendToTile(
+          layer, *sequence, (item - start) % layer.kv_heads,
+          std::max<int64_t>(sequence->first_position, tile * kTileTokens),
+          std::min<int64_t>(sequence->first_position + sequence->tokens, (tile + 1) * kTileTokens),
+          rows, side, overflowed);
     }
-  }
-  worker.Barrier();
+  });
 }
 
 }  // namespace
@@ -128,14 +135,14 @@ void ReadVector(const PagedLayer& layer, KvSide side, std::span<std::byte* const
 HWY_EXPORT(Append);
 
 void AppendKeys(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-                HeadsView<const float> keys, Worker worker, std::span<uint8_t> overflowed) {
-  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, keys, KvSide::kKeys, worker, overflowed);
+                HeadsView<const float> keys, Team& team, std::span<uint8_t> overflowed) {
+  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, keys, KvSide::kKeys, team, overflowed);
 }
 
 void AppendValues(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-                  HeadsView<const float> values, Worker worker, std::span<uint8_t> overflowed) {
+                  HeadsView<const float> values, Team& team, std::span<uint8_t> overflowed) {
   if (layer.value_in_key) return;
-  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, values, KvSide::kValues, worker, overflowed);
+  HWY_DYNAMIC_DISPATCH(Append)(layer, sequences, values, KvSide::kValues, team, overflowed);
 }
 
 void ReadKeys(const PagedLayer& layer, std::span<std::byte* const> pages, int32_t position,

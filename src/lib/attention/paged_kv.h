@@ -7,7 +7,7 @@
 #include <span>
 
 #include "kvkeep/kv_format.h"
-#include "lib/attention/team.h"
+#include "lib/team/team.h"
 
 namespace kvkeep::kernels {
 
@@ -66,10 +66,10 @@ struct HeadsView {
 // another: magnitudes past 65504 saturate, and NaN becomes zero. Such a row is no longer the
 // model's, and its entry of `overflowed` ([row], or empty) is set to 1. No entry is ever cleared.
 void AppendKeys(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-                HeadsView<const float> keys, Worker worker, std::span<uint8_t> overflowed = {});
+                HeadsView<const float> keys, Team& team, std::span<uint8_t> overflowed = {});
 // Does nothing if `layer.value_in_key`.
 void AppendValues(const PagedLayer& layer, std::span<const PagedSequence> sequences,
-                  HeadsView<const float> values, Worker worker, std::span<uint8_t> overflowed = {});
+                  HeadsView<const float> values, Team& team, std::span<uint8_t> overflowed = {});
 
 // One head's vector at a position that is written, as attention sees it. For one thread.
 void ReadKeys(const PagedLayer& layer, std::span<std::byte* const> pages, int32_t position,

@@ -1,10 +1,7 @@
 // A PagedCache's pages in the host's memory, and the threads that run the kernels on them.
 #include <algorithm>
-#include <condition_variable>
 #include <functional>
 #include <mutex>
-#include <stop_token>
-#include <thread>
 #include <utility>
 #include <vector>
 
@@ -12,12 +9,12 @@
 #include "lib/attention/kv_constants.h"
 #include "lib/attention/numerics.h"
 #include "lib/attention/paged_sequences.h"
-#include "lib/attention/team.h"
 #include "lib/base/digest.h"
 #include "lib/cache/kv_cache.h"
 #include "lib/memory/buffer.h"
 #include "lib/paged/page_device.h"
 #include "lib/paged/tensors.h"
+#include "lib/team/team.h"
 
 namespace kvkeep {
 namespace {
@@ -26,70 +23,25 @@ namespace {
 constexpr int64_t kMinSharedElements = 1 << 16;
 constexpr int64_t kMinSharedProducts = 1 << 20;
 
-// Threads that sleep until a kernel needs them. Thread-safe.
-class ThreadTeam {
+// A team for steps that several threads may run at once. Thread-safe.
+class SharedTeam {
  public:
-  using Kernel = std::function<void(kernels::Worker)>;
+  explicit SharedTeam(int32_t threads) : team_(threads) {}
 
-  // `threads` counts the caller of Run.
-  explicit ThreadTeam(int32_t threads);
-
-  int32_t threads() const { return threads_; }
+  int32_t threads() const { return team_.threads(); }
 
   // Runs on the caller's thread alone unless the work is `worth_sharing` and the team is idle. No
   // kernel's result depends on which it is.
-  void Run(bool worth_sharing, const Kernel& kernel);
+  void Run(bool worth_sharing, const std::function<void(kernels::Team&)>& kernel) {
+    std::unique_lock in_use(in_use_, std::defer_lock);
+    kernels::Team alone(1);
+    kernel(worth_sharing && in_use.try_lock() ? team_ : alone);
+  }
 
  private:
-  void Serve(const std::stop_token& stop, int32_t index);
-
-  const int32_t threads_;
   kernels::Team team_;
   std::mutex in_use_;
-  std::mutex mutex_;  // For the rest.
-  std::condition_variable_any started_;
-  std::condition_variable finished_;
-  const Kernel* kernel_ = nullptr;
-  int64_t runs_ = 0;
-  int32_t unfinished_ = 0;
-  std::vector<std::jthread> helpers_;  // Last, so that they end first.
 };
-
-ThreadTeam::ThreadTeam(int32_t threads) : threads_(threads) {
-  for (int32_t index = 1; index < threads; ++index) {
-    helpers_.emplace_back([this, index](const std::stop_token& stop) { Serve(stop, index); });
-  }
-}
-
-void ThreadTeam::Run(bool worth_sharing, const Kernel& kernel) {
-  std::unique_lock in_use(in_use_, std::defer_lock);
-  if (!worth_sharing || helpers_.empty() || !in_use.try_lock()) {
-    kernels::Team alone;
-    kernel({alone, 0, 1});
-    return;
-  }
-  std::unique_lock lock(mutex_);
-  kernel_ = &kernel;
-  ++runs_;
-  unfinished_ = threads_ - 1;
-  lock.unlock();
-  started_.notify_all();
-  kernel({team_, 0, threads_});
-  lock.lock();
-  finished_.wait(lock, [this] { return unfinished_ == 0; });
-}
-
-// Run waits for every helper, so none can miss a run.
-void ThreadTeam::Serve(const std::stop_token& stop, int32_t index) {
-  std::unique_lock lock(mutex_);
-  for (int64_t run = 1; started_.wait(lock, stop, [&] { return runs_ == run; }); ++run) {
-    const Kernel& kernel = *kernel_;
-    lock.unlock();
-    kernel({team_, index, threads_});
-    lock.lock();
-    if (--unfinished_ == 0) finished_.notify_one();
-  }
-}
 
 struct Workspace {
   kernels::Buffer scratch;
@@ -136,7 +88,7 @@ class CpuDevice final : public PageDevice {
   const Layout& layout_;
   const kernels::KvTransforms& transforms_;
   const std::shared_ptr<Pages> pages_;
-  ThreadTeam team_;
+  SharedTeam team_;
   std::mutex mutex_;
   Workspace spare_;
 };
@@ -178,10 +130,9 @@ class CpuDevice::Step final : public DeviceStep {
     const int64_t bytes = kernels::AttentionScratchBytes(attention.layer, attention.heads, longest_,
                                                          device_.team_.threads());
     if (std::ssize(workspace_.scratch.bytes()) < bytes) workspace_.scratch = kernels::Buffer(bytes);
-    device_.team_.Run(queries.rows * queries.heads * queries.dim >= kMinSharedProducts / longest_,
-                      [&](kernels::Worker worker) {
-                        kernels::Attend(attention, workspace_.scratch.bytes(), worker);
-                      });
+    device_.team_.Run(
+        queries.rows * queries.heads * queries.dim >= kMinSharedProducts / longest_,
+        [&](kernels::Team& team) { kernels::Attend(attention, workspace_.scratch.bytes(), team); });
     RoundInto(outputs, workspace_.outputs);
     return {};
   }
@@ -200,7 +151,7 @@ class CpuDevice::Step final : public DeviceStep {
     const kernels::HeadsView<const float> rows = ReadAsFloats(tensor, workspace_.inputs);
     device_.team_.Run(
         tensor.rows * tensor.heads * tensor.dim >= kMinSharedElements,
-        [&](kernels::Worker worker) { append(paged, sequences, rows, worker, overflowed_); });
+        [&](kernels::Team& team) { append(paged, sequences, rows, team, overflowed_); });
   }
 
   CpuDevice& device_;

@@ -20,6 +20,6 @@ if(NOT LLAMA_SHARED_LIB)
   # These are looked up by name, as they must be where the CPU back end is loaded at run time.
   target_link_options(kvkeep_llama INTERFACE
     "LINKER:--export-dynamic-symbol=ggml_get_type_traits_cpu"
-    "LINKER:--export-dynamic-symbol=ggml_threadpool_new"
-    "LINKER:--export-dynamic-symbol=ggml_threadpool_free")
+    "LINKER:--export-dynamic-symbol=ggml_graph_plan"
+    "LINKER:--export-dynamic-symbol=ggml_graph_compute")
 endif()

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/llama/ggml_slices.h"
 #include "server/llama/state_nodes.h"
 #include "server/llama/tensors.h"
 
@@ -16,13 +17,16 @@ namespace {
 ggml_tensor MakeCustomOp(ggml_custom_op_t function, void* user_data) {
   const ggml_context_ptr context(ggml_init({.mem_size = ggml_tensor_overhead(), .no_alloc = true}));
   return *ggml_custom_4d(context.get(), GGML_TYPE_F32, 1, 1, 1, 1, nullptr, 0, function,
-                         GGML_N_TASKS_MAX, user_data);
+                         /*n_tasks=*/1, user_data);
 }
 
 }  // namespace
 
-CustomOps::CustomOps(Operations& operations, int32_t cache_nodes)
-    : operations_(operations), cache_nodes_(cache_nodes), custom_op_(MakeCustomOp(Run, this)) {}
+CustomOps::CustomOps(Operations& operations, kernels::Team& team, int32_t cache_nodes)
+    : operations_(operations),
+      team_(team),
+      cache_nodes_(cache_nodes),
+      custom_op_(MakeCustomOp(Run, this)) {}
 
 void CustomOps::BeginStep() {
   replaced_ = ran_ = 0;
@@ -38,6 +42,7 @@ void CustomOps::Visit(ggml_tensor* node) {
     return;
   }
   Result<Operation> operation = operations_.For(node);
+  if (operation && !*operation && team_.threads() > 1) operation = InSlices(node);
   if (!operation) status_ = Fail(operation.error());
   if (!operation || !*operation) {
     if (WillRun(node) && !IsView(node)) after_op_ = false;
@@ -65,21 +70,15 @@ Status CustomOps::EndStep() const {
                           ran_, replaced_, cache_nodes_ran_, cache_nodes_));
 }
 
-void CustomOps::Run(ggml_tensor* node, int index, int count, void* self) {
+void CustomOps::Run(ggml_tensor* node, int /*thread*/, int /*threads*/, void* self) {
   auto& all = *static_cast<CustomOps*>(self);
-  const kernels::Worker worker(all.team_, index, count);
-  const size_t first = static_cast<const Op*>(node->extra)->index;
-  size_t next = first;
-  int32_t cache_nodes = 0;
+  size_t next = static_cast<const Op*>(node->extra)->index;
   do {
     const Op& op = all.ops_[next++];
-    op.operation(op.output, worker);
-    cache_nodes += op.uses_cache ? 1 : 0;
+    op.operation(op.output, all.team_);
+    ++all.ran_;
+    all.cache_nodes_ran_ += op.uses_cache ? 1 : 0;
   } while (next < all.replaced_ && all.ops_[next].follows);
-  // One thread counts, and EndStep reads the counts once ggml's threads have stopped.
-  if (index != 0) return;
-  all.ran_ += next - first;
-  all.cache_nodes_ran_ += cache_nodes;
 }
 
 }  // namespace kvkeep

@@ -1,8 +1,7 @@
-// Turns nodes of libllama's graph into ggml custom ops that run kvkeep's operations on ggml's
-// threads, and verifies that they ran. Use it from one thread at a time.
+// Turns nodes of libllama's graph into ggml custom ops that run kvkeep's operations, and verifies
+// that they ran. ggml's one thread leads the team. Use it from one thread at a time.
 //
-// The first of a run of replaced nodes does the work of all, and ggml skips the others, so that its
-// barrier does not follow each of ours.
+// The first of a run of replaced nodes does the work of all, and ggml skips the others.
 //
 // libllama runs a graph again if the next step has the same shape, and then its nodes are still
 // ours. So an op lives until another graph's node takes its place in the order.
@@ -14,15 +13,16 @@
 #include <deque>
 
 #include "kvkeep/result.h"
-#include "lib/attention/team.h"
+#include "lib/team/team.h"
 #include "server/llama/operations.h"
 
 namespace kvkeep {
 
 class CustomOps {
  public:
-  // Borrows `operations`. Every step has `cache_nodes` nodes that append, attend, convolve or scan.
-  CustomOps(Operations& operations, int32_t cache_nodes);
+  // Borrows `operations` and `team`. Every step has `cache_nodes` nodes that append, attend,
+  // convolve or scan.
+  CustomOps(Operations& operations, kernels::Team& team, int32_t cache_nodes);
   CustomOps(const CustomOps&) = delete;
   CustomOps& operator=(const CustomOps&) = delete;
 
@@ -45,8 +45,8 @@ class CustomOps {
 
   static void Run(ggml_tensor* node, int index, int count, void* self);
 
-  kernels::Team team_;
   Operations& operations_;
+  kernels::Team& team_;
   int32_t cache_nodes_;
   ggml_tensor custom_op_;  // A node that calls Run, to take `op` and `op_params` from.
   std::deque<Op> ops_;     // In the graph's order. A replaced node's `extra` points at its own.

@@ -218,9 +218,8 @@ class GraphInspector {
 }  // namespace
 
 Result<GraphInfo> InspectGraph(llama_model* model) {
-  return StepContext::Create(
-             model,
-             {.tokens = kContextTokens, .sequences = 1, .threads = 1, .computes_nothing = true})
+  return StepContext::Create(model,
+                             {.tokens = kContextTokens, .sequences = 1, .computes_nothing = true})
       .and_then([&](const auto& context) { return GraphInspector(model, *context).Run(); });
 }
 

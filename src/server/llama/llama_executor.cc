@@ -45,7 +45,8 @@ class LlamaExecutor final : public Executor {
         info_(std::move(info)),
         rope_factors_(std::move(rope_factors)),
         operations_(info_, prepared.graph, prepared.weights, threads),
-        custom_ops_(operations_, prepared.graph.cache_nodes),
+        team_(threads),
+        custom_ops_(operations_, team_, prepared.graph.cache_nodes),
         context_(std::move(context)) {
     operations_.StoreAs(ExactLayout(prepared, info_), transforms_);
   }
@@ -67,6 +68,10 @@ class LlamaExecutor final : public Executor {
   }
 
   Status SequenceStatus(size_t index) const override { return statuses_.at(index); }
+
+  void ParallelFor(int32_t tasks, const std::function<void(int32_t)>& body) override {
+    team_.ForEach(tasks, [&](int64_t task) { body(static_cast<int32_t>(task)); });
+  }
 
   std::vector<float> RateBlocks(std::span<const PageTable> page_tables) override {
     CoverPositions(std::ssize(page_tables.front()) * info_.layout.block_tokens());
@@ -219,6 +224,7 @@ class LlamaExecutor final : public Executor {
   kernels::KvTransforms transforms_;
   int32_t covered_tokens_ = 0;  // The positions that `transforms_` serves.
   Operations operations_;
+  kernels::Team team_;
   CustomOps custom_ops_;
   std::unique_ptr<StepContext> context_;
   std::vector<Status> statuses_;  // [sequence of the last step] Empty before the first.
@@ -236,8 +242,7 @@ Result<std::string> CalibrateModel(const PreparedModel& prepared, ModelInfo info
                                  llama_model_n_ctx_train(model)});
   info.max_bounded_len = info.max_model_len;
   tokens->resize(info.max_model_len);
-  auto context = StepContext::Create(
-      model, {.tokens = kCalibrationStepTokens, .sequences = 1, .threads = threads});
+  auto context = StepContext::Create(model, {.tokens = kCalibrationStepTokens, .sequences = 1});
   if (!context) return Fail(context.error());
   return LlamaExecutor(prepared, std::move(info), factors, std::move(*context), threads)
       .Calibrate(*std::move(tokens));
@@ -256,8 +261,7 @@ Result<CheckedExecutor> CreateLlamaExecutor(PreparedModel& prepared, ModelInfo i
   const int32_t sequences = std::max(options.max_step_sequences, 2);
   auto context = StepContext::Create(
       model, {.tokens = std::max({options.max_step_tokens, sequences, kTrialTokens + 1}),
-              .sequences = sequences,
-              .threads = options.threads});
+              .sequences = sequences});
   if (!context) return Fail(Refusal(model, context.error().message));
   auto executor = std::make_unique<LlamaExecutor>(prepared, std::move(info), factors,
                                                   std::move(*context), options.threads);

@@ -68,15 +68,14 @@ bool NodeCheck::Before(ggml_tensor* node) {
 }
 
 void NodeCheck::After(ggml_tensor* node) {
-  kernels::Team team;
-  const kernels::Worker worker(team, 0, 1);
+  kernels::Team team(1);
   if (IsAppend(node)) {  // The attention that reads the pages checks them.
-    pending_(nullptr, worker);
+    pending_(nullptr, team);
     return;
   }
   if (JoinsState(node)) {  // And the convolution checks this.
     staged_[node].resize(ggml_nelements(node));
-    pending_(staged_[node].data(), worker);
+    pending_(staged_[node].data(), team);
     return;
   }
   const bool attends = node->op == GGML_OP_FLASH_ATTN_EXT;
@@ -84,7 +83,7 @@ void NodeCheck::After(ggml_tensor* node) {
   if (IsProduct(node) || node->op == GGML_OP_GET_ROWS) weights_.MoveReader(node->src[0]);
 
   std::vector<float> output(IsScan(node) ? ScanOutputFloats(node) : expected_.size());
-  pending_(output.data(), worker);
+  pending_(output.data(), team);
   const double error = RelativeError(output, expected_.data());
   MoveRows(node, destination_);
   const double limit = attends           ? kMaxAttentionError

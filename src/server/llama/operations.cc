@@ -99,9 +99,9 @@ Result<Operation> Operations::Append(const ggml_tensor* node) {
   }
   return [this, fresh, dimension, group = placement.group, layer,
           append = keys ? kernels::AppendKeys : kernels::AppendValues](float* /*output*/,
-                                                                       kernels::Worker worker) {
+                                                                       kernels::Team& team) {
     append(layers_[layer], sequences_[group],
-           {RowAt<float>(fresh, 0), FloatStride(fresh, 1), dimension}, worker, overflowed_);
+           {RowAt<float>(fresh, 0), FloatStride(fresh, 1), dimension}, team, overflowed_);
   };
 }
 
@@ -130,19 +130,19 @@ Result<Operation> Operations::Attend(const ggml_tensor* node) {
   }
   // If no later node mixes tokens, this one matters only to those that want logits.
   const bool last = ++attentions_made_ == graph_.attention_nodes && graph_.ends_with_attention;
-  return [this, prepared, layer, last, group = placement.group](float* output,
-                                                                kernels::Worker worker) {
-    kernels::Attention attention = prepared;
-    attention.layer = layers_[layer];
-    attention.sequences = (last ? wanted_ : sequences_)[group];
-    if (last) {  // The other rows still pass through a few nodes.
-      const auto [first, end] = worker.ShareOf(rows_ * prepared.outputs.row_stride);
-      std::fill(output + first, output + end, 0.0F);
-      worker.Barrier();
-    }
-    attention.outputs.data = output;
-    kernels::Attend(attention, attention_scratch_.bytes(), worker);
-  };
+  return
+      [this, prepared, layer, last, group = placement.group](float* output, kernels::Team& team) {
+        kernels::Attention attention = prepared;
+        attention.layer = layers_[layer];
+        attention.sequences = (last ? wanted_ : sequences_)[group];
+        if (last) {  // The other rows still pass through a few nodes.
+          team.ForEachRange(
+              rows_ * prepared.outputs.row_stride, kTaskFloats,
+              [&](int64_t first, int64_t end) { std::fill(output + first, output + end, 0.0F); });
+        }
+        attention.outputs.data = output;
+        kernels::Attend(attention, attention_scratch_.bytes(), team);
+      };
 }
 
 // A tied embedding is packed for the output product. With its tokens looked up there too, the
@@ -151,8 +151,8 @@ Operation Operations::LookUp(const ggml_tensor* node) const {
   const std::span<const kernels::PackedWeights> packed = weights_.Find(node->src[0]);
   const ggml_tensor* ids = node->src[1];
   if (packed.size() != 1 || !ggml_is_vector(ids) || !ggml_is_contiguous(ids)) return {};
-  return [node, ids, &table = packed.front()](float* output, kernels::Worker worker) {
-    worker.ForEach(ids->ne[0], [&](int64_t row) {
+  return [node, ids, &table = packed.front()](float* output, kernels::Team& team) {
+    team.ForEach(ids->ne[0], [&](int64_t row) {
       kernels::UnpackRow(table, RowAt<int32_t>(ids, 0)[row], output + row * FloatStride(node, 1));
     });
   };

@@ -27,17 +27,17 @@ int64_t ConvertedBytes(const ggml_tensor* matrices) {
 // For types with no tuned kernel. ggml picks among several kernels by the batch size; its dot
 // product of one row with one input always adds in the same order.
 void MultiplyByRows(const ggml_tensor* matrices, const std::byte* rows,
-                    const kernels::Product& product, std::byte* scratch, kernels::Worker worker) {
+                    const kernels::Product& product, std::byte* scratch, kernels::Team& team) {
   const ggml_type_traits_cpu& traits = Traits(matrices->type);
   const ggml_from_float_t convert = Traits(traits.vec_dot_type).from_float;
   const int64_t input_bytes = ConvertedBytes(matrices);
   const int64_t columns = matrices->ne[0];
   for (int64_t first = 0; first < product.tokens; first += kTileTokens) {
     const int64_t tokens = std::min(kTileTokens, product.tokens - first);
-    worker.ForEach(tokens, [&](int64_t token) {
+    team.ForEach(tokens, [&](int64_t token) {
       convert(product.inputs.at(first + token), scratch + token * input_bytes, columns);
     });
-    worker.ForEach((matrices->ne[1] + kTileRows - 1) / kTileRows, [&](int64_t tile) {
+    team.ForEach((matrices->ne[1] + kTileRows - 1) / kTileRows, [&](int64_t tile) {
       const int64_t end = std::min((tile + 1) * kTileRows, matrices->ne[1]);
       for (int64_t token = 0; token < tokens; ++token) {
         float* output = product.outputs.at(first + token);
@@ -77,7 +77,7 @@ Result<Operation> Products::Prepare(const ggml_tensor* node) {
 
 // Inputs are [i3][i2][token][column]. Where there are fewer matrices, neighbours share one.
 void Products::Multiply(const ggml_tensor* node, Packed packed, float* output,
-                        kernels::Worker worker) {
+                        kernels::Team& team) {
   const ggml_tensor* matrices = node->src[0];
   const ggml_tensor* inputs = node->src[1];
   for (int64_t i3 = 0; i3 < inputs->ne[3]; ++i3) {
@@ -88,18 +88,16 @@ void Products::Multiply(const ggml_tensor* node, Packed packed, float* output,
                     {.tokens = inputs->ne[1],
                      .inputs = {RowAt<float>(inputs, 0, i2, i3), FloatStride(inputs, 1)},
                      .outputs = {outputs, FloatStride(node, 1)}},
-                    worker);
+                    team);
     }
   }
 }
 
 // Inputs are [token][choice, or one for all][column], and outputs [token][choice][row].
 void Products::MultiplyByExperts(const ggml_tensor* node, Packed packed, float* output,
-                                 kernels::Worker worker) {
+                                 kernels::Team& team) {
   const ggml_tensor* inputs = node->src[1];
-  if (worker.index() == 0) Route(node);
-  worker.Barrier();
-  // It ends with the last expert that is used: after that product, the next node may route.
+  Route(node);
   const int64_t choices = ggml_nelements(node->src[2]);
   for (int32_t expert = 0, begin = 0; begin < choices; ++expert) {
     const int32_t end = expert_ends_[expert];
@@ -108,7 +106,7 @@ void Products::MultiplyByExperts(const ggml_tensor* node, Packed packed, float* 
                   {.tokens = end - begin,
                    .inputs = {RowAt<float>(inputs, 0), FloatStride(inputs, 1), &input_rows_[begin]},
                    .outputs = {output, FloatStride(node, 1), &output_rows_[begin]}},
-                  worker);
+                  team);
     begin = end;
   }
 }
@@ -134,14 +132,14 @@ void Products::Route(const ggml_tensor* node) {
 }
 
 void Products::MultiplySlice(const ggml_tensor* matrices, Packed packed, int64_t i2, int64_t i3,
-                             kernels::Product product, kernels::Worker worker) {
+                             kernels::Product product, kernels::Team& team) {
   if (packed.empty()) {
     MultiplyByRows(matrices, RowAt<std::byte>(matrices, 0, i2, i3), product,
-                   scratch_.bytes().data(), worker);
+                   scratch_.bytes().data(), team);
     return;
   }
   product.weights = packed[i2];
-  kernels::Multiply(product, scratch_.bytes(), worker);
+  kernels::Multiply(product, scratch_.bytes(), team);
 }
 
 }  // namespace kvkeep

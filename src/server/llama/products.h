@@ -29,13 +29,13 @@ class Products {
  private:
   using Packed = std::span<const kernels::PackedWeights>;
 
-  void Multiply(const ggml_tensor* node, Packed packed, float* output, kernels::Worker worker);
+  void Multiply(const ggml_tensor* node, Packed packed, float* output, kernels::Team& team);
   void MultiplyByExperts(const ggml_tensor* node, Packed packed, float* output,
-                         kernels::Worker worker);
+                         kernels::Team& team);
   void Route(const ggml_tensor* node);
   // `product` lacks its weights, which are matrix [i3][i2] of `matrices`.
   void MultiplySlice(const ggml_tensor* matrices, Packed packed, int64_t i2, int64_t i3,
-                     kernels::Product product, kernels::Worker worker);
+                     kernels::Product product, kernels::Team& team);
 
   const WeightStore& weights_;
   int32_t threads_;

@@ -18,14 +18,14 @@ kernels::HeadsView<const float> HeadsOf(const ggml_tensor* tensor) {
 // ggml may give the inputs' memory to another node as soon as the CONCAT has run, even to the
 // convolution. So they wait in the CONCAT's, as [row][channel].
 Operation StageInputs(const ggml_tensor* concat) {
-  return [inputs = concat->src[1]](float* output, kernels::Worker worker) {
+  return [inputs = concat->src[1]](float* output, kernels::Team& team) {
     const int64_t channels = inputs->ne[1];
-    const auto [first, end] = worker.ShareOf(inputs->ne[0]);
-    for (int64_t row = first; row < end; ++row) {
-      std::copy_n(RowAt<float>(inputs, 0) + row * FloatStride(inputs, 0), channels,
-                  output + row * channels);
-    }
-    worker.Barrier();
+    team.ForEachRange(inputs->ne[0], kTaskFloats / channels, [&](int64_t first, int64_t end) {
+      for (int64_t row = first; row < end; ++row) {
+        std::copy_n(RowAt<float>(inputs, 0) + row * FloatStride(inputs, 0), channels,
+                    output + row * channels);
+      }
+    });
   };
 }
 
@@ -112,34 +112,31 @@ Result<Operation> Recurrences::For(const ggml_tensor* node) {
 }
 
 template <typename Call>
-Operation Recurrences::Bind(const Call& call, void (*kernel)(const Call&, kernels::Worker)) {
-  return
-      [=, this, &sequences = sequences_.at(slots_used_++)](float* output, kernels::Worker worker) {
-        Call bound = call;
-        bound.sequences = sequences;
-        bound.outputs.data = output;
-        kernel(bound, worker);
-        FindOverflows(sequences, output, call.outputs.row_stride, worker);
-      };
+Operation Recurrences::Bind(const Call& call, void (*kernel)(const Call&, kernels::Team&)) {
+  return [=, this, &sequences = sequences_.at(slots_used_++)](float* output, kernels::Team& team) {
+    Call bound = call;
+    bound.sequences = sequences;
+    bound.outputs.data = output;
+    kernel(bound, team);
+    FindOverflows(sequences, output, call.outputs.row_stride, team);
+  };
 }
 
 // Every float of a new state is a factor in the last row of outputs, and no product with NaN or
 // infinity is finite. So that row vouches for a state that may be a hundred times its size.
 void Recurrences::FindOverflows(Sequences sequences, const float* outputs, int64_t row_floats,
-                                kernels::Worker worker) {
-  const auto [first, end] = worker.ShareOf(std::ssize(sequences));
-  for (int64_t index = first; index < end; ++index) {
+                                kernels::Team& team) {
+  team.ForEachNear(std::ssize(sequences), [&](int64_t index) {
     const auto is_finite = [&](int64_t token) {
       const float* row = outputs + (sequences[index].first_row + token) * row_floats;
       return std::all_of(row, row + row_floats, [](float value) { return std::isfinite(value); });
     };
-    if (is_finite(sequences[index].tokens - 1)) continue;
+    if (is_finite(sequences[index].tokens - 1)) return;
     int32_t token = 0;
     while (is_finite(token)) ++token;
     Positions& positions = positions_[index];
     positions.overflow = std::min(positions.overflow, positions.first + token);
-  }
-  worker.Barrier();
+  });
 }
 
 Status Recurrences::SequenceStatus(size_t index) const {

@@ -41,9 +41,9 @@ class Recurrences {
   };
 
   template <typename Call>
-  Operation Bind(const Call& call, void (*kernel)(const Call&, kernels::Worker));
+  Operation Bind(const Call& call, void (*kernel)(const Call&, kernels::Team&));
   void FindOverflows(Sequences sequences, const float* outputs, int64_t row_floats,
-                     kernels::Worker worker);
+                     kernels::Team& team);
 
   const Layout& layout_;
   std::span<const StateSlot> slots_;

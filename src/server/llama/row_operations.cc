@@ -34,12 +34,9 @@ struct RowIndex {
   int64_t i3;
 };
 
-// Each thread takes the same share of every node's rows, and so finds its inputs in its own cache.
 // Calls `body(first row, rows)`. If `joined`, that is as many as differ only in i1, and else one.
 template <typename Body>
-void ForEachRun(const ggml_tensor* shape, bool joined, kernels::Worker worker, const Body& body) {
-  const int64_t* sizes = shape->ne;
-  const auto [first, end] = worker.ShareOf(sizes[1] * sizes[2] * sizes[3]);
+void ForEachRunIn(const int64_t* sizes, int64_t first, int64_t end, bool joined, const Body& body) {
   RowIndex row{first % sizes[1], first / sizes[1] % sizes[2], first / sizes[1] / sizes[2]};
   for (int64_t left = end - first; left > 0;) {
     const int64_t rows = joined ? std::min(left, sizes[1] - row.i1) : 1;
@@ -52,7 +49,15 @@ void ForEachRun(const ggml_tensor* shape, bool joined, kernels::Worker worker, c
     row.i2 = 0;
     ++row.i3;
   }
-  worker.Barrier();
+}
+
+// A thread starts on the same share of every node's rows, and so finds its inputs in its own cache.
+template <typename Body>
+void ForEachRun(const ggml_tensor* shape, bool joined, kernels::Team& team, const Body& body) {
+  const int64_t* sizes = shape->ne;
+  team.ForEachRange(
+      sizes[1] * sizes[2] * sizes[3], kTaskFloats / sizes[0],
+      [&](int64_t first, int64_t end) { ForEachRunIn(sizes, first, end, joined, body); });
 }
 
 float* OutputRow(const ggml_tensor* node, float* output, RowIndex row) {
@@ -60,8 +65,8 @@ float* OutputRow(const ggml_tensor* node, float* output, RowIndex row) {
 }
 
 template <typename Body>
-void ForEachRow(const ggml_tensor* node, float* output, kernels::Worker worker, const Body& body) {
-  ForEachRun(node, /*joined=*/false, worker,
+void ForEachRow(const ggml_tensor* node, float* output, kernels::Team& team, const Body& body) {
+  ForEachRun(node, /*joined=*/false, team,
              [&](RowIndex row, int64_t /*rows*/) { body(row, OutputRow(node, output, row)); });
 }
 
@@ -74,8 +79,8 @@ Operation Elementwise(const ggml_tensor* node, Kernel kernel) {
            (tensor->ne[1] == node->ne[1] && FloatStride(tensor, 1) == node->ne[0]);
   };
   const bool joined = is_tight(node) && is_tight(node->src[0]) && is_tight(node->src[1]);
-  return [=](float* output, kernels::Worker worker) {
-    ForEachRun(node, joined, worker, [&](RowIndex row, int64_t rows) {
+  return [=](float* output, kernels::Team& team) {
+    ForEachRun(node, joined, team, [&](RowIndex row, int64_t rows) {
       kernel(row, rows * node->ne[0], OutputRow(node, output, row));
     });
   };
@@ -96,8 +101,8 @@ Operation Glu(const ggml_tensor* node) {
   if (node->src[1] != nullptr) return Binary(node, kernels::SwiGlu);
   const int64_t size = node->ne[0];
   const int64_t gate = node->op_params[1] != 0 ? size : 0;
-  return [=](float* output, kernels::Worker worker) {
-    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+  return [=](float* output, kernels::Team& team) {
+    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
       kernels::SwiGlu(row.In(node->src[0]) + gate, row.In(node->src[0]) + size - gate, size, to);
     });
   };
@@ -105,8 +110,8 @@ Operation Glu(const ggml_tensor* node) {
 
 Operation Norm(const ggml_tensor* node, decltype(&kernels::RmsNorm) kernel) {
   const auto epsilon = std::bit_cast<float>(node->op_params[0]);
-  return [=](float* output, kernels::Worker worker) {
-    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+  return [=](float* output, kernels::Team& team) {
+    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
       kernel(row.In(node->src[0]), node->ne[0], epsilon, to);
     });
   };
@@ -116,8 +121,8 @@ Operation Norm(const ggml_tensor* node, decltype(&kernels::RmsNorm) kernel) {
 Operation ScaleEachRow(const ggml_tensor* node) {
   const ggml_tensor* factors = node->src[1];
   if (factors->type != GGML_TYPE_F32 || factors->ne[0] != 1) return {};
-  return [=](float* output, kernels::Worker worker) {
-    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+  return [=](float* output, kernels::Team& team) {
+    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
       kernels::ScaleRow(row.In(node->src[0]), *row.Repeating(factors), node->ne[0], to);
     });
   };
@@ -157,8 +162,8 @@ Operation Unary(const ggml_tensor* node) {
 Operation MakeContiguous(const ggml_tensor* node) {
   const ggml_tensor* from = node->src[0];
   const bool joined = FloatStride(from, 1) == from->ne[0];
-  return [=](float* output, kernels::Worker worker) {
-    ForEachRun(from, joined, worker, [&](RowIndex row, int64_t rows) {
+  return [=](float* output, kernels::Team& team) {
+    ForEachRun(from, joined, team, [&](RowIndex row, int64_t rows) {
       const int64_t index = (row.i3 * from->ne[2] + row.i2) * from->ne[1] + row.i1;
       std::copy_n(row.In(from), rows * from->ne[0], output + index * from->ne[0]);
     });
@@ -167,8 +172,8 @@ Operation MakeContiguous(const ggml_tensor* node) {
 
 Operation RepeatRows(const ggml_tensor* node) {
   if (node->src[0]->ne[0] != node->ne[0]) return {};
-  return [=](float* output, kernels::Worker worker) {
-    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+  return [=](float* output, kernels::Team& team) {
+    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
       std::copy_n(row.Repeating(node->src[0]), node->ne[0], to);
     });
   };
@@ -231,9 +236,9 @@ Operation RowOperations::Rope(const ggml_tensor* node) {
   RopeAngles& angles = AnglesOf(node);
   const int64_t channels = 2 * std::ssize(angles.frequencies);
   angles.table.resize(std::max<size_t>(angles.table.size(), node->ne[2] * 2 * channels));
-  return [=, &angles](float* output, kernels::Worker worker) {
-    if (!angles.filled) Fill(angles, node->src[1], worker);
-    ForEachRow(node, output, worker, [&](RowIndex row, float* to) {
+  return [=, &angles](float* output, kernels::Team& team) {
+    if (!angles.filled) Fill(angles, node->src[1], team);
+    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
       const float* from = row.In(node->src[0]);
       const float* cosines = angles.table.data() + row.i2 * 2 * channels;
       kernels::Rotate(from, cosines, cosines + channels, channels, angles.interleaved, to);
@@ -259,10 +264,9 @@ RowOperations::RopeAngles& RowOperations::AnglesOf(const ggml_tensor* rope) {
                                          .interleaved = settings[2] == GGML_ROPE_TYPE_NORMAL});
 }
 
-void RowOperations::Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Worker worker) {
+void RowOperations::Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Team& team) {
   const int64_t pairs = std::ssize(angles.frequencies);
-  const auto [first, end] = worker.ShareOf(positions->ne[0]);
-  for (int64_t token = first; token < end; ++token) {
+  team.ForEachNear(positions->ne[0], [&](int64_t token) {
     const auto position = static_cast<float>(RowAt<int32_t>(positions, 0)[token]);
     float* cosines = angles.table.data() + token * 4 * pairs;
     float* sines = cosines + 2 * pairs;
@@ -274,9 +278,8 @@ void RowOperations::Fill(RopeAngles& angles, const ggml_tensor* positions, kerne
       sines[high] = std::sin(angle) * angles.magnitude;
       sines[low] = -sines[high];
     }
-  }
-  worker.Barrier();
-  if (worker.index() == 0) angles.filled = true;  // All have read it, and a barrier follows.
+  });
+  angles.filled = true;
 }
 
 }  // namespace kvkeep

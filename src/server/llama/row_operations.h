@@ -40,7 +40,7 @@ class RowOperations {
 
   Operation Rope(const ggml_tensor* node);
   RopeAngles& AnglesOf(const ggml_tensor* rope);
-  static void Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Worker worker);
+  static void Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Team& team);
 
   bool has_state_;
   std::deque<RopeAngles> angles_;

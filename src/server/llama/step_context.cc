@@ -20,7 +20,8 @@ Result<std::unique_ptr<StepContext>> StepContext::Create(llama_model* model,
   params.n_ctx = params.n_batch = params.n_ubatch = options.tokens;
   self->merges_sequences_ = llama_model_is_recurrent(model) || llama_model_is_hybrid(model);
   params.n_seq_max = self->merges_sequences_ ? 1 : options.sequences;
-  params.n_threads = params.n_threads_batch = options.threads;
+  // ggml's threads would wait for each other at every node. kvkeep's operations have their own.
+  params.n_threads = params.n_threads_batch = 1;
   // One cache for all sequences, or libllama would split a step and so reorder its rows.
   params.kv_unified = true;
   params.swa_full = true;
@@ -36,12 +37,6 @@ Result<std::unique_ptr<StepContext>> StepContext::Create(llama_model* model,
     return self->context_ != nullptr;
   });
   if (!created) return Fail(created.error());
-
-  // Without a pool, a ggml that was built without OpenMP starts new threads for every step.
-  ggml_threadpool_params pool = ggml_threadpool_params_default(options.threads);
-  self->threads_ = {KVKEEP_GGML_CPU_FUNCTION(ggml_threadpool_new)(&pool),
-                    KVKEEP_GGML_CPU_FUNCTION(ggml_threadpool_free)};
-  llama_attach_threadpool(self->context_.get(), self->threads_.get(), self->threads_.get());
 
   self->computes_nothing_ = options.computes_nothing;
   self->vocab_size_ = llama_vocab_n_tokens(llama_model_get_vocab(model));

@@ -22,7 +22,6 @@ class StepContext {
   struct Options {
     int32_t tokens = 0;
     int32_t sequences = 0;
-    int32_t threads = 0;
     // Its observers switch off every node. Then an assertion that fails in a step is only an error.
     bool computes_nothing = false;
   };
@@ -61,7 +60,6 @@ class StepContext {
   void MergeSequences();
   void UseTruePositions(ggml_tensor* rope);
 
-  std::unique_ptr<ggml_threadpool, void (*)(ggml_threadpool*)> threads_{nullptr, nullptr};
   llama_context_ptr context_;
   const Observer* observer_ = nullptr;
   bool computes_nothing_ = false;

@@ -11,7 +11,7 @@
 #include <string_view>
 
 #include "kvkeep/result.h"
-#include "lib/attention/team.h"
+#include "lib/team/team.h"
 
 namespace kvkeep {
 
@@ -76,11 +76,13 @@ inline Error NodeError(const ggml_tensor* node, std::string_view problem) {
           fmt::format("its node {} ({}) {}", node->name, ggml_op_desc(node), problem)};
 }
 
+// Less than this of a node that passes once over its floats is not worth a task of its own.
+inline constexpr int64_t kTaskFloats = 4096;
+
 // kvkeep's replacement for one node of a graph.
 //
-// Every thread of a team calls it. It reads the node's inputs, and writes what the node would to
-// `output`, which has the node's strides. It neither allocates nor throws. The next operation may
-// start at once, so after its last barrier it touches nothing that threads share.
-using Operation = std::function<void(float* output, kernels::Worker worker)>;
+// It reads the node's inputs, and writes what the node would to `output`, which has the node's
+// strides. It does not throw.
+using Operation = std::function<void(float* output, kernels::Team& team)>;
 
 }  // namespace kvkeep

@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <utility>
 
 #include "server/matmul/product_plan.h"
 #include "server/matmul/strip-inl.h"
@@ -18,7 +19,7 @@ namespace {
 
 static_assert(kGroupTokens % kTileRows == 0 && kBatchTokens % kGroupTokens == 0);
 
-// Up to this many tokens, each thread encodes them all, which is quicker than a barrier.
+// Up to this many tokens, each thread encodes them all, which is quicker than sharing that out.
 constexpr int64_t kFewTokens = 4;
 
 // One thread's part in one batch of a product. Tokens are numbered from the batch's first.
@@ -36,17 +37,19 @@ class BatchRunner {
                                                               : scratch.shared_inputs)),
         workspace_(scratch.workspace) {}
 
-  void Run(Worker worker) const {
-    const ProductPlan plan(shape_, Panel::kPanels, tokens_, worker.count());
-    if (tokens_ <= kFewTokens) {
-      if (plan.tasks() >= worker.count()) PrefetchBytes<kPrefetchBytes>(Start(plan, worker));
-      Encode(0, tokens_);
-    } else {
-      worker.ForEachNear(hwy::DivCeil(tokens_, kTokens), [&](int64_t tile) HWY_ATTR {
+  // On the leader's runner.
+  void Run(std::span<std::byte> scratch, Team& team) const {
+    const ProductPlan plan(shape_, Panel::kPanels, tokens_, team.threads());
+    if (tokens_ > kFewTokens) {
+      team.ForEachNear(hwy::DivCeil(tokens_, kTokens), [&](int64_t tile) HWY_ATTR {
         Encode(tile * kTokens, std::min(tokens_, (tile + 1) * kTokens));
       });
     }
-    worker.ForEachNear(plan.tasks(), [&](int64_t index) HWY_ATTR { Multiply(plan.Task(index)); });
+    team.Run(plan.tasks(), Sharing::kNear, [&](Worker& worker) HWY_ATTR {
+      BatchRunner(product_, first_token_, tokens_,
+                  CarveProductScratch(scratch, shape_.columns, worker.index()))
+          .RunTasks(plan, worker);
+    });
   }
 
  private:
@@ -61,10 +64,17 @@ class BatchRunner {
     return inputs_ + token / kTokens * kTokens * token_inputs_ + token % kTokens;
   }
 
-  // The first weights that `worker` reads.
-  const std::byte* Start(const ProductPlan& plan, Worker worker) const {
-    return product_.weights.data +
-           plan.Task(worker.ShareOf(plan.tasks()).first).first_panel * PanelBytes(shape_);
+  void RunTasks(const ProductPlan& plan, Worker& worker) const {
+    bool encoded = tokens_ > kFewTokens;
+    while (const auto index = worker.Next()) {
+      const ProductTask task = plan.Task(*index);
+      if (!std::exchange(encoded, true)) {
+        PrefetchBytes<kPrefetchBytes>(product_.weights.data +
+                                      task.first_panel * PanelBytes(shape_));
+        Encode(0, tokens_);
+      }
+      Multiply(task);
+    }
   }
 
   void Encode(int64_t first, int64_t end) const {
@@ -125,11 +135,11 @@ class BatchRunner {
 }  // namespace
 
 template <typename Panel>
-void RunBatches(const Product& product, std::span<std::byte> bytes, Worker worker) {
-  const ProductScratch scratch = CarveProductScratch(bytes, product.weights.shape.columns, worker);
+void RunBatches(const Product& product, std::span<std::byte> bytes, Team& team) {
+  const ProductScratch scratch = CarveProductScratch(bytes, product.weights.shape.columns, 0);
   for (int64_t first = 0; first < product.tokens; first += kBatchTokens) {
     const int64_t tokens = std::min(kBatchTokens, product.tokens - first);
-    BatchRunner<Panel>(product, first, tokens, scratch).Run(worker);
+    BatchRunner<Panel>(product, first, tokens, scratch).Run(bytes, team);
   }
 }
 

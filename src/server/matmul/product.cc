@@ -21,33 +21,33 @@ template <typename Slab>
 class BytePanel;
 class ShortPanel;
 template <typename Panel>
-void RunBatches(const Product& product, std::span<std::byte> bytes, Worker worker);
+void RunBatches(const Product& product, std::span<std::byte> bytes, Team& team);
 
 namespace {
 
-void RunProduct(const Product& product, std::span<std::byte> scratch, Worker worker) {
+void RunProduct(const Product& product, std::span<std::byte> scratch, Team& team) {
   switch (product.weights.shape.format) {
     case WeightFormat::kF32:
-      return RunBatches<FloatPanel<float>>(product, scratch, worker);
+      return RunBatches<FloatPanel<float>>(product, scratch, team);
     case WeightFormat::kF16:
-      return RunBatches<FloatPanel<hwy::float16_t>>(product, scratch, worker);
+      return RunBatches<FloatPanel<hwy::float16_t>>(product, scratch, team);
     case WeightFormat::kBF16:
-      return RunBatches<FloatPanel<hwy::bfloat16_t>>(product, scratch, worker);
+      return RunBatches<FloatPanel<hwy::bfloat16_t>>(product, scratch, team);
     case WeightFormat::kQ8_0:
-      return RunBatches<std::conditional_t<kHasVnni, BytePanel<Q8Slab>, ShortPanel>>(
-          product, scratch, worker);
+      return RunBatches<std::conditional_t<kHasVnni, BytePanel<Q8Slab>, ShortPanel>>(product,
+                                                                                     scratch, team);
     case WeightFormat::kQ4_0:
-      return RunBatches<BytePanel<PlainSlab<4>>>(product, scratch, worker);
+      return RunBatches<BytePanel<PlainSlab<4>>>(product, scratch, team);
     case WeightFormat::kQ5_0:
-      return RunBatches<BytePanel<PlainSlab<5>>>(product, scratch, worker);
+      return RunBatches<BytePanel<PlainSlab<5>>>(product, scratch, team);
     case WeightFormat::kMxfp4:
-      return RunBatches<BytePanel<Fp4Slab>>(product, scratch, worker);
+      return RunBatches<BytePanel<Fp4Slab>>(product, scratch, team);
     case WeightFormat::kQ4_K:
-      return RunBatches<BytePanel<MinimumsSlab<4>>>(product, scratch, worker);
+      return RunBatches<BytePanel<MinimumsSlab<4>>>(product, scratch, team);
     case WeightFormat::kQ5_K:
-      return RunBatches<BytePanel<MinimumsSlab<5>>>(product, scratch, worker);
+      return RunBatches<BytePanel<MinimumsSlab<5>>>(product, scratch, team);
     case WeightFormat::kQ6_K:
-      return RunBatches<BytePanel<SixBitSlab>>(product, scratch, worker);
+      return RunBatches<BytePanel<SixBitSlab>>(product, scratch, team);
   }
 }
 
@@ -60,8 +60,8 @@ namespace kvkeep::kernels {
 
 HWY_EXPORT(RunProduct);
 
-void Multiply(const Product& product, std::span<std::byte> scratch, Worker worker) {
-  HWY_DYNAMIC_DISPATCH(RunProduct)(product, scratch, worker);
+void Multiply(const Product& product, std::span<std::byte> scratch, Team& team) {
+  HWY_DYNAMIC_DISPATCH(RunProduct)(product, scratch, team);
 }
 
 }  // namespace kvkeep::kernels

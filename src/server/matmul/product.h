@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#include "lib/attention/team.h"
+#include "lib/team/team.h"
 #include "server/matmul/packed_weights.h"
 
 namespace kvkeep::kernels {
@@ -34,7 +34,7 @@ struct Product {
 // Enough for any product with up to these numbers of columns and threads, and any number of tokens.
 int64_t ProductScratchBytes(int64_t max_columns, int32_t threads);
 
-// `scratch` is 64-byte aligned, and the same for all threads.
-void Multiply(const Product& product, std::span<std::byte> scratch, Worker worker);
+// `scratch` is 64-byte aligned.
+void Multiply(const Product& product, std::span<std::byte> scratch, Team& team);
 
 }  // namespace kvkeep::kernels

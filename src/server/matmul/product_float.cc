@@ -55,9 +55,9 @@ class FloatPanel {
   int64_t columns_;
 };
 
-template void RunBatches<FloatPanel<float>>(const Product&, std::span<std::byte>, Worker);
-template void RunBatches<FloatPanel<hwy::float16_t>>(const Product&, std::span<std::byte>, Worker);
-template void RunBatches<FloatPanel<hwy::bfloat16_t>>(const Product&, std::span<std::byte>, Worker);
+template void RunBatches<FloatPanel<float>>(const Product&, std::span<std::byte>, Team&);
+template void RunBatches<FloatPanel<hwy::float16_t>>(const Product&, std::span<std::byte>, Team&);
+template void RunBatches<FloatPanel<hwy::bfloat16_t>>(const Product&, std::span<std::byte>, Team&);
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

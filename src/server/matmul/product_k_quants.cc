@@ -10,8 +10,8 @@
 
 namespace kvkeep::kernels::HWY_NAMESPACE {
 
-template void RunBatches<BytePanel<MinimumsSlab<4>>>(const Product&, std::span<std::byte>, Worker);
-template void RunBatches<BytePanel<MinimumsSlab<5>>>(const Product&, std::span<std::byte>, Worker);
-template void RunBatches<BytePanel<SixBitSlab>>(const Product&, std::span<std::byte>, Worker);
+template void RunBatches<BytePanel<MinimumsSlab<4>>>(const Product&, std::span<std::byte>, Team&);
+template void RunBatches<BytePanel<MinimumsSlab<5>>>(const Product&, std::span<std::byte>, Team&);
+template void RunBatches<BytePanel<SixBitSlab>>(const Product&, std::span<std::byte>, Team&);
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

@@ -10,8 +10,8 @@
 
 namespace kvkeep::kernels::HWY_NAMESPACE {
 
-template void RunBatches<BytePanel<PlainSlab<4>>>(const Product&, std::span<std::byte>, Worker);
-template void RunBatches<BytePanel<PlainSlab<5>>>(const Product&, std::span<std::byte>, Worker);
-template void RunBatches<BytePanel<Fp4Slab>>(const Product&, std::span<std::byte>, Worker);
+template void RunBatches<BytePanel<PlainSlab<4>>>(const Product&, std::span<std::byte>, Team&);
+template void RunBatches<BytePanel<PlainSlab<5>>>(const Product&, std::span<std::byte>, Team&);
+template void RunBatches<BytePanel<Fp4Slab>>(const Product&, std::span<std::byte>, Team&);
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

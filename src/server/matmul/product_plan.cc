@@ -11,9 +11,8 @@
 namespace kvkeep::kernels {
 namespace {
 
-// Each task restarts the stream of weights, so few tokens want few tasks. More tasks let a thread
-// that falls behind be helped.
-constexpr int64_t kTaskWork = int64_t{1} << 19;  // Weights times tokens.
+// Small tasks let a thread that falls behind be helped. A thread's own follow each other in memory.
+constexpr int64_t kTaskWork = int64_t{1} << 14;  // Weights times tokens.
 constexpr int64_t kMaxTasksPerThread = 18;
 constexpr int64_t kMinOwnTokens = 96;
 constexpr int64_t kMaxTaskTokens = 264;  // Their inputs stay in the second-level cache.
@@ -34,9 +33,9 @@ int64_t ProductScratchBytes(int64_t max_columns, int32_t threads) {
   return SharedBytes(max_columns) + threads * ThreadBytes(max_columns);
 }
 
-ProductScratch CarveProductScratch(std::span<std::byte> scratch, int64_t columns, Worker worker) {
-  KVKEEP_CHECK(scratch.size() >= ProductScratchBytes(columns, worker.count()));
-  std::byte* own = scratch.data() + SharedBytes(columns) + worker.index() * ThreadBytes(columns);
+ProductScratch CarveProductScratch(std::span<std::byte> scratch, int64_t columns, int32_t thread) {
+  KVKEEP_CHECK(scratch.size() >= ProductScratchBytes(columns, thread + 1));
+  std::byte* own = scratch.data() + SharedBytes(columns) + thread * ThreadBytes(columns);
   return {scratch.data(), own, own + OwnInputBytes(columns)};
 }
 

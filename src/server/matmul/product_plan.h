@@ -20,7 +20,7 @@ struct ProductScratch {
   std::byte* workspace;      // 16 bits for each weight of a strip.
 };
 
-ProductScratch CarveProductScratch(std::span<std::byte> scratch, int64_t columns, Worker worker);
+ProductScratch CarveProductScratch(std::span<std::byte> scratch, int64_t columns, int32_t thread);
 
 // Panels [first_panel, end_panel) times tokens [first_token, end_token) of a batch.
 struct ProductTask {

@@ -201,7 +201,7 @@ class ShortPanel {
 };
 
 template void RunBatches<std::conditional_t<kHasVnni, BytePanel<Q8Slab>, ShortPanel>>(
-    const Product&, std::span<std::byte>, Worker);
+    const Product&, std::span<std::byte>, Team&);
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -31,7 +31,7 @@ bool Agrees(size_t row_size, const Run& run) {
   return together == alone;
 }
 
-bool ProductsAgree(WeightFormat format, int64_t columns, Worker worker) {
+bool ProductsAgree(WeightFormat format, int64_t columns, Team& team) {
   const WeightShape shape{.format = format, .rows = 40, .columns = columns};
   const int64_t row_bytes = 2 * columns;  // Room for any format but F32.
   // Bytes below 0x40 make finite numbers in every format.
@@ -46,11 +46,11 @@ bool ProductsAgree(WeightFormat format, int64_t columns, Worker worker) {
               count,
               {&inputs[first * columns], columns},
               {outputs + first * shape.rows, shape.rows}},
-             scratch.bytes(), worker);
+             scratch.bytes(), team);
   });
 }
 
-bool AttentionAgrees(KvFormat format, Worker worker) {
+bool AttentionAgrees(KvFormat format, Team& team) {
   constexpr int32_t kHeads = 3;
   constexpr int64_t kRowSize = int64_t{kHeads} * kWidth;
   constexpr int64_t kBlockBytes = int64_t{kBlockTokens} * kWidth * 2 * sizeof(uint16_t);
@@ -66,8 +66,8 @@ bool AttentionAgrees(KvFormat format, Worker worker) {
   const std::vector<float> values = Waves(kTokens * kRowSize);
   const HeadsView<const float> view{values.data(), kRowSize, kWidth};
   const PagedSequence whole{.pages = pages, .tokens = kTokens};
-  AppendKeys(layer, {&whole, 1}, view, worker);
-  AppendValues(layer, {&whole, 1}, view, worker);
+  AppendKeys(layer, {&whole, 1}, view, team);
+  AppendValues(layer, {&whole, 1}, view, team);
   const Buffer scratch(AttentionScratchBytes(layer, kHeads, kTokens, 1));
   return Agrees(kRowSize, [&](int32_t first, int32_t count, float* outputs) {
     const PagedSequence part{pages, first, count, first};
@@ -77,7 +77,7 @@ bool AttentionAgrees(KvFormat format, Worker worker) {
             .sequences = {&part, 1},
             .queries = view,
             .outputs = {outputs, kRowSize, kWidth}},
-           scratch.bytes(), worker);
+           scratch.bytes(), team);
   });
 }
 
@@ -85,15 +85,14 @@ bool AttentionAgrees(KvFormat format, Worker worker) {
 
 bool BatchesAgreeWithSingleTokens(bool quantised_kv, bool low_bit_weights) {
   using enum WeightFormat;
-  Team team;
-  const Worker worker(team, 0, 1);
+  Team team(1);
   for (const WeightFormat format : {kQ4_0, kQ5_0, kMxfp4, kQ4_K, kQ5_K, kQ6_K}) {
-    if (low_bit_weights && !ProductsAgree(format, 256, worker)) return false;
+    if (low_bit_weights && !ProductsAgree(format, 256, team)) return false;
   }
-  return ProductsAgree(kQ8_0, kWidth, worker) && ProductsAgree(kF16, kWidth, worker) &&
-         AttentionAgrees({}, worker) &&
-         (!quantised_kv || (AttentionAgrees({KvType::kInt4, KvType::kFp8}, worker) &&
-                            AttentionAgrees({KvType::kInt8, KvType::kInt4}, worker)));
+  return ProductsAgree(kQ8_0, kWidth, team) && ProductsAgree(kF16, kWidth, team) &&
+         AttentionAgrees({}, team) &&
+         (!quantised_kv || (AttentionAgrees({KvType::kInt4, KvType::kFp8}, team) &&
+                            AttentionAgrees({KvType::kInt8, KvType::kInt4}, team)));
 }
 
 }  // namespace kvkeep::kernels

@@ -54,14 +54,15 @@ inline void ConvolveChannels(const Convolution& convolution, int64_t first, int6
   }
 }
 
-inline void RunConvolution(const Convolution& convolution, Worker worker) {
-  const auto [first_tile, end_tile] =
-      worker.ShareOf((convolution.channels + kTileWidth - 1) / kTileWidth);
-  const int64_t end = std::min(end_tile * kTileWidth, convolution.channels);
-  for (int64_t first = first_tile * kTileWidth; first < end; first += kConvolvedAtOnce) {
-    ConvolveChannels(convolution, first, std::min(kConvolvedAtOnce, end - first));
-  }
-  worker.Barrier();
+inline void RunConvolution(const Convolution& convolution, Team& team) {
+  team.ForEachRange(
+      (convolution.channels + kTileWidth - 1) / kTileWidth, kConvolvedAtOnce / kTileWidth,
+      [&](int64_t first_tile, int64_t end_tile) HWY_ATTR {
+        const int64_t end = std::min(end_tile * kTileWidth, convolution.channels);
+        for (int64_t first = first_tile * kTileWidth; first < end; first += kConvolvedAtOnce) {
+          ConvolveChannels(convolution, first, std::min(kConvolvedAtOnce, end - first));
+        }
+      });
 }
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

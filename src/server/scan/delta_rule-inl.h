@@ -163,8 +163,8 @@ inline void DeltaChunk(const DeltaRule& rule, const StateChunk& chunk) {
   });
 }
 
-inline void RunDeltaRule(const DeltaRule& rule, Worker worker) {
-  ForEachStateChunk(rule.sequences, {rule.heads, rule.head_dim, rule.head_dim}, worker,
+inline void RunDeltaRule(const DeltaRule& rule, Team& team) {
+  ForEachStateChunk(rule.sequences, {rule.heads, rule.head_dim, rule.head_dim}, team,
                     [&](const StateChunk& chunk) { DeltaChunk(rule, chunk); });
 }
 

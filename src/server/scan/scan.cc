@@ -15,17 +15,15 @@ HWY_EXPORT(RunConvolution);
 HWY_EXPORT(RunSelectiveScan);
 HWY_EXPORT(RunDeltaRule);
 
-void Convolve(const Convolution& convolution, Worker worker) {
-  HWY_DYNAMIC_DISPATCH(RunConvolution)(convolution, worker);
+void Convolve(const Convolution& convolution, Team& team) {
+  HWY_DYNAMIC_DISPATCH(RunConvolution)(convolution, team);
 }
 
-void Scan(const SelectiveScan& scan, Worker worker) {
-  HWY_DYNAMIC_DISPATCH(RunSelectiveScan)(scan, worker);
+void Scan(const SelectiveScan& scan, Team& team) {
+  HWY_DYNAMIC_DISPATCH(RunSelectiveScan)(scan, team);
 }
 
-void Scan(const DeltaRule& rule, Worker worker) {
-  HWY_DYNAMIC_DISPATCH(RunDeltaRule)(rule, worker);
-}
+void Scan(const DeltaRule& rule, Team& team) { HWY_DYNAMIC_DISPATCH(RunDeltaRule)(rule, team); }
 
 }  // namespace kvkeep::kernels
 #endif

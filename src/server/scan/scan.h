@@ -11,7 +11,7 @@
 #include <span>
 
 #include "lib/attention/paged_kv.h"
-#include "lib/attention/team.h"
+#include "lib/team/team.h"
 
 namespace kvkeep::kernels {
 
@@ -40,7 +40,7 @@ struct Convolution {
   HeadsView<float> outputs;
 };
 
-void Convolve(const Convolution& convolution, Worker worker);
+void Convolve(const Convolution& convolution, Team& team);
 
 // For each token and head, with step = softplus(dt):
 //   state[d][n] = state[d][n] * e^(step * a[n]) + step * x[d] * b[n]
@@ -62,7 +62,7 @@ struct SelectiveScan {
   HeadsView<float> outputs;   // [row][head][head_dim]
 };
 
-void Scan(const SelectiveScan& scan, Worker worker);
+void Scan(const SelectiveScan& scan, Team& team);
 
 // For each token and head:
 //   state[i][j] *= e^gates[i]
@@ -83,6 +83,6 @@ struct DeltaRule {
   HeadsView<float> outputs;        // [row][head][head_dim]
 };
 
-void Scan(const DeltaRule& rule, Worker worker);
+void Scan(const DeltaRule& rule, Team& team);
 
 }  // namespace kvkeep::kernels

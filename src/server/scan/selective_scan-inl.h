@@ -200,13 +200,13 @@ void ScanChunk(const SelectiveScan& scan, StateShape shape, const StateChunk& ch
   });
 }
 
-inline void RunSelectiveScan(const SelectiveScan& scan, Worker worker) {
+inline void RunSelectiveScan(const SelectiveScan& scan, Team& team) {
   // Mamba-1's heads have one channel each, so a group of them takes the place of a head.
   const StateShape shape = scan.a_per_element
                                ? StateShape{scan.groups, scan.heads / scan.groups, scan.state_dim}
                                : StateShape{scan.heads, scan.head_dim, scan.state_dim};
   const auto advance = scan.a_per_element ? ScanChunk<ElementDecay> : ScanChunk<HeadDecay>;
-  ForEachStateChunk(scan.sequences, shape, worker,
+  ForEachStateChunk(scan.sequences, shape, team,
                     [&](const StateChunk& chunk) { advance(scan, shape, chunk); });
 }
 

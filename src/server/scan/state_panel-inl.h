@@ -67,10 +67,9 @@ struct StateChunk {
   float* after;
 };
 
-// Calls `advance(chunk)` for all of the step, each channel's chunks in order, and ends with a
-// barrier.
+// Calls `advance(chunk)` for all of the step, each channel's chunks in order.
 template <typename Advance>
-void ForEachStateChunk(std::span<const ScanSequence> sequences, StateShape shape, Worker worker,
+void ForEachStateChunk(std::span<const ScanSequence> sequences, StateShape shape, Team& team,
                        const Advance& advance) {
   const int64_t strips = (shape.channels + kStripChannels - 1) / kStripChannels;
   const auto run = [&](int64_t task) HWY_ATTR {
@@ -95,8 +94,8 @@ void ForEachStateChunk(std::span<const ScanSequence> sequences, StateShape shape
   const bool alike = std::ranges::all_of(
       sequences, [&](const ScanSequence& other) { return other.tokens == sequences[0].tokens; });
   // Near tasks are neighbours in memory, so each prefetches the start of the next.
-  if (alike) return worker.ForEachNear(tasks, run);
-  worker.ForEach(tasks, run);
+  if (alike) return team.ForEachNear(tasks, run);
+  team.ForEach(tasks, run);
 }
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

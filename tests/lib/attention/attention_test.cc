@@ -7,9 +7,9 @@
 
 #include "lib/attention/attention_plan.h"
 #include "lib/attention/paged_model.h"
-#include "lib/attention/run_team.h"
 #include "lib/attention/support.h"
 #include "lib/memory/buffer.h"
+#include "lib/team/team.h"
 
 namespace kvkeep::kernels {
 namespace {
@@ -239,9 +239,9 @@ TEST(Attention, SequencesThatShareBlocksGetTheSameBitsInFewerTasks) {
                               .sequences = step,
                               .queries = {queries.data(), kHeads * kDim, kDim},
                               .outputs = {outputs.data(), kHeads * kDim, kDim}};
-    RunTeam(threads, [&](Worker worker) { Attend(attention, scratch.bytes(), worker); });
-    Team team;
-    return std::pair(outputs, AttentionPlan(attention, scratch.bytes(), {team, 0, 1}).tasks());
+    Team team(threads);
+    Attend(attention, scratch.bytes(), team);
+    return std::pair(outputs, AttentionPlan(attention, scratch.bytes(), 1).tasks());
   };
   std::vector<PagedSequence> grouped = sequences;
   GroupSharers(grouped, 16);
@@ -258,10 +258,9 @@ TEST(AttentionPlan, SplitsOneLongDecodeAmongAllThreadsButNotABatchOfThem) {
   const std::vector<PagedSequence> sequences(100, {.first_position = kContext - 1, .tokens = 1});
   Attention attention{.layer = {16, 0, 1, 64, 64}, .heads = 8, .sequences = sequences};
   const Buffer scratch(AttentionScratchBytes(attention.layer, 8, kContext, 64));
-  Team team;
-  EXPECT_EQ(AttentionPlan(attention, scratch.bytes(), {team, 0, 2}).tasks(), 100);
+  EXPECT_EQ(AttentionPlan(attention, scratch.bytes(), 2).tasks(), 100);
   attention.sequences = attention.sequences.first(1);
-  EXPECT_EQ(AttentionPlan(attention, scratch.bytes(), {team, 0, 64}).tasks(), 64);
+  EXPECT_EQ(AttentionPlan(attention, scratch.bytes(), 64).tasks(), 64);
 }
 
 }  // namespace

@@ -10,9 +10,9 @@
 #include "lib/attention/attention.h"
 #include "lib/attention/calibration.h"
 #include "lib/attention/kv_constants.h"
-#include "lib/attention/run_team.h"
 #include "lib/attention/support.h"
 #include "lib/memory/buffer.h"
+#include "lib/team/team.h"
 
 namespace kvkeep::kernels {
 namespace {
@@ -167,10 +167,9 @@ PagedModel PagedModel::AsStored() const {
   const PlacedLayer placed(*this, 16);
   const Pages pages(layer, 16, 0, layer.tokens);
   const PagedSequence whole{.pages = pages.table(), .tokens = layer.tokens};
-  RunTeam(1, [&](Worker worker) {
-    AppendKeys(placed.view, {&whole, 1}, View(keys, layer.kv_heads, layer.key_dim), worker);
-    AppendValues(placed.view, {&whole, 1}, View(values, layer.kv_heads, layer.value_dim), worker);
-  });
+  Team team(1);
+  AppendKeys(placed.view, {&whole, 1}, View(keys, layer.kv_heads, layer.key_dim), team);
+  AppendValues(placed.view, {&whole, 1}, View(values, layer.kv_heads, layer.value_dim), team);
   for (int64_t i = 0; i < int64_t{layer.tokens} * layer.kv_heads; ++i) {
     const int32_t position = i / layer.kv_heads;
     const int32_t head = i % layer.kv_heads;
@@ -235,12 +234,11 @@ std::vector<float> PagedModel::Run(const std::vector<Chunk>& chunks, const RunOp
                             {strided.data(), stride, stride * rows}};
   const Buffer scratch(AttentionScratchBytes(paged, layer.heads, layer.tokens, run.threads));
   Poison(scratch.bytes());
-  RunTeam(run.threads, [&](Worker worker) {
-    AppendKeys(paged, history, View(keys, layer.kv_heads, layer.key_dim), worker);
-    AppendValues(paged, history, View(values, layer.kv_heads, layer.value_dim), worker);
-  });
+  Team team(run.threads);
+  AppendKeys(paged, history, View(keys, layer.kv_heads, layer.key_dim), team);
+  AppendValues(paged, history, View(values, layer.kv_heads, layer.value_dim), team);
   for (Pages& owned : pages) owned.Drop(layer.hole_first, layer.hole_end);
-  RunTeam(run.threads, [&](Worker worker) { Attend(attention, scratch.bytes(), worker); });
+  Attend(attention, scratch.bytes(), team);
   for (const Pages& owned : pages) owned.ExpectOtherLayersUntouched();
 
   std::vector<float> outputs;

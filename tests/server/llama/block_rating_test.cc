@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <random>
 
-#include "lib/attention/run_team.h"
 #include "lib/memory/buffer.h"
+#include "lib/team/team.h"
 
 namespace kvkeep {
 namespace {
@@ -39,9 +39,8 @@ class BlockRating : public testing::Test {
     const kernels::PagedLayer layer{
         .block_tokens = 16, .kv_heads = 1, .key_dim = kRatedDim, .value_dim = kRatedDim};
     const kernels::PagedSequence whole{.pages = pages, .tokens = 16 * kRatedBlocks};
-    kernels::RunTeam(1, [&](kernels::Worker worker) {
-      kernels::AppendValues(layer, {&whole, 1}, {values.data(), kRatedDim, kRatedDim}, worker);
-    });
+    kernels::Team team(1);
+    kernels::AppendValues(layer, {&whole, 1}, {values.data(), kRatedDim, kRatedDim}, team);
     std::vector<std::byte*> kept = pages;
     for (const int32_t hole : holes) kept[hole] = nullptr;
     const PageTable table = kept;

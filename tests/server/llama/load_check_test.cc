@@ -17,20 +17,20 @@ using kernels::Convolution;
 using kernels::DeltaRule;
 using kernels::Product;
 using kernels::SelectiveScan;
-using kernels::Worker;
+using kernels::Team;
 
-void RealMultiply(const Product&, std::span<std::byte>, Worker) asm("__real_" KVKEEP_MULTIPLY);
-void FaultyMultiply(const Product&, std::span<std::byte>, Worker) asm("__wrap_" KVKEEP_MULTIPLY);
-void RealAttend(const Attention&, std::span<std::byte>, Worker) asm("__real_" KVKEEP_ATTEND);
-void FaultyAttend(const Attention&, std::span<std::byte>, Worker) asm("__wrap_" KVKEEP_ATTEND);
+void RealMultiply(const Product&, std::span<std::byte>, Team&) asm("__real_" KVKEEP_MULTIPLY);
+void FaultyMultiply(const Product&, std::span<std::byte>, Team&) asm("__wrap_" KVKEEP_MULTIPLY);
+void RealAttend(const Attention&, std::span<std::byte>, Team&) asm("__real_" KVKEEP_ATTEND);
+void FaultyAttend(const Attention&, std::span<std::byte>, Team&) asm("__wrap_" KVKEEP_ATTEND);
 void RealNorm(const float*, int64_t, float, float*) asm("__real_" KVKEEP_NORM);
 void FaultyNorm(const float*, int64_t, float, float*) asm("__wrap_" KVKEEP_NORM);
-void RealConvolve(const Convolution&, Worker) asm("__real_" KVKEEP_CONVOLVE);
-void FaultyConvolve(const Convolution&, Worker) asm("__wrap_" KVKEEP_CONVOLVE);
-void RealScan(const SelectiveScan&, Worker) asm("__real_" KVKEEP_SCAN);
-void FaultyScan(const SelectiveScan&, Worker) asm("__wrap_" KVKEEP_SCAN);
-void RealDelta(const DeltaRule&, Worker) asm("__real_" KVKEEP_DELTA);
-void FaultyDelta(const DeltaRule&, Worker) asm("__wrap_" KVKEEP_DELTA);
+void RealConvolve(const Convolution&, Team&) asm("__real_" KVKEEP_CONVOLVE);
+void FaultyConvolve(const Convolution&, Team&) asm("__wrap_" KVKEEP_CONVOLVE);
+void RealScan(const SelectiveScan&, Team&) asm("__real_" KVKEEP_SCAN);
+void FaultyScan(const SelectiveScan&, Team&) asm("__wrap_" KVKEEP_SCAN);
+void RealDelta(const DeltaRule&, Team&) asm("__real_" KVKEEP_DELTA);
+void FaultyDelta(const DeltaRule&, Team&) asm("__wrap_" KVKEEP_DELTA);
 
 namespace {
 
@@ -137,16 +137,16 @@ TEST(TunedKernelsTest, RunEveryExpertAndEveryHeadOfLatentAttention) {
 
 }  // namespace
 
-void FaultyMultiply(const Product& product, std::span<std::byte> scratch, Worker worker) {
+void FaultyMultiply(const Product& product, std::span<std::byte> scratch, Team& team) {
   if (multiplied != nullptr) multiplied->insert(product.weights.data);
   Product changed = product;
   if (fault == Fault::kLastTokenLost && product.tokens > 1) --changed.tokens;
   if (fault == Fault::kLongProduct && product.tokens > 48) --changed.tokens;
-  RealMultiply(changed, scratch, worker);
+  RealMultiply(changed, scratch, team);
   if (fault == Fault::kRoundsByBatch && product.tokens == 1) *product.outputs.at(0) *= 1.0001F;
 }
 
-void FaultyAttend(const Attention& attention, std::span<std::byte> scratch, Worker worker) {
+void FaultyAttend(const Attention& attention, std::span<std::byte> scratch, Team& team) {
   Attention changed = attention;
   if (fault == Fault::kScale) changed.scale *= 2;
   if (fault == Fault::kSoftCap) changed.soft_cap = 0;
@@ -154,30 +154,30 @@ void FaultyAttend(const Attention& attention, std::span<std::byte> scratch, Work
   if (fault == Fault::kSinks) changed.sinks = nullptr;
   const bool is_long = !attention.sequences.empty() && attention.sequences[0].tokens > 48;
   if (fault == Fault::kLongAttention && is_long) changed.scale *= 2;
-  RealAttend(changed, scratch, worker);
+  RealAttend(changed, scratch, team);
 }
 
-void FaultyConvolve(const Convolution& convolution, Worker worker) {
+void FaultyConvolve(const Convolution& convolution, Team& team) {
   Convolution changed = convolution;
   if (fault == Fault::kLastTapLost) --changed.width;
-  RealConvolve(changed, worker);
+  RealConvolve(changed, team);
 }
 
-void FaultyScan(const SelectiveScan& scan, Worker worker) {
-  if (fault == Fault::kNone) return RealScan(scan, worker);
+void FaultyScan(const SelectiveScan& scan, Team& team) {
+  if (fault == Fault::kNone) return RealScan(scan, team);
   SelectiveScan changed = scan;
   std::vector sequences(scan.sequences.begin(), scan.sequences.end());
   changed.sequences = sequences;
   if (fault == Fault::kOneGroup) changed.groups = 1;
   if (fault == Fault::kStateForgotten) sequences[0].before = nullptr;
-  RealScan(changed, worker);
+  RealScan(changed, team);
   if (fault == Fault::kStateByBatch && sequences[0].tokens == 1) *sequences[0].after *= 1.0001F;
 }
 
-void FaultyDelta(const DeltaRule& rule, Worker worker) {
+void FaultyDelta(const DeltaRule& rule, Team& team) {
   DeltaRule changed = rule;
   if (fault == Fault::kOneGroup) changed.keys.head_stride = 0;
-  RealDelta(changed, worker);
+  RealDelta(changed, team);
 }
 
 void FaultyNorm(const float* input, int64_t size, float epsilon, float* output) {

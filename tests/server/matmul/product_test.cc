@@ -8,9 +8,9 @@
 #include <numeric>
 #include <vector>
 
-#include "lib/attention/run_team.h"
 #include "lib/attention/support.h"
 #include "lib/memory/buffer.h"
+#include "lib/team/team.h"
 #include "server/matmul/panel.h"
 #include "server/matmul/product_plan.h"
 
@@ -76,7 +76,8 @@ class Matrix {
                           {outputs.data(), rows, gather}};
     const Buffer scratch(ProductScratchBytes(columns, threads));
     Poison(scratch.bytes());
-    RunTeam(threads, [&](Worker worker) { Multiply(product, scratch.bytes(), worker); });
+    Team team(threads);
+    Multiply(product, scratch.bytes(), team);
     return outputs;
   }
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "lib/attention/run_team.h"
 #include "lib/attention/support.h"
+#include "lib/team/team.h"
 
 namespace kvkeep::kernels {
 namespace {
@@ -20,7 +20,7 @@ constexpr float kUntouched = 7;
 // strided.
 struct ScanLayer {
   using Kernel = std::function<void(std::span<const ScanSequence>, const float* inputs,
-                                    HeadsView<float> outputs, Worker)>;
+                                    HeadsView<float> outputs, Team&)>;
   // Takes one token, plainly and in doubles.
   using Reference = std::function<void(const float* row, double* state, double* outputs)>;
 
@@ -43,9 +43,8 @@ ScanLayer ConvolutionLayer(int64_t channels, int64_t width) {
           stride,
           channels,
           channels * (width - 1),
-          [=](auto sequences, const float* inputs, HeadsView<float> outputs, Worker worker) {
-            Convolve({channels, width, weights.data(), sequences, {inputs, stride}, outputs},
-                     worker);
+          [=](auto sequences, const float* inputs, HeadsView<float> outputs, Team& team) {
+            Convolve({channels, width, weights.data(), sequences, {inputs, stride}, outputs}, team);
           },
           [=](const float* row, double* state, double* outputs) {
             for (int64_t c = 0; c < channels; ++c, state += width - 1) {
@@ -71,7 +70,7 @@ ScanLayer MambaLayer(int64_t heads, int64_t head_dim, int64_t state_dim, int64_t
           stride,
           heads * head_dim,
           heads * head_dim * state_dim,
-          [=](auto sequences, const float* inputs, HeadsView<float> outputs, Worker worker) {
+          [=](auto sequences, const float* inputs, HeadsView<float> outputs, Team& team) {
             Scan(SelectiveScan{.heads = heads,
                                .head_dim = head_dim,
                                .state_dim = state_dim,
@@ -84,7 +83,7 @@ ScanLayer MambaLayer(int64_t heads, int64_t head_dim, int64_t state_dim, int64_t
                                .b = {inputs + b, stride, state_dim},
                                .c = {inputs + c, stride, state_dim},
                                .outputs = outputs},
-                 worker);
+                 team);
           },
           [=](const float* row, double* state, double* outputs) {
             for (int64_t d = 0; d < heads * head_dim; ++d, state += state_dim) {
@@ -112,7 +111,7 @@ ScanLayer DeltaLayer(int64_t heads, int64_t dim, int64_t key_heads, bool gate_pe
           stride,
           heads * dim,
           heads * dim * dim,
-          [=](auto sequences, const float* inputs, HeadsView<float> outputs, Worker worker) {
+          [=](auto sequences, const float* inputs, HeadsView<float> outputs, Team& team) {
             outputs.head_stride = dim;
             Scan(DeltaRule{.heads = heads,
                            .head_dim = dim,
@@ -125,7 +124,7 @@ ScanLayer DeltaLayer(int64_t heads, int64_t dim, int64_t key_heads, bool gate_pe
                            .gates = {inputs + gates, stride, gate_dim},
                            .betas = {inputs + betas, stride, 1},
                            .outputs = outputs},
-                 worker);
+                 team);
           },
           [=](const float* row, double* state, double* outputs) {
             for (int64_t j = 0; j < heads * dim; ++j, state += dim) {
@@ -157,9 +156,8 @@ ScanResult EmptyResult(const ScanLayer& layer, int64_t rows) {
 
 void RunStep(const ScanLayer& layer, const std::vector<ScanSequence>& sequences,
              const std::vector<float>& inputs, std::vector<float>& outputs, int32_t threads) {
-  RunTeam(threads, [&](Worker worker) {
-    layer.kernel(sequences, inputs.data(), {outputs.data(), layer.output_floats + 1}, worker);
-  });
+  Team team(threads);
+  layer.kernel(sequences, inputs.data(), {outputs.data(), layer.output_floats + 1}, team);
 }
 
 // In place, on one thread.

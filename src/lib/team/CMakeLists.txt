@@ -1,0 +1,1 @@
+kvkeep_library(team PUBLIC kvkeep_base PRIVATE Threads::Threads)

@@ -1,0 +1,1 @@
+kvkeep_test(team LIBRARIES kvkeep_team)
