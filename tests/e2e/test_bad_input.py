@@ -54,13 +54,9 @@ def test_a_bad_field_is_named(server, path, change, param):
 # A value that would change the answer, and one that would not.
 UNSUPPORTED = {
     "best_of": (2, 1.0),
-    "echo": (True, False),
     "suffix": ("end", ""),
     "tool_choice": ("required", "none"),
-    "min_tokens": (5, 0),
-    "stop_token_ids": ([5], []),
     "guided_regex": ("a+", None),
-    "structured_outputs": ({"choice": ["a"]}, None),
     "mirostat": (2, 0),
     "repeat_penalty": (1.1, 1.0),
 }
@@ -92,11 +88,8 @@ def test_a_bad_body_is_refused_with_its_cause(server, body, status, cause):
     assert cause in server.refusal(COMPLETIONS, body, status)["message"]
 
 
-@pytest.mark.parametrize(
-    "field", [{"response_format": {"type": "json_object"}}, {"tools": openai_tools()}], ids=min
-)
-def test_only_a_chat_takes_a_response_format_or_tools(server, field):
-    body = BASE[COMPLETIONS] | field
+def test_only_a_chat_takes_tools(server):
+    body = BASE[COMPLETIONS] | {"tools": openai_tools()}
     assert server.refusal(COMPLETIONS, body)["code"] == "unsupported_parameter"
 
 

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import resource
+import secrets
 import signal
 from collections.abc import Callable, Mapping
 from datetime import datetime
@@ -26,6 +27,9 @@ from kvkeep._jobs.chat_tokens import ReservedTokens, role_follows
 _NICENESS = 10
 _REASONING_END = "</think>"
 _PREFILL = "kvkeep.prefill"
+_CONTINUE = "kvkeep.continue"
+# Digits, which survive any change of case or escaping. The space shows whether a template trims.
+_END_TAG = f"{secrets.randbelow(10**16):016} "
 _EFFORT_HINT = "kvkeep.effort_hint"
 _NEITHER_ASCII_NOR_MARK = re.compile("[^\x00-\x7e\ud800-\udfff]+")
 
@@ -100,12 +104,13 @@ class Renderer:
         shows_all = variables.get("skip_special_tokens") is False
         if "messages" in variables:
             marked["messages"] = [self._mark(each, shows_all) for each in variables["messages"]]
+        render = self._render_unfinished if variables.get(_CONTINUE) else self._render
         try:
-            text = self._render(marked)
+            text = render(marked)
         except Exception:
             if _EFFORT_HINT not in marked or marked.pop("reasoning_effort") != marked[_EFFORT_HINT]:
                 raise
-            text = self._render(marked)
+            text = render(marked)
         if dropped := find_dropped(self._probe, marked):
             return {"dropped": dropped}
         prefill = {"role": "assistant", "content": variables.get(_PREFILL, "")}
@@ -146,6 +151,16 @@ class Renderer:
             if len(text) > self._max_output_bytes:
                 _raise(f"its output is longer than the limit of {self._max_output_bytes} bytes")
         return text.decode(errors="surrogatepass")
+
+    def _render_unfinished(self, variables: Variables) -> str:
+        """Up to the end of the last message's text."""
+        *earlier, last = variables["messages"]
+        tagged = last | {"content": last["content"] + _END_TAG}
+        text = self._render(variables | {"messages": [*earlier, tagged]})
+        head, found, tail = text.rpartition(_END_TAG.strip())
+        if not found:
+            _raise("it leaves out the last message, which 'continue_final_message' needs")
+        return head if tail.startswith(" ") else head.rstrip()
 
     def _probe(self, variables: Variables) -> str | None:
         try:

@@ -34,7 +34,7 @@ Endpoint Generate(Parser parse, const MakeReplyFormat& make_format) {
     Result<TokenizedRequest> tokenized = MakePrompt(std::move(*parsed), prompts);
     if (!tokenized) return Fail(tokenized.error());
     Submission submission(model, call, std::move(*tokenized));
-    if (submission.request().options.max_tokens == 0) {
+    if (submission.request().options.only_warms()) {
       return WarmAndReply(model, call, std::move(submission), make_format);
     }
     Answer(model, call, std::move(submission), make_format);
@@ -120,6 +120,8 @@ HttpService MakeService(const ServedModel& model) {
           Post(model, "/v1/messages/count_tokens", anthropic::ServeCountTokens, AsAnthropicError),
           Post(model, "/tokenize",
                CheckModel(Refuse({}, responses::kOwnFields, openai::ServeTokenize))),
+          Post(model, "/detokenize", CheckModel(openai::ServeDetokenize)),
+          openai::TokenizerInfoRoute(model),
           Post(model, "/v1/cache/explain", ServeExplain),
           Post(model, "/v1/cache/warm", ServeWarm),
           EraseRoute(model.tenants, std::bind_front(ServeEraseCache, std::cref(model))),

@@ -23,6 +23,7 @@ constexpr size_t kMaxToolNameBytes = 256;
 constexpr size_t kMaxTemplateArguments = 64;
 constexpr size_t kMaxStopStrings = 64;
 constexpr size_t kMaxStopBytes = 1024;
+constexpr size_t kMaxStopTokens = 128;
 constexpr size_t kMaxLogitBiases = 1024;
 constexpr int64_t kMaxRepliesPerPrompt = 128;
 constexpr size_t kMaxDurationBytes = 32;
@@ -58,10 +59,11 @@ std::optional<int32_t> ReadReasoningBudget(const Field& body) {
 // The newer name wins. A limit beyond the context is no error, but a cap that is never reached.
 // As in llama.cpp's server, -1 is no limit.
 int32_t ReadMaxTokens(const Field& body, int32_t fallback) {
-  const auto read = [&](const char* key, int64_t least) {
-    return body[key].Equals("-1") ? INT64_MAX : body[key].Integer(least, INT64_MAX);
+  const auto read = [&](const char* key, int64_t min) {
+    return body[key].Equals("-1") ? INT64_MAX : body[key].Integer(min, INT64_MAX);
   };
-  const int64_t older = read("max_tokens", std::min(fallback, 1)).value_or(fallback);
+  const int64_t least = body["echo"].Equals("true") ? 0 : std::min(fallback, 1);
+  const int64_t older = read("max_tokens", least).value_or(fallback);
   const int64_t limit = read("max_completion_tokens", 1).value_or(older);
   return std::min<int64_t>(limit, INT32_MAX);
 }
@@ -86,6 +88,11 @@ std::optional<BeamOptions> ReadBeams(const Field& body, const GenerationOptions&
   }
   const SamplingOptions& sampling = options.sampling;
   for (const auto& [name, set] : {std::pair{"stop", !options.stop_strings.empty()},
+                                  {"stop_token_ids", !body["stop_token_ids"].Equals("[]")},
+                                  {"min_tokens", !body["min_tokens"].Equals("0")},
+                                  {"echo", !body["echo"].Equals("false")},
+                                  {"prompt_logprobs", true},
+                                  {"structured_outputs", true},
                                   {"thinking_token_budget", options.reasoning_budget.has_value()},
                                   {"presence_penalty", sampling.presence_penalty != 0},
                                   {"frequency_penalty", sampling.frequency_penalty != 0},
@@ -131,13 +138,31 @@ std::optional<ContextBound> ReadContextBound(const Field& body) {
   return std::nullopt;
 }
 
+void ReadLogitBias(const Field& body, int32_t vocabulary_size, GenerationOptions& options) {
+  const Field field = body["logit_bias"];
+  // Some clients write an empty map as an empty list.
+  const Json* biases = field.Equals("[]") ? nullptr : field.Object(kMaxLogitBiases);
+  if (biases == nullptr || biases->empty()) return;
+  if (options.beams) {
+    field.Reject("is not supported with 'use_beam_search'", ErrorCode::kUnsupported);
+  }
+  for (const auto& [key, bias] : biases->items()) {
+    Token token = -1;
+    std::from_chars(key.data(), key.data() + key.size(), token);
+    if (token < 0 || token >= vocabulary_size || key != std::to_string(token)) {
+      return field.Reject(
+          fmt::format("must have token ids from 0 to {} as its keys", vocabulary_size - 1));
+    }
+    options.sampling.logit_bias.emplace_back(token, field[key].Number(-100, 100).value_or(0));
+  }
+}
+
 }  // namespace
 
 // Those that only tune one of these, such as `mirostat_tau`, do nothing alone and so pass.
 const std::vector<UnsupportedField> kUnsupportedFields = {
     // OpenAI
     {"audio", {}},
-    {"echo", {"false"}},
     {"function_call", {R"("none")", R"("auto")"}},
     {"functions", {"[]"}},
     {"modalities", {R"(["text"])"}},
@@ -148,7 +173,6 @@ const std::vector<UnsupportedField> kUnsupportedFields = {
     {"allowed_token_ids", {}},
     {"bad_words", {"[]"}},
     {"chat_template", {}},
-    {"continue_final_message", {"false"}},
     {"documents", {"[]"}},
     {"guided_choice", {}},
     {"guided_grammar", {}},
@@ -160,16 +184,12 @@ const std::vector<UnsupportedField> kUnsupportedFields = {
     {"kv_transfer_params", {"{}"}},
     {"logits_processors", {"[]"}},
     {"logprob_token_ids", {}},
-    {"min_tokens", {"0"}},
     {"prompt_embeds", {}},
-    {"prompt_logprobs", {}},
     {"repetition_detection", {}},
     {"return_prompt_text", {"false"}},
     {"return_token_ids", {"false"}},
     {"return_tokens_as_token_ids", {"false"}},
-    {"stop_token_ids", {"[]"}},
     {"structural_tag", {}},
-    {"structured_outputs", {}},
     {"truncate_prompt_tokens", {}},
     {"vllm_xargs", {"{}"}},
     {"watermarking", {"false"}},
@@ -282,23 +302,28 @@ std::vector<std::string> ReadStopStrings(const Field& stop) {
   return strings;
 }
 
-void ReadLogitBias(const Field& body, int32_t vocabulary_size, GenerationOptions& options) {
-  const Field field = body["logit_bias"];
-  // Some clients write an empty map as an empty list.
-  const Json* biases = field.Equals("[]") ? nullptr : field.Object(kMaxLogitBiases);
-  if (biases == nullptr || biases->empty()) return;
-  if (options.beams) {
-    field.Reject("is not supported with 'use_beam_search'", ErrorCode::kUnsupported);
+void ReadTokenRules(const Field& body, const Vocabulary& vocabulary, GenerationOptions& options) {
+  ReadLogitBias(body, vocabulary.size(), options);
+  if (body["stop_token_ids"].ArraySize(kMaxStopTokens) > 0) {
+    options.stop_tokens = ReadTokens(body["stop_token_ids"], vocabulary);
   }
-  for (const auto& [key, bias] : biases->items()) {
-    Token token = -1;
-    std::from_chars(key.data(), key.data() + key.size(), token);
-    if (token < 0 || token >= vocabulary_size || key != std::to_string(token)) {
-      return field.Reject(
-          fmt::format("must have token ids from 0 to {} as its keys", vocabulary_size - 1));
-    }
-    options.sampling.logit_bias.emplace_back(token, field[key].Number(-100, 100).value_or(0));
+  SamplingOptions& sampling = options.sampling;
+  sampling.min_tokens =
+      static_cast<int32_t>(body["min_tokens"].Integer(0, options.max_tokens).value_or(0));
+  if (sampling.min_tokens == 0) return;
+  sampling.end_tokens = options.stop_tokens;
+  for (Token token = 0; token < vocabulary.size(); ++token) {
+    if (vocabulary.EndsGeneration(token)) sampling.end_tokens.push_back(token);
   }
+}
+
+std::vector<Token> ReadTokens(const Field& list, const Vocabulary& vocabulary) {
+  std::vector<Token> tokens(list.ArraySize());
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    tokens[i] =
+        static_cast<Token>(list[i].Required().Integer(0, vocabulary.size() - 1).value_or(0));
+  }
+  return tokens;
 }
 
 std::vector<Field> ListMessages(const Field& body) {
@@ -352,10 +377,11 @@ std::string ReadToolName(const Field& field, std::set<std::string>& names) {
 void ReadTemplateVariables(const Field& body, Json& variables) {
   const Field given = body["chat_template_kwargs"];
   if (const Json* arguments = given.Object(kMaxTemplateArguments)) {
-    for (const char* key : {"messages", "tools", "add_generation_prompt"}) {
+    for (const char* key :
+         {"messages", "tools", "add_generation_prompt", "continue_final_message"}) {
       if (arguments->contains(key)) given[key].Reject("belongs in the body itself");
     }
-    for (const char* key : {kPrefillVariable, kEffortHintVariable}) {
+    for (const char* key : {kPrefillVariable, kContinueVariable, kEffortHintVariable}) {
       if (arguments->contains(key)) given[key].Reject("is a reserved name");
     }
     variables.update(*arguments);

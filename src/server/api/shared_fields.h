@@ -45,7 +45,9 @@ ApiRequest ReadSharedFields(const Field& body, int32_t default_max_tokens, int32
                             const GenerationDefaults& model_defaults = {});
 
 std::vector<std::string> ReadStopStrings(const Field& stop);
-void ReadLogitBias(const Field& body, int32_t vocabulary_size, GenerationOptions& options);
+// `logit_bias`, `stop_token_ids` and `min_tokens`, for options that have their `max_tokens`.
+void ReadTokenRules(const Field& body, const Vocabulary& vocabulary, GenerationOptions& options);
+std::vector<Token> ReadTokens(const Field& list, const Vocabulary& vocabulary);
 
 std::vector<Field> ListMessages(const Field& body);
 std::vector<Field> ListTools(const Field& body);

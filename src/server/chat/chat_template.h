@@ -34,6 +34,8 @@ struct TemplateTokens {
 // Variables for python/kvkeep/_jobs/chat_worker.py, with names that no template can spell.
 // An assistant's text, with which the rendered chat is to end.
 inline constexpr const char* kPrefillVariable = "kvkeep.prefill";
+// If true, it ends with the last message's text, as with transformers' `continue_final_message`.
+inline constexpr const char* kContinueVariable = "kvkeep.continue";
 // A value of `reasoning_effort` to do without, should the template refuse the chat with it.
 inline constexpr const char* kEffortHintVariable = "kvkeep.effort_hint";
 

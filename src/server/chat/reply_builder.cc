@@ -11,6 +11,7 @@ void ReplyPart::Append(ReplyPart next) {
   std::ranges::move(next.tokens, std::back_inserter(tokens));
   outcome = std::move(next.outcome);
   stop_string = std::move(next.stop_string);
+  prompt_scores = std::move(next.prompt_scores);
   cached_tokens = std::max(cached_tokens, next.cached_tokens);
   reasoning_tokens += next.reasoning_tokens;
 }
@@ -25,17 +26,21 @@ std::string ReplyPart::Joined(ReplySpan::Kind kind) const {
 
 ReplyBuilder::ReplyBuilder(const Vocabulary& vocabulary, const ReplyOptions& options)
     : vocabulary_(vocabulary),
+      stop_tokens_(options.stop_tokens),
       ignore_eos_(options.ignore_eos),
       skip_special_tokens_(options.skip_special_tokens),
       wants_logprobs_(options.sampling.top_logprobs.has_value()),
       syntax_(options.syntax),
-      parser_(*syntax_, options.stop_strings) {}
+      parser_(*syntax_, options.stop_strings),
+      tokens_before_stops_(options.sampling.min_tokens) {}
 
 ReplyPart ReplyBuilder::Add(Sample sample) {
   const Token token = sample.chosen.token;
   // A piece keeps SentencePiece's leading space, the first one too: the reply continues the prompt.
   const std::string piece = vocabulary_.Piece(token);
-  saw_end_token_ = !ignore_eos_ && vocabulary_.EndsGeneration(token);
+  saw_end_token_ = (!ignore_eos_ && vocabulary_.EndsGeneration(token)) ||
+                   std::ranges::count(stop_tokens_, token) > 0;
+  parser_.set_stops_enabled(--tokens_before_stops_ < 0);
   const bool hidden =
       skip_special_tokens_ && vocabulary_.IsControl(token) && !syntax_->IsMark(piece);
 

@@ -20,7 +20,8 @@ namespace kvkeep {
 
 struct ReplyOptions {
   SamplingOptions sampling;
-  StopStrings stop_strings;
+  StopStrings stop_strings;        // One that the first `min_tokens` complete does not count.
+  std::vector<Token> stop_tokens;  // Each is as the model's end token, even with `ignore_eos`.
   bool ignore_eos = false;
   bool skip_special_tokens = true;
   // Never null. A request's replies share it.
@@ -28,8 +29,10 @@ struct ReplyOptions {
   std::optional<Grammar> grammar;
 };
 
+class ScoredPrompt;
+
 struct ScoredToken {
-  Sample sample;
+  Sample sample;  // Nothing predicts a prompt's first token, so its log-probability is NaN.
   int64_t text_offset = 0;  // Whole characters of the reply that came before it.
 };
 
@@ -41,6 +44,8 @@ struct ReplyPart {
   std::string stop_string;       // With the outcome, if one ended the reply.
   int32_t cached_tokens = 0;     // Of the prompt. A stream may need it before the outcome.
   int32_t reasoning_tokens = 0;  // Of this stretch, with the marks around the reasoning.
+  bool only_echoes = false;      // It repeats some of the prompt, and has no generated token.
+  std::shared_ptr<const ScoredPrompt> prompt_scores;  // With the outcome, if they are asked for.
 
   void Append(ReplyPart next);
   std::string Joined(ReplySpan::Kind kind) const;
@@ -65,12 +70,14 @@ class ReplyBuilder {
 
  private:
   const Vocabulary& vocabulary_;
+  const std::vector<Token> stop_tokens_;
   const bool ignore_eos_;
   const bool skip_special_tokens_;
   const bool wants_logprobs_;
   const std::shared_ptr<const ReplySyntax> syntax_;
   Utf8Decoder text_;
   ReplyParser parser_;
+  int64_t tokens_before_stops_;
   bool saw_end_token_ = false;
   bool cut_short_ = false;
 };

@@ -54,7 +54,7 @@ Result<Grammar> LazyGrammar(const ReplySyntax& syntax, const ReplyDemand& demand
   });
 }
 
-// Whatever is not JSON concerns tools, so the syntax then has a format.
+// Whatever is not said of the text concerns tools, so the syntax then has a format.
 Result<Grammar> WholeGrammar(const ReplySyntax& syntax, const ReplyDemand& demand) {
   GrammarWriter writer;
   std::string reasoning;
@@ -66,8 +66,10 @@ Result<Grammar> WholeGrammar(const ReplySyntax& syntax, const ReplyDemand& deman
   std::vector<std::string> answers;
   std::string text;
   if (demand.calls != ReplyDemand::Calls::kRequired) {
-    if (!demand.json) text = syntax.tool_format->TextGrammar(writer);
-    Result<std::string> answer = demand.json ? writer.Value(*demand.json) : text;
+    if (!demand.json && !demand.text) text = syntax.tool_format->TextGrammar(writer);
+    Result<std::string> answer = demand.json   ? writer.Value(*demand.json)
+                                 : demand.text ? writer.Text(*demand.text)
+                                               : text;
     if (!answer) return Fail(answer.error());
     answers.push_back(head + " " + *answer);
   }
@@ -82,7 +84,7 @@ Result<Grammar> WholeGrammar(const ReplySyntax& syntax, const ReplyDemand& deman
 }  // namespace
 
 bool ReplyDemand::NeedsGrammar() const {
-  if (json || only_these_tools) return true;
+  if (json || text || only_these_tools) return true;
   if (calls != Calls::kAllowed) return !tools.empty();
   return std::ranges::any_of(tools, [](const auto& tool) { return tool.second.strict; });
 }
@@ -112,6 +114,13 @@ std::string GrammarWriter::TextWithout(std::string_view mark) {
     gbnf_.Define(after[i], body);
   }
   return rule = after[0];
+}
+
+Result<std::string> GrammarWriter::Text(const TextForm& form) {
+  return AddTextForm(form, gbnf_).map([&](const GbnfTerm& term) {
+    width_ = std::max(width_, term.width);
+    return term.text;
+  });
 }
 
 Result<std::string> GrammarWriter::Value(const JsonSchema& schema) {

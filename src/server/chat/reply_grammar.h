@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -12,6 +13,7 @@
 #include "server/chat/reply_syntax.h"
 #include "server/grammar/gbnf.h"
 #include "server/grammar/schema_grammar.h"
+#include "server/grammar/text_grammar.h"
 
 namespace kvkeep {
 
@@ -22,8 +24,10 @@ struct ReplyDemand {
   Calls calls = Calls::kNone;
   std::map<std::string, JsonSchema> tools;  // The parameters of those that may be called.
   bool single_call = false;
-  std::optional<JsonSchema> json;  // What the text must be.
-  bool only_these_tools = false;   // The prompt offers others too.
+  std::optional<JsonSchema> json;          // What the text must be.
+  bool only_these_tools = false;           // The prompt offers others too.
+  std::optional<TextForm> text;            // In place of `json`.
+  std::shared_ptr<const Json> own_schema;  // Which `json` borrows, if the body has only its text.
 
   // Otherwise the model writes as it will until it begins a call, and nothing is promised.
   bool NeedsGrammar() const;
@@ -52,6 +56,7 @@ class GrammarWriter {
   std::string OneOf(const std::map<std::string, std::string>& terms_by_text);
   // Any text without `mark`, whose first character occurs in it only once.
   std::string TextWithout(std::string_view mark);
+  Result<std::string> Text(const TextForm& form);
   // A JSON value.
   Result<std::string> Value(const JsonSchema& schema);
   // A JSON object. Past the limits, a schema that is not strict is followed only in outline.

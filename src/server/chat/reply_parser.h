@@ -33,6 +33,8 @@ class ReplyParser {
   // in a reply that is `cut_short`, whose client is told so.
   std::vector<ReplySpan> Finish(std::string_view text, bool cut_short = false);
 
+  void set_stops_enabled(bool enabled) { stops_.set_enabled(enabled); }
+
   bool is_reasoning() const { return reasoning_->is_open(); }
   const std::string& stop_string() const { return stops_.stop_string(); }
 

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lib/base/strings.h"
+#include "server/chat/echo_decoder.h"
 #include "server/chat/reply_decoder.h"
 #include "server/generation/response_cache.h"
 
@@ -69,6 +70,7 @@ int64_t BytesToKeep(const ReplyPart& part) {
     bytes += span.text.size() + (span.kind == ReplySpan::Kind::kCall ? 3 * sizeof span : 0);
   }
   if (part.outcome) bytes += part.outcome->block_ids.size() * sizeof(uint64_t);
+  if (part.prompt_scores) bytes += part.prompt_scores->bytes();
   for (const ScoredToken& token : part.tokens) {
     bytes += sizeof token + token.sample.top.size() * sizeof(TokenLogprob);
   }
@@ -76,7 +78,21 @@ int64_t BytesToKeep(const ReplyPart& part) {
 }
 
 bool IsDeterministic(const GenerationOptions& options) {
-  return options.beams || options.sampling.temperature == 0 || options.sampling.seed;
+  return options.beams || options.sampling.temperature == 0 || options.sampling.seed ||
+         options.max_tokens == 0;
+}
+
+// Null if the replies have nothing of their prompt. `made` gets its scorer.
+std::shared_ptr<const Echo> AddEcho(const TokenizedRequest& request, size_t prompt, Request& made) {
+  const GenerationOptions& options = request.options;
+  if (!options.echo && !options.prompt_logprobs) return nullptr;
+  Echo echo{.text = options.echo ? request.echoes[prompt] : "",
+            .top_logprobs = options.echo_logprobs,
+            .scores_apart = options.prompt_logprobs.has_value()};
+  if (const std::optional<int32_t> alternatives = options.prompt_alternatives()) {
+    made.prompt_scorer = echo.scores = std::make_shared<ScoredPrompt>(made.prompt, *alternatives);
+  }
+  return std::make_shared<Echo>(std::move(echo));
 }
 
 }  // namespace
@@ -97,6 +113,7 @@ void Generation::Start(Submission submission) {
   const TokenizedRequest& request = submission.request();
   const ReplyOptions options{.sampling = request.options.sampling,
                              .stop_strings = StopStrings(request.options.stop_strings),
+                             .stop_tokens = request.options.stop_tokens,
                              .ignore_eos = request.options.ignore_eos,
                              .skip_special_tokens = request.options.skip_special_tokens,
                              .syntax = request.syntax,
@@ -135,10 +152,18 @@ void Generation::AddDecoders(const TokenizedRequest& request, ReplyOptions optio
         std::make_unique<BeamSearch>(model_.vocabulary, std::move(options), *beams, replies, sink);
     return;
   }
+  const std::shared_ptr<const Echo> echo = AddEcho(request, prompt, made);
+  const ReplySink rest = echo ? SinkAfter(*echo, sink) : sink;
   for (int32_t choice = 0; choice < replies; ++choice) {
-    (choice == 0 ? made.decoder : made.forks.emplace_back()) =
-        std::make_unique<ReplyDecoder>(model_.vocabulary, options, made.prompt, choice, sink,
-                                       model_.idle_threads->Of(made.tenant));
+    std::unique_ptr<Decoder>& decoder = choice == 0 ? made.decoder : made.forks.emplace_back();
+    if (request.options.max_tokens > 0) {
+      decoder = std::make_unique<ReplyDecoder>(model_.vocabulary, options, made.prompt, choice,
+                                               rest, model_.idle_threads->Of(made.tenant));
+    }
+    if (echo) {
+      decoder = std::make_unique<EchoDecoder>(model_.vocabulary, echo, choice, sink,
+                                              std::move(decoder), rest);
+    }
     // As in vLLM, choice i is what the seed plus i gives alone.
     std::optional<int64_t>& seed = options.sampling.seed;
     if (seed) seed = static_cast<int64_t>(static_cast<uint64_t>(*seed) + 1);

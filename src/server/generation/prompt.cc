@@ -11,12 +11,15 @@
 #include <utility>
 
 #include "server/generation/chat_resume_points.h"
+#include "server/text/detokenize.h"
 
 namespace kvkeep {
 namespace {
 
 // Each choice has a copy of its own.
 constexpr size_t kMaxGrammarBytesInAll = 2 << 20;
+// Each takes some 40 bytes of a reply, and a prompt that is cached costs next to nothing.
+constexpr int64_t kMaxEchoedEntries = 4 << 20;
 
 // Templates test whether a key is there, so what a message lacks is left out, and not null. One
 // that prints a whole object shows its keys in this order, which is then a part of block keys.
@@ -110,6 +113,9 @@ Result<ReplySyntax> SyntaxAfter(std::string_view text, const Chat& chat,
     }
     syntax.reasoning = ReplySyntax::Reasoning::kNone;
   }
+  if (chat.has_begun_reply && syntax.reasoning == ReplySyntax::Reasoning::kMayOpen) {
+    syntax.reasoning = ReplySyntax::Reasoning::kNone;
+  }
   if (!reasoning_budget || syntax.reasoning == ReplySyntax::Reasoning::kNone) return syntax;
   return prompts.FromText(dialect.reasoning_format->End(syntax), /*add_special=*/false)
       .map([&](std::vector<Token> tokens) {
@@ -150,7 +156,7 @@ void PlanCaching(const Chat& chat, const ChatPrompt& prompt, TokenizedRequest& r
   RetainOnly(chat.retained_messages, prompt, delivery.retention);
   if (!prompt.builder.model_has_state()) return;
   delivery.resume_points =
-      FindChatResumePoints(prompt, chat.breakpoints, /*warmed=*/request.options.max_tokens == 0);
+      FindChatResumePoints(prompt, chat.breakpoints, request.options.only_warms());
   // The end of what is retained gets a checkpoint too, which would follow the last mark's closely.
   int32_t& retained = delivery.retention.tokens;
   const auto after = std::ranges::upper_bound(delivery.resume_points, retained);
@@ -170,8 +176,49 @@ Status CheckBound(const std::optional<ContextBound>& bound, const PromptBuilder&
               field);
 }
 
+// As in vLLM, it is the last message if the reply is of that one's role.
+std::string EchoOf(const Chat& chat) {
+  const ChatMessage& last = chat.messages.back();
+  const bool new_turn = chat.variables.value("add_generation_prompt", true);
+  return !new_turn || last.role == "assistant" ? last.content : "";
+}
+
+Status CheckEchoSize(const TokenizedRequest& request) {
+  const GenerationOptions& options = request.options;
+  const int64_t of_echo = options.echo ? 1 + options.echo_logprobs.value_or(0) : 0;
+  const int64_t for_a_token = of_echo + 1 + options.prompt_logprobs.value_or(-1);
+  int64_t entries = 0;
+  for (const std::vector<Token>& prompt : request.prompts) {
+    entries += std::ssize(prompt) * for_a_token * options.replies_per_prompt;
+  }
+  if (entries <= kMaxEchoedEntries) return {};
+  const char* field = options.echo ? "echo" : "prompt_logprobs";
+  return Fail(ErrorCode::kInvalidArgument,
+              fmt::format("'{}' asks for {} tokens and alternatives in all, over the limit of {}.",
+                          field, entries, kMaxEchoedEntries),
+              field);
+}
+
+Status AddBatch(std::vector<TextOrTokens>& batch, bool add_special, const PromptBuilder& prompts,
+                TokenizedRequest& request) {
+  for (TextOrTokens& prompt : batch) {
+    if (request.options.echo) {
+      const auto* tokens = std::get_if<std::vector<Token>>(&prompt);
+      Result<std::string> text = tokens != nullptr ? Detokenize(prompts.vocabulary(), *tokens)
+                                                   : std::get<std::string>(prompt);
+      if (!text) return Fail(text.error().code, text.error().message, "prompt");
+      request.echoes.push_back(std::move(*text));
+    }
+    Status added =
+        AddPrompt(TokensOf(std::move(prompt), add_special, prompts), "prompt", prompts, request);
+    if (!added) return added;
+  }
+  return {};
+}
+
 Status AddChat(Chat& chat, bool add_special, const PromptBuilder& prompts,
                TokenizedRequest& request) {
+  if (request.options.echo) request.echoes = {EchoOf(chat)};
   const Json variables = TakeVariables(chat, prompts);
   const Result<RenderedChat> rendered = prompts.RenderChat(variables, chat.prefill);
   if (!rendered) return Fail(rendered.error());
@@ -199,15 +246,14 @@ Result<TokenizedRequest> MakePrompt(ApiRequest request, const PromptBuilder& pro
   const bool add_special = request.add_special_tokens;
   TokenizedRequest made{.options = std::move(request.options),
                         .delivery = std::move(request.delivery)};
+  Status added;
   if (Chat* chat = std::get_if<Chat>(&request.input)) {
-    return AddChat(*chat, add_special, prompts, made).map([&] { return std::move(made); });
+    added = AddChat(*chat, add_special, prompts, made);
+  } else {
+    added = AddBatch(std::get<std::vector<TextOrTokens>>(request.input), add_special, prompts, made)
+                .and_then([&] { return AddGrammar(request.demand, made); });
   }
-  for (TextOrTokens& prompt : std::get<std::vector<TextOrTokens>>(request.input)) {
-    const Status added =
-        AddPrompt(TokensOf(std::move(prompt), add_special, prompts), "prompt", prompts, made);
-    if (!added) return Fail(added.error());
-  }
-  return made;
+  return added.and_then([&] { return CheckEchoSize(made); }).map([&] { return std::move(made); });
 }
 
 Result<std::vector<Token>> TokenizePrompt(ApiRequest request, const PromptBuilder& prompts) {

@@ -81,7 +81,7 @@ void ReplyWriter::Deliver(size_t choice, ReplyPart part) {
   if (ended_) return;
   const bool first = !last_token_after_[choice];
   // A last part has no token of its own, unless it is all that a choice is sent in.
-  if (first || !part.outcome) TimeToken(choice);
+  if (first || !(part.outcome || part.only_echoes)) TimeToken(choice);
   if (part.outcome) Count(choice, *part.outcome);
   if (stream_) {
     if (record_.from_response_cache) part.cached_tokens = record_.prompt_tokens;

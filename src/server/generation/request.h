@@ -5,6 +5,7 @@
 //   Submission        the same under its tenant's limits (submission.h)
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -49,7 +50,8 @@ struct Chat {
   std::vector<Json> tools;  // As transformers gives them to a template, which prints them whole.
   Json variables;           // The template's others, such as `add_generation_prompt`.
   std::string prefill;      // The start of the reply, which ends the prompt.
-  ReplyDemand demand;       // It borrows its schemas from the body.
+  bool has_begun_reply = false;  // The reply continues the last message, which has text.
+  ReplyDemand demand;            // It borrows its schemas from the body.
   // Retention covers only so many of the messages, and the tools.
   size_t retained_messages = SIZE_MAX;
   std::vector<TextPosition> breakpoints;  // Where its client says that later chats will part.
@@ -60,9 +62,16 @@ using TextOrTokens = std::variant<std::string, std::vector<Token>>;
 // Every field is a part of the response cache's key. The priority is, so that nobody joins a
 // generation that will make it wait longer.
 struct GenerationOptions {
+  bool only_warms() const { return max_tokens == 0 && !echo; }
+  // The most that any token of the prompt is reported with. Nothing if none is scored.
+  std::optional<int32_t> prompt_alternatives() const {
+    return std::max(echo_logprobs, prompt_logprobs);
+  }
+
   int32_t replies_per_prompt = 1;
   SamplingOptions sampling;
   std::vector<std::string> stop_strings;
+  std::vector<Token> stop_tokens;
   bool ignore_eos = false;
   bool skip_special_tokens = true;
   int32_t max_tokens = 0;                   // 0 asks only that the prompt be computed.
@@ -71,6 +80,10 @@ struct GenerationOptions {
   std::optional<ContextBound> context_bound;  // In place of the server's.
   int32_t priority = 0;
   std::optional<BeamOptions> beams;
+  bool echo = false;  // A reply begins with its prompt, or with the message that it continues.
+  // Alternatives to each token of the prompt: with its echo, and in a list apart from the reply.
+  std::optional<int32_t> echo_logprobs;
+  std::optional<int32_t> prompt_logprobs;
 };
 
 // How the answer is sent and what stays cached after it: the only part of a request that the
@@ -88,10 +101,12 @@ struct ApiRequest {
   bool add_special_tokens = false;  // Such as BOS.
   GenerationOptions options;
   DeliveryOptions delivery;
+  ReplyDemand demand;  // For prompts. A chat has its own.
 };
 
 struct TokenizedRequest {
   std::vector<std::vector<Token>> prompts;
+  std::vector<std::string> echoes;  // [prompt] Only with `echo`.
   std::shared_ptr<const ReplySyntax> syntax = std::make_shared<ReplySyntax>();  // Never null.
   std::optional<Grammar> grammar;
   GenerationOptions options;

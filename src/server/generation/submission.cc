@@ -24,7 +24,7 @@ Submission::Submission(const ServedModel& model, const Tenant& tenant, Tokenized
   GenerationOptions& options = request_.options;
   options.priority = std::max(options.priority, tenant.min_priority);
   // Nobody waits for a token of a prompt that is only warmed, so it is background work.
-  if (options.max_tokens == 0) options.priority = std::max(options.priority, 1);
+  if (options.only_warms()) options.priority = std::max(options.priority, 1);
   if (!engine.admission.enable_priorities) options.priority = 0;
   options.context_bound = options.context_bound.value_or(engine.context_bound);
 }

@@ -19,16 +19,6 @@ namespace {
 constexpr size_t kMaxPatternBytes = 4096;
 constexpr int32_t kMaxGroupDepth = 32;
 
-struct RegexNode {
-  enum class Kind { kSequence, kChoice, kCharacter, kRepeat, kStart, kEnd };
-
-  Kind kind = Kind::kSequence;
-  std::vector<RegexNode> parts;  // One, for kRepeat.
-  CharSet characters;
-  int32_t min = 0;
-  std::optional<int32_t> max;
-};
-
 CharSet Only(char32_t character) { return {{character, character}}; }
 
 bool IsOneCharacter(const CharSet& set) { return set.size() == 1 && set[0].first == set[0].last; }
@@ -337,6 +327,10 @@ Result<std::optional<Automaton>> TextMatching(std::string_view pattern, WorkBudg
   }
   return RegexParser(pattern).Parse().map(
       [&](const RegexNode& regex) { return Determinize(regex, budget); });
+}
+
+std::optional<Automaton> TextMatching(const RegexNode& regex, WorkBudget& budget) {
+  return Determinize(regex, budget);
 }
 
 std::optional<std::string> PatternOfFormat(std::string_view format) {

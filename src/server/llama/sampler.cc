@@ -159,6 +159,7 @@ Sample Sampler::Take(std::span<const float> logits, Token token) {
       options_.frequency_penalty != 0) {
     ++times_generated_[token];
   }
+  if (options_.min_tokens > 0) --options_.min_tokens;
   Sample sample{.chosen = {.token = token}};
   if (options_.top_logprobs) AddLogprobs(logits, *options_.top_logprobs, sample);
   return sample;
@@ -167,7 +168,8 @@ Sample Sampler::Take(std::span<const float> logits, Token token) {
 // The result is valid until this thread's next call. Buffers as large as the vocabulary belong to
 // the thread, because thousands of samplers may exist at once.
 std::span<const float> Sampler::Penalize(std::span<const float> logits) const {
-  if (times_generated_.empty() && options_.logit_bias.empty()) return logits;
+  if (times_generated_.empty() && options_.logit_bias.empty() && options_.min_tokens == 0)
+    return logits;
   thread_local std::vector<float> scores;
   scores.assign(logits.begin(), logits.end());
   for (const auto& [token, bias] : options_.logit_bias) scores[token] += bias;
@@ -175,6 +177,9 @@ std::span<const float> Sampler::Penalize(std::span<const float> logits) const {
     float& score = scores[token];
     score = score > 0 ? score / options_.repetition_penalty : score * options_.repetition_penalty;
     if (times > 0) score -= options_.frequency_penalty * times + options_.presence_penalty;
+  }
+  if (options_.min_tokens > 0) {
+    for (const Token token : options_.end_tokens) scores[token] = -INFINITY;
   }
   return scores;
 }

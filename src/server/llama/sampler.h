@@ -30,6 +30,8 @@ struct SamplingOptions {
   std::optional<int64_t> seed;
   std::optional<int32_t> top_logprobs;  // Report log-probabilities, with so many alternatives.
   std::vector<std::pair<Token, float>> logit_bias;
+  int32_t min_tokens = 0;  // The first so many are none of `end_tokens`, if any other can be.
+  std::vector<Token> end_tokens;
 };
 
 struct TokenLogprob {

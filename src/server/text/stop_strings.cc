@@ -58,7 +58,8 @@ size_t StopMatcher::Advance(char byte, bool hidden) {
     auto& [shown, written] = matched_[i];
     written = pattern.Extend(written, byte);
     if (!hidden) shown = pattern.Extend(shown, byte);
-    size_t start = shown == size ? StartOfLastShown(size) : first;
+    if (!enabled_) continue;
+    size_t start = !hidden && shown == size ? StartOfLastShown(size) : first;
     if (written == size && kinds_[held_.size() - size] != Kind::kInsideHidden) {
       start = std::min(start, held_.size() - size);
     }

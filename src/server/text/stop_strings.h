@@ -44,6 +44,9 @@ class StopMatcher {
   std::string Append(std::string_view text) { return Add(text, /*hidden=*/false); }
   std::string AppendHidden(std::string_view piece) { return Add(piece, /*hidden=*/true); }
 
+  // A stop string that is completed while this is false does not count.
+  void set_enabled(bool enabled) { enabled_ = enabled; }
+
   // Returns all that was held back. Call it last.
   std::string Flush() { return Release(held_.size()); }
 
@@ -67,6 +70,7 @@ class StopMatcher {
   std::string held_;
   std::vector<Kind> kinds_;  // [byte of held_]
   std::string stop_string_;
+  bool enabled_ = true;
 };
 
 }  // namespace kvkeep

@@ -285,7 +285,7 @@ Result<ApiRequest> ParseMessages(const Field& body, const ServedModel& model,
   if (warms) request.options.max_tokens = 0;  // Whatever other limit it has.
   if (warms && request.delivery.stream) body["stream"].Reject("needs 'max_tokens' above 0");
   request.options.stop_strings = ReadStopStrings(body["stop_sequences"]);
-  ReadLogitBias(body, model.vocabulary.size(), request.options);
+  ReadTokenRules(body, model.vocabulary, request.options);
   CacheMarks marks;
   Chat chat = ReadChat(body, marks);
   chat.demand = ReadDemand(body);

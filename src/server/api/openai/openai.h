@@ -30,8 +30,10 @@ Status ParseInput(const Field& body, const PromptBuilder& prompts, ApiRequest& r
 // Tells the map which of such a body's texts to look for.
 void MapTexts(const Field& body, PromptMap& map);
 
-// POST /tokenize
+// POST /tokenize, POST /detokenize and GET /tokenizer_info
 Status ServeTokenize(const ServedModel& model, const Call& call, const Field& body);
+Status ServeDetokenize(const ServedModel& model, const Call& call, const Field& body);
+Route TokenizerInfoRoute(const ServedModel& model);
 
 // GET /v1/models and GET /v1/models/{id}. They borrow `model`, and never wait for a worker.
 std::vector<Route> ModelRoutes(const ServedModel& model);

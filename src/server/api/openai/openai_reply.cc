@@ -3,12 +3,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <ctime>
 #include <span>
 #include <string>
 #include <utility>
 
 #include "server/api/openai/openai.h"
+#include "server/chat/scored_prompt.h"
 #include "server/text/utf8.h"
 
 namespace kvkeep::openai {
@@ -29,6 +31,7 @@ struct ReplyShape {
     Json (*format)(const ScoredToken& token, const Vocabulary& vocabulary);
   };
   std::span<const Column> logprobs;
+  bool has_one_prompt;  // Then `prompt_logprobs` is the reply's, and not each choice's.
 };
 
 void AddCalls(const ReplyPart& part, bool whole, int32_t& calls, Json& message) {
@@ -76,8 +79,8 @@ Json FormatChatLogprobs(const ScoredToken& token, const Vocabulary& vocabulary) 
 }
 
 constexpr std::array<ReplyShape::Column, 1> kChatLogprobs = {{{"content", FormatChatLogprobs}}};
-constexpr ReplyShape kChatShape{"chatcmpl-", "chat.completion", "chat.completion.chunk", AddMessage,
-                                kChatLogprobs};
+constexpr ReplyShape kChatShape{"chatcmpl-", "chat.completion", "chat.completion.chunk",
+                                AddMessage,  kChatLogprobs,     true};
 
 void AddText(const ReplyPart& part, ReplyShape::Place /*place*/, int32_t& /*calls*/, Json& choice) {
   choice["text"] = part.Joined(ReplySpan::Kind::kText);
@@ -94,6 +97,7 @@ std::string TokenText(const Vocabulary& vocabulary, Token token) {
 
 Json FormatAlternatives(const ScoredToken& token, const Vocabulary& vocabulary) {
   Json top;
+  if (std::isnan(token.sample.chosen.logprob)) return top;  // JSON has null for the NaN too.
   const auto add = [&](const TokenLogprob& scored) {
     top.emplace(TokenText(vocabulary, scored.token), scored.logprob);
   };
@@ -113,8 +117,24 @@ constexpr std::array<ReplyShape::Column, 4> kCompletionLogprobs = {{
      }},
     {"top_logprobs", FormatAlternatives},
 }};
-constexpr ReplyShape kCompletionShape{"cmpl-", "text_completion", "text_completion", AddText,
-                                      kCompletionLogprobs};
+constexpr ReplyShape kCompletionShape{"cmpl-", "text_completion",   "text_completion",
+                                      AddText, kCompletionLogprobs, false};
+
+// vLLM's form: by token id, the prompt's own token and then the likeliest.
+Json FormatPromptToken(const ScoredPrompt& prompt, size_t position, int32_t alternatives,
+                       const Vocabulary& vocabulary) {
+  const Sample sample = prompt.At(position, alternatives);
+  Json entry;
+  const auto add = [&](const TokenLogprob& scored, int32_t rank) {
+    entry[std::to_string(scored.token)] = {{"logprob", scored.logprob},
+                                           {"rank", rank},
+                                           {"decoded_token", TokenText(vocabulary, scored.token)}};
+  };
+  add(sample.chosen, prompt.RankAt(position));
+  int32_t rank = 0;
+  for (const TokenLogprob& other : sample.top) add(other, ++rank);
+  return entry;
+}
 
 Json Usage(std::span<const ReplyPart> choices) {
   int64_t prompt = 0;
@@ -161,6 +181,7 @@ class ChoicesFormat final : public ReplyFormat {
         model_name_(model.name),
         vocabulary_(model.vocabulary),
         include_usage_(request.delivery.include_usage),
+        prompt_logprobs_(request.options.prompt_logprobs.value_or(0)),
         id_(RandomId(shape.id_prefix)),
         streamed_calls_(request.num_choices()) {}
 
@@ -175,7 +196,9 @@ class ChoicesFormat final : public ReplyFormat {
       if (i > 0) text += ',';
       WriteChoice(i, choices[i], ReplyShape::Place::kWholeReply, calls, text);
     }
-    text += "]}";
+    text += ']';
+    if (shape_.has_one_prompt) WritePromptLogprobs(choices.front(), text);
+    text += '}';
     return {.content_type = "application/json", .body = std::move(text)};
   }
 
@@ -214,7 +237,19 @@ class ChoicesFormat final : public ReplyFormat {
     choice["finish_reason"] = part.outcome ? Json(FinishReasonOf(part, calls)) : Json();
     text += OpenAt(choice, "logprobs");
     WriteLogprobs(part.tokens, text);
+    if (!shape_.has_one_prompt) WritePromptLogprobs(part, text);
     text += '}';
+  }
+
+  // As one more member, if the part has them.
+  void WritePromptLogprobs(const ReplyPart& part, std::string& text) const {
+    if (!part.prompt_scores) return;
+    text += R"(,"prompt_logprobs":[null)";
+    for (size_t position = 1; position < part.prompt_scores->tokens().size(); ++position) {
+      text += ',' + ToText(FormatPromptToken(*part.prompt_scores, position, prompt_logprobs_,
+                                             vocabulary_));
+    }
+    text += ']';
   }
 
   // A token at a time, since a tree of them all would take ten times the memory of its text.
@@ -236,6 +271,7 @@ class ChoicesFormat final : public ReplyFormat {
   const std::string model_name_;
   const Vocabulary& vocabulary_;
   const bool include_usage_;
+  const int32_t prompt_logprobs_;
   const std::string id_;
   const int64_t created_ = std::time(nullptr);
   std::vector<CallsSent> streamed_calls_;  // [choice]

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "server/api/openai/openai.h"
-#include "server/generation/prompt.h"
+#include "server/api/openai/output_format.h"
 
 namespace kvkeep::openai {
 namespace {
@@ -26,9 +26,9 @@ const std::vector<UnsupportedField> kReasoningSwitches = {
 
 const std::vector<UnsupportedField> kOnlyForChat = {
     {"chat_template_kwargs", {"{}"}},
+    {"continue_final_message", {"false"}},
     {"messages", {"[]"}},
     {"reasoning_effort", {}},
-    {"response_format", {R"({"type":"text"})"}},
     {"tool_choice", {R"("none")", R"("auto")"}},
     {"thinking_token_budget", {"-1"}},
     {"tools", {"[]"}},
@@ -103,7 +103,13 @@ void ReadChat(const Field& body, const ChatDialect& dialect, ApiRequest& request
   // A template writes BOS itself, where the model wants one.
   request.add_special_tokens = body["add_special_tokens"].Bool().value_or(false);
   Chat chat;
-  chat.variables["add_generation_prompt"] = body["add_generation_prompt"].Bool().value_or(true);
+  const bool continues = body["continue_final_message"].Bool().value_or(false);
+  const bool new_turn = body["add_generation_prompt"].Bool().value_or(!continues);
+  if (continues && new_turn) {
+    body["continue_final_message"].Reject("cannot be true together with 'add_generation_prompt'");
+  }
+  chat.variables["add_generation_prompt"] = new_turn;
+  if (continues) chat.variables[kContinueVariable] = true;
   ReadReasoningEffort(body["reasoning_effort"], dialect, chat.variables);
   const std::vector<Field> messages = ListMessages(body);
   for (const Field& message : messages) {
@@ -111,21 +117,12 @@ void ReadChat(const Field& body, const ChatDialect& dialect, ApiRequest& request
     const bool is_question = &message == &messages.back() &&
                              (chat.messages.empty() || chat.messages.back().role != "tool");
     chat.messages.push_back(ReadMessage(message, is_question ? Media::kRefused : Media::kNoted));
+    chat.has_begun_reply = continues && !chat.messages.back().content.empty();
   }
   std::set<std::string> names;
   for (const Field& tool : ListTools(body)) chat.tools.push_back(ReadTool(tool, names));
   ReadTemplateVariables(body, chat.variables);
   request.input = std::move(chat);
-}
-
-std::optional<JsonSchema> ReadResponseFormat(const Field& format) {
-  if (!format.present()) return std::nullopt;
-  const std::optional<std::string> type = format["type"].Required().String();
-  if (type == "text") return std::nullopt;
-  if (type == "json_object") return ReadSchema(format["schema"], /*strict=*/false);
-  if (type != "json_schema") format["type"].Reject("must be text, json_object or json_schema");
-  const Field given = format["json_schema"];
-  return ReadSchema(given.Required()["schema"], given["strict"].Bool().value_or(false));
 }
 
 // The prompt still lists every tool, so its prefix stays cached.
@@ -144,8 +141,8 @@ void ReadAllowedTools(const Field& allowed, ReplyDemand& demand) {
 
 // ReadChat has checked the tools. One with no parameters takes an empty object.
 ReplyDemand ReadDemand(const Field& body) {
-  ReplyDemand demand{.single_call = !body["parallel_tool_calls"].Bool().value_or(true),
-                     .json = ReadResponseFormat(body["response_format"])};
+  ReplyDemand demand = ReadOutputFormat(body);
+  demand.single_call = !body["parallel_tool_calls"].Bool().value_or(true);
   for (const Field& tool : body["tools"].Items(kMaxTools)) {
     const Field function = tool["function"];
     JsonSchema& parameters = demand.tools[function["name"].String().value_or("")];
@@ -160,6 +157,9 @@ ReplyDemand ReadDemand(const Field& body) {
   } else {
     ForceTool(choice["function"]["name"], demand);
   }
+  if (demand.calls == ReplyDemand::Calls::kRequired && body["structured_outputs"].present()) {
+    body["structured_outputs"].Reject("cannot be met if 'tool_choice' requires a call");
+  }
   return demand;
 }
 
@@ -169,6 +169,22 @@ std::optional<int32_t> ReadTopLogprobs(const Field& body) {
   if (body["logprobs"].Bool().value_or(false)) return top;
   if (top > 0) body["top_logprobs"].Reject("needs 'logprobs' to be true");
   return std::nullopt;
+}
+
+void ReadEcho(const Field& body, ApiRequest& request) {
+  request.options.echo = body["echo"].Bool().value_or(false);
+  request.options.prompt_logprobs = body["prompt_logprobs"].Integer(0, kMaxTopLogprobs);
+  if (request.options.prompt_logprobs && request.delivery.stream) {
+    body["prompt_logprobs"].Reject("is not supported with 'stream'", ErrorCode::kUnsupported);
+  }
+}
+
+void CheckBeams(const Field& body, const GenerationOptions& options, const ReplyDemand& demand) {
+  if (!options.beams || !demand.NeedsGrammar()) return;
+  body["use_beam_search"].Reject(
+      "is not supported with 'response_format', strict tools, or a 'tool_choice' other than "
+      "\"auto\"",
+      ErrorCode::kUnsupported);
 }
 
 // `prompt` is a text or a list of token ids, or a list of those.
@@ -189,15 +205,11 @@ Status ReadBatch(const Field& body, const PromptBuilder& prompts, ApiRequest& re
     }
     if (!prompt.Required().is_array()) prompt.Reject("must be a string or an array of token ids");
     if (!body.status()) break;
-    std::vector<Token> tokens(prompt.ArraySize());
     // Before they are read, since a list can have millions.
-    if (const Status fits = prompts.CheckLength(std::ssize(tokens)); !fits) {
+    if (const Status fits = prompts.CheckLength(static_cast<int64_t>(prompt.ArraySize())); !fits) {
       return Fail(fits.error().code, fits.error().message, "prompt");
     }
-    for (size_t i = 0; i < tokens.size(); ++i) {
-      tokens[i] = prompt[i].Required().Integer(0, prompts.vocabulary().size() - 1).value_or(0);
-    }
-    batch.emplace_back(std::move(tokens));
+    batch.emplace_back(ReadTokens(prompt, prompts.vocabulary()));
   }
   request.input = std::move(batch);
   return body.status();
@@ -206,8 +218,16 @@ Status ReadBatch(const Field& body, const PromptBuilder& prompts, ApiRequest& re
 }  // namespace
 
 const std::vector<UnsupportedField> kOwnFields = {
-    {"add_generation_prompt", {"true"}}, {"add_special_tokens", {"false"}}, {"logprobs", {"false"}},
-    {"parallel_tool_calls", {"true"}},   {"reasoning_effort", {}},          {"top_logprobs", {"0"}},
+    {"add_generation_prompt", {"true"}},
+    {"add_special_tokens", {"false"}},
+    {"logprobs", {"false"}},
+    {"parallel_tool_calls", {"true"}},
+    {"reasoning_effort", {}},
+    {"top_logprobs", {"0"}},
+    {"continue_final_message", {"false"}},
+    {"echo", {"false"}},
+    {"prompt_logprobs", {}},
+    {"structured_outputs", {}},
 };
 
 Result<ApiRequest> ParseChat(const Field& body, const ServedModel& model,
@@ -217,14 +237,13 @@ Result<ApiRequest> ParseChat(const Field& body, const ServedModel& model,
   ApiRequest request = ReadSharedFields(body, /*default_max_tokens=*/INT32_MAX,
                                         model.engine.options().max_num_seqs, model.defaults);
   request.options.sampling.top_logprobs = ReadTopLogprobs(body);
-  ReadLogitBias(body, model.vocabulary.size(), request.options);
+  ReadTokenRules(body, model.vocabulary, request.options);
   ReadChat(body, dialect, request);
-  const ReplyDemand& demand = std::get<Chat>(request.input).demand = ReadDemand(body);
-  if (request.options.beams && demand.NeedsGrammar()) {
-    body["use_beam_search"].Reject(
-        "is not supported with 'response_format', strict tools, or a 'tool_choice' other than "
-        "\"auto\"",
-        ErrorCode::kUnsupported);
+  GenerationOptions& options = request.options;
+  CheckBeams(body, options, std::get<Chat>(request.input).demand = ReadDemand(body));
+  ReadEcho(body, request);
+  if (options.echo && !options.prompt_logprobs && !request.delivery.stream) {
+    options.prompt_logprobs = options.sampling.top_logprobs;
   }
   return body.status().map([&] { return std::move(request); });
 }
@@ -233,10 +252,13 @@ Result<ApiRequest> ParseCompletion(const Field& body, const ServedModel& model,
                                    const PromptBuilder& prompts) {
   ApiRequest request = ReadSharedFields(body, kDefaultCompletionTokens,
                                         model.engine.options().max_num_seqs, model.defaults);
-  ReadLogitBias(body, model.vocabulary.size(), request.options);
+  ReadTokenRules(body, model.vocabulary, request.options);
   if (!body["logprobs"].Equals("false")) {
     request.options.sampling.top_logprobs = body["logprobs"].Integer(0, kMaxTopLogprobs);
   }
+  CheckBeams(body, request.options, request.demand = ReadOutputFormat(body));
+  ReadEcho(body, request);
+  if (request.options.echo) request.options.echo_logprobs = request.options.sampling.top_logprobs;
   if (Status read = ReadBatch(body, prompts, request); !read) return Fail(read.error());
   const size_t num_prompts = std::get<std::vector<TextOrTokens>>(request.input).size();
   if (num_prompts * request.options.replies_per_prompt > kMaxChoices) {
@@ -270,32 +292,6 @@ void MapTexts(const Field& body, PromptMap& map) {
       map.AddTool(call, call["function"]["name"], i);
     }
   }
-}
-
-Status ServeTokenize(const ServedModel& model, const Call& call, const Field& body) {
-  RejectFields(body, kUnsupportedFields);
-  const bool wants_texts = body["return_token_strs"].Bool().value_or(false);
-  if (!body["messages"].present()) {
-    body["prompt"].Required().String();  // One text, and not a batch or ids.
-  } else if (body["prompt"].present()) {
-    body["prompt"].Reject("cannot be sent with 'messages'");
-  }
-  const PromptBuilder prompts = PromptsFor(model, call, body);
-  ApiRequest request;
-  const auto tokens = ParseInput(body, prompts, request).and_then([&] {
-    return TokenizePrompt(std::move(request), prompts);
-  });
-  if (!tokens) return Fail(tokens.error());
-
-  Json reply = {{"count", tokens->size()},
-                {"max_model_len", model.engine.max_model_len()},
-                {"tokens", *tokens},
-                {"token_strs", wants_texts ? Json::array() : Json()}};
-  if (wants_texts) {
-    for (const Token token : *tokens) reply["token_strs"].push_back(model.vocabulary.Piece(token));
-  }
-  call.responder.Send(JsonResponse(reply));
-  return {};
 }
 
 }  // namespace kvkeep::openai

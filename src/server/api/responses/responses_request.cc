@@ -162,7 +162,7 @@ Status ServeCreate(const ServedModel& model, const Call& call, const Field& body
   if (const auto limit = body["max_output_tokens"].Integer(1, INT64_MAX)) {
     request.options.max_tokens = std::min<int64_t>(*limit, INT32_MAX);
   }
-  ReadLogitBias(body, model.vocabulary.size(), request.options);
+  ReadTokenRules(body, model.vocabulary, request.options);
   const bool streams = request.delivery.stream;
 
   Result<Conversation> read = ReadConversation(body, StoredFor(model, call));
