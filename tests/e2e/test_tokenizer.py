@@ -6,7 +6,7 @@ Each expected list is what tokenizers 0.23 gave for the file that is made here.
 import pytest
 from agents import TEMPLATES, openai_tools
 from harness import Server, user
-from tiny_checkpoint import BYTE_LEVEL, TinyCheckpoint, tokenizer
+from tiny_checkpoint import BYTE_LEVEL, TEKKEN_PATTERN, TinyCheckpoint, tokenizer
 
 QWEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
@@ -47,6 +47,14 @@ def qwen(normalizer):
     return with_added(vocab, ["a b"]) | {"normalizer": normalizer, "pre_tokenizer": stages}
 
 
+def tekken():
+    """The first merge spans the end of an "é" and the start of an "É"."""
+    split = QWEN_STEPS[0] | {"pattern": {"Regex": TEKKEN_PATTERN}}
+    stages = {"type": "Sequence", "pretokenizers": [split, QWEN_STEPS[1]]}
+    vocab = [*tokenizer()["model"]["vocab"], "©Ã", "eÌ"]
+    return with_added(vocab, ["© Ã", "e Ì"], ignore_merges=True) | {"pre_tokenizer": stages}
+
+
 def sentencepiece(**stages):
     vocab = [*(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "▁a"]
     return with_added(vocab, ["▁ a"], byte_fallback=True) | stages
@@ -76,6 +84,7 @@ CASES = {
         },
     ),
     "unnormalised": (qwen(None), {"e\u0301": "e Ì ģ"}),
+    "tekken": (tekken(), {"éé": "Ã ©Ã ©", "éÉ": "Ã © Ã ī", "e\u0301": "eÌ ģ", "abc": "abc"}),
     "first": (metaspace("first"), {"a<eot>a": "▁a <eot> a", " a": "▁a", "<eot>a": "<eot> a"}),
     "always": (metaspace("always"), {"a<eot>a<eot> a": "▁a <eot> ▁a <eot> ▁a"}),
     "llama2": (

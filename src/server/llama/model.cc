@@ -11,6 +11,7 @@
 #include "lib/base/digest.h"
 #include "lib/base/units.h"
 #include "server/llama/block_rating.h"
+#include "server/llama/byte_pair_encoder.h"
 #include "server/llama/file_digest.h"
 #include "server/llama/llama_executor.h"
 #include "server/llama/model_file.h"
@@ -159,7 +160,8 @@ Result<ModelInfo> DescribeModel(const PreparedModel& prepared, const ExecutorOpt
 
 struct Model::Parts {
   PreparedModel prepared;
-  Vocabulary vocabulary{prepared.model.get()};
+  std::shared_ptr<const BytePairEncoder> encoder;
+  Vocabulary vocabulary{prepared.model.get(), encoder};
   CalibrationCache calibrations;
   int64_t working_bytes = 0;
 };
@@ -175,10 +177,13 @@ Result<std::unique_ptr<Model>> Model::Load(const std::filesystem::path& gguf,
                     gguf.string(), FormatByteSize(files.bytes()), FormatByteSize(memory_bytes)));
   }
   Result<PreparedModel> prepared = Prepare(files);
+  const auto encoder = prepared.and_then([&](const PreparedModel& ready) {
+    return BytePairEncoder::Read(ready.model.get(), files.paths().front());
+  });
   // Or one model's KV could be stored under another's digest. A change also explains any failure.
   if (const Status unchanged = files.CheckUnchanged(); !unchanged) return Fail(unchanged.error());
-  if (!prepared) return Fail(prepared.error());
-  return std::unique_ptr<Model>(new Model(std::make_unique<Parts>(std::move(*prepared))));
+  if (!encoder) return Fail(encoder.error());
+  return std::unique_ptr<Model>(new Model(std::make_unique<Parts>(std::move(*prepared), *encoder)));
 }
 
 Model::Model(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}

@@ -91,7 +91,7 @@ bool LlamaAddsSpace(const llama_model* model) {
          MetadataValue(model, "tokenizer.ggml.add_space_prefix") != "false";
 }
 
-TextSplitter::TextSplitter(const llama_model* model) {
+TextSplitter::TextSplitter(const llama_model* model, bool encoder_is_llamas) {
   const auto normalizer = MetadataValue(model, "tokenizer.kvkeep.normalizer");
   const std::string pre = MetadataValue(model, "tokenizer.ggml.pre").value_or("");
   composes_ =
@@ -104,10 +104,10 @@ TextSplitter::TextSplitter(const llama_model* model) {
   } else if (LlamaAddsSpace(model)) {
     prefix_ = Prefix::kNormalizer;
   }
-  AddTokens(model);
+  AddTokens(model, encoder_is_llamas);
 }
 
-void TextSplitter::AddTokens(const llama_model* model) {
+void TextSplitter::AddTokens(const llama_model* model, bool encoder_is_llamas) {
   constexpr int kAdded =
       LLAMA_TOKEN_ATTR_CONTROL | LLAMA_TOKEN_ATTR_USER_DEFINED | LLAMA_TOKEN_ATTR_UNKNOWN;
   const llama_vocab* vocab = llama_model_get_vocab(model);
@@ -124,7 +124,9 @@ void TextSplitter::AddTokens(const llama_model* model) {
         .token = token,
         .spelling = llama_vocab_get_text(vocab, token),
         .lstrip = lstrip.contains(token) || (attributes & LLAMA_TOKEN_ATTR_LSTRIP) != 0,
-        .rstrip = rstrip.contains(token) || (attributes & LLAMA_TOKEN_ATTR_RSTRIP) != 0,
+        // llama.cpp guesses from a model's name, which counts only if the file has no list.
+        .rstrip =
+            rstrip.empty() ? (attributes & LLAMA_TOKEN_ATTR_RSTRIP) != 0 : rstrip.contains(token),
         .single_word = single_word.contains(token)};
     // llama.cpp adds its guess to the file's own word.
     if ((attributes & LLAMA_TOKEN_ATTR_NORMAL) != 0 &&
@@ -132,7 +134,7 @@ void TextSplitter::AddTokens(const llama_model* model) {
       mistaken_.push_back(token);
       continue;
     }
-    all_.Add(added);
+    if (encoder_is_llamas) all_.Add(added);
     std::string normal = prefix_ == Prefix::kNormalizer ? " " : "";
     if (normalized.contains(token) && Normalize(added.spelling, normal)) {
       added.spelling = std::move(normal);

@@ -30,7 +30,7 @@ bool LlamaAddsSpace(const llama_model* model);
 
 class TextSplitter {
  public:
-  explicit TextSplitter(const llama_model* model);
+  TextSplitter(const llama_model* model, bool encoder_is_llamas);
 
   // Appends to `tokens` the added ones of `text`, and has `encode` append those between.
   Status Split(std::string_view text, const ReservedTokens& reserved, const PlainEncoder& encode,
@@ -48,7 +48,7 @@ class TextSplitter {
     kMetaspaceFirst,   // At the start of the whole text, if there is none.
   };
 
-  void AddTokens(const llama_model* model);
+  void AddTokens(const llama_model* model, bool encoder_is_llamas);
   Status Normalize(std::string_view text, std::string& normal) const;
   // For a part of `text` that lies between tokens of `raw_`.
   Status SplitNormalized(std::string_view text, size_t begin, size_t end,
@@ -62,7 +62,7 @@ class TextSplitter {
   Prefix prefix_ = Prefix::kNever;
   AddedTokens raw_;
   AddedTokens normalized_;  // Sought in the normalised text, by their normalised spelling.
-  AddedTokens all_;         // As llama.cpp would find them.
+  AddedTokens all_;         // As llama.cpp would find them, if it is shown the text.
   std::vector<Token> mistaken_;
 };
 

@@ -12,6 +12,7 @@
 #include <string>
 #include <utility>
 
+#include "server/llama/byte_pair_encoder.h"
 #include "server/llama/model_file.h"
 #include "server/llama/runtime.h"
 
@@ -106,10 +107,11 @@ size_t BytePair(char first, char second) {
 
 }  // namespace
 
-Vocabulary::Vocabulary(const llama_model* model)
+Vocabulary::Vocabulary(const llama_model* model, std::shared_ptr<const BytePairEncoder> encoder)
     : model_(model),
       vocab_(llama_model_get_vocab(model)),
-      splitter_(std::make_shared<TextSplitter>(model)),
+      splitter_(std::make_shared<TextSplitter>(model, /*encoder_is_llamas=*/encoder == nullptr)),
+      encoder_(std::move(encoder)),
       is_sentencepiece_(llama_vocab_type(vocab_) == LLAMA_VOCAB_TYPE_SPM),
       adds_space_(LlamaAddsSpace(model)),
       reads_words_apart_(
@@ -178,6 +180,10 @@ bool Vocabulary::MayCut(std::string_view text, size_t at) const {
 }
 
 Status Vocabulary::EncodeChunk(std::string_view text, std::vector<Token>& tokens) const {
+  if (encoder_) {
+    encoder_->Encode(text, tokens);
+    return {};
+  }
   const auto tokenize = adds_space_         ? TokenizeDespiteSpace
                         : is_sentencepiece_ ? TokenizeHere
                                             : TokenizeWithPatterns;
@@ -237,7 +243,9 @@ Result<VocabularyFile> LoadVocabulary(const std::filesystem::path& gguf) {
   const std::string text = ArchitectureValue(model->get(), "context_length").value_or("");
   int32_t context = INT32_MAX;
   std::from_chars(text.data(), text.data() + text.size(), context);
-  const Vocabulary vocabulary(model->get());
+  const auto encoder = BytePairEncoder::Read(model->get(), gguf);
+  if (!encoder) return Fail(encoder.error());
+  const Vocabulary vocabulary(model->get(), *encoder);
   const bool has_state =
       llama_model_is_hybrid(model->get()) || llama_model_is_recurrent(model->get());
   return VocabularyFile{std::move(*model), vocabulary, context, has_state};

@@ -30,10 +30,13 @@ inline constexpr size_t kMaxUnbrokenTextBytes = size_t{256} * 1024;
 inline constexpr std::array<std::string_view, 8> kWordwisePreTokenizers = {
     "gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "gpt-4o", "tekken", "deepseek-v3"};
 
+class BytePairEncoder;
+
 class Vocabulary {
  public:
-  // Borrows `model`.
-  explicit Vocabulary(const llama_model* model);
+  // Borrows `model`. With no `encoder`, llama.cpp cuts the words and merges them.
+  explicit Vocabulary(const llama_model* model,
+                      std::shared_ptr<const BytePairEncoder> encoder = nullptr);
 
   int32_t size() const;
 
@@ -77,6 +80,7 @@ class Vocabulary {
   const llama_model* model_;
   const llama_vocab* vocab_;
   std::shared_ptr<const TextSplitter> splitter_;
+  std::shared_ptr<const BytePairEncoder> encoder_;
   bool is_sentencepiece_;
   bool adds_space_;
   bool reads_words_apart_;
