@@ -64,6 +64,7 @@ struct Command {
   std::string help;
   std::vector<Argument> arguments;
   std::function<Status()> run;  // Owns the arguments' targets.
+  std::vector<std::string> aliases;
 };
 
 inline std::vector<Argument> Concatenate(std::initializer_list<std::vector<Argument>> groups) {
@@ -83,6 +84,8 @@ inline constexpr const char* kModelHelp =
 
 Command ServeCommand();
 Command PullCommand();
+Command ListCommand();
+Command RemoveCommand();
 Command PlanCommand();
 Command LintCommand();
 Command BenchCommand();

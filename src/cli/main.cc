@@ -81,6 +81,7 @@ void Declare(CLI::App& app, const Argument& argument, std::vector<T>* target) {
   app.add_option(argument.name, *target, argument.help)
       ->allow_extra_args(!std::is_arithmetic_v<T>)
       ->delimiter(std::is_arithmetic_v<T> ? ',' : '\0')
+      ->required(!argument.name.starts_with("--"))
       ->take_all();
 }
 
@@ -122,9 +123,10 @@ void CheckKeys(const CLI::App& subcommand) {
 }
 
 int Main(int argc, char** argv) {
-  const std::vector<Command> commands = {ServeCommand(),   StoreCommand(),  PullCommand(),
-                                         PlanCommand(),    BenchCommand(),  GateCommand(),
-                                         QualityCommand(), ReplayCommand(), LintCommand()};
+  const std::vector<Command> commands = {ServeCommand(),  StoreCommand(),  PullCommand(),
+                                         ListCommand(),   RemoveCommand(), PlanCommand(),
+                                         BenchCommand(),  GateCommand(),   QualityCommand(),
+                                         ReplayCommand(), LintCommand()};
   CLI::App app("Serves language models on a paged, prefix-shared KV cache.", "kvkeep");
   app.set_version_flag("--version", "kvkeep " KVKEEP_VERSION);
   app.require_subcommand(0, 1);
@@ -132,6 +134,7 @@ int Main(int argc, char** argv) {
   app.option_defaults()->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   for (const Command& command : commands) {
     CLI::App& subcommand = *app.add_subcommand(command.name, command.help);
+    for (const std::string& alias : command.aliases) subcommand.alias(alias);
     for (const Argument& argument : command.arguments) {
       std::visit([&](auto value) { Declare(subcommand, argument, value); }, argument.value);
       subcommand.get_options().back()->envname(argument.variable);

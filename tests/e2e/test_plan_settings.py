@@ -111,7 +111,8 @@ def test_a_server_is_not_given_a_format_that_it_cannot_load():
     gguf = Planned(LLAMA)
     assert gguf.command("vllm")["serve"] == "CHECKPOINT"
     assert gguf.command("sglang")["--model-path"] == gguf.command("kvkeep")["serve"] == str(LLAMA)
-    assert Planned("gemma-3-27b").command("kvkeep")["serve"] == "GGUF"
+    assert Planned("mixtral-8x7b").command("kvkeep")["serve"] == "GGUF"
+    assert Planned("gpt-oss-20b").command("kvkeep")["serve"] == "openai/gpt-oss-20b"
 
 
 @pytest.mark.parametrize(

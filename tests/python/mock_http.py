@@ -1,22 +1,31 @@
 """A local HTTP server for tests."""
 
+import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def serving(respond):
-    """Yields the server's URL. `respond(path)` gives (status, headers, body)."""
+def serving(respond, sent=lambda path, size_bytes: None):
+    """Yields the server's URL. `respond(path)` gives (status, headers, body), of which a
+    request may ask for the end. `sent` is told of each body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             status, headers, body = respond(self.path)
+            if status == 200 and (
+                wanted := re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")
+            ):
+                start = int(wanted[1])
+                headers |= {"Content-Range": f"bytes {start}-{len(body) - 1}/{len(body)}"}
+                status, body = 206, body[start:]
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, str(value))
             self.end_headers()
             if self.command == "GET":
+                sent(self.path, len(body))
                 self.wfile.write(body)
 
         do_HEAD = do_GET  # noqa: N815

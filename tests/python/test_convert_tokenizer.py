@@ -1,17 +1,21 @@
 import pytest
 from gguf import TokenType
-from tiny_checkpoint import BOS, BYTE_LEVEL, END_OF_TURN, EOS, TEMPLATE, VOCAB_SIZE, TinyCheckpoint
+from tiny_checkpoint import (
+    BOS,
+    BYTE_LEVEL,
+    END_OF_TURN,
+    EOS,
+    TEKKEN_PATTERN,
+    TEMPLATE,
+    VOCAB_SIZE,
+    TinyCheckpoint,
+)
 
 from kvkeep.errors import ModelError
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-TEKKEN_PATTERN = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 LLAMA2 = {"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, MARK_SPACES]}
@@ -62,13 +66,37 @@ def test_gpt_neox_is_gpt_2_after_normalising(convert):
     assert (fields["tokenizer.ggml.pre"], fields["tokenizer.kvkeep.normalizer"]) == ("gpt-2", "NFC")
 
 
-def test_tekken_converts_with_a_notice_of_where_it_is_inexact(convert, capsys):
-    convert(TinyCheckpoint())
-    assert "combining marks" not in capsys.readouterr().err
+@pytest.mark.parametrize(("ignores", "said"), [(True, None), (False, "false")])
+def test_tekken_is_taken_to_ignore_merges_unless_the_file_denies_it(convert, ignores, said):
     model = with_tokenizer(pre_tokenizer=split(TEKKEN_PATTERN))
-    model.tokenizer["model"]["ignore_merges"] = True
-    assert convert(model).fields["tokenizer.ggml.pre"] == "tekken"
-    assert "combining marks" in capsys.readouterr().err
+    model.tokenizer["model"]["ignore_merges"] = ignores
+    fields = convert(model).fields
+    assert fields["tokenizer.ggml.pre"] == "tekken"
+    assert fields.get("tokenizer.kvkeep.ignore_merges") == said
+
+
+@pytest.mark.parametrize(("family", "name"), [("mistral", "tekken"), ("llama", "llama-bpe")])
+def test_mistrals_mistaken_pattern_is_mended(convert, family, name):
+    model = with_tokenizer(pre_tokenizer=split(LLAMA3_PATTERN))
+    model.config["model_type"] = family
+    model.tokenizer["added_tokens"][-1]["content"] = "[INST]"
+    assert convert(model).fields["tokenizer.ggml.pre"] == name
+
+
+def test_gemmas_image_token_may_lie_past_the_embeddings(convert):
+    model = TinyCheckpoint()
+    expected = convert(model).bytes
+    placeholder = {"id": VOCAB_SIZE, "content": "<image_soft_token>", "special": True}
+    model.tokenizer["added_tokens"].append(placeholder)
+    assert convert(model).bytes == expected
+
+
+def test_a_processors_template_serves_where_the_tokenizer_has_none(convert):
+    model = TinyCheckpoint()
+    model.files["chat_template.json"] = {"chat_template": "processor's"}
+    assert convert(model).fields["tokenizer.chat_template"] == TEMPLATE
+    del model.files["tokenizer_config.json"]["chat_template"]
+    assert convert(model).fields["tokenizer.chat_template"] == "processor's"
 
 
 @pytest.mark.parametrize(("normalizer", "pre_tokenizer"), [(LLAMA2, None), (None, METASPACE)])

@@ -178,7 +178,7 @@ def test_memory_does_not_grow_with_a_tensor(tmp_path):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "gemma3"}, "gemma3"),
+        ({"model_type": "bloom"}, "bloom"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_act": "gelu"}, "gelu"),

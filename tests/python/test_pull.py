@@ -7,6 +7,7 @@ import re
 import resource
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import gguf
@@ -30,6 +31,8 @@ class Hub:
         self.downloads = []
         self.questions = 0
         self.is_gated = False
+        self.claimed_bytes = {}  # By file, if not its true size.
+        self.sent_bytes = Counter()  # By file.
 
     def publish(self, folder):
         paths = [path for path in folder.rglob("*") if path.is_file()]
@@ -56,7 +59,11 @@ class Hub:
         self.downloads.append(file)
         content = self.revisions[revision][file]
         etag = hashlib.sha256(content).hexdigest()
-        return 200, {"X-Repo-Commit": revision, "ETag": f'"{etag}"'}, content
+        size = self.claimed_bytes.get(file, len(content))
+        return 200, {"X-Repo-Commit": revision, "ETag": f'"{etag}"', "X-Linked-Size": size}, content
+
+    def sent(self, path, size_bytes):
+        self.sent_bytes[path.rpartition("/")[2]] += size_bytes
 
 
 class User:
@@ -104,7 +111,7 @@ class User:
     def kept(self):
         """Whole and partial conversions."""
         files = (self.folder / ".cache" / "kvkeep").glob("models/*/*.gguf*")
-        return [file for file in files if file.suffix != ".lock"]
+        return [file for file in files if file.suffix not in (".lock", ".origin-v1")]
 
 
 @pytest.fixture
@@ -114,7 +121,7 @@ def hub():
 
 @pytest.fixture
 def user(tmp_path, hub):
-    with serving(hub.respond) as endpoint:
+    with serving(hub.respond, hub.sent) as endpoint:
         yield User(tmp_path, endpoint)
 
 
@@ -170,8 +177,8 @@ def test_a_checkpoint_is_converted_once_a_revision_and_outlasts_the_hub(tmp_path
 
 
 def test_an_unsupported_checkpoint_is_refused_before_its_weights_are_fetched(user, hub):
-    hub.publish(TinyCheckpoint("gemma3").save(user.folder / "source"))
-    assert "'gemma3'" in user.error(NAME)
+    hub.publish(TinyCheckpoint("bloom").save(user.folder / "source"))
+    assert "'bloom'" in user.error(NAME)
     assert "config.json" in hub.downloads
     assert "model.safetensors" not in hub.downloads
 

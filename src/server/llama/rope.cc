@@ -31,6 +31,19 @@ bool ReadFactors(const std::filesystem::path& file, const gguf_context* gguf, co
   return stream.read(reinterpret_cast<char*>(values.data()), size_bytes).good();
 }
 
+bool ReadListedFactors(const gguf_context* gguf, const std::string& key, RopeFactorSets& sets) {
+  const int64_t id = gguf_find_key(gguf, key.c_str());
+  if (id < 0) return true;
+  if (gguf_get_kv_type(gguf, id) != GGUF_TYPE_ARRAY ||
+      gguf_get_arr_type(gguf, id) != GGUF_TYPE_FLOAT32) {
+    return false;
+  }
+  const auto* values = static_cast<const float*>(gguf_get_arr_data(gguf, id));
+  sets.short_factors.assign(values, values + gguf_get_arr_n(gguf, id));
+  sets.long_factors = sets.short_factors;
+  return true;
+}
+
 // These leave each channel of a head where it is.
 bool KeepsChannels(const ggml_tensor* node) {
   switch (node->op) {
@@ -106,6 +119,7 @@ Result<RopeFactorSets> RopeFactorSets::Read(const llama_model* model,
     const Status read = CallLlama(ErrorCode::kIo, [&] {
       const gguf_context_ptr gguf(gguf_init_from_file(file.c_str(), {.no_alloc = true}));
       return gguf != nullptr &&
+             ReadListedFactors(gguf.get(), Architecture(model) + ".rope.kvkeep.divisors", sets) &&
              ReadFactors(file, gguf.get(), "rope_factors_short.weight", sets.short_factors) &&
              ReadFactors(file, gguf.get(), "rope_factors_long.weight", sets.long_factors);
     });
@@ -119,6 +133,14 @@ Result<RopeFactorSets> RopeFactorSets::Read(const llama_model* model,
 void RopeFactors::Visit(ggml_tensor* node) {
   if (values_.empty() || node->op != GGML_OP_ROPE) return;
   ggml_tensor*& factors = node->src[2];
+  if (factors == nullptr && node->op_params[1] / 2 == std::ssize(values_)) {
+    const size_t size_bytes = values_.size() * sizeof(float);
+    tensor_ = {.type = GGML_TYPE_F32,
+               .ne = {std::ssize(values_), 1, 1, 1},
+               .nb = {sizeof(float), size_bytes, size_bytes, size_bytes},
+               .data = values_.data()};
+    factors = &tensor_;
+  }
   if (factors == nullptr || !std::string_view(factors->name).starts_with("rope_factors_")) return;
   KVKEEP_CHECK(ggml_nelements(factors) <= std::ssize(values_));
   tensor_ = *factors;

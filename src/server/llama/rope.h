@@ -24,7 +24,8 @@ float RopeMagnitude(const ggml_tensor* rope);
 kernels::Rope RopeOfKeys(const ggml_tensor* keys, int32_t key_dim);
 
 // Some models (Phi-3) have two sets of factors, and libllama picks one by the size of its context,
-// which here is one step.
+// which here is one step. A conversion may also list factors that libllama's graph has no place
+// for, under `rope.kvkeep.divisors`: they are then both sets.
 struct RopeFactorSets {
   static Result<RopeFactorSets> Read(const llama_model* model,
                                      std::span<const std::filesystem::path> files);
@@ -43,7 +44,7 @@ struct RopeFactorSets {
 // it. Use it from one thread at a time.
 class RopeFactors {
  public:
-  // `values` is empty if the model has no choice of factors.
+  // `values` is empty if the graph's own factors will do.
   explicit RopeFactors(std::span<const float> values) : values_(values.begin(), values.end()) {}
 
   // Call it for every node, before the graph runs.

@@ -56,9 +56,30 @@ Script StoreScript(const Replica& replica) {
 
 // As in the converter, in python/kvkeep/_jobs/convert/families.
 bool ConvertsModelType(std::string_view model_type) {
-  constexpr auto kTypes = std::to_array<std::string_view>(
-      {"falcon_h1", "granitemoehybrid", "jamba", "lfm2", "lfm2_moe", "llama", "mamba", "mamba2",
-       "nemotron_h", "qwen2", "qwen3", "qwen3_next"});
+  constexpr auto kTypes = std::to_array<std::string_view>({"falcon_h1",
+                                                           "gemma3",
+                                                           "gemma3_text",
+                                                           "gpt_oss",
+                                                           "granite",
+                                                           "granitemoe",
+                                                           "granitemoehybrid",
+                                                           "jamba",
+                                                           "lfm2",
+                                                           "lfm2_moe",
+                                                           "llama",
+                                                           "mamba",
+                                                           "mamba2",
+                                                           "ministral",
+                                                           "ministral3",
+                                                           "mistral",
+                                                           "mistral3",
+                                                           "nemotron_h",
+                                                           "phi3",
+                                                           "qwen2",
+                                                           "qwen3",
+                                                           "qwen3_moe",
+                                                           "qwen3_next",
+                                                           "smollm3"});
   return std::ranges::count(kTypes, model_type) > 0;
 }
 
@@ -67,6 +88,8 @@ std::string ModelToServe(const Replica& replica, Script& script) {
   const ModelSpec& model = replica.plan().model;
   const std::string& name = replica.options().model_name;
   if (model.is_gguf) return replica.ChooseWeights({.loads_gguf = true}, script).model;
+  // Its experts stay in MXFP4, whatever the suffix.
+  if (!name.empty() && model.is_quantised && model.architecture == "gpt_oss") return PathWord(name);
   if (name.empty() || model.is_quantised || !ConvertsModelType(model.architecture)) {
     script.Remark("For GGUF, name this model as a GGUF file: it cannot convert the one planned.");
     return "GGUF";

@@ -14,6 +14,8 @@
 #include "lib/json/json.h"
 #include "server/chat/python_process.h"
 #include "server/llama/gguf_file.h"
+#include "tools/report/table.h"
+#include "tools/report/text.h"
 
 namespace kvkeep {
 namespace {
@@ -76,6 +78,12 @@ Result<fs::path> FindModelFile(const std::string& name, bool update) {
                                                          : PullWithPython(name, update);
 }
 
+Result<Json> CallHubJob(const char* module, std::string_view why, Json request) {
+  return StartHubJob(module, why, request).and_then([&](const auto& job) {
+    return job->Call(request);
+  });
+}
+
 }  // namespace
 
 Result<fs::path> PullModel(const std::string& name) {
@@ -87,10 +95,27 @@ Result<fs::path> UpdateModel(const std::string& name) {
 }
 
 Result<fs::path> PullConfig(const std::string& name) {
-  Json request = {{"name", name}};
-  return StartHubJob("pull.config_job", name + " is not a path here, and the hub", request)
-      .and_then([&](const auto& job) { return job->Call(request); })
+  return CallHubJob("pull.config_job", name + " is not a path here, and the hub", {{"name", name}})
       .map([](const Json& reply) { return fs::path(reply.value("path", "")); });
+}
+
+Result<std::string> ListModels() {
+  return CallHubJob("pull.list_job", "kvkeep list", Json::object()).map([](const Json& reply) {
+    report::Table table{.is_numeric = false};
+    reply.at("header").get_to(table.header);
+    reply.at("rows").get_to(table.rows);
+    return report::RenderText(table);
+  });
+}
+
+Result<std::string> RemoveModels(const std::vector<std::string>& names) {
+  return CallHubJob("pull.remove_job", "kvkeep rm", {{"names", names}}).map([](const Json& reply) {
+    std::string text;
+    for (const Json& line : reply.at("lines")) {
+      text += report::Printable(line.get<std::string>()) + '\n';
+    }
+    return text;
+  });
 }
 
 bool HasGgufMagic(const fs::path& path) {

@@ -3,6 +3,7 @@
 
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "kvkeep/result.h"
 
@@ -10,8 +11,8 @@ namespace kvkeep {
 
 // `name` is a GGUF file, or else a folder or a hub repository (`owner/name`) that holds GGUF files
 // or a safetensors checkpoint, with an optional `:TYPE`. All but the first need Python, and show
-// progress on standard error. Conversions are kept under HomeDirectory(). A repository's
-// model stays at the revision that it had the last time. Blocks.
+// progress on standard error. Downloads and conversions are kept under HomeDirectory(). A
+// repository's model stays at the revision that it had the last time. Blocks.
 //
 // The path is absolute. Do not resolve its links: the parts of a split model are found by name.
 Result<std::filesystem::path> PullModel(const std::string& name);
@@ -21,6 +22,13 @@ Result<std::filesystem::path> UpdateModel(const std::string& name);
 
 // Fetches only what describes a repository's model, and no weights, for plan::ReadConfig.
 Result<std::filesystem::path> PullConfig(const std::string& name);
+
+// A table of the models that have been pulled, for a terminal.
+Result<std::string> ListModels();
+
+// Takes names or IDs from that table, and returns lines that say what became of each. Deletes only
+// what is under HomeDirectory(), and nothing if a name fits no model or several.
+Result<std::string> RemoveModels(const std::vector<std::string>& names);
 
 // Whether the file can be read, and begins as a GGUF file does.
 bool HasGgufMagic(const std::filesystem::path& path);

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import ClassVar
 
 import gguf
@@ -15,7 +16,7 @@ HEAD = "lm_head.weight"
 _MAX_LAYERS = 512  # llama.cpp's limit.
 
 # GGUF's keys, without the architecture's name ahead. A list has a value for each layer.
-Metadata = dict[str, bool | int | float | list[int]]
+Metadata = dict[str, bool | int | float | list[int] | list[float]]
 
 
 class Architecture(ABC):
@@ -27,6 +28,7 @@ class Architecture(ABC):
 
     MODEL_CLASSES: ClassVar[tuple[str, ...]]
     DEFAULTS: ClassVar[Mapping[str, object]]  # transformers' values for fields that are left out.
+    ACTIVATION: ClassVar[tuple[str, str]] = ("hidden_act", "silu")  # The field, and its value.
     EPSILON_FIELD: ClassVar[str] = "rms_norm_eps"
     # The embeddings' names, the published one first. The layers are under the same root.
     EMBEDDING_NAMES: ClassVar[tuple[str, ...]] = ("model.embed_tokens.weight",)
@@ -35,13 +37,17 @@ class Architecture(ABC):
 
     name: str  # GGUF's `general.architecture`.
     rope: Rope | None = None
+    notice = ""  # What the user should know of the result.
+    is_text_part = False  # Of a multimodal checkpoint.
+    has_mxfp4_experts = False
 
     def __init__(self, config: Settings) -> None:
         """`config` has `DEFAULTS` filled in."""
         classes = config.get("architectures", list, [self.MODEL_CLASSES[0]])
         if len(classes) != 1 or classes[0] not in self.MODEL_CLASSES:
             raise config.unsupported("architectures")
-        config.require("hidden_act", "silu")
+        config.require(*self.ACTIVATION)
+        self._check_quantisation(config)
         config.require("use_sliding_window", False)
         config.require("rope_interleaved", False)
         config.require("is_causal", True)
@@ -99,11 +105,17 @@ class Architecture(ABC):
         yield root.tensor(f"{name}.weight", f"{gguf_name}.weight", (self.hidden,), scale)
         yield top.tensor(HEAD, "output.weight", shape, self.embedding_scale)
 
+    def _check_quantisation(self, config: Settings) -> None:
+        if "quantization_config" in config:
+            section = config.section("quantization_config")
+            method = section.get("quant_method", str, "unknown method")
+            raise ModelError(f"the checkpoint is quantised ({method}); use the original or a GGUF")
+
     def _count_layers(self) -> int:
         return self.config.positive("num_hidden_layers", int)
 
     def _attention_layers(self, field: str, *others: str) -> list[bool]:
-        """Which layers attend, from a list of layer types. `others` name the recurrent type."""
+        """Which layers attend, from a list of layer types. `others` name the other type."""
         kinds = self.config.get(field, list)
         if len(kinds) != self.layers:
             raise self.config.unsupported(field, f"`num_hidden_layers` is {self.layers}")
@@ -112,6 +124,43 @@ class Architecture(ABC):
             if kind not in attention + others:
                 raise self.config.unsupported(field, f"it has a layer of type {kind!r}")
         return [kind in attention for kind in kinds]
+
+    def _at(self, interval: int) -> list[bool]:
+        """True for the last of every so many layers."""
+        return [(index + 1) % interval == 0 for index in range(self.layers)]
+
+    def _full_attention_interval(self, *others: str) -> int:
+        """From `layer_types`."""
+        attends = self._attention_layers("layer_types", *others)
+        interval = [*attends, True].index(True) + 1
+        if attends != self._at(interval):
+            raise self.config.unsupported(
+                "layer_types", "full attention must come at even intervals"
+            )
+        return interval
+
+    def _window_metadata(self, interval_field: str, interval: int) -> Metadata:
+        """For layers with a sliding window, between which full ones come at an interval."""
+        if "layer_types" in self.config:
+            interval_field = "layer_types"
+            interval = self._full_attention_interval("sliding_attention")
+        if interval > self.layers:
+            raise self.config.unsupported(interval_field, "some layer must have full attention")
+        return {
+            "attention.sliding_window": self.config.positive("sliding_window", int),
+            "attention.sliding_window_pattern": interval,
+        }
+
+    def _end_context_at_window(self, rope: Rope) -> Rope:
+        """For a graph that has no sliding window, and so is right only until one would slide."""
+        window = self.config.positive("sliding_window", int, rope.context_length)
+        if window >= rope.context_length:
+            return rope
+        self.notice = (
+            f"The context is {window} tokens, and not {rope.context_length}: llama.cpp lacks this "
+            "family's sliding window"
+        )
+        return replace(rope, context_length=window)
 
     def _require_hybrid(self, field: str, attends: Iterable[bool]) -> None:
         """llama.cpp aborts if a hybrid's graph leaves one of its two caches unused."""

@@ -1,18 +1,18 @@
 """Checks a whole checkpoint, then streams it into a GGUF file."""
 
-import math
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterable
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType, LlamaFileType
-from numpy.typing import NDArray
 from tqdm import tqdm
 
-from kvkeep._jobs.convert.architecture import HEAD
+from kvkeep._jobs.convert import encoding, multimodal
+from kvkeep._jobs.convert.architecture import HEAD, Architecture
 from kvkeep._jobs.convert.families import read_architecture
 from kvkeep._jobs.convert.generation import GenerationDefaults
 from kvkeep._jobs.convert.safetensors import read_tensors, weight_files
@@ -37,24 +37,42 @@ def file_type(weight_type: str) -> LlamaFileType:
     return LlamaFileType["ALL_F32" if weight_type == "F32" else f"MOSTLY_{weight_type}"]
 
 
-def check_description(folder: Path, files: Collection[str]) -> list[str]:
-    """Refuses an unsupported model from its small files alone, before its weights are fetched.
-    Returns those of `files` that hold the weights."""
-    config = read_architecture(folder).config
+class Description(NamedTuple):
+    """What a checkpoint's small files tell."""
+
+    architecture: Architecture
+    weight_files: list[str]
+
+    def size_bytes(self, weight_type: str) -> int:
+        """Of the tensors that `Checkpoint.write_gguf` would write."""
+        specs = list(self.architecture.tensors(()))
+        return sum(
+            encoding.size_bytes(spec.shape, encoding.tensor_type(spec, weight_type))
+            for spec in (specs[:-1] if self.architecture.tied else specs)
+        )
+
+
+def check_description(folder: Path, files: Collection[str]) -> Description:
+    """Refuses an unsupported model from its small files alone, before its weights are fetched."""
+    architecture = read_architecture(folder)
+    config = architecture.config
     if _MODELOPT_CONFIG in files:
         raise ModelError(
             f"the checkpoint is quantised ({_MODELOPT_CONFIG}); use the original or a GGUF"
         )
     Tokenizer(folder, config)
     GenerationDefaults(folder, config)
-    return weight_files(folder, config, files)
+    return Description(architecture, weight_files(folder, config, files))
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, weights: Iterable[Path] | None = None) -> None:
+        """`weights` are its `weight_files`, if they are not in `folder`."""
         self._architecture = read_architecture(folder)
         config = self._architecture.config
-        self._stored = read_tensors(folder, config)
+        self._stored = read_tensors(folder, config, weights)
+        if self._architecture.is_text_part:
+            self._stored = multimodal.text_tensors(self._stored)
         self._embedding = self._architecture.embedding_name(self._stored)
         self._specs = self._checked_tensors()
         self._tokenizer = Tokenizer(folder, config)
@@ -67,13 +85,15 @@ class Checkpoint:
 
     def write_gguf(self, path: Path, name: str, weight_type: str) -> None:
         """`weight_type` is F32, F16, BF16 or Q8_0."""
-        plan = [(spec, _tensor_type(spec, weight_type)) for spec in self._specs]
+        plan = [(spec, encoding.tensor_type(spec, weight_type)) for spec in self._specs]
         rope = self._architecture.rope
-        divisors = rope.frequency_divisors if rope else None
+        divisors = rope.divisors if rope else {}
+        if self._architecture.notice:
+            print(self._architecture.notice, file=sys.stderr)
         with closing(gguf.GGUFWriter(path, self._architecture.name)) as writer:
             self._write_metadata(writer, name, weight_type)
-            if divisors is not None:
-                _declare(writer, "rope_freqs.weight", divisors.shape, GGMLQuantizationType.F32)
+            for tensor, values in divisors.items():
+                _declare(writer, tensor, values.shape, GGMLQuantizationType.F32)
             total_bytes = sum(_declare(writer, s.gguf_name, s.shape, kind) for s, kind in plan)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
@@ -83,10 +103,10 @@ class Checkpoint:
         progress = tqdm(desc=f"Converting {name}", total=total_bytes, unit="B", unit_scale=True)
         with progress, path.open("ab") as file:
             writer.write_padding(file, file.tell())
-            if divisors is not None:
-                writer.write_padding(file, file.write(divisors.tobytes()))
+            for values in divisors.values():
+                writer.write_padding(file, file.write(values.tobytes()))
             for spec, kind in plan:
-                for chunk in self._encode(spec, kind):
+                for chunk in encoding.encode(spec, kind, self._stored):
                     progress.update(file.write(chunk.tobytes()))
                 writer.write_padding(file, file.tell())
 
@@ -102,7 +122,7 @@ class Checkpoint:
             for part in spec.parts:
                 if part.name not in stored:
                     raise ModelError(f"the checkpoint has no tensor {part.name}")
-                stored[part.name].check(part.name, part.stored_shape)
+                stored[part.name].check(part.name, part.stored_shape, is_mxfp4=spec.is_mxfp4)
                 unused.discard(part.name)
             specs.append(spec)
         for name in sorted(unused):
@@ -124,40 +144,12 @@ class Checkpoint:
         self._generation.write(writer)
         _mark_added_keys(writer, has_template_files=self._has_template_files)
 
-    def _encode(self, spec: TensorSpec, kind: GGMLQuantizationType) -> Iterator[NDArray[Any]]:
-        if not spec.parts:
-            yield gguf.quantize(np.zeros(spec.shape, np.float32), kind)
-        head_dim = spec.interleaved_head_dim
-        row_elements = spec.shape[-1] if len(spec.shape) > 1 else 1
-        limit = np.finfo(np.float16 if kind == GGMLQuantizationType.F16 else np.float32).max
-        for part in spec.parts:
-            for rows in self._stored[part.name].view(row_elements, part.rows).chunks(head_dim or 1):
-                with np.errstate(over="ignore"):  # The check below names the tensor.
-                    rows = rows if part.scale == 1 else rows * np.float32(part.scale)
-                    rows = spec.change(rows) if spec.change else rows
-                if not np.abs(rows).max() <= limit:
-                    raise ModelError(
-                        f"tensor {part.name} has a value that is not finite in {kind.name}"
-                    )
-                if head_dim:
-                    halves = rows.reshape(-1, 2, head_dim // 2, row_elements)
-                    rows = halves.swapaxes(1, 2).reshape(rows.shape)
-                yield gguf.quantize(rows, kind)
-
-
-def _tensor_type(spec: TensorSpec, weight_type: str) -> GGMLQuantizationType:
-    if spec.always_f32 or len(spec.shape) == 1:
-        return GGMLQuantizationType.F32
-    kind = GGMLQuantizationType[weight_type]
-    block_elements, _ = gguf.GGML_QUANT_SIZES[kind]
-    return GGMLQuantizationType.F16 if spec.shape[-1] % block_elements else kind
-
 
 def _declare(
     writer: gguf.GGUFWriter, name: str, shape: tuple[int, ...], kind: GGMLQuantizationType
 ) -> int:
     """Adds a tensor to the file's table, and returns its size in bytes."""
-    size_bytes = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
+    size_bytes = encoding.size_bytes(shape, kind)
     writer.add_tensor_info(name, shape, np.dtype(np.float32), size_bytes, raw_dtype=kind)
     return size_bytes
 

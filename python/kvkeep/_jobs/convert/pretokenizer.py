@@ -22,7 +22,7 @@ class Scheme:
     # What llama.cpp has no field for, where it is not what kvkeep assumes of `name`.
     normalizer: str = ""
     metaspace: str = ""
-    inexact_for: str = ""  # The text that llama.cpp's version of the pattern splits differently.
+    ignore_merges: str = ""
 
 
 def _byte_level(*, use_regex: bool) -> Step:
@@ -46,12 +46,12 @@ def _words(digits: str) -> str:
     )
 
 
-def _words_by_case() -> str:
-    """Mistral's Tekken, which Nemotron uses."""
+def _words_by_case(ending: str, digits: str) -> str:
+    """Mistral's Tekken and OpenAI's o200k. src/server/llama/cased_words.h matches these two."""
     lead = r"[^\r\n\p{L}\p{N}]?"
     upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-    others = r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    return f"{lead}{upper}*{lower}+|{lead}{upper}+{lower}*|{others}"
+    others = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return f"{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}|{digits}|{others}"
 
 
 def _metaspace(prepend: str) -> Step:
@@ -60,9 +60,18 @@ def _metaspace(prepend: str) -> Step:
 
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 _NFC = {"type": "NFC"}
-_MARKS_AND_CASE = "combining marks (as in Hindi or Thai), or a change of case outside ASCII"
+# Gemma's, which finds nothing to split at once spaces are marked.
+_AFTER_SPACES = {
+    "type": "Split",
+    "pattern": {"String": " "},
+    "behavior": "MergedWithPrevious",
+    "invert": False,
+}
+_O200K = _words_by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")
 # These take a word that is in the vocabulary whole, without merging up to it.
 _IGNORING_MERGES = ("llama-bpe", "tekken")
+# kvkeep merges these by itself, and so can do that or not.
+_MERGED_BY_KVKEEP = ("gpt-4o", "tekken")
 _EACH_DIGIT = {"type": "Digits", "individual_digits": True}
 _PREFIXED = Scheme("default", sentencepiece=True, add_space_prefix=True)
 _UNPREFIXED = Scheme("default", sentencepiece=True)
@@ -73,14 +82,17 @@ _KNOWN: list[tuple[list[Step], Scheme]] = [
     ([_EACH_DIGIT, _byte_level(use_regex=True)], Scheme("smollm")),
     ([_NFC, _byte_level(use_regex=True)], Scheme("gpt-2", normalizer="NFC")),  # GPT-NeoX, Mamba.
     (_split(_words(r"\p{N}{1,3}")), Scheme("llama-bpe")),
-    (_split(_words(r"\p{N}{1,3}"), inverted=True), Scheme("dbrx")),  # Granite 4.
+    (_split(_words(r"\p{N}{1,3}"), inverted=True), Scheme("dbrx")),  # Granite 4, Phi-4.
     (_split(_words(r"\p{N}")), Scheme("qwen2", normalizer="none")),
     ([_NFC, *_split(_words(r"\p{N}"))], Scheme("qwen2")),
-    (_split(_words_by_case()), Scheme("tekken", inexact_for=_MARKS_AND_CASE)),
+    (_split(_words_by_case("", r"\p{N}")), Scheme("tekken")),
+    (_split(_O200K), Scheme("gpt-4o")),
+    (_split(_O200K, inverted=True), Scheme("gpt-4o")),
     ([{"type": "Prepend", "prepend": "▁"}, _MARK_SPACES], _PREFIXED),
     ([_metaspace("first")], replace(_PREFIXED, metaspace="first")),
     ([_metaspace("always")], replace(_PREFIXED, metaspace="always")),
     ([_MARK_SPACES], _UNPREFIXED),
+    ([_MARK_SPACES, _AFTER_SPACES], _UNPREFIXED),
     ([_metaspace("never")], replace(_UNPREFIXED, metaspace="never")),
 ]
 
@@ -114,6 +126,9 @@ def recognise(tokenizer: Settings) -> Scheme:
         if found == known:
             if model.get("byte_fallback", bool, False) != scheme.sentencepiece:
                 raise model.unsupported("byte_fallback")
+            ignores = model.get("ignore_merges", bool, False)
+            if scheme.name in _MERGED_BY_KVKEEP and ignores != (scheme.name in _IGNORING_MERGES):
+                return replace(scheme, ignore_merges=json.dumps(ignores))
             if scheme.name not in _IGNORING_MERGES:
                 model.require("ignore_merges", False)
             return scheme

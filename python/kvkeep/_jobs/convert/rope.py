@@ -1,7 +1,8 @@
 """Rotary position settings: from config.json to GGUF."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, field
 from typing import Self
 
 import gguf
@@ -31,14 +32,21 @@ class Rope:
     scaling: gguf.RopeScalingType | None = None
     factor: float = 1.0
     original_context_length: int | None = None
-    frequency_divisors: NDArray[np.float32] | None = None  # [dimensions / 2]
+    magnitude: float | None = None  # Multiplies the dimensions that turn.
+    # GGUF's tensors of what each frequency is divided by. [dimensions / 2]
+    divisors: dict[str, NDArray[np.float32]] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, config: Settings, head_dim: int, *, may_be_partial: bool = False) -> Self:
-        # transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it. It reads only one
-        # of the two.
-        rope = config.section("rope_scaling")
-        rope = rope if rope.fields else config.section("rope_parameters")
+    def read(
+        cls,
+        config: Settings,
+        head_dim: int,
+        *,
+        may_be_partial: bool = False,
+        handled: Container[str] = (),
+    ) -> Self:
+        """`handled` names the settings of YaRN that the caller sees to."""
+        rope = rope_settings(config)
         theta = rope.positive("rope_theta", float, config.positive("rope_theta", float, 10000.0))
         length = config.positive("max_position_embeddings", int)
         if not may_be_partial:
@@ -47,24 +55,56 @@ class Rope:
         dims = _dimensions(rope if _PARTIAL in rope else config, head_dim)
 
         type_field = "rope_type" if "rope_type" in rope else "type"
+        family = config.get("model_type", str)
         match rope.get(type_field, str, None if "factor" in rope else "default"):
             case "default":
                 return cls(dims, theta, length)
+            case "longrope" | "su" | "yarn" if family == "phi3":  # One thing, in this family.
+                return cls._read_longrope(config, dims, theta)
             case "linear":
                 factor = rope.positive("factor", float)
                 return cls(dims, theta, length, gguf.RopeScalingType.LINEAR, factor)
             case "yarn":
                 for name, value in _FIXED_YARN_SETTINGS.items():
-                    rope.require(name, value)
+                    if name not in handled:
+                        rope.require(name, value)
                 factor = rope.positive("factor", float)
                 original = _original_length(config, rope)
                 length = max(length, int(original * factor))
                 return cls(dims, theta, length, gguf.RopeScalingType.YARN, factor, original)
-            case "llama3" if config.get("model_type", str) == "llama":
+            case "llama3" if family == "llama":
                 divisors = _llama3_divisors(rope, dims, theta, _original_length(config, rope))
-                return cls(dims, theta, length, frequency_divisors=divisors)
+                return cls(dims, theta, length, divisors={"rope_freqs.weight": divisors})
             case _:
                 raise rope.unsupported(type_field)
+
+    @classmethod
+    def _read_longrope(cls, config: Settings, dims: int, theta: float) -> Self:
+        rope, length = rope_settings(config), config.positive("max_position_embeddings", int)
+        original = _original_length(config, rope)
+        if original < 2:
+            raise config.unsupported("original_max_position_embeddings")
+        factor = max(rope.positive("factor", float, length / original), 1)
+        usual = math.sqrt(1 + math.log(factor) / math.log(original))
+        divisors = {
+            f"rope_factors_{kind}.weight": _listed_divisors(rope, f"{kind}_factor", dims // 2)
+            for kind in ("long", "short")
+        }
+        magnitude = rope.positive("attention_factor", float, usual)
+        return cls(dims, theta, length, None, 1, original, magnitude, divisors)
+
+    def untruncated_yarn_divisors(self) -> list[float]:
+        """YaRN slows the pairs along a ramp, whose ends llama.cpp rounds outwards to whole pairs.
+        To divide its frequencies by these undoes the rounding."""
+        assert self.original_context_length is not None
+        turns = self.original_context_length / math.tau  # Of the first pair.
+        first, last = (self.dimensions / 2 * math.log(turns / x, self.theta) for x in (32, 1))
+
+        def speeds(begin: float, end: float) -> NDArray[np.float64]:
+            ends = [max(begin, 0), min(end, self.dimensions - 1)]
+            return np.interp(np.arange(self.dimensions // 2), ends, [1, 1 / self.factor])
+
+        return list(map(float, speeds(math.floor(first), math.ceil(last)) / speeds(first, last)))
 
     def write(self, writer: gguf.GGUFWriter) -> None:
         writer.add_context_length(self.context_length)
@@ -75,6 +115,22 @@ class Rope:
             writer.add_rope_scaling_factor(self.factor)
         if self.original_context_length is not None:
             writer.add_rope_scaling_orig_ctx_len(self.original_context_length)
+        if self.magnitude is not None:
+            writer.add_rope_scaling_attn_factors(self.magnitude)
+
+
+def rope_settings(config: Settings) -> Settings:
+    """transformers 5 renamed `rope_scaling`, and moved `rope_theta` into it. It reads only one of
+    the two."""
+    older = config.section("rope_scaling")
+    return older if older.fields else config.section("rope_parameters")
+
+
+def _listed_divisors(rope: Settings, name: str, count: int) -> NDArray[np.float32]:
+    values = [Settings(rope.origin, {name: x}).positive(name, float) for x in rope.get(name, list)]
+    if len(values) != count:
+        raise rope.unsupported(name, f"a head has {count} pairs that turn")
+    return np.asarray(values, np.float32)
 
 
 def _dimensions(settings: Settings, head_dim: int) -> int:

@@ -2,9 +2,10 @@
 
 import json
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ INDEX_FILE = "model.safetensors.index.json"
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _CHUNK_ELEMENTS = 1 << 18
-_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_STORAGE = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "U8": "u1"}
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,9 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
 
-    def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if self.dtype not in _STORAGE:
-            raise ModelError(f"tensor {name} is {self.dtype}; only F32, F16 and BF16 convert")
+    def check(self, name: str, shape: tuple[int, ...], *, is_mxfp4: bool = False) -> None:
+        if self.dtype not in (allowed := ("U8",) if is_mxfp4 else ("F32", "F16", "BF16")):
+            raise ModelError(f"tensor {name} is {self.dtype}, and not {' or '.join(allowed)}")
         if self.shape != shape:
             raise ModelError(f"tensor {name} has shape {self.shape}; config.json implies {shape}")
         if self.size_bytes != math.prod(shape) * np.dtype(_STORAGE[self.dtype]).itemsize:
@@ -47,19 +48,25 @@ class StoredTensor:
             shape=(len(rows), row_elements),
         )
 
-    def chunks(self, row_multiple: int) -> Iterator[NDArray[np.float32]]:
-        """The tensor in slices along its first axis, each a multiple of `row_multiple` long."""
+    def raw_chunks(self, step: int) -> Iterator[NDArray[Any]]:
+        """The tensor as it is stored, in slices of `step` along its first axis."""
         storage = np.dtype(_STORAGE[self.dtype])
-        row_elements = math.prod(self.shape[1:])
-        step = max(1, _CHUNK_ELEMENTS // (row_elements * row_multiple)) * row_multiple
+        row_bytes = math.prod(self.shape[1:]) * storage.itemsize
         with self.path.open("rb") as file:
             file.seek(self.offset_bytes)
             for start in range(0, self.shape[0], step):
                 rows = min(step, self.shape[0] - start)
-                values = np.frombuffer(file.read(rows * row_elements * storage.itemsize), storage)
-                if self.dtype == "BF16":  # The upper half of an F32.
-                    values = (values.astype(np.uint32) << 16).view(np.float32)
-                yield values.astype(np.float32, copy=False).reshape(rows, *self.shape[1:])
+                values = np.frombuffer(file.read(rows * row_bytes), storage)
+                yield values.reshape(rows, *self.shape[1:])
+
+    def chunks(self, row_multiple: int) -> Iterator[NDArray[np.float32]]:
+        """The tensor in slices along its first axis, each a multiple of `row_multiple` long."""
+        row_elements = math.prod(self.shape[1:])
+        step = max(1, _CHUNK_ELEMENTS // (row_elements * row_multiple)) * row_multiple
+        for values in self.raw_chunks(step):
+            if self.dtype == "BF16":  # The upper half of an F32.
+                values = (values.astype(np.uint32) << 16).view(np.float32)
+            yield values.astype(np.float32, copy=False)
 
     def equals(self, other: "StoredTensor") -> bool:
         """Both have been checked, against one shape."""
@@ -84,11 +91,14 @@ def weight_files(folder: Path, config: Settings, files: Collection[str]) -> list
     return sorted(set(names))
 
 
-def read_tensors(folder: Path, config: Settings) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for name in weight_files(folder, config, {p.name for p in folder.iterdir() if p.is_file()}):
-        tensors |= _read_header(folder / name)
-    return tensors
+def read_tensors(
+    folder: Path, config: Settings, files: Iterable[Path] | None = None
+) -> dict[str, StoredTensor]:
+    """`files` are the checkpoint's `weight_files`, if they are not in its `folder`."""
+    if files is None:
+        present = {path.name for path in folder.iterdir() if path.is_file()}
+        files = [folder / name for name in weight_files(folder, config, present)]
+    return {name: tensor for file in files for name, tensor in _read_header(file).items()}
 
 
 def _read_header(path: Path) -> dict[str, StoredTensor]:

@@ -19,11 +19,13 @@ class Part:
     stored_shape: Shape
     rows: range | None = None  # None for all.
     scale: float = 1.0
+    transposed: bool = False  # The tensor is a stack of matrices, whose columns are the rows.
+    parity: int | None = None  # Takes only the even rows, or the odd ones.
 
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """A row is a run along the last axis, or one element of a vector."""
+    """A row is a run along the last axis, or one element of a vector or a bias."""
 
     gguf_name: str
     shape: Shape
@@ -34,6 +36,7 @@ class TensorSpec:
     # transformers rotates dimension i of a head with i + head_dim / 2. Some of llama.cpp's graphs
     # rotate neighbours, so the rows of each query and key head, of this size, are interleaved.
     interleaved_head_dim: int = 0
+    is_mxfp4: bool = False  # In the checkpoint, and so it stays. The parts are blocks and scales.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The vocabulary, special tokens and chat template: from a checkpoint's files to GGUF."""
 
 import re
-import sys
 from pathlib import Path
 
 import gguf
@@ -14,6 +13,8 @@ from kvkeep.errors import ModelError
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 # How an added token is matched. src/server/llama/text_splitter.h reads them.
 _MATCHING_FLAGS = ("lstrip", "rstrip", "single_word", "normalized")
+# The Gemmas that cannot see have this token, past the end of their embeddings.
+_IMAGE_PLACEHOLDER = "<image_soft_token>"
 
 
 class Tokenizer:
@@ -23,14 +24,13 @@ class Tokenizer:
         self._scheme = pretokenizer.recognise(tokenizer)
         self._read_tokens(tokenizer, config.positive("vocab_size", int))
         self._add_tokens(_list_added_tokens(folder, tokenizer, settings), tokenizer)
+        self._mend_mistrals_pattern(config)
         self._merges = _read_merges(tokenizer.section("model"))
         self._read_special_ids(folder, settings, config)
         self._add_bos, self._add_eos = self._read_affixes(tokenizer, settings)
         self._templates = _read_templates(folder, settings)
 
     def write(self, writer: gguf.GGUFWriter) -> None:
-        if what := self._scheme.inexact_for:
-            print(f"Text with {what} may get other tokens than in transformers", file=sys.stderr)
         writer.add_tokenizer_model("llama" if self._scheme.sentencepiece else "gpt2")
         writer.add_tokenizer_pre(self._scheme.name)
         writer.add_token_list(self._tokens)
@@ -56,6 +56,7 @@ class Tokenizer:
             [{"name": name, "template": source} for name, source in self._templates.items()]
         )
         rules = {"normalizer": self._scheme.normalizer, "metaspace": self._scheme.metaspace}
+        rules["ignore_merges"] = self._scheme.ignore_merges
         rules |= {flag: " ".join(map(str, ids)) for flag, ids in self._flagged.items()}
         for name, value in rules.items():
             if value:
@@ -70,7 +71,23 @@ class Tokenizer:
             is_byte = self._scheme.sentencepiece and _BYTE_TOKEN.fullmatch(text)
             self._place(text, index, TokenType.BYTE if is_byte else TokenType.NORMAL)
 
+    def _mend_mistrals_pattern(self, config: Settings) -> None:
+        """Some of Mistral's checkpoints pair Tekken's vocabulary with Llama 3's pattern, by
+        mistake. transformers warns of that, and mends it with `fix_mistral_regex`."""
+        is_mistral = config.get("model_type", str) in ("mistral", "ministral", "ministral3")
+        if is_mistral and self._scheme.name == "llama-bpe" and "[INST]" in self._ids:
+            self._scheme = pretokenizer.Scheme("tekken")
+
+    def _is_left_out(self, index: int, added: Settings) -> bool:
+        """llama.cpp would print an added token's U+2581 as it is. So Gemma's runs of spaces stay
+        the ordinary tokens that they also are."""
+        text = added.get("content", str)
+        if self._scheme.sentencepiece and not text.strip("▁") and not added.get("special", bool):
+            return self._ids.get(text) == index
+        return text == _IMAGE_PLACEHOLDER and index >= len(self._tokens)
+
     def _add_tokens(self, listed: dict[int, Settings], tokenizer: Settings) -> None:
+        listed = {i: added for i, added in listed.items() if not self._is_left_out(i, added)}
         for index, added in listed.items():
             kind = TokenType.CONTROL if added.get("special", bool) else TokenType.USER_DEFINED
             self._place(added.get("content", str), index, kind)
@@ -213,4 +230,6 @@ def _read_templates(folder: Path, settings: Settings) -> dict[str, str]:
     if isinstance(settings.fields.get("chat_template"), list):
         entries = settings.objects("chat_template")
         return {each.get("name", str): each.get("template", str) for each in entries} | files
+    if "chat_template" not in settings:  # A multimodal checkpoint's processor may have it.
+        settings = Settings.read(folder / "chat_template.json", optional=True)
     return {"default": settings.get("chat_template", str, "")} | files

@@ -17,11 +17,11 @@ _QUANTISATION = ("hf_quant_config.json", "quantize_config.json", "quant_config.j
 _INDEX = "model.safetensors.index.json"
 
 
-def _fetch_config(name: str, home: Path, _channel: Channel, *, state: str) -> Path:
+def _fetch_config(_channel: Channel, home: Path, state: Path, *, name: str) -> job.Reply:
     if not resolve.is_hub_name(name):
         raise ModelError(f"{name} is not a file, a folder, or a hub name of the form owner/name")
     # A plan is of the revision that is served, if one is, and pins none.
-    served = resolve.kept_revision(name, None, home, Path(state))
+    served = resolve.kept_revision(name, None, home, state)
     repository = Repository(name, home / "configs", served, update=False)
     if _CONFIG not in repository.files:
         raise ModelError(
@@ -32,7 +32,7 @@ def _fetch_config(name: str, home: Path, _channel: Channel, *, state: str) -> Pa
         with suppress(ModelError):  # The weights are then counted from the config.
             repository.fetch([_INDEX])
     repository.remember()
-    return folder / _CONFIG
+    return {"path": str(folder / _CONFIG)}
 
 
 def main() -> None:

@@ -10,20 +10,24 @@ from pathlib import Path
 
 from kvkeep._jobs import convert
 from kvkeep._jobs.convert import checkpoint, safetensors
-from kvkeep._jobs.pull import store
-from kvkeep._jobs.pull.sources import DownloadError, Source
+from kvkeep._jobs.pull import origins, space, store
+from kvkeep._jobs.pull.download import DownloadError
+from kvkeep._jobs.pull.sources import Source
 from kvkeep.errors import ModelError
 
 # (source, destination, llama.cpp's file type). Raises ModelError.
 Quantizer = Callable[[Path, Path, int], None]
 
+FOLDER = "models"
 DEFAULT_TYPE = "Q8_0"
 _DIRECT_TYPES = ("F32", "F16", "BF16", "Q8_0")
-# These go through llama.cpp's quantiser. Smaller types need an importance matrix.
-_QUANTIZED_TYPES = (
-    *("Q6_K", "Q5_K_M", "Q5_K_S", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K_S", "Q4_1", "Q4_0"),
-    *("IQ4_NL", "IQ4_XS", "Q3_K_L", "Q3_K_M", "Q3_K_S", "Q2_K"),
-)
+# These go through llama.cpp's quantiser, and take about so many bits a weight. Smaller types need
+# an importance matrix.
+_QUANTIZED_TYPES = {
+    **{"Q6_K": 6.6, "Q5_K_M": 5.8, "Q5_K_S": 5.7, "Q5_1": 6.1, "Q5_0": 5.7},
+    **{"Q4_K_M": 5.1, "Q4_K_S": 4.9, "Q4_1": 5.2, "Q4_0": 4.8, "IQ4_NL": 4.8, "IQ4_XS": 4.6},
+    **{"Q3_K_L": 4.5, "Q3_K_M": 4.2, "Q3_K_S": 3.9, "Q2_K": 3.5},
+}
 # Patterns of every file but the weights that the converter reads.
 _DESCRIPTION_FILES = (
     "config.json",
@@ -49,9 +53,15 @@ def has_checkpoint(files: list[str], *, usual_names: bool) -> bool:
 
 def checked_type(suffix: str | None) -> str:
     weight_type = (suffix or DEFAULT_TYPE).upper()
-    if weight_type not in (known := _DIRECT_TYPES + _QUANTIZED_TYPES):
+    if weight_type not in (known := (*_DIRECT_TYPES, *_QUANTIZED_TYPES)):
         raise ModelError(f"a checkpoint cannot become {suffix}; choose from {', '.join(known)}")
     return weight_type
+
+
+def folders(name: str, key: str, home: Path) -> list[Path]:
+    """Where each version of the converter puts a source's conversions, the newest first."""
+    digests = (store.short_digest(version, key) for version in range(convert.VERSION, 0, -1))
+    return [home / FOLDER / f"{Path(name).name}-{digest}" for digest in digests]
 
 
 def converted(source: Source, weight_type: str, home: Path, quantize: Quantizer) -> Path:
@@ -64,45 +74,73 @@ def converted(source: Source, weight_type: str, home: Path, quantize: Quantizer)
         file for kind in _DESCRIPTION_FILES for file in fnmatch.filter(source.files, kind)
     ]
     weights = [file for file in source.files if file.endswith(".safetensors")]
-    name, content = Path(source.name).name, source.key(description + weights)
     path, *older = (
-        home
-        / "models"
-        / f"{name}-{store.short_digest(version, content)}"
-        / f"{name}-{weight_type}.gguf"
-        for version in range(convert.VERSION, 0, -1)
+        folder / f"{Path(source.name).name}-{weight_type}.gguf"
+        for folder in folders(source.name, source.key(description + weights), home)
     )
     if path.exists():
         return path
 
     try:
-        model = _fetch_checkpoint(source, description)
-    except DownloadError as error:
-        # An upgrade must not stop a server that has no network, and has let its checkpoint go.
+        _convert(source, description, path, weight_type, home, quantize)
+    except (DownloadError, space.NoRoomError) as error:
+        # An upgrade must not stop a server that has no network, or no room for the checkpoint.
         if not (kept := next(filter(Path.exists, older), None)):
             raise
         print(f"Using the conversion of an older kvkeep, for now: {error}", file=sys.stderr)
         return kept
-    with store.locked(path):
-        if not path.exists():  # Whoever held the lock may have made it.
-            with store.publishing(path) as partial:
-                if weight_type in _DIRECT_TYPES:
-                    model.write_gguf(partial, name, weight_type)
-                else:
-                    _write_quantized(model, partial, name, weight_type, quantize)
     return path
 
 
-def _fetch_checkpoint(source: Source, description: list[str]) -> checkpoint.Checkpoint:
-    folder = source.fetch(description)
-    source.fetch(checkpoint.check_description(folder, source.files))
-    return checkpoint.Checkpoint(folder)
+def _convert(
+    source: Source, files: list[str], path: Path, weight_type: str, home: Path, quantize: Quantizer
+) -> None:
+    """`files` are all but the weights."""
+    name, folder = Path(source.name).name, source.fetch(files)
+    description = checkpoint.check_description(folder, source.files)
+    kept_bytes = _estimate_bytes(description, weight_type)
+    weights = source.weights(description.weight_files)
+    with store.locked(path), weights.locked():
+        if path.exists():  # Whoever held the lock has made it.
+            return
+        if content := weights.content():
+            settings = [(file, store.sha256(folder / file)) for file in files]
+            content = store.short_digest(convert.VERSION, path.name, settings, content)
+        origin = origins.Origin(source.name, source.commit, content)
+        if origins.link_to_twin(path, content, home / FOLDER):
+            origins.record(path, origin)
+            return
+
+        store.remove_temporary(path)  # What a killed process left would count as used space.
+        missing_bytes, is_direct = weights.missing_bytes(), weight_type in _DIRECT_TYPES
+        peak_bytes = missing_bytes + kept_bytes + (0 if is_direct else weights.total_bytes())
+        space.announce(source.name, home, download=missing_bytes, kept=kept_bytes, peak=peak_bytes)
+        weights.fetch()
+        model = checkpoint.Checkpoint(folder, weights.paths)
+        origins.record(path, origin)
+        with store.publishing(path) as partial:
+            if is_direct:
+                model.write_gguf(partial, name, weight_type)
+            else:
+                _write_quantized(model, partial, name, weight_type, quantize)
+        weights.discard()
+
+
+def _estimate_bytes(description: checkpoint.Description, weight_type: str) -> int:
+    if weight_type in _DIRECT_TYPES:
+        return description.size_bytes(weight_type)
+    if description.architecture.has_mxfp4_experts:
+        raise ModelError(
+            f"the checkpoint cannot become {weight_type}: its experts are in MXFP4, and stay so; "
+            f"choose the other weights' type from {', '.join(_DIRECT_TYPES)}"
+        )
+    return int(description.size_bytes("F16") / 16 * _QUANTIZED_TYPES[weight_type])
 
 
 def _write_quantized(
     model: checkpoint.Checkpoint, path: Path, name: str, weight_type: str, quantize: Quantizer
 ) -> None:
-    with store.scratch(path, "exact") as exact:
+    with store.scratch(path, store.UNQUANTISED) as exact:
         model.write_gguf(exact, name, model.stored_type)
         try:
             quantize(exact, path, checkpoint.file_type(weight_type))

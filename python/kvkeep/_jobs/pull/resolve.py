@@ -4,7 +4,7 @@ import re
 from functools import partial
 from pathlib import Path
 
-from kvkeep._jobs.pull import conversion, gguf_files
+from kvkeep._jobs.pull import conversion, gguf_files, space
 from kvkeep._jobs.pull.conversion import Quantizer
 from kvkeep._jobs.pull.gguf_files import GgufModel
 from kvkeep._jobs.pull.pins import Pins
@@ -18,13 +18,17 @@ def is_hub_name(name: str) -> bool:
     return _REPOSITORY.fullmatch(name) is not None
 
 
+def split_suffix(name: str) -> tuple[str, str | None]:
+    if ":" not in name or Path(name).expanduser().exists():
+        return name, None
+    location, _, suffix = name.rpartition(":")
+    return location, suffix or None
+
+
 def pull(name: str, home: Path, quantize: Quantizer, *, state: Path, update: bool) -> Path:
     """`name` is a folder or `owner/name`, and may end in `:TYPE`. A folder wins over the hub.
     Without `update`, a repository's model stays at the revision that it had the last time."""
-    location, suffix = name, None
-    if ":" in name and not Path(name).expanduser().exists():
-        location, _, suffix = name.rpartition(":")
-        suffix = suffix or None
+    location, suffix = split_suffix(name)
     path = Path(location).expanduser()
     if location and path.is_dir():
         return _pull_from(Folder(path, home), suffix, home, quantize)
@@ -52,7 +56,14 @@ def _pull_from(source: Source, suffix: str | None, home: Path, quantize: Quantiz
     model = _choose(source.name, source.files, suffix)
     if isinstance(model, str):
         return conversion.converted(source, model, home, quantize)
-    return source.fetch(list(model.files)) / model.files[0]
+    weights = source.weights(list(model.files))
+    if not all(map(Path.exists, weights.paths)):  # A start needs no right to write.
+        with weights.locked():
+            if missing := weights.missing_bytes():
+                kept = weights.total_bytes()
+                space.announce(source.name, home, download=missing, kept=kept, peak=missing)
+            weights.fetch()
+    return weights.paths[0]
 
 
 def _choose(name: str, files: list[str], suffix: str | None) -> GgufModel | str:

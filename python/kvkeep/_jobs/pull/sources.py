@@ -2,14 +2,16 @@
 
 import json
 import sys
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Protocol
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import httpx  # httpx2, from huggingface_hub 2 on.
 
-from kvkeep._jobs.pull import store
+from kvkeep._jobs.pull import download, store
+from kvkeep._jobs.pull.download import Weights
 from kvkeep.errors import ModelError
 
 # The hub gets less time to answer when there is a kept copy to fall back on.
@@ -19,10 +21,14 @@ _RECHECK_TIMEOUT_S = 3
 
 class Source(Protocol):
     name: str  # Ends with the model's own name, after a slash.
+    commit: str  # Empty for a folder.
     files: list[str]
 
     def fetch(self, files: list[str]) -> Path:
-        """The folder in which these files now are."""
+        """The folder in which these small files now are."""
+
+    def weights(self, files: list[str]) -> Weights:
+        """Fetches nothing yet."""
 
     def key(self, files: list[str]) -> str:
         """Changes whenever one of these files does."""
@@ -31,12 +37,15 @@ class Source(Protocol):
 class Folder:
     def __init__(self, path: Path, home: Path) -> None:
         self._path, self._home = path.resolve(), home
-        self.name = str(self._path)
+        self.name, self.commit = str(self._path), ""
         entries = [*path.iterdir(), *path.glob("additional_chat_templates/*.jinja")]
         self.files = sorted(str(entry.relative_to(path)) for entry in entries if entry.is_file())
 
     def fetch(self, files: list[str]) -> Path:
         return self._path
+
+    def weights(self, files: list[str]) -> Weights:
+        return Weights(self._path, files)
 
     def key(self, files: list[str]) -> str:
         return store.content_digest(self._home, [self._path / file for file in files])
@@ -45,10 +54,6 @@ class Folder:
 class Revision(NamedTuple):
     commit: str
     files: list[str]
-
-
-class DownloadError(ModelError):
-    """The hub did not give a file."""
 
 
 def record_name(name: str) -> str:
@@ -64,12 +69,22 @@ def last_revision(name: str, home: Path) -> Revision | None:
     return Revision(record["revision"], record["files"])
 
 
+def remembered_revisions(home: Path) -> dict[Path, tuple[str, str]]:
+    """By record: a repository's name, and the commit that `Repository.remember` kept."""
+    found = {}
+    for path in _last_revision_path("", home).parent.glob("*"):
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            record = json.loads(path.read_bytes())
+            found[path] = (str(record["name"]), str(record["revision"]))
+    return found
+
+
 def _last_revision_path(name: str, home: Path) -> Path:
     return home / "models" / "repositories-v1" / record_name(name)
 
 
 class Repository:
-    """One revision of it. Downloads go to huggingface_hub's cache, which other tools share."""
+    """One revision of it. Small files go to huggingface_hub's cache, which other tools share."""
 
     def __init__(
         self, name: str, home: Path, kept: Revision | None = None, *, update: bool = True
@@ -79,23 +94,27 @@ class Repository:
         self.name, self._home = name, home
         if update or kept is None:
             kept = self._newest(kept or last_revision(name, home))
-        self.revision, self.files = kept, kept.files
+        self.revision, self.commit, self.files = kept, kept.commit, kept.files
 
     def fetch(self, files: list[str]) -> Path:
         for file in files:
-            try:
-                path = Path(hub.hf_hub_download(self.name, file, revision=self.revision.commit))
-            except (httpx.HTTPError, errors.LocalEntryNotFoundError) as error:
-                raise DownloadError(self._explain(error)) from error
+            with download.asking_hub(self.name):
+                path = Path(hub.hf_hub_download(self.name, file, revision=self.commit))
         return path.parents[file.count("/")].absolute()
 
+    def weights(self, files: list[str]) -> Weights:
+        for file in files:
+            if PurePosixPath(file).is_absolute() or ".." in PurePosixPath(file).parts:
+                raise ModelError(f"{self.name} lists {file!r}, which is not a file within it")
+        return download.find_weights(self.name, self.commit, files, self._home)
+
     def key(self, files: list[str]) -> str:
-        return self.revision.commit
+        return self.commit
 
     def remember(self) -> None:
         """Makes this the revision to use when the hub is out of reach."""
         if self.revision != last_revision(self.name, self._home):
-            record = {"name": self.name, "revision": self.revision.commit, "files": self.files}
+            record = {"name": self.name, "revision": self.commit, "files": self.files}
             store.write_text(_last_revision_path(self.name, self._home), json.dumps(record))
 
     def _newest(self, kept: Revision | None) -> Revision:
@@ -104,28 +123,8 @@ class Repository:
             info = hub.model_info(self.name, timeout=timeout_s)
         except (httpx.HTTPError, errors.OfflineModeIsEnabled, ValueError) as error:
             if not kept:
-                raise ModelError(self._explain(error)) from error
+                raise ModelError(download.explain(self.name, error)) from error
             if not isinstance(error, errors.OfflineModeIsEnabled):
-                print(f"Using the kept copy: {self._explain(error)}", file=sys.stderr)
+                print(f"Using the kept copy: {download.explain(self.name, error)}", file=sys.stderr)
             return kept
         return Revision(str(info.sha), [sibling.rfilename for sibling in info.siblings or []])
-
-    def _explain(self, error: Exception) -> str:
-        endpoint = constants.ENDPOINT
-        if isinstance(error, errors.GatedRepoError):
-            return (
-                f"{self.name} is gated: ask for access at {endpoint}/{self.name}, then set HF_TOKEN"
-            )
-        if isinstance(error, errors.RepositoryNotFoundError):
-            return (
-                f"{self.name} is neither a path here nor a repository at {endpoint} "
-                "(a private one needs HF_TOKEN)"
-            )
-        if isinstance(error, errors.RevisionNotFoundError):
-            return (
-                f"{endpoint} no longer has the revision of {self.name} that was served here; "
-                "`kvkeep pull` moves to the newest"
-            )
-        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
-        reason = str(cause or error).strip().partition("\n")[0]
-        return f"cannot get {self.name} from {endpoint}: {reason}"

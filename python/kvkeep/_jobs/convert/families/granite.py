@@ -1,10 +1,12 @@
-"""Granite 4: Mamba-2 or attention, then a shared network, with or without experts."""
+"""Granite 3, which is Llama with four multipliers, and Granite 4: Mamba-2 or attention, then a
+shared network. Each comes with or without experts."""
 
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
 
 from kvkeep._jobs.convert.architecture import Architecture, Metadata
 from kvkeep._jobs.convert.attention import Attention
+from kvkeep._jobs.convert.families.llama import Llama
 from kvkeep._jobs.convert.feed_forward import SHARED, Experts, split_gate_and_up
 from kvkeep._jobs.convert.rope import Rope
 from kvkeep._jobs.convert.settings import Settings
@@ -18,6 +20,55 @@ _MULTIPLIERS = {
     "logits_scaling": "logit_scale",
     "residual_multiplier": "residual_scale",
 }
+
+
+def _read_multipliers(config: Settings) -> Metadata:
+    return {key: config.positive(name, float) for name, key in _MULTIPLIERS.items()}
+
+
+def _expert_tensors(experts: Experts, layer: Module, hidden: int) -> Iterator[TensorSpec]:
+    network = layer.child("block_sparse_moe")
+    router = network.spelling("router.layer.weight", "router.weight")
+    inputs = network.spelling("input_linear.weight", "experts.gate_up_proj")
+    outputs = network.spelling("output_linear.weight", "experts.down_proj")
+    yield experts.router(network, router, hidden)
+    yield from experts.stacked(network, hidden, inputs, outputs)
+
+
+class Granite(Llama):
+    MODEL_CLASSES: ClassVar[tuple[str, ...]] = ("GraniteForCausalLM",)
+    DEFAULTS: ClassVar[Mapping[str, object]] = {
+        **Llama.DEFAULTS,
+        **dict.fromkeys(_MULTIPLIERS, 1.0),
+    }
+    name = "granite"
+
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config)
+        self._scales = _read_multipliers(config)
+
+    def _metadata(self) -> Metadata:
+        return super()._metadata() | self._scales
+
+
+class GraniteMoe(Granite):
+    MODEL_CLASSES = ("GraniteMoeForCausalLM",)
+    DEFAULTS: ClassVar[Mapping[str, object]] = {
+        **Granite.DEFAULTS,
+        "num_experts_per_tok": 2,
+        "num_local_experts": 8,
+    }
+    name = "granitemoe"
+
+    def __init__(self, config: Settings) -> None:
+        super().__init__(config)
+        self._experts = Experts.read(config, "num_local_experts", "intermediate_size")
+
+    def _metadata(self) -> Metadata:
+        return super()._metadata() | self._experts.metadata()
+
+    def _network(self, layer: Module) -> Iterator[TensorSpec]:
+        return _expert_tensors(self._experts, layer, self.hidden)
 
 
 class Granite4(Architecture):
@@ -56,7 +107,7 @@ class Granite4(Architecture):
             self.rope = Rope.read(config, self._attention.head_dim)
         else:
             config.require("position_embedding_type", "nope")
-        self._scales = {key: config.positive(name, float) for name, key in _MULTIPLIERS.items()}
+        self._scales = _read_multipliers(config)
         self._shared_inner = config.positive("shared_intermediate_size", int)
         self._experts, self._mixer = None, None
         if config.get("num_local_experts", int, 0):
@@ -97,9 +148,4 @@ class Granite4(Architecture):
         yield from split_gate_and_up(shared, "input_linear.weight", (inner, hidden), suffix)
         yield from shared.linear("output_linear", f"ffn_down{suffix}", (hidden, inner))
         if self._experts:
-            network = layer.child("block_sparse_moe")
-            router = network.spelling("router.layer.weight", "router.weight")
-            inputs = network.spelling("input_linear.weight", "experts.gate_up_proj")
-            outputs = network.spelling("output_linear.weight", "experts.down_proj")
-            yield self._experts.router(network, router, hidden)
-            yield from self._experts.stacked(network, hidden, inputs, outputs)
+            yield from _expert_tensors(self._experts, layer, hidden)

@@ -56,18 +56,10 @@ class Qwen3Next(Architecture):
         self._experts = Experts.read(config, "num_experts", "moe_intermediate_size")
         self._shared_inner = config.positive("shared_expert_intermediate_size", int)
 
-    def _at(self, interval: int) -> list[bool]:
-        """Which layers attend: the last of every so many."""
-        return [(index + 1) % interval == 0 for index in range(self.layers)]
-
     def _read_interval(self) -> int:
         if "layer_types" not in self.config:
             return self.config.positive("full_attention_interval", int)
-        attends = self._attention_layers("layer_types", "linear_attention", "mamba")
-        interval = [*attends, True].index(True) + 1
-        if attends != self._at(interval):
-            raise self.config.unsupported("layer_types", "attention must come at even intervals")
-        return interval
+        return self._full_attention_interval("linear_attention", "mamba")
 
     def tensors(self, stored: Container[str]) -> Iterator[TensorSpec]:
         """The checkpoint's norms are offsets from 1, but for the delta net's."""
