@@ -1,5 +1,5 @@
 // The small parsers of text: JSON, server-sent events, an upstream's metrics, sizes, durations, KV
-// types, Lark grammars, and the parts of URLs. Each reads the whole input.
+// types, Lark and GBNF grammars, and the parts of URLs. Each reads the whole input.
 #include <fmt/format.h>
 
 #include <cmath>
@@ -14,7 +14,9 @@
 #include "lib/base/units.h"
 #include "lib/json/json.h"
 #include "server/grammar/lark.h"
+#include "server/grammar/rule_automata.h"
 #include "server/http/origin_policy.h"
+#include "server/text/utf8.h"
 #include "tools/client/api_root.h"
 #include "tools/client/sse_parser.h"
 #include "tools/gate/upstream_load.h"
@@ -83,6 +85,11 @@ void Fuzz(std::string_view input) {
     KVKEEP_CHECK(std::isfinite(load->usage) && std::isfinite(load->waiting));
   }
   KVKEEP_CHECK(PatternOfLark(input).value_or("").size() <= 16384);
+  if (Result<std::vector<GrammarRule>> rules = ReadGbnf(ToValidUtf8(input))) {
+    WorkBudget budget(200'000);
+    const Result<RuleAutomata> automata = CompileRules(std::move(*rules), budget);
+    KVKEEP_CHECK(!automata || !automata->root.states.empty());
+  }
   CheckUnits(input);
   CheckUrls(std::string(input));
 }

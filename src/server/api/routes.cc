@@ -8,11 +8,10 @@
 
 #include "server/api/anthropic/anthropic.h"
 #include "server/api/cache/cache_routes.h"
+#include "server/api/generate.h"
 #include "server/api/metrics.h"
 #include "server/api/openai/openai.h"
 #include "server/api/responses/responses.h"
-#include "server/generation/generation.h"
-#include "server/generation/prompt.h"
 #include "server/http/anthropic_error.h"
 #include "server/http/erasure.h"
 #include "server/monitor/page/page_routes.h"
@@ -24,21 +23,13 @@ namespace {
 using Endpoint = std::function<Status(const ServedModel&, const Call&, const Field& body)>;
 using Parser = Result<ApiRequest> (*)(const Field& body, const ServedModel&, const PromptBuilder&);
 
-// A request's whole way: an API parses the body, and words the reply, and all between is shared.
-// A response, which also depends on what is stored, takes these steps in responses::ServeCreate.
-Endpoint Generate(Parser parse, const MakeReplyFormat& make_format) {
-  return [=](const ServedModel& model, const Call& call, const Field& body) -> Status {
+// An API parses the body, and words the reply, and all between is shared.
+Endpoint Generating(Parser parse, const MakeReplyFormat& make_format) {
+  return [=](const ServedModel& model, const Call& call, const Field& body) {
     const PromptBuilder prompts = PromptsFor(model, call, body);
-    Result<ApiRequest> parsed = parse(body, model, prompts);
-    if (!parsed) return Fail(parsed.error());
-    Result<TokenizedRequest> tokenized = MakePrompt(std::move(*parsed), prompts);
-    if (!tokenized) return Fail(tokenized.error());
-    Submission submission(model, call, std::move(*tokenized));
-    if (submission.request().options.only_warms()) {
-      return WarmAndReply(model, call, std::move(submission), make_format);
-    }
-    Answer(model, call, std::move(submission), make_format);
-    return {};
+    return parse(body, model, prompts).and_then([&](ApiRequest request) {
+      return Generate(model, call, prompts, std::move(request), make_format);
+    });
   };
 }
 
@@ -108,14 +99,14 @@ HttpService MakeService(const ServedModel& model) {
       model.tenants,
       {
           Post(model, "/v1/chat/completions",
-               as_openai(Generate(openai::ParseChat, openai::ChatFormat))),
+               as_openai(Generating(openai::ParseChat, openai::ChatFormat))),
           Post(model, "/v1/completions",
-               as_openai(Generate(openai::ParseCompletion, openai::CompletionFormat))),
+               as_openai(Generating(openai::ParseCompletion, openai::CompletionFormat))),
           Post(model, "/v1/responses", as_response(responses::ServeCreate)),
           Post(model, "/v1/responses/input_tokens", as_response(responses::ServeCountTokens)),
           Post(model, "/v1/messages",
                Refuse(openai::kOwnFields, responses::kOwnFields,
-                      Generate(anthropic::ParseMessages, anthropic::MessageFormat)),
+                      Generating(anthropic::ParseMessages, anthropic::MessageFormat)),
                AsAnthropicError),
           Post(model, "/v1/messages/count_tokens", anthropic::ServeCountTokens, AsAnthropicError),
           Post(model, "/tokenize",

@@ -8,6 +8,7 @@
 #include <optional>
 #include <utility>
 
+#include "server/grammar/lark.h"
 #include "server/grammar/regex.h"
 #include "server/grammar/rule_automata.h"
 
@@ -68,6 +69,18 @@ Result<RuleAutomata> CompileWholeRegex(const std::string& regex, WorkBudget& bud
   return automata;
 }
 
+// As in vLLM, a grammar that has no rule of GBNF is Lark's.
+Result<RuleAutomata> CompileTextForm(TextForm::Kind kind, const std::string& text) {
+  WorkBudget budget(kTextFormSteps);
+  if (kind == TextForm::Kind::kRegex) return CompileWholeRegex(text, budget);
+  if (text.find("::=") == std::string::npos) {
+    return PatternOfLark(text).and_then(
+        [&](const std::string& regex) { return CompileWholeRegex(regex, budget); });
+  }
+  return ReadGbnf(text).and_then(
+      [&](std::vector<GrammarRule> rules) { return CompileRules(std::move(rules), budget); });
+}
+
 Result<GbnfTerm> WriteTextForm(const TextForm& form, Gbnf& gbnf) {
   size_t bytes = 0;
   for (const std::string& text : form.texts) bytes += text.size();
@@ -80,14 +93,9 @@ Result<GbnfTerm> WriteTextForm(const TextForm& form, Gbnf& gbnf) {
     for (const std::string& text : form.texts) choices[text];
     return gbnf.OneOf(choices);
   }
-  WorkBudget budget(kTextFormSteps);
-  const auto compile = [&](std::vector<GrammarRule> rules) {
-    return CompileRules(std::move(rules), budget);
-  };
-  const std::string& text = form.texts.front();
-  return (form.kind == TextForm::Kind::kRegex ? CompileWholeRegex(text, budget)
-                                              : ReadGbnf(text).and_then(compile))
-      .map([&](const RuleAutomata& automata) { return WriteAutomata(automata, gbnf); });
+  return CompileTextForm(form.kind, form.texts.front()).map([&](const RuleAutomata& automata) {
+    return WriteAutomata(automata, gbnf);
+  });
 }
 
 }  // namespace

@@ -73,6 +73,11 @@ TEST(TextGrammar, ReadsGbnf) {
       (Language{"aa", "ab", "ac", "a#", "a\"", "a\n", "#\"cc", "\n", "cccc", "bcccc", "ccccc"}));
 }
 
+TEST(TextGrammar, ReadsLark) {
+  EXPECT_EQ(TextsOfForm(FormKind::kGrammar, {"start: \"a\" rest?\nrest: /[bc]/"}),
+            (Language{"a", "ab", "ac"}));
+}
+
 TEST(TextGrammar, TakesTheUsualRecursiveGrammars) {
   for (const char* grammar : {
            R"g(root ::= (sum "=" space term "\n")+
@@ -93,9 +98,10 @@ TEST(TextGrammar, ARefusalNamesItsCause) {
   std::string doubling = "root ::= r0\n";
   for (int i = 0; i < 40; ++i) doubling += fmt::format("r{0} ::= r{1} r{1}\n", i, i + 1);
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {"", "lacks the rule 'root'"},
+      {"other ::= \"a\"", "lacks the rule 'root'"},
       {"root ::= other", "lacks the rule 'other'"},
-      {"start: \"a\"", "must be GBNF, and have a rule, as in 'name ::= ...' in line 1"},
+      {"", "has no rule 'start'"},
+      {"\"a\" root ::= \"a\"", "must be GBNF, and have a rule, as in 'name ::= ...' in line 1"},
       {"root ::= \"a\"\nroot ::= \"b\"", "not defined yet in line 2"},
       {"root ::= \"a", "the end of a string"},
       {"root ::= \"\\q\"", "a known escape"},

@@ -4,10 +4,10 @@
 #include <string>
 #include <utility>
 
+#include "server/api/generate.h"
 #include "server/api/responses/items.h"
 #include "server/api/responses/response_format.h"
 #include "server/api/responses/responses.h"
-#include "server/generation/generation.h"
 #include "server/generation/prompt.h"
 
 namespace kvkeep::responses {
@@ -183,23 +183,19 @@ Status ServeCreate(const ServedModel& model, const Call& call, const Field& body
                 "'tool_choice' and 'text.format', are together over the limit of 1 MiB.");
   }
 
-  Result<TokenizedRequest> tokenized = MakePrompt(std::move(request), prompts);
-  if (!tokenized) {
-    const Error error = InOwnWords(tokenized.error());
-    if (streams && error.code == ErrorCode::kContextLengthExceeded) {
-      // Codex compacts its history for this event, and not for a status.
-      call.responder.BeginEvents();
-      call.responder.Relay(OverflowEvents(*plan, error));
-      call.responder.EndEvents();
-    }
-    return Fail(error);
-  }
   if (plan->origin) plan->input = InputToStore(std::move(read->own_items), plan->id);
-  Answer(model, call, Submission(model, call, std::move(*tokenized)),
-         [&](const ServedModel& served, const TokenizedRequest& submitted) {
-           return ResponseFormat(served, submitted, plan);
-         });
-  return {};
+  const auto make_format = [&](const ServedModel& served, const TokenizedRequest& submitted) {
+    return ResponseFormat(served, submitted, plan);
+  };
+  Status status =
+      Generate(model, call, prompts, std::move(request), make_format).map_error(InOwnWords);
+  if (!status && streams && status.error().code == ErrorCode::kContextLengthExceeded) {
+    // Codex compacts its history for this event, and not for a status.
+    call.responder.BeginEvents();
+    call.responder.Relay(OverflowEvents(*plan, status.error()));
+    call.responder.EndEvents();
+  }
+  return status;
 }
 
 Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body) {
