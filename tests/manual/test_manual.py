@@ -33,6 +33,7 @@ RUN_ELSEWHERE = {
     "python -m sglang.launch_server": ("tests/engines/test_manual_commands.py", "launch_server"),
     "generate.py": ("tests/package/test_install.py", "generate.py"),
     "config.toml": ("tests/clients/test_coding_agents.py", "config.toml"),
+    "evaluate.sh": ("tests/clients/test_lm_eval.py", "evaluate.sh"),
     "settings.json": ("tests/clients/test_coding_agents.py", "settings.json"),
     **{
         f"with_{library}.py": ("tests/clients/test_libraries.py", f"with_{library}.py")
