@@ -79,12 +79,13 @@ TEST(TextGrammar, ReadsLark) {
 }
 
 TEST(TextGrammar, TakesTheUsualRecursiveGrammars) {
-  for (const char* grammar : {
-           R"g(root ::= (sum "=" space term "\n")+
+  for (const char* grammar : {R"(root ::= "a" root "b" | "a" root "c" | "a")",
+
+                              R"g(root ::= (sum "=" space term "\n")+
                sum ::= sum [-+] term | term
                term ::= [a-z] [a-z0-9]* space | [0-9]+ space | "(" space sum ")" space
                space ::= ([ \t\n] space)?)g",
-           R"g(root ::= object
+                              R"g(root ::= object
                value ::= object | array | string | "-"? [0-9]+ ("." [0-9]+)? ws | "null" ws
                object ::= "{" ws (string ":" ws value ("," ws string ":" ws value)*)? "}" ws
                array ::= "[" ws (value ("," ws value)*)? "]" ws
@@ -110,7 +111,7 @@ TEST(TextGrammar, ARefusalNamesItsCause) {
       {"root ::= " + std::string(100'000, '('), "32 levels"},
       {"root ::= root", "matches no text"},
       {"root ::= b \"a\" | \"c\" \n b ::= root \"b\"", "begins with itself"},
-      {"root ::= \"a\" root \"b\" | \"a\" root \"c\" | \"a\"", "'root' that is ambiguous"},
+      {R"(root ::= "a" root "a" | "b" root "b" | "")", "'root' that is ambiguous"},
       {doubling + "r40 ::= \"a\"", "too complex"},
       {std::string(300'000, ' '), "over the limit"}};
   for (const auto& [grammar, cause] : cases) {
