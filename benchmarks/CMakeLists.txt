@@ -4,6 +4,8 @@ kvkeep_program(disk_benchmark SOURCES disk_benchmark.cc LIBRARIES kvkeep_disk_st
 
 kvkeep_program(pool_benchmark SOURCES pool_benchmark.cc LIBRARIES kvkeep_cache)
 
+kvkeep_program(restore_benchmark SOURCES restore_benchmark.cc LIBRARIES kvkeep_engine)
+
 if(KVKEEP_BUILD_PROGRAM)
   add_executable(kernels_benchmark kernels_benchmark.cc machine_limits.cc)
   kvkeep_set_flags(kernels_benchmark)

@@ -6,10 +6,10 @@
 #include <future>
 #include <utility>
 
-#include "lib/host/fetch_slots.h"
 #include "lib/host/host_tiers.h"
 #include "lib/host/operation.h"
 #include "lib/host/value_cipher.h"
+#include "lib/store/fetch_slots.h"
 #include "lib/store/socket/client.h"
 
 namespace kvkeep {
@@ -255,17 +255,15 @@ class ThreadedStore final : public Store {
   Status RenewBatch(const Job& job) { return tiers_->Renew(job.names, job.deadline); }
 
   Status ReadBatch(const Job& job) {
-    if (!fetch_slots_.Acquire(job.deadline)) {
-      return Fail(ErrorCode::kUnavailable, "the reads before it have not ended");
-    }
-    bool fetching = true;
+    FetchSlots::Slot slot = fetch_slots_.Acquire(job.deadline);
+    if (!slot) return Fail(ErrorCode::kUnavailable, "the reads before it have not ended");
     Status status = tiers_->Read(job.names, job.deadline, [&](size_t i, const StoredBlock& block) {
-      if (std::exchange(fetching, false)) fetch_slots_.Release();
+      slot.reset();
       job.state.Use(job.batch.begin + i, [&](std::span<std::byte> buffer) {
         job.outcomes[i] = job.cipher.OpenValue(job.names[i], block, buffer);
       });
     });
-    if (fetching) fetch_slots_.Release();
+    slot.reset();
     if (!status) {
       // A daemon that has given up on us may have put something else where a value was.
       std::ranges::replace(job.outcomes, StoreOutcome::kDamaged, StoreOutcome::kUnavailable);

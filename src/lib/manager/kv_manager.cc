@@ -175,6 +175,7 @@ uint64_t KvManager::ErasureEpoch(std::string_view tenant) const {
 
 void KvManager::ResetPrefixCache() {
   cache_.pool().DropAll();
+  restorer_.ClearUnfilled();
   pages_.Wipe();
   cache_.drop_memo().ForgetAll();
   score_memo_.ForgetAll();
@@ -263,6 +264,7 @@ void KvManager::DropOwner(const Owner& owner) {
   }
   const uint32_t owner_id = owner.cache_owner().id;
   cache_.pool().DropOwner(owner_id);
+  restorer_.ClearUnfilled();
   pages_.Wipe();
   cache_.drop_memo().ForgetOwner(owner_id);
   score_memo_.ForgetOwner(owner_id);

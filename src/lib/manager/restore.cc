@@ -34,9 +34,8 @@ bool Restore::Slot::arrived() const {
          (load != nullptr && load->filled(load_index));
 }
 
-Restore::Restore(BlockPool& pool, const Pages& pages, Tiers& tiers,
-                 std::shared_ptr<const Owner> owner, const std::vector<NeededBlock>& blocks,
-                 Seconds saves)
+Restore::Restore(BlockPool& pool, Pages& pages, Tiers& tiers, std::shared_ptr<const Owner> owner,
+                 const std::vector<NeededBlock>& blocks, Seconds saves)
     : pool_(pool), pages_(pages), tiers_(tiers), owner_(std::move(owner)), saves_(saves) {
   slots_.reserve(blocks.size());
   for (const NeededBlock& block : blocks) slots_.push_back({.block = block});
@@ -84,6 +83,10 @@ Seconds Restore::Cost(Instant now) const {
   return Elapsed(now) - saved;
 }
 
+void Restore::ClearUnfilled() {
+  for (const Transfer& transfer : transfers_) transfer.load->ClearUnfilled(pages_);
+}
+
 void Restore::Finish(Instant now,
                      const std::function<void(const NeededBlock&, bool arrived)>& settled) {
   for (const Transfer& transfer : transfers_) {
@@ -117,7 +120,7 @@ void Restore::AllocateAndTakeFromRam() {
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (!in_ram[i]) continue;
     Slot& slot = slots_[i];
-    slot.lease = pool_.Allocate(slot.block.size_class);
+    slot.lease = pages_.AllocateUncleared(pool_, slot.block.size_class);
     slot.from_ram = pages_.Write(pool_.place(slot.lease.id()), [&](std::span<std::byte> page) {
       return ram->Take(std::move(in_ram[i]), page);
     });
@@ -135,7 +138,7 @@ void Restore::AllocateAndTakeFromRam() {
   }
 
   for (Slot& slot : slots_) {
-    if (!slot.lease) slot.lease = pool_.Allocate(slot.block.size_class);
+    if (!slot.lease) slot.lease = pages_.AllocateUncleared(pool_, slot.block.size_class);
   }
 }
 

@@ -31,7 +31,7 @@ class Restore {
  public:
   // `blocks` are in order of position, and fit the pool. Those from RAM are in place on return.
   // `saves` is the compute that having all of them spares.
-  Restore(BlockPool& pool, const Pages& pages, Tiers& tiers, std::shared_ptr<const Owner> owner,
+  Restore(BlockPool& pool, Pages& pages, Tiers& tiers, std::shared_ptr<const Owner> owner,
           const std::vector<NeededBlock>& blocks, Seconds saves);
   Restore(const Restore&) = delete;
   Restore& operator=(const Restore&) = delete;
@@ -43,6 +43,9 @@ class Restore {
   Seconds Elapsed(Instant now) const;
   // The time taken so far, less the compute that the blocks which have arrived in order will spare.
   Seconds Cost(Instant now) const;
+
+  // Blocks that have not arrived may still have the bytes of those evicted for them. Zeroes them.
+  void ClearUnfilled();
 
   // Stops I/O and publishes what has arrived. Calls `settled` for each block that was not in the
   // pool.
@@ -68,7 +71,7 @@ class Restore {
   void StartTransfer(SlowTier& tier);
 
   BlockPool& pool_;
-  const Pages& pages_;
+  Pages& pages_;
   Tiers& tiers_;
   const std::shared_ptr<const Owner> owner_;
   const Seconds saves_;

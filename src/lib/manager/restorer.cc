@@ -135,6 +135,10 @@ void Restorer::Abandon(SequenceGroup& group) {
   }
 }
 
+void Restorer::ClearUnfilled() {
+  for (auto& [id, pending] : pending_) pending.restore->ClearUnfilled();
+}
+
 // What has arrived is of no use without the rest, and the group may have a step reserved.
 bool Restorer::EndRaces(Instant now) {
   const size_t before = pending_.size();

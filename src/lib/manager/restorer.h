@@ -20,7 +20,7 @@ namespace kvkeep {
 
 class Restorer {
  public:
-  Restorer(KvCache& cache, const Pages& pages, Tiers& tiers)
+  Restorer(KvCache& cache, Pages& pages, Tiers& tiers)
       : layout_(cache.layout()),
         pool_(cache.pool()),
         pages_(pages),
@@ -38,6 +38,9 @@ class Restorer {
   void FinishDue(Instant now);
 
   void Abandon(SequenceGroup& group);
+
+  // For an erasure: leaves nothing of evicted blocks in the pages that loads have yet to fill.
+  void ClearUnfilled();
 
   // Ends the loads that nobody waits for, since their room is needed. False if there were none.
   bool EndRaces(Instant now);
@@ -71,7 +74,7 @@ class Restorer {
 
   const Layout& layout_;
   BlockPool& pool_;
-  const Pages& pages_;
+  Pages& pages_;
   Tiers& tiers_;
   const bool can_race_;  // Not where a step may be open during a Poll.
   std::optional<Seconds> compute_per_token_;

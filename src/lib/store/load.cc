@@ -20,6 +20,14 @@ void Load::Abandon() {
   const std::scoped_lock wait_for_writers(filling_);
 }
 
+void Load::ClearUnfilled(BlockMemory& memory) {
+  if (std::exchange(cleared_, true)) return;
+  const std::scoped_lock lock(filling_);
+  for (size_t index = 0; index < targets_.size(); ++index) {
+    if (!filled_[index]) memory.Clear(targets_[index].place);
+  }
+}
+
 Load::Batch Load::TakeBatch(size_t max_bytes) {
   if (abandoned_) return {};
   // Lock-free: a thread that loses the race cuts its batch again from where the winner's ends.

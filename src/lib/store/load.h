@@ -45,6 +45,8 @@ class Load {
   bool ended() const { return unsettled_ == 0; }
   Seconds Elapsed(Instant now) const { return (ended() ? ended_at_.load() : now) - started_at_; }
   void Abandon();
+  // Zeroes the pages that are not filled yet, between two fills. `memory` is theirs.
+  void ClearUnfilled(BlockMemory& memory);
 
   // For I/O threads. The batch is empty when there is no more to do.
   Batch TakeBatch(size_t max_bytes);
@@ -63,6 +65,7 @@ class Load {
   std::atomic<size_t> unsettled_;
   std::atomic<Instant> ended_at_;
   std::atomic<bool> abandoned_ = false;
+  bool cleared_ = false;  // Once is enough, and an erasure of all tenants asks for each of them.
   std::shared_mutex filling_;
 };
 

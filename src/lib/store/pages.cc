@@ -38,6 +38,16 @@ bool Pages::Write(BlockPlace place, const Writer& writer) const {
   return device_ ? device_->Write(SlotOf(place), writer) : writer(At(place));
 }
 
+// The pool hands out the block that it freed last, and discards none of the class that it wants.
+BlockLease Pages::AllocateUncleared(BlockPool& pool, int32_t size_class) {
+  wanted_class_ = size_class;
+  BlockLease lease = pool.Allocate(size_class);
+  wanted_class_.reset();
+  const std::optional<BlockPlace> uncleared = std::exchange(uncleared_, std::nullopt);
+  if (uncleared && uncleared != pool.place(lease.id())) Clear(*uncleared);
+  return lease;
+}
+
 void Pages::Flush() const {
   if (device_) device_->Flush();
 }
@@ -53,7 +63,9 @@ void Pages::Copy(BlockPlace from, BlockPlace to) {
 
 void Pages::Clear(BlockPlace place) {
   if (device_) return device_->Clear(SlotOf(place));
-  std::ranges::fill(At(place), std::byte{0});
+  const std::optional<BlockPlace> due =
+      place.size_class == wanted_class_ ? std::exchange(uncleared_, place) : place;
+  if (due) std::ranges::fill(At(*due), std::byte{0});
 }
 
 void Pages::Commit(BlockPlace place) {

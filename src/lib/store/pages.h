@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "lib/cache/block_memory.h"
+#include "lib/cache/block_pool.h"
 #include "lib/memory/device_memory.h"
 #include "lib/memory/page_arena.h"
 
@@ -31,6 +32,11 @@ class Pages final : public BlockMemory {
   bool ReadEach(std::span<const BlockPlace> places, const Reader& reader) const;
   bool Write(BlockPlace place, const Writer& writer) const;
 
+  // Allocates from `pool`, whose memory this is. A block that is evicted to make room may come
+  // back with its bytes, since zeroing it first would hold up both the load and every step.
+  // The caller overwrites it whole or lets it go, and clears it if an erasure comes first.
+  BlockLease AllocateUncleared(BlockPool& pool, int32_t size_class);
+
   // A device may put off copies and clears. Flush starts them. After Wipe, nothing is left of a
   // cleared block.
   void Flush() const;
@@ -44,6 +50,9 @@ class Pages final : public BlockMemory {
  private:
   std::optional<PageArena> arena_;
   DeviceMemory* device_ = nullptr;
+  // During AllocateUncleared: the class that it wants, and the last block freed in that class.
+  std::optional<int32_t> wanted_class_;
+  std::optional<BlockPlace> uncleared_;
 };
 
 }  // namespace kvkeep

@@ -28,7 +28,7 @@ void RamStore::Put(const BlockPool& from, BlockId id, std::span<const std::byte>
     return;
   }
   if (from.bytes(id) > pool_.available_bytes()) return;
-  BlockLease lease = pool_.Allocate(from.place(id).size_class);
+  BlockLease lease = pages_.AllocateUncleared(pool_, from.place(id).size_class);
   std::ranges::copy(page, pages_.At(pool_.place(lease.id())).begin());
   // As in every tier, damage to a block must be a miss.
   checksums_.resize(std::max<size_t>(checksums_.size(), Index(lease.id()) + 1));

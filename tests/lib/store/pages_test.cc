@@ -30,6 +30,26 @@ TEST(Pages, DiscardReturnsOneSlotToTheSystem) {
   EXPECT_EQ(std::ranges::count(pages.At({0, 1}), std::byte{7}), kSlotBytes);
 }
 
+TEST(Pages, OnlyTheBlockThatIsHandedOutStaysUncleared) {
+  const std::vector<int64_t> sizes = {kSlotBytes, 2 * kSlotBytes};
+  Pages pages(PageArena::Create(sizes, 3 * kSlotBytes).value());
+  BlockPool pool(sizes, 3 * kSlotBytes, pages);
+  for (const int32_t size_class : {0, 1}) {
+    BlockLease lease = pool.Allocate(size_class);
+    std::ranges::fill(pages.At(pool.place(lease.id())), std::byte{7});
+    pool.Publish(lease, Hasher().Add("class", size_class).Finish(), {});
+  }
+  const auto old_bytes = [&](BlockPlace place) {
+    return std::ranges::count(pages.At(place), std::byte{7});
+  };
+
+  BlockLease large = pages.AllocateUncleared(pool, 1);  // Evicts both, the older first.
+  EXPECT_EQ(old_bytes({0, 0}), 0);
+  EXPECT_EQ(old_bytes({1, 0}), 2 * kSlotBytes);
+  large.Reset();
+  EXPECT_EQ(old_bytes({1, 0}), 0);
+}
+
 TEST(Pages, AnImpossibleBudgetIsAnError) {
   EXPECT_THAT(PageArena::Create({kSlotBytes}, int64_t{1} << 60).error().message,
               testing::HasSubstr("cannot reserve"));

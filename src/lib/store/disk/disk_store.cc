@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <type_traits>
@@ -13,6 +14,7 @@
 #include "lib/memory/buffer.h"
 #include "lib/store/disk/folder.h"
 #include "lib/store/disk/volume.h"
+#include "lib/store/fetch_slots.h"
 #include "lib/store/task_queue.h"
 
 namespace kvkeep {
@@ -23,6 +25,10 @@ static_assert(kBlockAlignmentBytes == kPageBytes);
 
 // A read is cut into groups of about this size, each ending with the block that reaches it.
 constexpr int64_t kGroupBytes = int64_t{4} << 20;
+
+// A reader waits no longer for a slot. A disk that is slower than this leaves the cores idle
+// anyway, and reads that hang must hold up no other.
+constexpr std::chrono::milliseconds kMaxSlotWait{2};
 
 // Keeps read buffers, one for each concurrent reader, as new ones would have to be faulted in. The
 // first read makes them all, so that memory does not rise whenever more reads first overlap.
@@ -85,6 +91,8 @@ class DiskStore final : public BlockStore {
 
   Status Read(std::span<const BlockName> names, Deadline, const Found& found) override {
     for (size_t next = 0; next < names.size();) {
+      // Before any pin, which the writer may be waiting for.
+      FetchSlots::Slot slot = fetch_slots_.Acquire(std::chrono::steady_clock::now() + kMaxSlotWait);
       Group group;
       int64_t bytes = 0;
       for (; next < names.size() && bytes < kGroupBytes; ++next) {
@@ -99,7 +107,10 @@ class DiskStore final : public BlockStore {
       for (std::byte* memory = buffer.bytes().data(); const Catalog::Block block : group.blocks) {
         group.memories.push_back(std::exchange(memory, memory + BytesOf(block)));
       }
-      Status read = ReadGroup(group, found);
+      Status read = ReadGroup(group, [&](size_t i, const StoredBlock& block) {
+        slot.reset();
+        found(i, block);
+      });
       buffers_.Return(std::move(buffer));
       if (!read) return read;
     }
@@ -218,6 +229,7 @@ class DiskStore final : public BlockStore {
   std::mutex writer_mutex_;
   Volume volume_;
   BufferPool buffers_;
+  FetchSlots fetch_slots_{kReaderThreads - 1};  // For Read. Callers of ReadInto have their own.
 };
 
 }  // namespace

@@ -1,9 +1,10 @@
-// Lets only some of a Store's readers wait for the tiers at once. A disk may finish all that it has
+// Lets only some of the reading threads wait for a tier at once. A disk may finish all that it has
 // been given together, and would idle while every reader decrypts. This way others stand ready to
 // give it more. Thread-safe.
 #pragma once
 
 #include <condition_variable>
+#include <memory>
 #include <mutex>
 #include <thread>
 
@@ -13,18 +14,25 @@ namespace kvkeep {
 
 class FetchSlots {
  public:
+  struct Releaser {
+    void operator()(FetchSlots* slots) const { slots->Release(); }
+  };
+  // To be reset as soon as the bytes have come.
+  using Slot = std::unique_ptr<FetchSlots, Releaser>;
+
   explicit FetchSlots(int count) : free_(count) {}
 
-  // False at the deadline.
-  bool Acquire(Deadline deadline) {
+  // Null at the deadline.
+  Slot Acquire(Deadline deadline) {
     std::unique_lock lock(mutex_);
     ++waiting_;
     const bool acquired = released_.wait_until(lock, deadline, [&] { return free_ > 0; });
     --waiting_;
     if (acquired) --free_;
-    return acquired;
+    return Slot(acquired ? this : nullptr);
   }
 
+ private:
   void Release() {
     std::unique_lock lock(mutex_);
     ++free_;
@@ -35,7 +43,6 @@ class FetchSlots {
     std::this_thread::yield();
   }
 
- private:
   std::mutex mutex_;
   std::condition_variable released_;
   int free_;
