@@ -32,7 +32,7 @@ class BatchRunner {
         shape_(product.weights.shape),
         first_token_(first_token),
         tokens_(tokens),
-        token_inputs_(hwy::DivCeil(shape_.columns, kInputColumns)),
+        token_inputs_(hwy::DivCeil(shape_.columns, kBlockColumns)),
         inputs_(reinterpret_cast<Input*>(tokens <= kFewTokens ? scratch.own_inputs
                                                               : scratch.shared_inputs)),
         workspace_(scratch.workspace) {}
@@ -54,12 +54,12 @@ class BatchRunner {
 
  private:
   using Input = typename Panel::Input;
-  static_assert(sizeof(Input) <= kInputColumns * sizeof(float));
+  static_assert(sizeof(Input) <= kBlockColumns * sizeof(float));
 
   static constexpr int kTokens = Panel::kTokens;
   static constexpr int64_t kOutputs = Panel::kPanels * kPanelRows;
 
-  // Inputs lie [tile][run of 32 columns][token of the tile].
+  // Inputs lie [tile][block of 32 columns][token of the tile].
   Input* InputsOf(int64_t token) const {
     return inputs_ + token / kTokens * kTokens * token_inputs_ + token % kTokens;
   }
@@ -78,21 +78,9 @@ class BatchRunner {
   }
 
   void Encode(int64_t first, int64_t end) const {
-    InputRuns<Input> runs;
-    size_t count = 0;
     for (int64_t token = first; token < end; ++token) {
-      const float* from = product_.inputs.at(first_token_ + token);
-      Input* to = InputsOf(token);
-      for (int64_t column = 0; column < shape_.columns; column += kInputColumns, to += kTokens) {
-        runs[count++] = {from + column, std::min(kInputColumns, shape_.columns - column), to};
-        if (count < runs.size()) continue;
-        Panel::Encode(runs);
-        count = 0;
-      }
+      Panel::Encode(product_.inputs.at(first_token_ + token), shape_.columns, InputsOf(token));
     }
-    if (count == 0) return;
-    std::fill(runs.begin() + count, runs.end(), runs.front());
-    Panel::Encode(runs);
   }
 
   void Multiply(const ProductTask& task) const {
@@ -105,9 +93,18 @@ class BatchRunner {
                            [&](auto rows, int64_t first) HWY_ATTR {
                              constexpr int kRows = decltype(rows)::value;
                              HWY_ALIGN float sums[kRows * kOutputs];
+                             PrefetchOutputs(first, kRows, index * kPanelRows);
                              panel.template Multiply<kRows>(InputsOf(first), sums);
                              WriteOutputs(sums, first, kRows, index * kPanelRows);
                            });
+    }
+  }
+
+  // A store that missed the cache would hold up all those of the next tile.
+  HWY_INLINE void PrefetchOutputs(int64_t first, int64_t tokens, int64_t first_row) const {
+    for (int64_t token = first; token < first + tokens; ++token) {
+      PrefetchBytes<kOutputs * sizeof(float)>(product_.outputs.at(first_token_ + token) +
+                                              first_row);
     }
   }
 

@@ -39,7 +39,7 @@ template <typename T>
 constexpr Codec kFloatCodec{1, kPanelRows * sizeof(T), PackFloatRow<T>, UnpackFloatRow<T>};
 
 template <typename Slab>
-constexpr Codec kSlabCodec{Slab::kBlocks * kInputColumns, sizeof(Slab), PackSlabRow<Slab>,
+constexpr Codec kSlabCodec{Slab::kBlocks * kBlockColumns, sizeof(Slab), PackSlabRow<Slab>,
                            UnpackSlabRow<Slab>};
 
 // In the order of WeightFormat.

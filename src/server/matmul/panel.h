@@ -19,13 +19,12 @@ namespace kvkeep::kernels {
 inline constexpr int64_t kPanelRows = 16;
 // A kernel takes a strip of up to this many panels at a time.
 inline constexpr int kMaxStripPanels = 2;
-// Activations are prepared for a product in runs of this many columns.
-inline constexpr int64_t kInputColumns = 32;
+inline constexpr int64_t kBlockColumns = 32;
 
 int64_t PanelBytes(const WeightShape& shape);
 
 // A quad is the quants of four neighbouring columns, one in each byte of a word.
-inline constexpr int kBlockQuads = kInputColumns / 4;
+inline constexpr int kBlockQuads = kBlockColumns / 4;
 inline constexpr uint32_t kEachByte = 0x01010101;
 
 // The unsigned quants of one block. A shift and a mask bring out the same quad of every row.
@@ -45,7 +44,7 @@ struct QuantPlanes {
   uint32_t planes[kBits][kPanelRows];
 };
 
-// Whole bytes, with a plane for each quad. They are stored signed: a quant is its byte plus 128.
+// Whole bytes, with a plane for each quad. A quant is GGUF's signed byte plus 128.
 struct QuantBytes {
   static constexpr int kBits = 8;
   static constexpr uint32_t kSigns = 0x80 * kEachByte;

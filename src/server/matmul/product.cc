@@ -1,7 +1,5 @@
 #include "server/matmul/product.h"
 
-#include <type_traits>
-
 #include "server/matmul/panel.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -18,8 +16,7 @@ namespace kvkeep::kernels::HWY_NAMESPACE {
 template <typename T>
 class FloatPanel;
 template <typename Slab>
-class BytePanel;
-class ShortPanel;
+class QuantPanel;
 template <typename Panel>
 void RunBatches(const Product& product, std::span<std::byte> bytes, Team& team);
 
@@ -34,20 +31,19 @@ void RunProduct(const Product& product, std::span<std::byte> scratch, Team& team
     case WeightFormat::kBF16:
       return RunBatches<FloatPanel<hwy::bfloat16_t>>(product, scratch, team);
     case WeightFormat::kQ8_0:
-      return RunBatches<std::conditional_t<kHasVnni, BytePanel<Q8Slab>, ShortPanel>>(product,
-                                                                                     scratch, team);
+      return RunBatches<QuantPanel<Q8Slab>>(product, scratch, team);
     case WeightFormat::kQ4_0:
-      return RunBatches<BytePanel<PlainSlab<4>>>(product, scratch, team);
+      return RunBatches<QuantPanel<PlainSlab<4>>>(product, scratch, team);
     case WeightFormat::kQ5_0:
-      return RunBatches<BytePanel<PlainSlab<5>>>(product, scratch, team);
+      return RunBatches<QuantPanel<PlainSlab<5>>>(product, scratch, team);
     case WeightFormat::kMxfp4:
-      return RunBatches<BytePanel<Fp4Slab>>(product, scratch, team);
+      return RunBatches<QuantPanel<Fp4Slab>>(product, scratch, team);
     case WeightFormat::kQ4_K:
-      return RunBatches<BytePanel<MinimumsSlab<4>>>(product, scratch, team);
+      return RunBatches<QuantPanel<MinimumsSlab<4>>>(product, scratch, team);
     case WeightFormat::kQ5_K:
-      return RunBatches<BytePanel<MinimumsSlab<5>>>(product, scratch, team);
+      return RunBatches<QuantPanel<MinimumsSlab<5>>>(product, scratch, team);
     case WeightFormat::kQ6_K:
-      return RunBatches<BytePanel<SixBitSlab>>(product, scratch, team);
+      return RunBatches<QuantPanel<SixBitSlab>>(product, scratch, team);
   }
 }
 

@@ -20,17 +20,15 @@ class FloatPanel {
   static constexpr int kTokens = kTileRows;
 
   struct Input {
-    float values[kInputColumns];
+    float values[kBlockColumns];
   };
 
-  static void Encode(const InputRuns<Input>& runs) {
-    for (const auto& [from, count, input] : runs) {
-      if (count == kInputColumns) {
-        std::memcpy(input->values, from, sizeof(Input));  // A constant size is inlined.
-      } else {
-        std::copy_n(from, count, input->values);
-      }
+  static void Encode(const float* from, int64_t columns, Input* to) {
+    for (; columns >= kBlockColumns;
+         columns -= kBlockColumns, from += kBlockColumns, to += kTokens) {
+      std::memcpy(to->values, from, sizeof(Input));  // A constant size is inlined.
     }
+    if (columns > 0) std::copy_n(from, columns, to->values);
   }
 
   FloatPanel(const Strip& strip, int64_t columns, int64_t /*tokens*/, std::byte* /*workspace*/)
@@ -39,11 +37,11 @@ class FloatPanel {
   template <int kRows>
   HWY_NOINLINE void Multiply(const Input* inputs, float* sums) const {
     Tile<kRows> tile;
-    for (int64_t column = 0; column < columns_; column += kInputColumns, inputs += kTileRows) {
+    for (int64_t column = 0; column < columns_; column += kBlockColumns, inputs += kTileRows) {
       const T* weights = weights_ + column * kPanelRows;
-      tile.template Accumulate<kInputColumns, 1>(
+      tile.template Accumulate<kBlockColumns, 1>(
           reinterpret_cast<const float*>(inputs), weights, kPanelRows,
-          std::min(kInputColumns, columns_ - column), weights + kWeightsAhead);
+          std::min(kBlockColumns, columns_ - column), weights + kWeightsAhead);
     }
     tile.Store(sums, kPanelRows);
   }

@@ -18,7 +18,7 @@ constexpr int64_t kMinOwnTokens = 96;
 constexpr int64_t kMaxTaskTokens = 264;  // Their inputs stay in the second-level cache.
 
 int64_t Bytes(int64_t count, int64_t columns, int64_t element_bytes) {
-  return count * hwy::RoundUpTo(columns, kInputColumns) * element_bytes;
+  return count * hwy::RoundUpTo(columns, kBlockColumns) * element_bytes;
 }
 
 int64_t SharedBytes(int64_t columns) { return Bytes(kBatchTokens, columns, sizeof(float)); }

@@ -55,13 +55,14 @@ uint32_t QuadOf(const Block& block, int64_t lane, int quad) {
 }
 
 inline uint32_t QuadOf(const QuantBytes& block, int64_t lane, int quad) {
-  return block.planes[quad][lane] ^ QuantBytes::kSigns;
+  return block.planes[quad][lane];
 }
 
 // The scale, then each column's byte.
 inline void TakeSlabRow(const std::byte*& source, int64_t lane, Q8Slab& slab) {
   slab.scales[lane] = Take<uint16_t>(source);
-  for (auto& plane : slab.blocks[0].planes) plane[lane] = Take<uint32_t>(source);
+  for (auto& plane : slab.blocks[0].planes)
+    plane[lane] = Take<uint32_t>(source) ^ QuantBytes::kSigns;
 }
 
 // The scale; for Q5_0, each column's fifth bit; then columns i and 16 + i in byte i.
@@ -136,7 +137,7 @@ inline float Widen(uint16_t half) {
 template <typename Slab>
 void PackSlabRow(const std::byte* source, int64_t columns, int64_t lane, std::byte* panel) {
   auto* slab = reinterpret_cast<Slab*>(panel);
-  for (int64_t column = 0; column < columns; column += Slab::kBlocks * kInputColumns) {
+  for (int64_t column = 0; column < columns; column += Slab::kBlocks * kBlockColumns) {
     slab_codec::TakeSlabRow(source, lane, *slab++);
   }
 }

@@ -34,8 +34,8 @@ namespace {
 
 // After a deliberate change, raise a version in lib/attention/numerics.h and copy the new values
 // from the failure. Never record new logits for old versions.
-constexpr std::pair kRecordedVersions = {1, 2};
-constexpr std::string_view kRecordedLogits = "3445bf2843714e5f";
+constexpr std::pair kRecordedVersions = {1, 3};
+constexpr std::string_view kRecordedLogits = "bffeca192dafd4dd";
 // Hybrids' logits may change with those versions too, or with the one in server/scan/scan.h.
 constexpr int32_t kRecordedScanVersion = 1;
 constexpr std::string_view kRecordedHybridBits = "868011f8c53ecdc6";

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "lib/attention/support.h"
@@ -37,18 +38,18 @@ GgufBlock BlockOf(WeightFormat format) {
 }
 
 // Random weights: as GGUF rows, as the numbers that those stand for, and packed. For a low-bit
-// format the numbers come from UnpackRow, which tests/server/llama holds to ggml's own, and
-// `set_bits` are set in each byte of quants.
+// format the numbers come from UnpackRow, which tests/server/llama holds to ggml's own.
+// If `quants` is given, it is each byte of quants.
 class Matrix {
  public:
-  explicit Matrix(WeightShape shape, uint8_t set_bits = 0)
+  explicit Matrix(WeightShape shape, std::optional<uint8_t> quants = {})
       : values_(RandomFloats(shape.rows * shape.columns, 1)), memory_(PackedBytes(shape)) {
     const GgufBlock block = BlockOf(shape.format);
     for (size_t i = 0; i < values_.size(); ++i) {
       if (!IsLowBit(shape.format)) {
-        values_[i] = Encode(shape.format, i);
+        values_[i] = Encode(shape.format, i, quants);
       } else if (i % block.columns == 0) {
-        PutBlock(block, &values_[i], set_bits);
+        PutBlock(block, &values_[i], quants);
       }
       if ((i + 1) % shape.columns == 0) Put<char>(0);  // Rows may be strided and unaligned.
     }
@@ -89,25 +90,26 @@ class Matrix {
     return value;
   }
 
-  void PutBlock(const GgufBlock& block, const float* noise, uint8_t set_bits) {
+  void PutBlock(const GgufBlock& block, const float* noise, std::optional<uint8_t> quants) {
     for (int64_t at = 0; at < block.bytes; ++at) {
       if (block.halves.empty() && at == 0) {
         Put(static_cast<uint8_t>(123 + 2 * noise[at]));  // MXFP4's exponent.
       } else if (std::ranges::count(block.halves, at) == 0) {
-        Put(static_cast<uint8_t>(static_cast<int>((noise[at] + 1) * 128) | set_bits));
+        Put(quants.value_or(static_cast<uint8_t>((noise[at] + 1) * 128)));
       } else {
         Put(hwy::F16FromF32(noise[at++] / block.largest_integer));
       }
     }
   }
 
-  float Encode(WeightFormat format, size_t i) {
+  float Encode(WeightFormat format, size_t i, std::optional<uint8_t> quants) {
     const float value = values_[i];
     if (format == WeightFormat::kF32) return Put(value);
     if (format == WeightFormat::kF16) return hwy::F32FromF16(Put(hwy::F16FromF32(value)));
     if (format == WeightFormat::kBF16) return hwy::F32FromBF16(Put(hwy::BF16FromF32(value)));
     if (i % 32 == 0) scale_ = hwy::F32FromF16(Put(hwy::F16FromF32(value / 128)));
-    return scale_ * Put(static_cast<int8_t>(std::floor(value * 128)));
+    return scale_ *
+           Put(static_cast<int8_t>(quants.value_or(static_cast<int>(std::floor(value * 128)))));
   }
 
   std::vector<float> values_;
@@ -119,13 +121,15 @@ class Matrix {
 
 constexpr std::vector<int32_t> AllTokens() { return {}; }
 
-std::vector<float> RoundedToBytes(std::vector<float> inputs) {
-  for (std::span<float> left = inputs; !left.empty(); left = left.subspan(32)) {
-    float largest = 0;
-    for (const float value : left.first(32)) largest = std::max(largest, std::abs(value));
-    for (float& value : left.first(32)) value = std::rint(value * (127 / largest)) * largest / 127;
+// Of a bell curve, and with longer tails for a higher `power`.
+std::vector<float> Activations(int64_t count, int power = 1) {
+  const std::vector<float> noise = RandomFloats(3 * count, 2);
+  std::vector<float> values(count, 1);
+  for (int64_t i = 0; i < count; ++i) {
+    for (int k = 0; k < power; ++k)
+      values[i] *= (noise[3 * i] + noise[3 * i + 1] + noise[3 * i + 2]) / 2;
   }
-  return inputs;
+  return values;
 }
 
 // The sums in double precision, [token][row].
@@ -140,24 +144,43 @@ std::vector<double> Reference(const Matrix& matrix, const std::vector<float>& in
   return sums;
 }
 
-bool RoundsToBytes(WeightFormat format) {
-  return IsLowBit(format) || (format == WeightFormat::kQ8_0 && TargetName() == "AVX3_DL");
+// The standard deviation of the error that ggml gives each sum, by rounding activations to bytes
+// with a scale for each of the format's blocks.
+std::vector<double> GgmlErrors(const Matrix& matrix, const std::vector<float>& inputs) {
+  const auto [format, rows, columns] = matrix.packed().shape;
+  const int64_t block = BlockOf(format).columns;
+  std::vector<double> variances(inputs.size() / columns * rows);
+  for (int64_t at = 0; at < std::ssize(inputs); at += block) {
+    double step = 0;
+    for (int64_t i = 0; i < block; ++i) step = std::max(step, std::abs(inputs[at + i]) / 127.0);
+    for (int64_t row = 0; row < rows; ++row) {
+      const float* weights = &matrix.Row(row)[at % columns];
+      variances[at / columns * rows + row] +=
+          std::inner_product(weights, weights + block, weights, 0.0) * step * step / 12;
+    }
+  }
+  for (double& variance : variances) variance = std::sqrt(variance);
+  return variances;
 }
 
-void ExpectNearReference(const Matrix& matrix, const std::vector<float>& inputs) {
+// For quantised weights, each error may be `each` times GgmlErrors, and their root mean square
+// `typical` times.
+void ExpectNearReference(const Matrix& matrix, const std::vector<float>& inputs, double each,
+                         double typical) {
   const WeightShape shape = matrix.packed().shape;
-  std::map<bool, std::vector<double>> references;
+  const bool quantised = BlockOf(shape.format).columns > 1;
+  const std::vector<double> sums = Reference(matrix, inputs);
+  const std::vector<double> units = quantised ? GgmlErrors(matrix, inputs) : sums;
   ForEachTarget([&] {
-    const bool bytes = RoundsToBytes(shape.format);
-    std::vector<double>& sums = references[bytes];
-    if (sums.empty()) sums = Reference(matrix, bytes ? RoundedToBytes(inputs) : inputs);
-    const double tolerance =
-        (shape.format == WeightFormat::kQ8_0 && !bytes ? 2e-5 : 1e-6) * std::sqrt(shape.columns);
     const std::vector<float> outputs = matrix.Times(inputs, AllTokens(), 2);
+    double squares = 0;
     for (size_t i = 0; i < sums.size(); ++i) {
-      ASSERT_NEAR(outputs[i], sums[i], std::max(tolerance, 1e-6 * std::abs(sums[i])))
+      ASSERT_NEAR(outputs[i], sums[i],
+                  quantised ? each * units[i] : 1e-6 * std::sqrt(shape.columns))
           << shape.rows << " by " << shape.columns << ", output " << i;
+      if (quantised) squares += std::pow((outputs[i] - sums[i]) / units[i], 2);
     }
+    EXPECT_LE(std::sqrt(squares / sums.size()), typical);
   });
 }
 
@@ -171,7 +194,7 @@ class ProductTest : public testing::TestWithParam<WeightFormat> {
 };
 
 class WideProductTest : public ProductTest {};
-class LowBitProductTest : public ProductTest {};
+class QuantisedProductTest : public ProductTest {};
 
 TEST_P(WideProductTest, UnpackingGivesTheOriginalRows) {
   const Matrix matrix(Shape(35, 67));
@@ -186,8 +209,7 @@ TEST_P(ProductTest, MatchesTheReference) {
   for (const WeightShape shape : {Shape(1, 1), Shape(16, 64), Shape(35, 259)}) {
     const Matrix matrix(shape);
     for (const int64_t tokens : {1, 2, 3, 4, 5, 23, 59}) {
-      const std::vector<float> inputs = RandomFloats(tokens * shape.columns, 2);
-      ExpectNearReference(matrix, inputs);
+      ExpectNearReference(matrix, Activations(tokens * shape.columns), 7, 3);
     }
   }
 }
@@ -234,28 +256,58 @@ TEST_P(ProductTest, ZerosGiveZeroAndANanSpoilsOnlyItsOwnToken) {
 
 // New hashes need a new kModelKernelVersion.
 TEST_P(ProductTest, EveryFusedInstructionSetGivesTheRecordedBits) {
-  ASSERT_EQ(kModelKernelVersion, 2);
-  constexpr uint32_t kHashes[] = {4192113615, 1639245730, 2729567076, 1449217110, 206539147,
-                                  4117192908, 3617333151, 1515411093, 1100185687, 338268204};
-  constexpr uint32_t kQ8OnBytes = 3798078223;
-  const WeightShape shape = Shape(37, IsLowBit(GetParam()) ? 512 : 96);
+  ASSERT_EQ(kModelKernelVersion, 3);
+  constexpr uint32_t kHashes[] = {4192113615, 1639245730, 2729567076, 4124792258, 3741224472,
+                                  1325434431, 3556548521, 3999919780, 1381113242, 2237993858};
+  const std::map<WeightFormat, uint32_t> with_vnni = {{WeightFormat::kQ8_0, 1289306925},
+                                                      {WeightFormat::kQ4_0, 2731863823},
+                                                      {WeightFormat::kQ5_0, 2652816554},
+                                                      {WeightFormat::kMxfp4, 1368941298}};
+  const WeightShape shape = Shape(37, IsLowBit(GetParam()) ? 768 : 96);
   const Matrix matrix(shape);
   const std::vector<float> inputs = RandomFloats(61 * shape.columns, 2);
   ForEachTarget([&] {
     if (!TargetFusesMultiplyAdd()) return;
-    const bool q8_on_bytes = RoundsToBytes(shape.format) && !IsLowBit(shape.format);
+    const bool differs = TargetName() == "AVX3_DL" && with_vnni.contains(shape.format);
     EXPECT_EQ(HashBits(matrix.Times(inputs, AllTokens(), 2)),
-              q8_on_bytes ? kQ8OnBytes : kHashes[static_cast<int>(shape.format)]);
+              differs ? with_vnni.at(shape.format) : kHashes[static_cast<int>(shape.format)]);
   });
 }
 
-TEST_P(LowBitProductTest, TheLargestQuantsAndInputsOverflowNothing) {
-  const Matrix matrix(Shape(16, 32), /*set_bits=*/GetParam() == WeightFormat::kMxfp4 ? 0x77 : 0xFF);
-  for (const float input : {1.0F, -1.0F}) {
-    for (const int64_t tokens : {1, 13}) {
-      const std::vector<float> inputs(tokens * matrix.packed().shape.columns, input);
-      ExpectNearReference(matrix, inputs);
-    }
+TEST_P(QuantisedProductTest, RoundingLosesAboutAsMuchAsInGgml) {
+  const Matrix matrix(Shape(16, 512));
+  ExpectNearReference(matrix, Activations(64 * int64_t{512}), 7, 1.6);
+  ExpectNearReference(matrix, Activations(64 * int64_t{512}, 5), 7, 1.1);
+}
+
+TEST_P(QuantisedProductTest, AHugeActivationLeavesOtherBlocksTheirPrecision) {
+  const Matrix matrix(Shape(16, 512));
+  std::vector<float> inputs = Activations(512);
+  std::fill_n(inputs.begin(), 256, 0);
+  const std::vector<double> sums = Reference(matrix, inputs);
+  const std::vector<double> units = GgmlErrors(matrix, inputs);
+  std::vector<float> alone(512);
+  inputs[0] = alone[0] = 1e4;
+  ForEachTarget([&] {
+    const std::vector<float> both = matrix.Times(inputs, AllTokens(), 1);
+    const std::vector<float> huge = matrix.Times(alone, AllTokens(), 1);
+    for (size_t i = 0; i < sums.size(); ++i) EXPECT_NEAR(both[i] - huge[i], sums[i], 7 * units[i]);
+  });
+}
+
+// With equal quants and activations of one sign, every sum is as large as its scale allows. An
+// overflow would cost hundreds of times the error of rounding.
+TEST_P(QuantisedProductTest, TheLargestQuantsAndInputsOverflowNothing) {
+  const WeightShape shape = Shape(16, 256);
+  std::vector<float> inputs = RandomFloats(61 * shape.columns, 2);
+  for (int64_t i = 0; i < std::ssize(inputs); ++i) {
+    const int64_t token = i / shape.columns;
+    const auto power = static_cast<float>(token / 2 % 5 * 2);
+    inputs[i] = std::pow(std::abs(inputs[i]), power) * (token % 2 == 0 ? 1.0F : -1.0F);
+  }
+  for (const uint8_t quants : {0x00, 0x77, 0x7F, 0x80, 0xFF}) {
+    const Matrix matrix(shape, quants);
+    if (matrix.Row(0)[0] != 0) ExpectNearReference(matrix, inputs, 150, 50);
   }
 }
 
@@ -268,7 +320,8 @@ constexpr WeightFormat kLowBitFormats[] = {WeightFormat::kQ4_0, WeightFormat::kQ
 INSTANTIATE_TEST_SUITE_P(WideFormats, ProductTest, testing::ValuesIn(kWideFormats));
 INSTANTIATE_TEST_SUITE_P(LowBitFormats, ProductTest, testing::ValuesIn(kLowBitFormats));
 INSTANTIATE_TEST_SUITE_P(, WideProductTest, testing::ValuesIn(kWideFormats));
-INSTANTIATE_TEST_SUITE_P(, LowBitProductTest, testing::ValuesIn(kLowBitFormats));
+INSTANTIATE_TEST_SUITE_P(WideFormats, QuantisedProductTest, testing::Values(WeightFormat::kQ8_0));
+INSTANTIATE_TEST_SUITE_P(LowBitFormats, QuantisedProductTest, testing::ValuesIn(kLowBitFormats));
 
 }  // namespace
 }  // namespace kvkeep::kernels

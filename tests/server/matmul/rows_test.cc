@@ -23,7 +23,7 @@ using RowKernel = std::function<void(RowInputs, float* output)>;
 using RowReference = std::function<double(RowInputs, int64_t index)>;
 
 void ExpectRows(const RowKernel& kernel, const RowReference& reference, uint32_t hash) {
-  ASSERT_EQ(kModelKernelVersion, 2) << "new hashes need a new version";
+  ASSERT_EQ(kModelKernelVersion, 3) << "new hashes need a new version";
   constexpr float kPastTheEnd = 7;
   ForEachTarget([&] {
     std::vector<float> all;
