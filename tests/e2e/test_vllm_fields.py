@@ -119,7 +119,7 @@ CHOICE = {"structured_outputs": {"choice": ["a"]}}
         (CHOICE | {"response_format": {"type": "json_object"}}, "structured_outputs"),
         (CHOICE | {"tools": openai_tools(), "tool_choice": "required"}, "structured_outputs"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice"),
-        ({"structured_outputs": {"regex": "(?=a)"}}, "structured_outputs.regex"),
+        ({"structured_outputs": {"regex": "(?<=a)"}}, "structured_outputs.regex"),
         ({"structured_outputs": {"grammar": "root ::= a"}}, "structured_outputs.grammar"),
         ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
         ({"structured_outputs": {"json_object": False}}, "structured_outputs.json_object"),

@@ -1,1 +1,3 @@
-kvkeep_library(grammar PUBLIC kvkeep_text)
+find_package(ICU REQUIRED COMPONENTS uc)
+
+kvkeep_library(grammar PUBLIC kvkeep_text PRIVATE ICU::uc)

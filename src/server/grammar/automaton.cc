@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "server/text/utf8.h"
+
 namespace kvkeep {
 namespace {
 
@@ -67,6 +69,38 @@ CharSet Complement(const CharSet& set) {
   return others;
 }
 
+bool Contains(const CharSet& set, char32_t character) {
+  const auto found = std::ranges::lower_bound(set, character, {}, &CharRange::last);
+  return found != set.end() && found->first <= character;
+}
+
+std::optional<int32_t> Automaton::State::Next(char32_t character) const {
+  const auto found = std::ranges::lower_bound(
+      edges, character, {}, [](const Edge& edge) { return edge.characters.last; });
+  if (found == edges.end() || found->characters.first > character) return std::nullopt;
+  return found->target;
+}
+
+bool Automaton::Accepts(std::string_view valid_utf8) const {
+  if (states.empty()) return false;
+  std::optional<int32_t> state = 0;
+  while (state && !valid_utf8.empty()) state = states[*state].Next(TakeCharacter(valid_utf8));
+  return state && states[*state].accepts;
+}
+
+const Automaton& AnyValidText() {
+  static const Automaton text = [] {
+    WorkBudget budget(INT64_MAX);
+    return TextOfLength(0, std::nullopt, budget).value();
+  }();
+  return text;
+}
+
+const Automaton& AnyText() {
+  static const Automaton text = {{{.edges = {{{0, kLastCharacter}, 0}}, .accepts = true}}};
+  return text;
+}
+
 std::optional<Automaton> Explore(StateKey start,
                                  const std::function<bool(const StateKey&, const AddEdge&)>& expand,
                                  WorkBudget& budget) {
@@ -78,7 +112,15 @@ std::optional<Automaton> Explore(StateKey start,
     Automaton::State state;
     state.accepts = expand(*keys[automaton.states.size()], [&](CharRange range, StateKey target) {
       if (!budget.Spend(kStepsPerEdge + std::ssize(target))) return;
-      const auto [entry, added] = ids.emplace(std::move(target), keys.size());
+      // Surrogates keep edges of their own, since a grammar's calls are written as those.
+      const bool may_join = !state.edges.empty() && range.first != 0xD800 && range.first != 0xE000;
+      if (Automaton::Edge* last = may_join ? &state.edges.back() : nullptr;
+          last != nullptr && last->characters.last + 1 == range.first &&
+          *keys[last->target] == target) {
+        last->characters.last = range.last;
+        return;
+      }
+      const auto [entry, added] = ids.try_emplace(std::move(target), keys.size());
       if (added) keys.push_back(&entry->first);
       state.edges.push_back({range, entry->second});
     });
@@ -108,6 +150,39 @@ std::optional<Automaton> Intersect(const std::optional<Automaton>& one,
     return left.accepts && right.accepts;
   };
   return Explore({0, 0}, expand, budget);
+}
+
+// Moore's way: states are in one class until their edges lead to different classes.
+Automaton Minimize(const Automaton& automaton) {
+  std::vector<int32_t> classes(automaton.states.size());
+  std::vector<int32_t> members;  // One of each class.
+  for (size_t before = 0;; before = members.size()) {
+    std::map<StateKey, int32_t> by_edges;
+    std::vector<int32_t> refined;
+    members.clear();
+    for (const Automaton::State& state : automaton.states) {
+      StateKey edges = {state.accepts ? 1 : 0};
+      for (const auto& [characters, target] : state.edges) {
+        const auto first = static_cast<int32_t>(characters.first);
+        if (edges.size() == 1 || edges.back() + 1 != first || edges.end()[-3] != classes[target]) {
+          edges.insert(edges.end(), {classes[target], first, 0});
+        }
+        edges.back() = static_cast<int32_t>(characters.last);
+      }
+      const auto [entry, added] = by_edges.try_emplace(std::move(edges), members.size());
+      if (added) members.push_back(static_cast<int32_t>(refined.size()));
+      refined.push_back(entry->second);
+    }
+    classes = std::move(refined);
+    if (members.size() == before) break;
+  }
+  const auto expand = [&](const StateKey& key, const AddEdge& add) {
+    const Automaton::State& state = automaton.states[members[key[0]]];
+    for (const auto& [characters, target] : state.edges) add(characters, {classes[target]});
+    return state.accepts;
+  };
+  WorkBudget budget(INT64_MAX);
+  return Explore({0}, expand, budget).value();
 }
 
 std::optional<Automaton> TextOfLength(int64_t min, std::optional<int64_t> max, WorkBudget& budget) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string_view>
 #include <vector>
 
 namespace kvkeep {
@@ -23,6 +24,7 @@ inline constexpr char32_t kLastCharacter = 0x10FFFF;
 // Sorts ranges and joins those that touch.
 CharSet Normalize(CharSet ranges);
 CharSet Complement(const CharSet& set);
+bool Contains(const CharSet& set, char32_t character);
 
 // Bounds the time that compiling one request's schemas may take.
 class WorkBudget {
@@ -35,6 +37,12 @@ class WorkBudget {
   int64_t steps_;
 };
 
+// Kept apart, so that a pattern that is passed over leaves enough for the rest.
+struct SchemaBudgets {
+  WorkBudget automata;
+  WorkBudget structure;
+};
+
 struct Automaton {
   struct Edge {
     CharRange characters;
@@ -44,11 +52,20 @@ struct Automaton {
   struct State {
     std::vector<Edge> edges;  // In order, and disjoint.
     bool accepts = false;
+
+    std::optional<int32_t> Next(char32_t character) const;
   };
+
+  bool Accepts(std::string_view valid_utf8) const;
 
   // The first is the start, and each can reach one that accepts. Empty if no text is accepted.
   std::vector<State> states;
 };
+
+// Accepts valid Unicode.
+const Automaton& AnyValidText();
+// Accepts any code points, even surrogates.
+const Automaton& AnyText();
 
 // Names a state of an automaton that is being built.
 using StateKey = std::vector<int32_t>;
@@ -63,6 +80,10 @@ std::optional<Automaton> Explore(StateKey start,
 // Accepts what both do.
 std::optional<Automaton> Intersect(const std::optional<Automaton>& one,
                                    const std::optional<Automaton>& other, WorkBudget& budget);
+
+// The same texts with the fewest states. Its time is that of a pass over the edges for each
+// character of the longest path that tells two states apart, so it is not for a client's automata.
+Automaton Minimize(const Automaton& automaton);
 
 // Accepts valid Unicode of `min` to `max` characters.
 std::optional<Automaton> TextOfLength(int64_t min, std::optional<int64_t> max, WorkBudget& budget);

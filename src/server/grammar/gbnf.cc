@@ -78,9 +78,36 @@ void Gbnf::Define(std::string_view name, std::string_view body) {
 }
 
 std::string Gbnf::Rule(const std::string& body) {
-  std::string& name = names_by_body_[body];
-  if (name.empty()) Define(name = NewName(), body);
-  return name;
+  if (const GbnfTerm* known = Recall(body)) return known->text;
+  std::string name = NewName();
+  Define(name, body);
+  return Remember(body, {std::move(name)}).text;
+}
+
+const GbnfTerm* Gbnf::Recall(const std::string& key) const {
+  const auto found = terms_.find(key);
+  return found == terms_.end() ? nullptr : &found->second;
+}
+
+GbnfTerm Gbnf::Remember(const std::string& key, GbnfTerm term) {
+  const auto [entry, added] = terms_.try_emplace(key, term);
+  if (added) uncommitted_.push_back(entry);
+  return term;
+}
+
+void Gbnf::Comment(std::string_view line) {
+  fmt::format_to(std::back_inserter(text_), "{}\n", line);
+}
+
+void Gbnf::Undo() {
+  for (const auto entry : uncommitted_) terms_.erase(entry);
+  uncommitted_.clear();
+  text_.resize(committed_bytes_);
+}
+
+void Gbnf::Commit() {
+  uncommitted_.clear();
+  committed_bytes_ = text_.size();
 }
 
 GbnfTerm Gbnf::OneOf(const std::map<std::string, std::string>& terms_by_text) {
@@ -134,6 +161,8 @@ std::string Gbnf::Exactly(const std::string& item, int64_t count) {
 // full.
 std::string Gbnf::UpTo(const std::string& item, int64_t count) {
   if (count == 0) return R"("")";
+  const std::string key = fmt::format("#{} {}", item, count);
+  if (const GbnfTerm* known = Recall(key)) return known->text;
   const int64_t unit = LargestUnit(count);
   std::string rule = UpTo(item, count % unit);
   const std::string less = UpTo(item, unit - 1);
@@ -141,14 +170,27 @@ std::string Gbnf::UpTo(const std::string& item, int64_t count) {
   for (int64_t i = 0; i < count / unit; ++i) {
     rule = Rule(fmt::format("{} {} | {}", whole, rule, less));
   }
-  return rule;
+  return Remember(key, {rule}).text;
+}
+
+GbnfTerm Gbnf::Accepted(const Automaton& automaton) { return WriteStates(automaton, {}); }
+
+GbnfTerm Gbnf::Accepted(const LoopedAutomaton& automaton, int64_t rounds) {
+  std::map<int32_t, GbnfTerm> loops;
+  for (const auto& [head, loop] : automaton.loops) {
+    const GbnfTerm round = Accepted(loop);
+    (loops[head] = Repeat(round.text, 0, rounds)).width *= round.width;
+  }
+  return WriteStates(automaton.once, loops);
 }
 
 // A rule for each state, with an alternative for each state that it leads to.
-GbnfTerm Gbnf::Accepted(const Automaton& automaton) {
+GbnfTerm Gbnf::WriteStates(const Automaton& automaton, const std::map<int32_t, GbnfTerm>& before) {
+  std::map<CharSet, std::string> classes;
   std::vector<std::string> names(automaton.states.size());
   for (std::string& name : names) name = NewName();
   GbnfTerm term{names[0]};
+  int64_t loop_width = 0;
   for (size_t id = 0; id < names.size(); ++id) {
     std::map<int32_t, CharSet> by_target;
     for (const auto& [characters, target] : automaton.states[id].edges) {
@@ -157,12 +199,21 @@ GbnfTerm Gbnf::Accepted(const Automaton& automaton) {
     std::vector<std::string> ways;
     ways.reserve(by_target.size() + 1);
     for (const auto& [target, characters] : by_target) {
-      ways.push_back(Rule(InJsonString(Normalize(characters))) + " " + names[target]);
+      std::string& rule = classes[characters];
+      if (rule.empty()) rule = Rule(InJsonString(Normalize(characters)));
+      ways.push_back(rule + " " + names[target]);
     }
     if (automaton.states[id].accepts) ways.emplace_back(R"("")");
+    if (ways.empty()) continue;
     term.width = std::max(term.width, std::ssize(ways) + 1);
-    Define(names[id], fmt::to_string(fmt::join(ways, " | ")));
+    std::string body = fmt::to_string(fmt::join(ways, " | "));
+    if (const auto found = before.find(static_cast<int32_t>(id)); found != before.end()) {
+      body = fmt::format("{} ({})", found->second.text, body);
+      loop_width = std::max(loop_width, found->second.width);
+    }
+    Define(names[id], body);
   }
+  term.width += loop_width;
   return term;
 }
 

@@ -11,8 +11,10 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "server/grammar/automaton.h"
+#include "server/grammar/loops.h"
 
 namespace kvkeep {
 
@@ -44,18 +46,35 @@ class Gbnf {
   // What `automaton` accepts, which is something, in JSON's spelling of a string's characters.
   GbnfTerm Accepted(const Automaton& automaton);
 
+  // The same, with at most `rounds` of each loop.
+  GbnfTerm Accepted(const LoopedAutomaton& automaton, int64_t rounds);
+
+  // Spares the work of writing a term again. A key is no rule's body.
+  const GbnfTerm* Recall(const std::string& key) const;
+  GbnfTerm Remember(const std::string& key, GbnfTerm term);
+
+  void Comment(std::string_view line);
+
+  // Takes back all that was written since the last Commit.
+  void Undo();
+  void Commit();
+
   const std::string& text() const { return text_; }
 
  private:
   using Entry = std::map<std::string, std::string>::const_iterator;
 
   GbnfTerm OneOf(Entry begin, Entry end, size_t offset);
+  // A state's term in `before` comes ahead of its edges.
+  GbnfTerm WriteStates(const Automaton& automaton, const std::map<int32_t, GbnfTerm>& before);
   std::string Exactly(const std::string& item, int64_t count);
   std::string UpTo(const std::string& item, int64_t count);
 
   const std::string prefix_;
   int64_t names_ = 0;
-  std::map<std::string, std::string> names_by_body_;
+  std::map<std::string, GbnfTerm> terms_;  // By a rule's body, or by a key.
+  std::vector<std::map<std::string, GbnfTerm>::iterator> uncommitted_;
+  size_t committed_bytes_ = 0;
   std::string text_;
 };
 

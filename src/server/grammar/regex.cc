@@ -3,192 +3,26 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
 #include <map>
 #include <set>
-#include <string>
 #include <utility>
 #include <vector>
-
-#include "server/text/utf8.h"
 
 namespace kvkeep {
 namespace {
 
 constexpr size_t kMaxPatternBytes = 4096;
-constexpr int32_t kMaxGroupDepth = 32;
-
-CharSet Only(char32_t character) { return {{character, character}}; }
-
-bool IsOneCharacter(const CharSet& set) { return set.size() == 1 && set[0].first == set[0].last; }
-
-std::optional<CharSet> NamedClass(char32_t letter) {
-  if (letter == 'd') return CharSet{{'0', '9'}};
-  if (letter == 'w') return CharSet{{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
-  if (letter == 's') {
-    return CharSet{{'\t', '\r'},     {' ', ' '},       {0xA0, 0xA0},     {0x1680, 0x1680},
-                   {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F}, {0x205F, 0x205F},
-                   {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
-  }
-  if (letter != 'D' && letter != 'W' && letter != 'S') return std::nullopt;
-  return Complement(*NamedClass(letter - 'A' + 'a'));
-}
-
-// Recursive descent. The first fault empties the input, so no caller needs to check for one.
-class RegexParser {
- public:
-  explicit RegexParser(std::string_view pattern) : rest_(pattern) {}
-
-  Result<RegexNode> Parse() {
-    RegexNode root = Choice(0);
-    if (!rest_.empty()) Refuse("has a ')' with no '('");
-    if (problem_.empty()) return root;
-    return Fail(ErrorCode::kUnsupported, problem_);
-  }
-
- private:
-  using enum RegexNode::Kind;
-
-  RegexNode Choice(int32_t depth) {
-    RegexNode choice{.kind = kChoice};
-    do {
-      RegexNode& sequence = choice.parts.emplace_back();
-      while (!rest_.empty() && rest_[0] != '|' && rest_[0] != ')') {
-        sequence.parts.push_back(Quantified(Atom(depth)));
-      }
-    } while (Skip("|"));
-    return choice;
-  }
-
-  RegexNode Atom(int32_t depth) {
-    if (Skip("^")) return {.kind = kStart};
-    if (Skip("$")) return {.kind = kEnd};
-    if (Skip("(")) return Group(depth + 1);
-    RegexNode atom{.kind = kCharacter};
-    if (Skip("*") || Skip("+") || Skip("?")) {
-      Refuse("has a quantifier with nothing to repeat");
-    } else if (Skip(".")) {
-      atom.characters = Complement({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}});
-    } else {
-      atom.characters = Skip("[") ? Class() : Member();
-    }
-    return atom;
-  }
-
-  RegexNode Group(int32_t depth) {
-    if (depth > kMaxGroupDepth) {
-      Refuse(fmt::format("has groups deeper than the limit of {}", kMaxGroupDepth));
-      return {};
-    }
-    if (Skip("?=") || Skip("?!") || Skip("?<=") || Skip("?<!")) Refuse("has a lookaround");
-    if (Skip("?<") || Skip("?P<")) {
-      while (!rest_.empty() && Take() != '>') continue;
-    } else if (Skip("?") && !Skip(":")) {
-      Refuse("has inline flags");
-    }
-    RegexNode group = Choice(depth);
-    if (!Skip(")")) Refuse("has a '(' with no ')'");
-    return group;
-  }
-
-  RegexNode Quantified(RegexNode atom) {
-    RegexNode repeat{.kind = kRepeat};
-    if (Skip("+")) {
-      repeat.min = 1;
-    } else if (Skip("?")) {
-      repeat.max = 1;
-    } else if (!Skip("*") && !Counts(repeat)) {
-      return atom;
-    }
-    Skip("?");  // Laziness changes where a match ends, but not whether there is one.
-    repeat.parts.push_back(std::move(atom));
-    return repeat;
-  }
-
-  // A brace that no digit follows is a plain character.
-  bool Counts(RegexNode& repeat) {
-    if (rest_.size() < 2 || rest_[0] != '{' || rest_[1] < '0' || rest_[1] > '9') return false;
-    Take();
-    const std::optional<int32_t> min = Number(SIZE_MAX, 10);
-    repeat.min = min.value_or(0);
-    repeat.max = Skip(",") ? Number(SIZE_MAX, 10) : min;
-    if (!min || !Skip("}") || repeat.max.value_or(*min) < *min) Refuse("has a bad count in braces");
-    return true;
-  }
-
-  CharSet Class() {
-    const bool negated = Skip("^");
-    CharSet ranges;
-    while (!rest_.empty() && rest_[0] != ']') {
-      CharSet member = Member();
-      if (IsOneCharacter(member) && !rest_.starts_with("-]") && Skip("-")) {
-        const CharSet last = Member();
-        if (IsOneCharacter(last) && last[0].last >= member[0].first) {
-          member[0].last = last[0].last;
-        } else {
-          Refuse("has a bad range of characters");
-        }
-      }
-      ranges.insert(ranges.end(), member.begin(), member.end());
-    }
-    if (!Skip("]")) Refuse("has a '[' with no ']'");
-    return negated ? Complement(Normalize(ranges)) : Normalize(ranges);
-  }
-
-  // A character, or an escape.
-  CharSet Member() {
-    if (!Skip("\\")) return Only(Take());
-    if (rest_.empty()) Refuse("ends in a backslash");
-    const char32_t letter = Take();
-    if (const std::optional<CharSet> named = NamedClass(letter)) return *named;
-    if (letter == 'x' || letter == 'u') return Only(Hexadecimal(letter == 'x' ? 2 : 4));
-    const size_t control = std::u32string_view(U"tnvfr").find(letter);
-    if (control != std::u32string_view::npos) return Only('\t' + control);
-    if (letter < 0x80 && std::isalnum(static_cast<int>(letter)) != 0) {
-      Refuse(fmt::format("has the escape \\{}", static_cast<char>(letter)));
-    }
-    return Only(letter);
-  }
-
-  char32_t Hexadecimal(size_t digits) {
-    const size_t before = rest_.size();
-    const std::optional<int32_t> value = Number(digits, 16);
-    if (before - rest_.size() != digits) Refuse("has a bad hexadecimal escape");
-    return value.value_or(0);
-  }
-
-  std::optional<int32_t> Number(size_t max_digits, int base) {
-    const std::string_view text = rest_.substr(0, max_digits);
-    uint32_t value = 0;
-    const auto [end, error] = std::from_chars(text.begin(), text.end(), value, base);
-    if (error != std::errc() || value > INT32_MAX) return std::nullopt;
-    rest_.remove_prefix(end - text.begin());
-    return value;
-  }
-
-  bool Skip(std::string_view text) {
-    if (!rest_.starts_with(text)) return false;
-    rest_.remove_prefix(text.size());
-    return true;
-  }
-
-  char32_t Take() { return rest_.empty() ? 0 : TakeCharacter(rest_); }
-
-  // Also ends the parse.
-  void Refuse(std::string problem) {
-    if (problem_.empty()) problem_ = std::move(problem);
-    rest_ = {};
-  }
-
-  std::string_view rest_;
-  std::string problem_;
-};
+constexpr int64_t kStepsPerUnicodeClass = 8192;
 
 // Thompson's construction. It borrows the regex.
 class Nfa {
  public:
   static constexpr int32_t kMatched = 0;
+
+  struct State {
+    const RegexNode* test = nullptr;  // Null for a fork.
+    std::vector<int32_t> next;
+  };
 
   explicit Nfa(WorkBudget& budget) : budget_(budget) {}
 
@@ -209,43 +43,10 @@ class Nfa {
 
   bool too_large() const { return states_.size() > kMaxStates; }
 
-  // The characters that a state reads, if any, and where they lead.
-  const CharSet* Characters(int32_t id) const {
-    const RegexNode* test = states_[id].test;
-    return test != nullptr && test->kind == RegexNode::Kind::kCharacter ? &test->characters
-                                                                        : nullptr;
-  }
-  int32_t Next(int32_t id) const { return states_[id].next[0]; }
-
-  // Where `pending` leads without reading, in order. Of states that read nothing, only kMatched and
-  // those that wait for the end are kept.
-  StateKey Closure(std::vector<int32_t> pending, bool at_start, bool at_end) const {
-    using enum RegexNode::Kind;
-    std::set<int32_t> seen;
-    StateKey reached;
-    while (!pending.empty() && budget_.Spend(8)) {
-      const int32_t id = pending.back();
-      pending.pop_back();
-      if (!seen.insert(id).second) continue;
-      const auto& [test, next] = states_[id];
-      if (id == kMatched) return {kMatched};  // Anything may follow a match.
-      if (test == nullptr || (test->kind == kStart && at_start) || (test->kind == kEnd && at_end)) {
-        pending.insert(pending.end(), next.begin(), next.end());
-      } else if (test->kind != kStart) {
-        reached.push_back(id);
-      }
-    }
-    std::ranges::sort(reached);
-    return reached;
-  }
+  const State& state(int32_t id) const { return states_[id]; }
 
  private:
   static constexpr size_t kMaxStates = 32768;
-
-  struct State {
-    const RegexNode* test = nullptr;  // Null for a fork.
-    std::vector<int32_t> next;
-  };
 
   int32_t Add(State state) {
     states_.push_back(std::move(state));
@@ -273,99 +74,239 @@ class Nfa {
   std::vector<State> states_{1};
 };
 
-// For each character at which some state's set begins or ends, the states that come or go.
-std::map<char32_t, std::vector<int32_t>> Boundaries(const Nfa& nfa, const StateKey& key,
-                                                    WorkBudget& budget) {
-  std::map<char32_t, std::vector<int32_t>> changes = {{0, {}}, {kLastCharacter + 1, {}}};
-  for (const int32_t id : key) {
-    const CharSet* characters = nfa.Characters(id);
-    if (characters == nullptr || !budget.Spend(16 * std::ssize(*characters))) continue;
-    for (const auto [first, last] : *characters) {
-      changes[first].push_back(id);
-      changes[last + 1].push_back(id);
-    }
+void AddEdgeBoundaries(const Automaton::State& state, std::vector<char32_t>& boundaries,
+                       WorkBudget& budget) {
+  if (!budget.Spend(4 * std::ssize(state.edges))) return;
+  for (const auto& [characters, target] : state.edges) {
+    boundaries.insert(boundaries.end(), {characters.first, characters.last + 1});
   }
-  return changes;
 }
 
-// The subset construction: a state is the set of those that the NFA can be in.
-std::optional<Automaton> Determinize(const RegexNode& regex, WorkBudget& budget) {
-  Nfa nfa(budget);
-  const int32_t start = nfa.Build(regex, Nfa::kMatched);
-  if (nfa.too_large()) return std::nullopt;
-  const StateKey matched = {Nfa::kMatched};
-  const auto expand = [&](const StateKey& key, const AddEdge& add) {
-    if (key == matched) {
-      add({0, kLastCharacter}, matched);
-      return true;
+// What the rest of a text must be like, for the lookaheads that one way of matching has passed.
+// Each lookahead is an automaton, and a condition is a set of their states. Condition 0 is empty.
+class Conditions {
+ public:
+  explicit Conditions(WorkBudget& budget) : budget_(budget) { IdOf({}); }
+
+  // Returns its index.
+  int32_t Add(Automaton lookahead) {
+    automata_.push_back(std::move(lookahead));
+    return static_cast<int32_t>(automata_.size() - 1);
+  }
+
+  // These give nothing for a condition that no text can meet.
+  std::optional<int32_t> With(int32_t id, int32_t lookahead) {
+    if (automata_[lookahead].states.empty()) return std::nullopt;
+    States states = *sets_[id];
+    states.emplace_back(lookahead, 0);
+    return IdOf(std::move(states));
+  }
+
+  std::optional<int32_t> After(int32_t id, char32_t character) {
+    if (id == 0) return 0;
+    States states = *sets_[id];
+    for (auto& [lookahead, state] : states) {
+      const std::optional<int32_t> next = automata_[lookahead].states[state].Next(character);
+      if (!next) return std::nullopt;
+      state = *next;
     }
-    // Sweeps the characters in order. Between two boundaries the same states read every one.
-    std::set<int32_t> reading;
-    char32_t first = 0;
-    for (const auto& [boundary, changed] : Boundaries(nfa, key, budget)) {
-      if (boundary > first && budget.Spend(std::ssize(reading))) {
-        std::vector<int32_t> targets = {start};  // A match may begin anywhere.
-        for (const int32_t id : reading) targets.push_back(nfa.Next(id));
-        add({first, boundary - 1}, nfa.Closure(std::move(targets), false, false));
-      }
-      for (const int32_t id : changed) {
-        if (!reading.insert(id).second) reading.erase(id);
-      }
-      first = boundary;
-    }
-    return nfa.Closure(key, /*at_start=*/false, /*at_end=*/true) == matched;
+    return IdOf(std::move(states));
+  }
+
+  bool MayEnd(int32_t id) const {
+    return std::ranges::all_of(*sets_[id], [&](const auto& each) { return At(each).accepts; });
+  }
+
+  void AddBoundaries(int32_t id, std::vector<char32_t>& boundaries) const {
+    for (const auto& each : *sets_[id]) AddEdgeBoundaries(At(each), boundaries, budget_);
+  }
+
+ private:
+  using States = std::vector<std::pair<int32_t, int32_t>>;  // A lookahead, and its state.
+
+  const Automaton::State& At(const States::value_type& each) const {
+    return automata_[each.first].states[each.second];
+  }
+
+  int32_t IdOf(States states) {
+    budget_.Spend(4 * std::ssize(states));
+    std::erase_if(states, [&](const auto& each) {
+      const auto& [edges, accepts] = At(each);
+      return accepts && edges.size() == 1 && edges[0].target == each.second &&
+             edges[0].characters == CharRange{0, kLastCharacter};
+    });
+    std::ranges::sort(states);
+    states.erase(std::ranges::unique(states).begin(), states.end());
+    const auto [entry, added] = ids_.try_emplace(std::move(states), sets_.size());
+    if (added) sets_.push_back(&entry->first);
+    return entry->second;
+  }
+
+  WorkBudget& budget_;
+  std::vector<Automaton> automata_;
+  std::map<States, int32_t> ids_;
+  std::vector<const States*> sets_;
+};
+
+// The subset construction. A thread is a state of the NFA and its condition, and a key is the state
+// of `within` followed by all the threads.
+class Determinizer {
+ public:
+  struct Options {
+    bool searches = true;  // A match may begin anywhere.
+    bool at_start = true;  // Of the whole text.
+    bool negated = false;
   };
-  return Explore(nfa.Closure({start}, /*at_start=*/true, /*at_end=*/false), expand, budget);
-}
+
+  Determinizer(const RegexNode& regex, const Automaton& within, Options options, WorkBudget& budget)
+      : within_(within),
+        options_(options),
+        budget_(budget),
+        nfa_(budget),
+        start_(nfa_.Build(regex, Nfa::kMatched)),
+        conditions_(budget) {}
+
+  std::optional<Automaton> Run() {
+    if (nfa_.too_large()) return std::nullopt;
+    if (within_.states.empty()) return Automaton{};
+    std::optional<Automaton> automaton = Explore(
+        KeyOf(0, Closure({{start_, 0}}, options_.at_start, /*at_end=*/false)),
+        [&](const StateKey& key, const AddEdge& add) { return Expand(key, add); }, budget_);
+    return too_complex_ ? std::nullopt : std::move(automaton);
+  }
+
+ private:
+  using enum RegexNode::Kind;
+  using Thread = std::pair<int32_t, int32_t>;
+  using Threads = std::vector<Thread>;
+
+  static StateKey KeyOf(int32_t within, const Threads& threads) {
+    StateKey key = {within};
+    for (const auto& [state, condition] : threads) key.insert(key.end(), {state, condition});
+    return key;
+  }
+
+  bool Expand(const StateKey& key, const AddEdge& add) {
+    const Automaton::State& within = within_.states[key[0]];
+    Threads threads;
+    for (size_t i = 1; i < key.size(); i += 2) threads.emplace_back(key[i], key[i + 1]);
+    const std::vector<char32_t> boundaries = Boundaries(within, threads);
+    std::map<Threads, Threads> closures;  // The ranges of one class all lead to the same.
+    for (size_t i = 0; i + 1 < boundaries.size() && !too_complex_; ++i) {
+      const std::optional<int32_t> next = within.Next(boundaries[i]);
+      if (!next || !budget_.Spend(2 * std::ssize(threads))) continue;
+      const auto [entry, added] = closures.try_emplace(Read(threads, boundaries[i]));
+      if (added) entry->second = Closure(entry->first, /*at_start=*/false, /*at_end=*/false);
+      if (entry->second.empty() && !options_.negated) continue;
+      add({boundaries[i], boundaries[i + 1] - 1}, KeyOf(*next, entry->second));
+    }
+    const auto has_matched = [&](const Thread& thread) {
+      return thread.first == Nfa::kMatched && conditions_.MayEnd(thread.second);
+    };
+    const Threads last = Closure(std::move(threads), /*at_start=*/false, /*at_end=*/true);
+    return within.accepts && std::ranges::any_of(last, has_matched) != options_.negated;
+  }
+
+  // Between two of these, every character has the same effect.
+  std::vector<char32_t> Boundaries(const Automaton::State& within, const Threads& threads) const {
+    std::vector<char32_t> boundaries = {0, kLastCharacter + 1};
+    AddEdgeBoundaries(within, boundaries, budget_);
+    for (const auto& [state, condition] : threads) {
+      conditions_.AddBoundaries(condition, boundaries);
+      const RegexNode* test = nfa_.state(state).test;
+      if (test == nullptr || !budget_.Spend(4 * std::ssize(test->characters))) continue;
+      for (const auto [first, last] : test->characters) {
+        boundaries.insert(boundaries.end(), {first, last + 1});
+      }
+    }
+    std::ranges::sort(boundaries);
+    boundaries.erase(std::ranges::unique(boundaries).begin(), boundaries.end());
+    return boundaries;
+  }
+
+  Threads Read(const Threads& threads, char32_t character) {
+    Threads moved;
+    if (options_.searches) moved.emplace_back(start_, 0);
+    for (const auto& [state, condition] : threads) {
+      const auto& [test, next] = nfa_.state(state);
+      // Anything may follow a match.
+      if (state != Nfa::kMatched && !Contains(test->characters, character)) continue;
+      if (const std::optional<int32_t> after = conditions_.After(condition, character)) {
+        moved.emplace_back(state == Nfa::kMatched ? state : next[0], *after);
+      }
+    }
+    return moved;
+  }
+
+  // Where `pending` leads without reading, in order. Of states that read nothing, only kMatched and
+  // those that wait for the end are kept.
+  Threads Closure(Threads pending, bool at_start, bool at_end) {
+    std::set<Thread> seen;
+    Threads reached;
+    while (!pending.empty() && budget_.Spend(8)) {
+      const Thread thread = pending.back();
+      pending.pop_back();
+      if (thread == Thread{Nfa::kMatched, 0}) return {thread};
+      if (!seen.insert(thread).second) continue;
+      const auto& [test, next] = nfa_.state(thread.first);
+      const RegexNode::Kind kind = test == nullptr ? kChoice : test->kind;
+      std::optional<int32_t> condition = thread.second;
+      if (thread.first == Nfa::kMatched || kind == kCharacter || (kind == kEnd && !at_end)) {
+        reached.push_back(thread);
+        continue;
+      }
+      if (kind == kAhead || kind == kNotAhead) {
+        condition = conditions_.With(thread.second, Lookahead(*test, at_start));
+      }
+      if (!condition || (kind == kStart && !at_start)) continue;
+      for (const int32_t state : next) pending.emplace_back(state, *condition);
+    }
+    std::ranges::sort(reached);
+    return reached;
+  }
+
+  int32_t Lookahead(const RegexNode& node, bool at_start) {
+    const auto [entry, added] = lookaheads_.try_emplace({&node, at_start});
+    if (!added) return entry->second;
+    std::optional<Automaton> rest =
+        Determinizer(node.parts[0], AnyText(),
+                     {.searches = false, .at_start = at_start, .negated = node.kind == kNotAhead},
+                     budget_)
+            .Run();
+    too_complex_ |= !rest;
+    return entry->second = conditions_.Add(std::move(rest).value_or(Automaton{}));
+  }
+
+  const Automaton& within_;
+  const Options options_;
+  WorkBudget& budget_;
+  Nfa nfa_;
+  const int32_t start_;
+  Conditions conditions_;
+  std::map<std::pair<const RegexNode*, bool>, int32_t> lookaheads_;
+  bool too_complex_ = false;
+};
 
 }  // namespace
 
-Result<std::optional<Automaton>> TextMatching(std::string_view pattern, WorkBudget& budget) {
+std::optional<Automaton> TextMatching(const RegexNode& regex, WorkBudget& budget,
+                                      const Automaton& within) {
+  return Determinizer(regex, within, {}, budget).Run();
+}
+
+Result<std::optional<Automaton>> TextMatching(std::string_view pattern, WorkBudget& budget,
+                                              const Automaton& within) {
   if (pattern.size() > kMaxPatternBytes) {
     return Fail(ErrorCode::kUnsupported,
                 fmt::format("is over the limit of {} bytes", kMaxPatternBytes));
   }
-  return RegexParser(pattern).Parse().map(
-      [&](const RegexNode& regex) { return Determinize(regex, budget); });
-}
-
-std::optional<Automaton> TextMatching(const RegexNode& regex, WorkBudget& budget) {
-  return Determinize(regex, budget);
-}
-
-std::optional<std::string> PatternOfFormat(std::string_view format) {
-  const std::string leap_year =
-      R"([1-9]\d(0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)";
-  const std::string date =
-      R"(([1-9]\d{3}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|()" +
-      leap_year + ")-02-29)";
-  const std::string minute = R"(([01]\d|2[0-3]):[0-5]\d)";
-  const std::string time = minute + R"(:[0-5]\d(\.\d{1,6})?(Z|[+-])" + minute + ")";
-  const std::string clock = R"(T(\d+H(\d+M(\d+S)?)?|\d+M(\d+S)?|\d+S))";
-  const std::string label = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*";
-  const std::string host = "(" + label + R"(\.)*)" + label;
-  const std::string octet = R"((25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d))";
-  const std::string hex = "[0-9a-fA-F]";
-  const std::string group = hex + "{1,4}";
-  const std::string groups = "(" + group + "(:" + group + "){0,";
-  const std::string in_uri = R"(([\w.~!$&'()*+,;=:@/?-]|%)" + hex + "{2})*";
-  const std::map<std::string_view, std::string> patterns = {
-      {"date", date},
-      {"time", time},
-      {"date-time", date + "T" + time},
-      {"duration",
-       R"(P((\d+Y(\d+M(\d+D)?)?|\d+M(\d+D)?|\d+D)()" + clock + ")?|" + clock + R"(|\d+W))"},
-      {"email", R"([\w+-]+(\.[\w+-]+)*@)" + label + R"(\.)" + host},
-      {"hostname", host},
-      {"ipv4", octet + R"((\.)" + octet + "){3}"},
-      {"ipv6", group + "(:" + group + "){7}|" + groups + "3})?::" + groups + "2})?"},
-      {"uri",
-       "[a-z][a-z0-9+.-]*://" + host + R"((:\d{1,4})?([/?])" + in_uri + ")?(#" + in_uri + ")?"},
-      {"uuid", hex + "{8}(-" + hex + "{4}){3}-" + hex + "{12}"},
-  };
-  const auto found = patterns.find(format);
-  if (found == patterns.end()) return std::nullopt;
-  return "^(" + found->second + ")$";
+  if (!budget.Spend(8 * std::ssize(pattern))) return std::nullopt;
+  // A Unicode class has hundreds of ranges.
+  for (size_t at = pattern.find('\\'); at < pattern.size() - 1; at = pattern.find('\\', at + 2)) {
+    if (pattern[at + 1] == 'p' || pattern[at + 1] == 'P') budget.Spend(kStepsPerUnicodeClass);
+  }
+  return ParseRegex(pattern).map(
+      [&](const RegexNode& regex) { return TextMatching(regex, budget, within); });
 }
 
 }  // namespace kvkeep

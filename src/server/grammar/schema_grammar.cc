@@ -7,7 +7,8 @@
 #include <string_view>
 #include <vector>
 
-#include "server/grammar/schema_compiler.h"
+#include "server/grammar/schema_reader.h"
+#include "server/grammar/value_rules.h"
 
 namespace kvkeep {
 namespace {
@@ -35,13 +36,23 @@ bool IsAlwaysObject(const std::vector<Shape>& shapes) {
                              [&](int32_t id) { return shapes[id].kind == Shape::Kind::kObject; });
 }
 
+// The deepest of the parts that leave the root with no value.
+const std::string& PathWithoutValue(const ValueGraph& graph) {
+  int32_t id = 0;
+  for (size_t steps = 0; steps < kMaxJsonDepth; ++steps) {
+    const auto lacking = std::ranges::find_if(graph[id].properties, [&](const auto& property) {
+      return property.required && !graph[property.value].has_value;
+    });
+    if (lacking == graph[id].properties.end()) break;
+    id = lacking->value;
+  }
+  return graph[id].path;
+}
+
 }  // namespace
 
 Result<std::string> SchemaGrammar::Add(const JsonSchema& schema, bool must_be_object) {
-  return schema.schema == nullptr ? AnyObject() : Compile(schema, must_be_object);
-}
-
-Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_be_object) {
+  if (schema.schema == nullptr) return Anything(/*must_be_object=*/true);
   Measure(*schema.schema, values_, text_bytes_);
   if (values_ > kMaxSchemaValues || text_bytes_ > kMaxSchemaTextBytes) {
     return RefuseSchema(schema.path,
@@ -49,47 +60,79 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
                                     "or {} bytes of text",
                                     kMaxSchemaValues, kMaxSchemaTextBytes));
   }
-  Gbnf gbnf(fmt::format("{}{}-", prefix_, schemas_++));
-  SchemaCompiler compiler(*schema.schema, schema.path, must_be_object, gbnf, budget_);
-  while (compiler.WriteNext()) {
-    const Verdict& verdict = compiler.verdict();
-    if (!verdict.within_limits) return Fail(verdict.within_limits.error());
-    if (schema.strict && !verdict.enforced) return Fail(verdict.enforced.error());
-    if (rules_.size() + gbnf.text().size() > kMaxRulesBytes) {
+  Result<std::string> rule = Compile(schema, must_be_object, /*tags_lead=*/false);
+  // A schema that is refused leaves no rules behind.
+  if (!rule) gbnf_.Undo();
+  gbnf_.Commit();
+  return rule;
+}
+
+Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_be_object,
+                                           bool tags_lead) {
+  Verdict verdict;
+  const auto check = [&]() -> Status {
+    if (!verdict.within_limits) return verdict.within_limits;
+    if (gbnf_.text().size() > kMaxRulesBytes) {
       // The wasted work counts, so that many such schemas in one request cannot each take this
       // long.
-      budget_.Spend(kMaxRulesBytes);
+      budgets_.structure.Spend(kMaxRulesBytes);
       return RefuseSchema(
           schema.path, fmt::format("needs a grammar over the limit of {} bytes", kMaxRulesBytes));
     }
+    if (!budgets_.structure.Spend(0)) {
+      return RefuseSchema(schema.path, "is too complex to enforce: it has too many combinations");
+    }
+    return schema.strict ? verdict.enforced : Status();
+  };
+  SchemaReader reader(SchemaNode(*schema.schema, schema.path, verdict),
+                      {.root_is_object = must_be_object, .tags_lead = tags_lead}, gbnf_, budgets_);
+  while (check() && reader.ReadNext()) continue;
+  if (schema.strict && check()) reader.CheckExclusions();
+  if (const Status read = check(); !read) return Fail(read.error());
+  const ValueGraph& graph = reader.graph();
+  if (!graph[0].has_value) {
+    if (!schema.strict && !must_be_object) return Anything(must_be_object);
+    return RefuseSchema(PathWithoutValue(graph), must_be_object && graph[0].properties.empty()
+                                                     ? "must be the schema of an object"
+                                                     : "leaves no value that can be generated");
   }
-  const auto width = MeasureWidth(compiler.shapes(), budget_);
+  ValueRules rules = WriteValueRules(graph, schema.strict, gbnf_, budgets_.structure, verdict);
+  if (const Status written = check(); !written) return Fail(written.error());
+  const auto width = MeasureWidth(rules.shapes, budgets_.structure);
+  if (!width && !tags_lead && reader.has_tags()) {
+    gbnf_.Undo();
+    return Compile(schema, must_be_object, /*tags_lead=*/true);
+  }
   if (!width) {
     return RefuseSchema(
-        compiler.path(width.error()),
+        graph[width.error()].path,
         fmt::format("is too complex to enforce: it can go on in over {} ways at once, or is its "
                     "own alternative. Begin each object of a recursive 'anyOf' with a required "
                     "property that tells it apart",
                     kMaxGrammarWidth));
   }
-  if (must_be_object && !IsAlwaysObject(compiler.shapes())) {
+  if (must_be_object && !IsAlwaysObject(rules.shapes)) {
     return RefuseSchema(schema.path, "must be the schema of an object");
   }
-  // Only now, so that a schema that is refused leaves no rules behind.
-  rules_ += gbnf.text();
   width_ = std::max(width_, *width);
-  return compiler.rule(0);
+  return std::move(rules.root);
 }
 
 // Outside the limits, since it is written once however many tools use it.
-const std::string& SchemaGrammar::AnyObject() {
-  if (!any_object_.empty()) return any_object_;
+std::string SchemaGrammar::Anything(bool must_be_object) {
+  const std::string key = must_be_object ? "#any object" : "#any value";
+  if (const GbnfTerm* known = gbnf_.Recall(key)) return known->text;
   const Json anything = true;
-  Gbnf gbnf(prefix_ + "any");
-  SchemaCompiler compiler(anything, "", /*root_is_object=*/true, gbnf, budget_);
-  while (compiler.WriteNext()) continue;
-  rules_ += gbnf.text();
-  return any_object_ = compiler.rule(0);
+  Verdict verdict;
+  SchemaBudgets budgets{WorkBudget(INT64_MAX), WorkBudget(INT64_MAX)};
+  SchemaReader reader(SchemaNode(anything, "", verdict), {.root_is_object = must_be_object}, gbnf_,
+                      budgets);
+  while (reader.ReadNext()) continue;
+  const ValueRules rules =
+      WriteValueRules(reader.graph(), /*strict=*/false, gbnf_, budgets.structure, verdict);
+  gbnf_.Remember(key, {rules.root});
+  gbnf_.Commit();
+  return rules.root;
 }
 
 }  // namespace kvkeep

@@ -9,7 +9,7 @@
 
 #include "kvkeep/result.h"
 #include "lib/json/json.h"
-#include "server/grammar/automaton.h"
+#include "server/grammar/gbnf.h"
 
 namespace kvkeep {
 
@@ -23,27 +23,25 @@ struct JsonSchema {
 // Holds the schemas of one request, which share its limits.
 class SchemaGrammar {
  public:
-  // The names of rules begin with `prefix`. All the schemas together may take `work_steps`.
+  // The names of rules begin with `prefix`. All the schemas together may take `work_steps` for
+  // their strings and numbers, and as many for the rest.
   explicit SchemaGrammar(std::string prefix, int64_t work_steps = 8'000'000)
-      : prefix_(std::move(prefix)), budget_(work_steps) {}
+      : gbnf_(std::move(prefix)), budgets_{WorkBudget(work_steps), WorkBudget(work_steps)} {}
 
   // Returns the name of the schema's rule. One that is not strict fails only past a limit.
   Result<std::string> Add(const JsonSchema& schema, bool must_be_object);
 
-  const std::string& rules() const { return rules_; }
+  const std::string& rules() const { return gbnf_.text(); }
   int64_t width() const { return width_; }  // Of the widest.
 
  private:
-  Result<std::string> Compile(const JsonSchema& schema, bool must_be_object);
-  const std::string& AnyObject();
+  Result<std::string> Compile(const JsonSchema& schema, bool must_be_object, bool tags_lead);
+  std::string Anything(bool must_be_object);
 
-  const std::string prefix_;
-  WorkBudget budget_;
+  Gbnf gbnf_;
+  SchemaBudgets budgets_;
   int64_t values_ = 0;
   int64_t text_bytes_ = 0;
-  int32_t schemas_ = 0;
-  std::string any_object_;
-  std::string rules_;
   int64_t width_ = 0;
 };
 

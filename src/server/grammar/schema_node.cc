@@ -16,13 +16,6 @@ namespace {
 constexpr int64_t kLargestMinimumCount = 1 << 20;
 constexpr double kCountThatNoReplyReaches = 1 << 30;
 
-bool IsAnnotation(std::string_view keyword) {
-  constexpr std::array<std::string_view, 13> kAnnotations = {
-      "$comment",    "$defs",   "$id",      "$schema",  "default", "definitions", "deprecated",
-      "description", "example", "examples", "readOnly", "title",   "writeOnly"};
-  return keyword.starts_with("x-") || std::ranges::count(kAnnotations, keyword) > 0;
-}
-
 }  // namespace
 
 std::string SchemaNode::PathOf(std::string_view keyword) const {
@@ -31,36 +24,37 @@ std::string SchemaNode::PathOf(std::string_view keyword) const {
   return fmt::format("{}.{}", path_, keyword.substr(0, WholeCharactersLength(keyword)));
 }
 
-bool SchemaNode::Has(std::string_view keyword) const { return schema_.contains(keyword); }
-
-const Json* SchemaNode::Read(std::string_view keyword) {
-  read_.insert(keyword);
-  const auto found = schema_.find(keyword);
-  return found == schema_.end() ? nullptr : &*found;
+SchemaNode SchemaNode::Child(const Json& schema, std::string_view keyword) const {
+  return {schema, PathOf(keyword), *verdict_};
 }
 
-const Json* SchemaNode::ReadObject(std::string_view keyword) {
+const Json* SchemaNode::Read(std::string_view keyword) const {
+  const auto found = schema_->find(keyword);
+  return found == schema_->end() ? nullptr : &*found;
+}
+
+const Json* SchemaNode::ReadObject(std::string_view keyword) const {
   const Json* value = Read(keyword);
   if (value == nullptr || value->is_object()) return value;
   Refuse(keyword, "must be a JSON object", ErrorCode::kInvalidArgument);
   return nullptr;
 }
 
-const Json* SchemaNode::ReadArray(std::string_view keyword) {
+const Json* SchemaNode::ReadArray(std::string_view keyword) const {
   const Json* value = Read(keyword);
   if (value == nullptr || value->is_array()) return value;
   Refuse(keyword, "must be an array", ErrorCode::kInvalidArgument);
   return nullptr;
 }
 
-const std::string* SchemaNode::ReadString(std::string_view keyword) {
+const std::string* SchemaNode::ReadString(std::string_view keyword) const {
   const Json* value = Read(keyword);
   if (value == nullptr) return nullptr;
   if (!value->is_string()) Refuse(keyword, "must be a string", ErrorCode::kInvalidArgument);
   return value->get_ptr<const std::string*>();
 }
 
-std::optional<std::string> SchemaNode::ReadDecimal(std::string_view keyword) {
+std::optional<std::string> SchemaNode::ReadDecimal(std::string_view keyword) const {
   const Json* value = Read(keyword);
   if (value == nullptr) return std::nullopt;
   if (value->is_number_integer()) return value->dump();
@@ -74,8 +68,8 @@ std::optional<std::string> SchemaNode::ReadDecimal(std::string_view keyword) {
       std::to_chars(text.begin(), text.end(), value->get<double>(), std::chars_format::fixed).ptr);
 }
 
-SchemaNode::Counts SchemaNode::ReadCounts(std::string_view min_keyword,
-                                          std::string_view max_keyword) {
+CountRange SchemaNode::ReadCounts(std::string_view min_keyword,
+                                  std::string_view max_keyword) const {
   const auto read = [&](std::string_view keyword, double fallback) {
     const Json* value = Read(keyword);
     if (value == nullptr) return fallback;
@@ -94,31 +88,32 @@ SchemaNode::Counts SchemaNode::ReadCounts(std::string_view min_keyword,
     Refuse(min_keyword, fmt::format("is over '{}'", max_keyword), ErrorCode::kInvalidArgument);
     return {};
   }
-  Counts counts{.min = static_cast<int64_t>(min)};
+  CountRange counts{.min = static_cast<int64_t>(min)};
   if (max < kCountThatNoReplyReaches) counts.max = static_cast<int64_t>(max);
   return counts;
 }
 
-void SchemaNode::Refuse(std::string_view keyword, std::string_view problem, ErrorCode code) {
-  if (!verdict_.enforced) return;
+void SchemaNode::Refuse(std::string_view keyword, std::string_view problem, ErrorCode code) const {
+  if (!verdict_->enforced) return;
   const std::string path = PathOf(keyword);
-  verdict_.enforced = Fail(code, fmt::format("'{}' {}.", path, problem), path);
+  verdict_->enforced = Fail(code, fmt::format("'{}' {}.", path, problem), path);
 }
 
-void SchemaNode::RefuseAsOverLimit(std::string_view keyword, std::string_view limit) {
+void SchemaNode::RefuseAsOverLimit(std::string_view keyword, std::string_view limit) const {
   const std::string path = PathOf(keyword);
-  verdict_.within_limits = Fail(ErrorCode::kInvalidArgument,
-                                fmt::format("'{}' is over the limit of {}.", path, limit), path);
+  verdict_->within_limits = Fail(ErrorCode::kInvalidArgument,
+                                 fmt::format("'{}' is over the limit of {}.", path, limit), path);
 }
 
-void SchemaNode::RefuseUnread(std::string_view beside) {
-  if (!schema_.is_object()) return;
-  for (const auto& [keyword, value] : schema_.items()) {
-    if (read_.contains(keyword) || IsAnnotation(keyword)) continue;
-    if (keyword == "uniqueItems" && value == false) continue;
-    Refuse(keyword, beside.empty() ? "is a keyword that cannot be enforced here"
-                                   : fmt::format("cannot be enforced beside '{}'", beside));
+CountRange ReadCounts(const SchemaNodes& nodes, std::string_view min_keyword,
+                      std::string_view max_keyword) {
+  CountRange all;
+  for (const SchemaNode& node : nodes) {
+    const CountRange counts = node.ReadCounts(min_keyword, max_keyword);
+    all.min = std::max(all.min, counts.min);
+    if (counts.max) all.max = std::min(all.max.value_or(*counts.max), *counts.max);
   }
+  return all;
 }
 
 }  // namespace kvkeep

@@ -1,13 +1,12 @@
-// Reads the keywords of one part of a JSON Schema, and remembers which were read: any other is one
-// that the grammar does not enforce. A node borrows its schema and its verdict.
+// Reads the keywords of one part of a JSON Schema. A node borrows its schema and its verdict.
 #pragma once
 
 #include <cstdint>
 #include <optional>
-#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "kvkeep/result.h"
 #include "lib/json/json.h"
@@ -21,42 +20,48 @@ struct Verdict {
   Status within_limits;
 };
 
+struct CountRange {
+  int64_t min = 0;
+  std::optional<int64_t> max;
+
+  bool is_empty() const { return max && min > *max; }
+};
+
 class SchemaNode {
  public:
   SchemaNode(const Json& schema, std::string path, Verdict& verdict)
-      : schema_(schema), path_(std::move(path)), verdict_(verdict) {}
+      : schema_(&schema), path_(std::move(path)), verdict_(&verdict) {}
 
-  const Json& schema() const { return schema_; }
+  const Json& schema() const { return *schema_; }
   std::string PathOf(std::string_view keyword) const;
+  SchemaNode Child(const Json& schema, std::string_view keyword) const;
 
-  bool Has(std::string_view keyword) const;
+  bool Has(std::string_view keyword) const { return Read(keyword) != nullptr; }
 
   // Null if it is absent, or not of the type.
-  const Json* Read(std::string_view keyword);
-  const Json* ReadObject(std::string_view keyword);
-  const Json* ReadArray(std::string_view keyword);
-  const std::string* ReadString(std::string_view keyword);
-  std::optional<std::string> ReadDecimal(std::string_view keyword);  // With no exponent.
-
-  struct Counts {
-    int64_t min = 0;
-    std::optional<int64_t> max;  // Not below `min`.
-  };
-  Counts ReadCounts(std::string_view min_keyword, std::string_view max_keyword);
+  const Json* Read(std::string_view keyword) const;
+  const Json* ReadObject(std::string_view keyword) const;
+  const Json* ReadArray(std::string_view keyword) const;
+  const std::string* ReadString(std::string_view keyword) const;
+  std::optional<std::string> ReadDecimal(std::string_view keyword) const;  // With no exponent.
+  CountRange ReadCounts(std::string_view min_keyword, std::string_view max_keyword) const;
 
   // The message is the keyword's path, or with none the node's, and then `problem`.
   void Refuse(std::string_view keyword, std::string_view problem,
-              ErrorCode code = ErrorCode::kUnsupported);
-  void RefuseAsOverLimit(std::string_view keyword, std::string_view limit);
-
-  // `beside` is the keyword that was enforced in their place, if any.
-  void RefuseUnread(std::string_view beside);
+              ErrorCode code = ErrorCode::kUnsupported) const;
+  void RefuseAsOverLimit(std::string_view keyword, std::string_view limit) const;
 
  private:
-  const Json& schema_;
-  const std::string path_;
-  Verdict& verdict_;
-  std::set<std::string_view> read_;  // Of string literals.
+  const Json* schema_;
+  std::string path_;
+  Verdict* verdict_;
 };
+
+// Parts that one value must all fit.
+using SchemaNodes = std::vector<SchemaNode>;
+
+// What all of them allow. Only those of different nodes can leave it empty.
+CountRange ReadCounts(const SchemaNodes& nodes, std::string_view min_keyword,
+                      std::string_view max_keyword);
 
 }  // namespace kvkeep

@@ -120,7 +120,9 @@ class WidthCheck {
     int64_t width = 0;
     if (shape.kind != Shape::Kind::kChoice) {
       for (const int32_t part : shape.parts) width = std::max(width, widths_[part]);
-      return std::max(shape.own_width, width * shape.parses_of_part);
+      int64_t keys = 0;
+      for (const int32_t key : shape.key_parts) keys += widths_[key];
+      return std::max(shape.own_width, std::max(width, keys) * shape.parses_of_part);
     }
     // All alternatives are parsed at the start, but only ambiguous ones go on together.
     for (const int32_t each : alternatives_[id]) width += OpeningWidth(each);

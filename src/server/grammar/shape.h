@@ -24,6 +24,7 @@ struct Shape {
   int64_t own_width = 1;
   std::vector<int32_t> parts;  // Values of properties, items or alternatives.
   int64_t parses_of_part = 1;
+  std::vector<int32_t> key_parts;  // A map's keys, of which all are parsed at once.
   // The keys that an object always begins with, whose values are its first `parts`.
   std::vector<std::string> leading_keys;
   bool has_other_keys = false;

@@ -54,10 +54,9 @@ GbnfTerm WriteAutomata(const RuleAutomata& automata, Gbnf& gbnf) {
 
 // The whole text must match.
 Result<RuleAutomata> CompileWholeRegex(const std::string& regex, WorkBudget& budget) {
-  WorkBudget none(0);  // It is parsed alone first, lest it close the group around it.
-  Result<std::optional<Automaton>> made = TextMatching(regex, none).and_then([&](const auto&) {
-    return TextMatching("^(?:" + regex + ")$", budget);
-  });
+  // It is parsed alone first, lest it close the group around it.
+  Result<std::optional<Automaton>> made = ParseRegex(regex).and_then(
+      [&](const RegexNode&) { return TextMatching("^(?:" + regex + ")$", budget); });
   if (!made) return Fail(made.error());
   std::optional<Automaton>& automaton = *made;
   if (!automaton) return Fail(ErrorCode::kUnsupported, "is too complex");

@@ -6,8 +6,9 @@
 
 namespace kvkeep {
 
-GrammarSampler::GrammarSampler(const Vocabulary& vocabulary, llama_sampler* sampler)
-    : vocabulary_(&vocabulary), sampler_(sampler, llama_sampler_free) {}
+GrammarSampler::GrammarSampler(const Vocabulary& vocabulary, llama_sampler* sampler,
+                               std::string_view gbnf)
+    : vocabulary_(&vocabulary), sampler_(sampler, llama_sampler_free), unique_(gbnf) {}
 
 Result<GrammarSampler> GrammarSampler::Create(const Vocabulary& vocabulary,
                                               const std::string& gbnf) {
@@ -17,7 +18,7 @@ Result<GrammarSampler> GrammarSampler::Create(const Vocabulary& vocabulary,
                      sampler = llama_sampler_init_grammar(vocabulary.vocab(), gbnf.c_str(), "root");
                      return sampler != nullptr;
                    })
-      .map([&] { return GrammarSampler(vocabulary, sampler); });
+      .map([&] { return GrammarSampler(vocabulary, sampler, gbnf); });
 }
 
 void GrammarSampler::Filter(std::vector<Token>& tokens) const {
@@ -38,11 +39,15 @@ void GrammarSampler::Filter(std::vector<Token>& tokens) const {
   });
   // It sets the logit of a token that it refuses to minus infinity.
   for (const llama_token_data& candidate : candidates) {
-    if (applied && candidate.logit == 0) tokens.push_back(candidate.id);
+    if (!applied || candidate.logit != 0) continue;
+    if (!unique_.is_needed() || unique_.Allows(vocabulary_->Piece(candidate.id))) {
+      tokens.push_back(candidate.id);
+    }
   }
 }
 
 Status GrammarSampler::Accept(Token token) {
+  if (unique_.is_needed()) unique_.Add(vocabulary_->Piece(token));
   return CallLlama(ErrorCode::kInternal, [&] {
     llama_sampler_accept(sampler_.get(), token);
     return true;

@@ -4,10 +4,12 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kvkeep/result.h"
 #include "kvkeep/token.h"
+#include "server/llama/unique_members.h"
 #include "server/llama/vocabulary.h"
 
 struct llama_sampler;  // NOLINT(readability-identifier-naming): libllama's.
@@ -26,10 +28,11 @@ class GrammarSampler {
   Status Accept(Token token);
 
  private:
-  GrammarSampler(const Vocabulary& vocabulary, llama_sampler* sampler);
+  GrammarSampler(const Vocabulary& vocabulary, llama_sampler* sampler, std::string_view gbnf);
 
   const Vocabulary* vocabulary_;
   std::unique_ptr<llama_sampler, void (*)(llama_sampler*)> sampler_;
+  UniqueMembers unique_;
 };
 
 }  // namespace kvkeep

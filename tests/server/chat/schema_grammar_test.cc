@@ -1,55 +1,11 @@
-// Grammars are judged by libllama's sampler, on a vocabulary whose first tokens are the bytes.
+#include "schema_grammar_test.h"
+
 #include <fmt/format.h>
-#include <gmock/gmock.h>
 
-#include <nlohmann/json.hpp>
-
-#include "server/chat/reply_grammar.h"
 #include "server/chat/tool_formats/tool_format.h"
-#include "server/llama/grammar_sampler.h"
-#include "server/llama/model.h"
 
 namespace kvkeep {
 namespace {
-
-using Texts = std::vector<std::string>;
-
-class SchemaGrammarTest : public testing::Test {
- protected:
-  static Result<std::string> Compile(const std::string& schema, bool strict = true) {
-    const auto parsed = nlohmann::ordered_json::parse(schema);
-    return ReplyGrammar({}, {.json = JsonSchema{&parsed, "s", strict}})
-        .map([](const Grammar& grammar) { return grammar.gbnf; });
-  }
-
-  static std::string Refusal(const std::string& schema) {
-    const Result<std::string> grammar = Compile(schema);
-    return grammar ? "" : grammar.error().message;
-  }
-
-  bool Matches(const std::string& grammar, const std::string& text) const {
-    GrammarSampler sampler = GrammarSampler::Create(model_->vocabulary(), grammar).value();
-    std::vector<Token> tokens;
-    for (const unsigned char byte : text) tokens.push_back(byte);
-    tokens.push_back(model_->vocabulary().size() - 1);  // The end token.
-    return std::ranges::all_of(tokens, [&](Token token) {
-      std::vector<Token> allowed = {token};
-      sampler.Filter(allowed);
-      return !allowed.empty() && sampler.Accept(token);
-    });
-  }
-
-  void Expect(const std::string& schema, const Texts& valid, const Texts& invalid,
-              bool strict = true) const {
-    const Result<std::string> grammar = Compile(schema, strict);
-    ASSERT_TRUE(grammar) << grammar.error().message;
-    for (const std::string& text : valid) EXPECT_TRUE(Matches(*grammar, text)) << schema << text;
-    for (const std::string& text : invalid) EXPECT_FALSE(Matches(*grammar, text)) << schema << text;
-  }
-
- private:
-  const std::unique_ptr<Model> model_ = Model::Load(KVKEEP_TEST_MODELS "/llama.gguf").value();
-};
 
 TEST_F(SchemaGrammarTest, PropertiesComeInTheSchemasOrder) {
   Expect(R"({"properties": {"z": {"type": "null"}, "a": {"const": "x"}, "m": {"type": "boolean"}},
@@ -116,8 +72,13 @@ TEST_F(SchemaGrammarTest, PatternsAndFormatsAreEnforced) {
 
 TEST_F(SchemaGrammarTest, WhatCannotBeEnforcedIsRefusedOnlyIfStrict) {
   for (const auto& [schema, cause] : std::vector<std::array<std::string, 2>>{
-           {R"({"items": {"uniqueItems": true}})", "'s.items.uniqueItems'"},
-           {R"x({"pattern": "(?=a)"})x", "lookaround"},
+           {R"({"items": {"contains": {"const": 1}}})", "'s.items.contains'"},
+           {R"({"uniqueItems": true, "minItems": 2})", "'s.uniqueItems'"},
+           {R"({"oneOf": [{"type": "integer"}, {"minimum": 0}]})", "may fit two"},
+           {R"({"oneOf": [{"type": "string"}, {"minimum": 0}]})", "may fit two"},
+           {R"({"not": {"const": 1}})", "'s.not'"},
+           {R"({"required": ["a"], "properties": {"a": false}})", "no value"},
+           {R"x({"pattern": "(?<=a)"})x", "lookbehind"},
            {R"({"pattern": "a[ab]{40}$"})", "too complex"},
            {R"({"minimum": 2, "maximum": 1})", "no value"},
            {R"({"type": []})", "'s.type' must name types"},
@@ -127,7 +88,7 @@ TEST_F(SchemaGrammarTest, WhatCannotBeEnforcedIsRefusedOnlyIfStrict) {
     EXPECT_THAT(Refusal(schema), testing::HasSubstr(cause));
     EXPECT_TRUE(Compile(schema, /*strict=*/false)) << schema;
   }
-  Expect(R"({"items": {"type": "null"}, "uniqueItems": true})", {"[null, null]"}, {"[1]"},
+  Expect(R"({"items": {"type": "null"}, "contains": false})", {"[null, null]"}, {"[1]"},
          /*strict=*/false);
 }
 
