@@ -94,7 +94,8 @@ class TimedEngine {
             executor_,
             {.kv_cache_bytes = executor.info().layout.PeakBytes(pool_tokens, kPromptTokens),
              .max_num_seqs = kSequences,
-             .enable_prefix_caching = caching}))) {}
+             .enable_prefix_caching = caching,
+             .num_speculative_tokens = 0}))) {}
 
   void Submit(std::vector<Token> prompt, int32_t max_tokens) {
     OrExit(engine_->Submit({.prompt = std::move(prompt),

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import beside_peers
 import bounded
+import drafts
 import hybrids
 import isolation
 import kv_quality
@@ -34,6 +35,7 @@ SCENARIOS = {
         beside_peers.users,
         beside_peers.shared,
         beside_peers.load,
+        drafts.drafts,
         hybrids.hybrids,
         serving.kv_types,
         serving.waste,

@@ -39,13 +39,15 @@ class Setting:
         return [f"--instruction-set={self.instruction_set}"] if self.instruction_set else []
 
     def kvkeep(
-        self, pool_tokens: int, *flags: object, warm_up: bool = True
+        self, pool_tokens: int, *flags: object, warm_up: bool = True, drafts: bool = False
     ) -> AbstractContextManager[Server]:
+        """Greedy replies to random tokens repeat themselves, so drafts would flatter them."""
         command = [BUILD / "kvkeep", "serve", self.model, "--threads", self.threads]
         command += [
             "--kv-cache-memory",
             pool_tokens * self.kv_bytes_per_token + self.state_room_bytes,
         ]
+        command += [] if drafts else ["--spec-tokens", 0]
         return running([*command, *self.instruction_flags(), *flags], warm_up)
 
     def limits(self, name: str) -> dict[str, Any]:

@@ -65,6 +65,9 @@ std::vector<Argument> ModelArguments(ServeFlags& flags) {
        "The most requests that run at once"},
       {"--max-num-batched-tokens", IntegerValue{&flags.engine.max_num_batched_tokens, 1, 16384},
        "The most tokens in one step; longer prompts are computed in chunks"},
+      {"--spec-tokens", IntegerValue{&flags.engine.num_speculative_tokens, 0, 64},
+       "The most tokens that a step drafts for a reply from its own text, which changes no "
+       "answer; 0 is off"},
       {"--block-size", IntegerValue{&flags.block_tokens, 16, 256},
        "Tokens in a KV block: 16, 32, 64, 128 or 256"},
       {"--enable-prefix-caching", &flags.engine.enable_prefix_caching,

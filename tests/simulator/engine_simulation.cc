@@ -134,6 +134,8 @@ class EngineSimulation final : public Simulation {
                         ? AddCheckedBeams(request, model_, width, random_())
                         : AddCheckedDecoders(request, model_, Below(3) == 0 ? width : 1);
     for (const auto& reply : asked.replies) reply->deferrals = Below(4) == 0 ? Below(8) : 0;
+    // Half of the replies repeat themselves, so that drafts are made, accepted and rejected.
+    for (const auto& reply : asked.replies) reply->period = Below(2) == 0 ? 0 : 1 + Below(12);
     if (asked_.size() % 8 == 7)
       request.prompt_scorer = asked.scorer = std::make_shared<CheckedScorer>();
     const Result<RequestId> id = fake_->engine().Submit(std::move(request));
@@ -292,6 +294,11 @@ class EngineSimulation final : public Simulation {
     const EngineStats stats = fake_->stats();
     Note("preemptions", stats.preemptions);
     Note("swaps", stats.swaps);
+    for (size_t i = 0; i < stats.drafts.drafted_tokens.size(); ++i) {
+      coverage_["accepted draft tokens"] += stats.drafts.accepted_tokens[i];
+      coverage_["rejected draft tokens"] +=
+          stats.drafts.drafted_tokens[i] - stats.drafts.accepted_tokens[i];
+    }
     int64_t missed_tokens = 0;
     for (const auto& [reason, tokens] : stats.missed_tokens) {
       missed_tokens += tokens;

@@ -42,10 +42,14 @@ class ShiftedDecoder final : public Checked<Decoder> {
       : Checked(model, std::move(reply)), shift_(shift) {}
 
   Choice Next(std::span<const float> logits) override {
-    const Token token = Check(0, logits, shift_);
-    reply().paths.front().push_back(token);
-    ++reply().steps;
-    return {.token = token};
+    Token token = Check(0, logits, shift_);
+    std::vector<Token>& path = reply().paths.front();
+    const int32_t period = reply().period;
+    if (period > 0 && period <= std::ssize(path) && (token + 1) % reply().lapse_odds != 0) {
+      token = path[path.size() - period];
+    }
+    path.push_back(token);
+    return {.token = token, .stop = ++reply().steps == reply().stop_at_step};
   }
 
   std::optional<Choice> NextBy(std::span<const float> logits,

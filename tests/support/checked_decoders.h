@@ -15,6 +15,11 @@ struct CheckedReply {
   std::vector<std::vector<Token>> paths;  // The prompt and what followed it; one for each branch.
   ContextBound bound;                     // The request's own.
   int32_t deferrals = 0;                  // How often its decoder asks for more time for a token.
+  // If set, it repeats what came so many tokens before, as drafts do, but for one token in about
+  // `lapse_odds`.
+  int32_t period = 0;
+  int32_t lapse_odds = 8;
+  int32_t stop_at_step = 0;  // 0 is never.
   int32_t steps = 0;
   int32_t wrong_logits = 0;
   bool admitted = false;

@@ -139,6 +139,17 @@ void Sequence::AdoptCachedPrefix() {
 
 bool Sequence::Reserve(int32_t count) {
   KVKEEP_CHECK(count > 0 && num_computed_tokens_ + count <= StepEnd());
+  return ReserveBlocks(count);
+}
+
+int32_t Sequence::ReserveDraft(int32_t count) {
+  KVKEEP_CHECK(!has_state() && num_remaining_tokens() == 1);
+  count = std::min(count, drop_schedule().NextDropAfter(num_computed_tokens_) - num_tokens());
+  if (ReserveBlocks(1 + count)) return count;
+  return std::min(count, num_blocks() * block_tokens() - num_tokens());
+}
+
+bool Sequence::ReserveBlocks(int32_t count) {
   BlockPool& pool = cache_->pool();
   const Layout& layout = cache_->layout();
   const int32_t first = num_computed_tokens_ / block_tokens();

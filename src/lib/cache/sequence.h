@@ -108,6 +108,11 @@ class Sequence {
   // Gets writable blocks for the next `count` tokens, or changes nothing and returns false.
   bool Reserve(int32_t count);
 
+  // With no recurrent state, after Reserve of the last known token: also gets blocks for up to
+  // `count` guesses at the tokens that follow, short of the next drop. Returns for how many. One
+  // that is right is appended and committed; Unreserve lets go of the others' blocks.
+  int32_t ReserveDraft(int32_t count);
+
   // Lets go of blocks that were reserved and hold nothing computed.
   void Unreserve();
 
@@ -162,6 +167,7 @@ class Sequence {
   BlockView ViewOf(int32_t group, int32_t index) const;
   const Digest& ChainKeyOf(int32_t index) const;
   BlockKey KeyOf(int32_t group, int32_t index) const;
+  bool ReserveBlocks(int32_t count);
   void PublishBlock(int32_t index);
   void ExtendKeys();
   void NoteSharedPrefix();

@@ -28,6 +28,10 @@ Status CheckOptions(const EngineOptions& options) {
                   fmt::format("{} must be positive, not {}", name, value), name);
     }
   }
+  if (options.num_speculative_tokens < 0) {
+    return Fail(ErrorCode::kInvalidArgument, "num_speculative_tokens must not be negative",
+                "num_speculative_tokens");
+  }
   const AdmissionOptions& admission = options.admission;
   if (!(admission.watermark > 0 && admission.watermark <= 1) ||
       admission.max_waiting_requests < 0 ||
@@ -203,6 +207,10 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
   served.max_num_batched_tokens = std::min(options.max_num_batched_tokens, info.max_step_tokens);
   served.max_num_seqs =
       std::min({options.max_num_seqs, info.max_step_sequences, served.max_num_batched_tokens});
+  // A step leaves only the state after its last token, which a rejected draft would be.
+  const int32_t rows = std::min(info.max_logit_rows, served.max_num_batched_tokens);
+  served.num_speculative_tokens =
+      info.layout.has_state() ? 0 : std::clamp(rows - 1, 0, options.num_speculative_tokens);
 
   if (Status valid = CheckBound(info, options.context_bound); !valid) return Fail(valid.error());
   if (MaxModelLen(info, served, options.context_bound) == 0) {

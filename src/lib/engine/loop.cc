@@ -28,14 +28,14 @@ std::vector<uint64_t> BlockIdsOf(const Sequence& sequence) {
   return ids;
 }
 
-// The request had `count` sequences of the executor's last step, from `first` on. `logits` are
-// theirs, or none.
+// The request had `count` sequences of the executor's last step, from `first` on. `nan_rows` says
+// of each of their rows of logits whether it has a NaN.
 Status CheckStepOutputs(const Executor& executor, size_t first, size_t count,
-                        std::span<const std::span<const float>> logits) {
+                        std::span<const char> nan_rows) {
   for (size_t index = first; index < first + count; ++index) {
     if (Status status = executor.SequenceStatus(index); !status) return status;
   }
-  if (std::ranges::none_of(logits, HasNan)) return {};
+  if (std::ranges::count(nan_rows, true) == 0) return {};
   return Fail(ErrorCode::kUnsupported, "its logits are NaN");
 }
 
@@ -68,20 +68,22 @@ Engine::Loop::Loop(Executor& executor, const EngineOptions& options,
       options_(options),
       mailbox_(kMaxSurplusArrivals + options.admission.max_waiting_requests),
       pages_(std::move(arena)),
-      deferred_(backends.now,
-                [this](RequestId id, std::span<const float> logits, Instant until) {
-                  return DecodeOne(*scheduler_.Find(id), logits, until);
-                }),
+      choices_(executor, {.now = backends.now,
+                          .on_accepted = std::bind_front(&Loop::AcceptDraftToken, this),
+                          .on_chosen = std::bind_front(&Loop::AppendChoice, this)}),
       manager_(info_, manager_options, pages_, std::move(backends),
                {.wake = [this] { mailbox_.Wake(); },
                 .rate_blocks = std::bind_front(&Executor::RateBlocks, &executor)}),
       scheduler_(manager_, {.max_running = options.max_num_seqs,
                             .step_tokens = options.max_num_batched_tokens,
                             .prompt_rows = PromptRowsInAStep(info_),
+                            .draft_tokens = options.num_speculative_tokens,
                             .admission = options.admission,
                             .on_admit = [this](Job& job) {
                               clients_.at(job.id()).ForEachListener(&RequestListener::Admitted);
                             }}) {
+  stats_.drafts.drafted_tokens.resize(options.num_speculative_tokens);
+  stats_.drafts.accepted_tokens.resize(options.num_speculative_tokens);
   Report();
 }
 
@@ -131,11 +133,9 @@ bool Engine::Loop::Step(Instant now) {
   Report();
   manager_.ReportErasures();  // After the statistics that show them.
   if (plan.chunks.empty()) {
-    if (!deferred_.Continue(kIdleChoiceTime)) return plan.stuck != nullptr;
+    if (!choices_.Continue(kIdleChoiceTime)) return plan.stuck != nullptr;
   } else {
-    const Instant start = deferred_.now();
-    Execute(plan.chunks);
-    deferred_.Continue(std::max((deferred_.now() - start) / 4, kLeastChoiceTime));
+    RunStep(plan);
   }
   Report();
   return true;
@@ -185,39 +185,65 @@ void Engine::Loop::AnswerQuestions(Instant due_by) {
   }
 }
 
-void Engine::Loop::Execute(std::span<const Chunk> plan) {
+void Engine::Loop::RunStep(const StepPlan& plan) {
+  const Instant start = choices_.now();
   std::vector<GroupChunk> chunks;
-  chunks.reserve(plan.size());
-  for (const auto& [job, tokens] : plan) chunks.push_back({&job->kv, tokens});
+  chunks.reserve(plan.chunks.size());
+  for (const auto& [job, tokens] : plan.chunks) chunks.push_back({&job->kv, tokens, job->draft});
   const auto logits = executor_.Execute(manager_.MapPages(chunks, views_));
+  const Instant::duration time = choices_.now() - start;
   ++stats_.steps;
-  if (!logits) {
-    for (const Chunk& chunk : plan) End(*chunk.job, FinishReason::kFailed, logits.error().message);
+  if (logits) {
+    CompleteAll(plan.chunks, *logits);
+  } else if (plan.draft_rows > 0) {  // They may be to blame, so it runs again without them.
+    for (const Chunk& chunk : plan.chunks) chunk.job->skips_draft = true;
+  } else {
+    for (const Chunk& chunk : plan.chunks) {
+      End(*chunk.job, FinishReason::kFailed, logits.error().message);
+    }
+  }
+  choices_.Begin();
+  const bool is_idle = std::ranges::all_of(scheduler_.running(), &Job::is_choosing);
+  choices_.Continue(std::max(time / 4, is_idle ? kIdleChoiceTime : kLeastChoiceTime));
+  scheduler_.EndStep(plan, time);
+}
+
+void Engine::Loop::CompleteAll(std::span<const Chunk> chunks, Logits logits) {
+  std::vector<char> nan_rows(logits.size());
+  executor_.ParallelFor(static_cast<int32_t>(logits.size()),
+                        [&](int32_t row) { nan_rows[row] = HasNan(logits[row]) ? 1 : 0; });
+  size_t first_row = 0;
+  size_t first_sequence = 0;
+  for (const auto& [job, tokens] : chunks) {
+    const size_t branches = job->num_branches();
+    const size_t rows = job->kv.LogitRows(tokens) * branches + job->draft.size();
+    KVKEEP_CHECK(first_row + rows <= logits.size());
+    last_step_tokens_ += static_cast<int32_t>(tokens * branches + job->draft.size());
+    Complete({job, tokens}, logits.subspan(first_row, rows),
+             CheckStepOutputs(executor_, first_sequence, branches,
+                              std::span(nan_rows).subspan(first_row, rows)));
+    first_row += rows;
+    first_sequence += branches;
+  }
+}
+
+// A fault comes before the commit, so that none of the chunk's tokens is cached.
+void Engine::Loop::Complete(const Chunk& chunk, Logits logits, const Status& sound) {
+  Job& job = *chunk.job;
+  if (!sound && !job.draft.empty()) {  // Only a step without the draft can tell whose it is.
+    job.skips_draft = true;
     return;
   }
-  Logits unread = *logits;
-  size_t sequences = 0;
-  for (const auto& [job, tokens] : plan) {
-    const size_t branches = job->num_branches();
-    const size_t rows = job->kv.LogitRows(tokens) * branches;
-    const bool chooses = job->kv.WantsLogitsAfter(tokens);
-    KVKEEP_CHECK(unread.size() >= rows);
-    const Logits own = std::exchange(unread, unread.subspan(rows)).first(rows);
-    const Status sound = CheckStepOutputs(executor_, sequences, branches, own);
-    sequences += branches;
-    last_step_tokens_ += static_cast<int32_t>(tokens * branches);
-    if (!sound) {  // Before the commit, so that none of these tokens is cached.
-      End(*job, FinishReason::kFailed, sound.error().message);
-      continue;
-    }
-    stats_.recomputed_tokens += scheduler_.Commit({job, tokens}, now_);
-    if (const auto scores = scoring_.find(job->id()); scores != scoring_.end()) {
-      scores->second.Add(own, now_);
-      if (chooses) scoring_.extract(scores).mapped().Finish();
-    }
-    if (chooses) Decode(*job, own.last(branches));
+  stats_.computed_tokens += int64_t{chunk.tokens} * job.num_branches();
+  if (!sound) return End(job, FinishReason::kFailed, sound.error().message);
+  const bool chooses = job.kv.WantsLogitsAfter(chunk.tokens);
+  const size_t rows = job.num_branches() + job.draft.size();
+  stats_.recomputed_tokens += scheduler_.Commit(chunk, now_);
+  if (const auto scores = scoring_.find(job.id()); scores != scoring_.end()) {
+    scores->second.Add(logits, now_);
+    if (chooses) scoring_.extract(scores).mapped().Finish();
   }
-  stats_.computed_tokens += last_step_tokens_;
+  if (chooses) Decode(job, logits.last(rows));
 }
 
 void Engine::Loop::Decode(Job& job, Logits logits) {
@@ -240,27 +266,35 @@ void Engine::Loop::Decode(Job& job, Logits logits) {
         .request_id = job.id(), .decoder = std::move(decoder), .retention = client.retention};
   }
   for (Job* each : jobs) {
-    if (!DecodeOne(*each, logits.front(), Instant::min()))
-      deferred_.Add(each->id(), logits.front());
+    each->is_choosing = true;
+    choices_.Add(each->id(), *clients_.at(each->id()).decoder, logits, each->draft);
   }
+  if (!job.draft.empty()) ++stats_.drafts.drafts;
+  for (size_t i = 0; i < job.draft.size(); ++i) ++stats_.drafts.drafted_tokens[i];
 }
 
-// False if the decoder needs more time.
-bool Engine::Loop::DecodeOne(Job& job, std::span<const float> logits, Instant until) {
-  const std::optional<Decoder::Choice> choice =
-      clients_.at(job.id()).decoder->NextBy(logits, until);
-  job.is_choosing = !choice;
-  if (!choice) return false;
-  if (!IsToken(choice->token)) {
-    End(job, FinishReason::kFailed, "the decoder chose a token outside the vocabulary");
-    return true;
-  }
-  manager_.Append(job.kv, choice->token);
+// The cache now goes through what a step of that token alone would have done to it. A draft stops
+// short of `max_tokens`, so the reply goes on.
+void Engine::Loop::AcceptDraftToken(RequestId id, size_t position) {
+  Job& job = *scheduler_.Find(id);
+  manager_.Append(job.kv, job.draft[position]);
+  scheduler_.Commit({&job, 1}, now_);
   ++stats_.generated_tokens;
-  if (choice->stop || job.kv.generated_tokens() == job.shape.max_tokens) {
-    End(job, choice->stop ? FinishReason::kStop : FinishReason::kLength);
+  ++stats_.computed_tokens;
+  ++stats_.drafts.accepted_tokens[position];
+}
+
+void Engine::Loop::AppendChoice(RequestId id, Decoder::Choice choice) {
+  Job& job = *scheduler_.Find(id);
+  job.is_choosing = false;
+  if (!IsToken(choice.token)) {
+    return End(job, FinishReason::kFailed, "the decoder chose a token outside the vocabulary");
   }
-  return true;
+  manager_.Append(job.kv, choice.token);
+  ++stats_.generated_tokens;
+  if (choice.stop || job.kv.generated_tokens() == job.shape.max_tokens) {
+    End(job, choice.stop ? FinishReason::kStop : FinishReason::kLength);
+  }
 }
 
 void Engine::Loop::DecodeBeams(Job& job, Logits logits) {
@@ -292,7 +326,7 @@ void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
                                 .retained_tokens = retained_tokens,
                                 .block_ids = options_.report_block_ids ? BlockIdsOf(job.sequence())
                                                                        : std::vector<uint64_t>()});
-  deferred_.Remove(job.id());
+  choices_.Remove(job.id());
   scoring_.erase(job.id());
   scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength);
 }

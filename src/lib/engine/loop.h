@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "kvkeep/engine.h"
-#include "lib/engine/deferred_choices.h"
+#include "lib/engine/choices.h"
 #include "lib/engine/mailbox.h"
 #include "lib/engine/prompt_scores.h"
 #include "lib/manager/kv_manager.h"
@@ -44,7 +44,7 @@ class Engine::Loop {
   void ResetPrefixCache(const std::function<void()>& done);
 
  private:
-  using Logits = std::span<const std::span<const float>>;  // [branch]
+  using Logits = Choices::Logits;
 
   // The decoders that wait on one job.
   struct Client {
@@ -60,9 +60,12 @@ class Engine::Loop {
   void ReadMail();
   void Add(Mailbox::Arrival arrival);
   void AnswerQuestions(Instant due_by);
-  void Execute(std::span<const Chunk> plan);
+  void RunStep(const StepPlan& plan);
+  void CompleteAll(std::span<const Chunk> chunks, Logits logits);
+  void Complete(const Chunk& chunk, Logits logits, const Status& sound);
   void Decode(Job& job, Logits logits);
-  bool DecodeOne(Job& job, std::span<const float> logits, Instant until);
+  void AcceptDraftToken(RequestId id, size_t position);
+  void AppendChoice(RequestId id, Decoder::Choice choice);
   void DecodeBeams(Job& job, Logits logits);
   bool IsToken(Token token) const { return token >= 0 && token < info_.vocab_size; }
   void End(Job& job, FinishReason reason, std::string error = {});
@@ -73,7 +76,7 @@ class Engine::Loop {
   const EngineOptions options_;
   Mailbox mailbox_;  // Before the manager, whose threads wake it.
   Pages pages_;
-  DeferredChoices deferred_;
+  Choices choices_;
   KvManager manager_;
   Scheduler scheduler_;
   StepViews views_;

@@ -95,6 +95,10 @@ bool KvManager::Reserve(const SequenceGroup& group, int32_t count) {
   });
 }
 
+int32_t KvManager::ReserveDraft(const SequenceGroup& group, int32_t count) {
+  return Mutable(group).sequence().ReserveDraft(count);
+}
+
 void KvManager::Unreserve(const SequenceGroup& group) {
   for (Sequence& branch : Mutable(group).branches()) branch.Unreserve();
 }

@@ -88,6 +88,9 @@ class KvManager {
   bool Reserve(const SequenceGroup& group, int32_t count);
   void Unreserve(const SequenceGroup& group);
 
+  // As Sequence::ReserveDraft, for a group of one branch. It takes nothing that is held.
+  int32_t ReserveDraft(const SequenceGroup& group, int32_t count);
+
   // For kernels: one view for each branch of each chunk. The chunks are reserved.
   std::span<const StepSequence> MapPages(std::span<const GroupChunk> chunks,
                                          StepViews& views) const;

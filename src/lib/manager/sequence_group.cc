@@ -105,21 +105,25 @@ void SequenceGroup::Apply(std::span<const Branch> next) {
 
 std::span<const StepSequence> StepViews::Build(std::span<const GroupChunk> chunks,
                                                const BlockPool& pool, const Pages& pages) {
+  tokens_.clear();
   blocks_.clear();
   tables_.clear();
   states_.clear();
   sequences_.clear();
   // Views point into these vectors, so they must not grow while they are filled.
+  size_t tokens = 0;
   size_t tables = 0;
   size_t blocks = 0;
   size_t states = 0;
   for (const GroupChunk& chunk : chunks) {
+    if (!chunk.draft.empty()) tokens += chunk.tokens + chunk.draft.size();
     for (const Sequence& branch : chunk.group->branches()) {
       tables += branch.block_tables().size();
       blocks += branch.block_tables().size() * branch.num_blocks();
       states += branch.state().after().size();
     }
   }
+  tokens_.reserve(tokens);
   blocks_.reserve(blocks);
   tables_.reserve(tables);
   states_.reserve(states);
@@ -127,13 +131,14 @@ std::span<const StepSequence> StepViews::Build(std::span<const GroupChunk> chunk
   for (const GroupChunk& chunk : chunks) {
     for (const Sequence& branch : chunk.group->branches()) {
       const int32_t first = branch.num_computed_tokens();
-      const int32_t rows = chunk.group->LogitRows(chunk.tokens);
-      sequences_.push_back({.tokens = branch.tokens().subspan(first, chunk.tokens),
-                            .first_position = first,
-                            .page_tables = AddTables(branch.block_tables(), pool, pages),
-                            .wants_logits = rows > 0,
-                            .logit_rows = std::max(rows, 1),
-                            .states = AddStates(branch.state(), pool, pages)});
+      const int32_t rows = chunk.group->LogitRows(chunk.tokens) + std::ssize(chunk.draft);
+      sequences_.push_back(
+          {.tokens = AddDraft(branch.tokens().subspan(first, chunk.tokens), chunk.draft),
+           .first_position = first,
+           .page_tables = AddTables(branch.block_tables(), pool, pages),
+           .wants_logits = rows > 0,
+           .logit_rows = std::max(rows, 1),
+           .states = AddStates(branch.state(), pool, pages)});
     }
   }
   return sequences_;
@@ -143,6 +148,14 @@ std::span<const PageTable> StepViews::BuildTables(std::span<const BlockTable> ta
                                                   const BlockPool& pool, const Pages& pages) {
   blocks_.reserve(tables.size() * tables.front().size());
   return AddTables(tables, pool, pages);
+}
+
+std::span<const Token> StepViews::AddDraft(std::span<const Token> known,
+                                           std::span<const Token> draft) {
+  if (draft.empty()) return known;
+  tokens_.insert(tokens_.end(), known.begin(), known.end());
+  tokens_.insert(tokens_.end(), draft.begin(), draft.end());
+  return std::span(tokens_).last(known.size() + draft.size());
 }
 
 std::span<const PageTable> StepViews::AddTables(std::span<const BlockTable> tables,

@@ -109,6 +109,7 @@ class SequenceGroup {
 struct GroupChunk {
   const SequenceGroup* group = nullptr;
   int32_t tokens = 0;
+  std::span<const Token> draft;  // Guesses at the tokens after those. Each has a row of logits.
 };
 
 // Turns block tables into the page tables that kernels take, in buffers that are reused.
@@ -129,6 +130,9 @@ class StepViews {
   std::span<const StatePages> AddStates(const RecurrentState& state, const BlockPool& pool,
                                         const Pages& pages);
 
+  std::span<const Token> AddDraft(std::span<const Token> known, std::span<const Token> draft);
+
+  std::vector<Token> tokens_;
   std::vector<std::byte*> blocks_;
   std::vector<StatePages> states_;
   std::vector<PageTable> tables_;

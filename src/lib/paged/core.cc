@@ -246,13 +246,13 @@ Result<std::vector<GroupChunk>> PagedCore::ChunksOf(std::span<const StepPart> pa
 
 Status PagedCore::Reserve(std::span<const GroupChunk> chunks) {
   const int64_t held_bytes = manager_.pool().held_bytes();
-  for (const auto& [group, tokens] : chunks) {
-    if (manager_.Reserve(*group, tokens)) continue;
+  for (const GroupChunk& chunk : chunks) {
+    if (manager_.Reserve(*chunk.group, chunk.tokens)) continue;
     // Between steps a sequence keeps its second state, only to spare clearing one at each.
     for (const auto& [id, entry] : entries_) {
       if (!entry.in_step) manager_.Unreserve(entry.kv);
     }
-    if (manager_.Reserve(*group, tokens)) continue;
+    if (manager_.Reserve(*chunk.group, chunk.tokens)) continue;
     return Fail(ErrorCode::kOverloaded,
                 fmt::format("the KV cache has no room for the step: sequences hold {} of its {} "
                             "bytes. Free one, take fewer tokens, or raise kv_cache_bytes",

@@ -3,10 +3,12 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "lib/base/instant.h"
 #include "lib/manager/sequence_group.h"
 #include "lib/schedule/fair_queue.h"
+#include "lib/schedule/ngram_drafter.h"
 
 namespace kvkeep {
 
@@ -30,6 +32,10 @@ struct Job {
   int32_t preemptions = 0;
   // It computes nothing while its next token is being chosen, but can be preempted meanwhile.
   bool is_choosing = false;
+
+  NgramDrafter drafter;
+  std::span<const Token> draft;  // The drafter's, from the plan of a step until its end.
+  bool skips_draft = false;      // In its next step.
 };
 
 }  // namespace kvkeep

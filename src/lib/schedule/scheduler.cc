@@ -114,7 +114,17 @@ StepPlan Scheduler::Plan() {
   }
   KVKEEP_CHECK(!plan.chunks.empty() || plan.stuck || running_.empty() ||
                running_.front()->kv.is_loading() || running_.front()->is_choosing);
+  if (options_.draft_tokens > 0) AddDrafts(plan);
   return plan;
+}
+
+void Scheduler::EndStep(const StepPlan& plan, Seconds time) {
+  draft_planner_.ObserveStep(plan.decode_rows, plan.draft_rows, time);
+  for (Job* job : running_) {
+    if (!std::exchange(job->draft, {}).empty()) manager_.Unreserve(job->kv);
+    // A decoder that cannot make one choice in a step's time would not get to its draft.
+    if (job->is_choosing) job->skips_draft = true;
+  }
 }
 
 int32_t Scheduler::Commit(const Chunk& chunk, Instant now) {
@@ -237,6 +247,38 @@ void Scheduler::QueueSurplusForks() {
     if (fork == nullptr || running_width_ <= options_.max_running) continue;
     Preempt(*fork);
     waiting_.AddFork(*fork);
+  }
+}
+
+// Last in a plan, so that drafts get only the rows and the blocks that nobody else has a use for.
+// Beside a prompt, a row costs as much as it could ever save.
+void Scheduler::AddDrafts(StepPlan& plan) {
+  const bool only_decodes =
+      std::ranges::all_of(plan.chunks, [](const Chunk& chunk) { return chunk.tokens == 1; });
+  const bool only_background = std::ranges::all_of(
+      plan.chunks, [](const Chunk& chunk) { return chunk.job->ticket.is_background(); });
+  std::vector<Job*> jobs;
+  std::vector<DraftPlanner::Offer> offers;
+  for (const auto& [job, tokens] : plan.chunks) {
+    if (only_decodes) plan.decode_rows += job->num_branches();
+    const int32_t generated = job->kv.generated_tokens();
+    if (job->shape.needs_width || generated == 0 || job->sequence().num_remaining_tokens() > 1) {
+      continue;
+    }
+    job->drafter.Read(job->sequence().tokens(), job->kv.prompt_tokens() + job->shape.max_tokens);
+    if (std::exchange(job->skips_draft, false)) continue;
+    if (!only_decodes || job->ticket.is_background() != only_background) continue;
+    jobs.push_back(job);
+    offers.push_back(
+        {&job->drafter, std::min(options_.draft_tokens, job->shape.max_tokens - generated - 1)});
+  }
+  draft_planner_.Share(offers, plan.decode_rows,
+                       std::min(options_.step_tokens - plan.decode_rows, options_.prompt_rows));
+  for (size_t i = 0; i < jobs.size(); ++i) {
+    if (offers[i].tokens == 0) continue;
+    const int32_t tokens = manager_.ReserveDraft(jobs[i]->kv, offers[i].tokens);
+    jobs[i]->draft = jobs[i]->drafter.Draft(jobs[i]->sequence().tokens(), tokens);
+    plan.draft_rows += tokens;
   }
 }
 

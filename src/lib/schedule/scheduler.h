@@ -16,6 +16,7 @@
 #include "lib/manager/kv_manager.h"
 #include "lib/schedule/chunking.h"
 #include "lib/schedule/demand.h"
+#include "lib/schedule/draft_planner.h"
 #include "lib/schedule/fair_queue.h"
 #include "lib/schedule/job.h"
 #include "lib/schedule/wait_queue.h"
@@ -25,7 +26,8 @@ namespace kvkeep {
 struct SchedulerOptions {
   int32_t max_running = 1;  // Sequences; no more than step_tokens.
   int32_t step_tokens = 1;
-  int32_t prompt_rows = 1;  // As in StepShape.
+  int32_t prompt_rows = 1;   // As in StepShape.
+  int32_t draft_tokens = 0;  // The most for one job. 0 with recurrent state.
   AdmissionOptions admission;
   // Called when a job starts for the first time.
   std::function<void(Job&)> on_admit;
@@ -37,6 +39,8 @@ struct StepPlan {
   std::vector<Chunk> chunks;
   // A beam search that fills the cache by itself and so cannot go on. Remove it.
   Job* stuck = nullptr;
+  int32_t decode_rows = 0;  // Without drafts. 0 if the step also computes a prompt.
+  int32_t draft_rows = 0;   // Of all the jobs' drafts, whose blocks are reserved too.
 };
 
 class Scheduler {
@@ -70,8 +74,12 @@ class Scheduler {
   // In order of precedence.
   const std::vector<Job*>& running() const { return running_; }
 
-  // Preempts as needed. Commit or remove each of the chunks' jobs before the next call.
+  // Preempts as needed, but never for a draft. If there are chunks, commit or remove each of their
+  // jobs, and then call EndStep. In a step with drafts, a job may also be left as it is.
   StepPlan Plan();
+
+  // The executor took `time`. Lets go of the blocks that only rejected drafts have used.
+  void EndStep(const StepPlan& plan, Seconds time);
 
   // As KvManager::Commit.
   int32_t Commit(const Chunk& chunk, Instant now);
@@ -97,6 +105,7 @@ class Scheduler {
   bool MakeRoom(const Job& job);
   void Start(Job& job, Instant now);
   void QueueSurplusForks();
+  void AddDrafts(StepPlan& plan);
   void Preempt(Job& job);
   void PreemptLast();
 
@@ -109,6 +118,7 @@ class Scheduler {
   Aging aging_;
   DemandModel demand_;
   Watermark watermark_;
+  DraftPlanner draft_planner_;
   // Of all running jobs together, as RecountRunning last found them.
   Demand running_demand_;
   int32_t running_width_ = 0;

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -44,6 +45,36 @@ std::vector<MetricFamily> CollectScheduling(const EngineStats& stats,
              stats.computed_tokens),
       Family("kvkeep_recomputed_tokens_total", "Tokens computed again after a preemption.",
              stats.recomputed_tokens),
+  };
+}
+
+std::vector<ClientMetric> ByDraftPosition(const std::vector<int64_t>& tokens) {
+  std::vector<ClientMetric> series;
+  series.reserve(tokens.size());
+  for (const int64_t count : tokens) {
+    series.push_back(Series(count, {{"position", fmt::to_string(series.size())}}));
+  }
+  return series;
+}
+
+// As in vLLM, there are none while drafts are off. Here every token that is drafted is verified.
+std::vector<MetricFamily> CollectDrafts(const DraftStats& stats) {
+  if (stats.drafted_tokens.empty()) return {};
+  const int64_t drafted = std::reduce(stats.drafted_tokens.begin(), stats.drafted_tokens.end());
+  return {
+      Family("vllm:spec_decode_num_drafts_total", "Drafts, each of one reply in one step.",
+             stats.drafts),
+      Family("vllm:spec_decode_num_draft_tokens_total", "The tokens of those drafts.", drafted),
+      Family("vllm:spec_decode_num_verified_tokens_total", "Draft tokens that the model ran.",
+             drafted),
+      Family("vllm:spec_decode_num_accepted_tokens_total", "Draft tokens that were right.",
+             std::reduce(stats.accepted_tokens.begin(), stats.accepted_tokens.end())),
+      Family("vllm:spec_decode_num_verified_tokens_per_pos_total",
+             "Draft tokens that the model ran, by their place in a draft.",
+             ByDraftPosition(stats.drafted_tokens)),
+      Family("vllm:spec_decode_num_accepted_tokens_per_pos_total",
+             "Draft tokens that were right, by their place in a draft.",
+             ByDraftPosition(stats.accepted_tokens)),
   };
 }
 
@@ -117,8 +148,9 @@ HttpResponse MetricsResponse(const ServedModel& model, bool names_tenants) {
       Family("kvkeep_stored_responses_bytes", "Memory that stored responses hold.",
              model.response_store != nullptr ? model.response_store->bytes() : 0)};
   for (const std::vector<MetricFamily>& group :
-       {CollectScheduling(stats, model.engine.options()), CollectPool(stats, model.engine),
-        CollectTiers(stats.tiers), model.metrics.Collect(names_tenants)}) {
+       {CollectScheduling(stats, model.engine.options()), CollectDrafts(stats.drafts),
+        CollectPool(stats, model.engine), CollectTiers(stats.tiers),
+        model.metrics.Collect(names_tenants)}) {
     families.insert(families.end(), group.begin(), group.end());
   }
   for (MetricFamily& family : families) {

@@ -38,7 +38,7 @@ class EchoDecoder final : public Decoder {
   void Prefilled(int32_t cached_tokens) override;
   Choice Next(std::span<const float> logits) override { return *NextBy(logits, Instant::max()); }
   std::optional<Choice> NextBy(std::span<const float> logits, Instant until) override;
-  bool is_concurrent() const override { return reply_ && reply_->is_concurrent(); }
+  bool is_concurrent() const override { return !reply_ || reply_->is_concurrent(); }
   void Finish(const Outcome& outcome) override;
 
  private:

@@ -51,7 +51,8 @@ struct ReplyPart {
   std::string Joined(ReplySpan::Kind kind) const;
 };
 
-// Hears from a decoder, on the engine's thread. `choice` counts the replies to one prompt.
+// Hears from a decoder, on any of the engine's threads, and from several at once. `choice` counts
+// the replies to one prompt.
 struct ReplySink {
   std::function<void()> admitted;
   std::function<void(size_t choice, ReplyPart part)> receive;

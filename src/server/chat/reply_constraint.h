@@ -1,5 +1,5 @@
 // Holds one reply to a grammar, in pieces of work that are short enough to fit between steps. For
-// the engine's thread. It borrows the vocabulary and the idle thread, and the vocabulary must
+// one thread at a time. It borrows the vocabulary and the idle thread, and the vocabulary must
 // outlive that thread too.
 //
 // A lazy grammar is not even parsed before its trigger. Until then the reply has the tokens that it

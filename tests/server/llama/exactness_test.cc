@@ -28,6 +28,7 @@ constexpr int64_t kRoomyBytes = int64_t{64} << 20;
 struct Recording {
   size_t prompt = 0;
   int32_t tokens = 0;
+  std::vector<Token> script;  // What it chooses, if not the likeliest tokens.
   std::vector<float> logits;  // [position][token]
   std::optional<Outcome> outcome;
 };
@@ -38,7 +39,9 @@ class Recorder final : public Decoder {
 
   Choice Next(std::span<const float> logits) override {
     reply_.logits.insert(reply_.logits.end(), logits.data(), logits.data() + logits.size());
-    return {.token = static_cast<Token>(kernels::IndexOfLargest(logits))};
+    if (reply_.script.empty())
+      return {.token = static_cast<Token>(kernels::IndexOfLargest(logits))};
+    return {.token = reply_.script.at(reply_.logits.size() / logits.size() - 1)};
   }
   void Finish(const Outcome& outcome) override { reply_.outcome = outcome; }
 
@@ -48,7 +51,9 @@ class Recorder final : public Decoder {
 
 class ExactnessTest : public ModelTest {
  protected:
-  void Start(Executor& executor, const EngineOptions& options) {
+  // Drafts are off unless a path asks for them, since the paths count their steps.
+  void Start(Executor& executor, EngineOptions options, int32_t draft_tokens = 0) {
+    options.num_speculative_tokens = draft_tokens;
     engine = Must(Engine::Create(executor, options));
   }
 
@@ -138,6 +143,25 @@ class ExactnessTest : public ModelTest {
     EXPECT_GT(engine->stats().computed_tokens, 2 * (prompts[2].size() + kOutputTokens));
   }
 
+  // The reply copies its prompt but for one token, so that drafts are accepted and rejected.
+  void ServeDrafted(Executor& executor) {
+    SCOPED_TRACE("drafted");
+    const std::vector<Token> prompt = SomeTokens(11, 3);
+    std::vector<Token> script = prompt;
+    script[5] += 1;
+    prompts.push_back(prompt);
+    cold.emplace_back();
+    for (const int32_t draft_tokens : {0, 15}) {
+      Start(executor, {.kv_cache_bytes = kRoomyBytes}, draft_tokens);
+      Submit(prompts.size() - 1, std::ssize(script));
+      replies.back().script = script;
+      Finish();
+    }
+    const DraftStats drafts = engine->stats().drafts;
+    EXPECT_GT(drafts.accepted_tokens[0], 0);
+    EXPECT_NE(drafts.accepted_tokens, drafts.drafted_tokens);
+  }
+
   ExecutorOptions WithEveryKvType() const {
     const size_t layers = Must(model->CreateExecutor(kRoomyOptions))->info().layout.layers().size();
     ExecutorOptions options{.kv_cache_bytes = kRoomyBytes};
@@ -171,6 +195,7 @@ TEST_P(ExactnessTest, EveryPathGivesTheColdLogits) {
   ServeBatched(*two_threads);
   ServeInRandomChunks(*two_threads);
   ServePreempted(*two_threads);
+  ServeDrafted(*two_threads);
   engine.reset();
 }
 
@@ -183,6 +208,7 @@ TEST_P(ExactnessTest, SoItDoesWithEveryKvTypeAmongTheLayers) {
   ServeCold(*one_thread);
   ServeWarm(*two_threads);
   ServeInRandomChunks(*two_threads);
+  ServeDrafted(*two_threads);
   engine.reset();
 }
 
