@@ -13,6 +13,7 @@
 
 #include "lib/base/check.h"
 #include "lib/team/cpu_sharing.h"
+#include "lib/team/job.h"
 
 namespace kvkeep::kernels {
 namespace {
@@ -38,75 +39,8 @@ constexpr int32_t kPollsPerTick = 16;  // The clock is read once for so many.
 constexpr int32_t kNeighbours = 3;     // Whose shares a helper looks at without delay.
 constexpr int32_t kWakesEach = 2;      // Woken helpers wake the rest.
 
-constexpr int64_t kLineBytes = 64;
-constexpr int64_t kLinesPerPoll = 8;
-constexpr int64_t kMaxReadAheadBytes = int64_t{192} << 10;  // Well within a second-level cache.
-
-void Pause() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
-
-// One Team::Run, in a word that can be read at once. Jobs are told apart by 32 bits of their count.
-class Job {
- public:
-  static constexpr int64_t kMaxTasks = INT32_MAX;
-
-  explicit Job(uint64_t word = 0) : word_(word) {}
-
-  Job Next(int64_t tasks, Sharing sharing) const {
-    return Job((stamp() + kOneStamp) | tasks << 1 | (sharing == Sharing::kNear ? 1 : 0));
-  }
-
-  uint64_t word() const { return word_; }
-  uint64_t stamp() const { return word_ & -kOneStamp; }
-  uint32_t tasks() const { return static_cast<uint32_t>(word_) >> 1; }
-  bool near() const { return (word_ & 1) != 0; }
-
- private:
-  static constexpr uint64_t kOneStamp = uint64_t{1} << 32;
-
-  uint64_t word_;
-};
-
-// A thread's way through the shares of a job, from its own on.
-struct Walk {
-  Job job;
-  int32_t step = 0;
-  int32_t reach = 0;  // It stops before this step.
-  // The share of this step is `size` tasks, `stride` apart.
-  int32_t owner = 0;
-  uint32_t size = 0;
-  uint32_t first = 0;
-  uint32_t stride = 0;
-};
-
-// Prefetches the start of one thread's share of the bytes that were last hinted at.
-class Prefetcher {
- public:
-  void Aim(uintptr_t start, int64_t bytes, int32_t index, int32_t threads) {
-    if (start == start_) return;
-    start_ = start;
-    next_ = start + bytes / threads * index;
-    end_ = next_ + std::min(bytes / threads, kMaxReadAheadBytes);
-  }
-
-  // Takes about as long as a pause, whose place it takes.
-  void FetchOrPause() {
-    if (next_ >= end_) return Pause();
-    for (int64_t line = 0; line < kLinesPerPoll; ++line, next_ += kLineBytes) {
-      __builtin_prefetch(std::bit_cast<const void*>(next_), /*rw=*/0, /*locality=*/2);
-    }
-  }
-
- private:
-  uintptr_t start_ = 0;
-  uintptr_t next_ = 0;
-  uintptr_t end_ = 0;
-};
+// A body and what it refers to lie in the leader's latest stack frames, in about this many lines.
+constexpr int64_t kBodyLines = 10;
 
 }  // namespace
 
@@ -134,7 +68,7 @@ class Team::Pool {
     KVKEEP_CHECK(tasks <= Job::kMaxTasks);
     const Job job = members_[0].walk.job.Next(tasks, sharing);
     placement_.Note(0);
-    posted_.body = body;
+    posted_.body.store(body, std::memory_order_relaxed);
     posted_.call = call;
     posted_.ahead.store(std::bit_cast<uintptr_t>(ahead_.data()), std::memory_order_relaxed);
     posted_.ahead_bytes.store(std::ssize(ahead_), std::memory_order_relaxed);
@@ -161,11 +95,11 @@ class Team::Pool {
  private:
   struct Member {
     // A line that its thread has to itself until the end of a job.
-    alignas(2 * kLineBytes) std::atomic<uint64_t> taken = 0;  // A job's stamp, plus a count.
-    std::atomic<uint64_t> finished = 0;                       // Tasks of all jobs, of any share.
+    alignas(2 * kCacheLineBytes) std::atomic<uint64_t> taken = 0;  // A job's stamp, plus a count.
+    std::atomic<uint64_t> finished = 0;  // Tasks of all jobs, of any share.
 
     // No other thread reads the rest.
-    alignas(2 * kLineBytes) Walk walk;
+    alignas(2 * kCacheLineBytes) Walk walk;
     uint64_t unreported = 0;
     bool cut_short = false;  // The walk stopped because the turn was over.
     steady_clock::time_point turn_start;
@@ -226,7 +160,7 @@ class Team::Pool {
     worker.index_ = index;
     self.cut_short = false;
     if (Take(worker)) {
-      posted_.call(posted_.body, worker);
+      posted_.call(posted_.body.load(std::memory_order_relaxed), worker);
       self.finished.store(self.finished.load(std::memory_order_relaxed) + self.unreported,
                           std::memory_order_release);
       self.unreported = 0;
@@ -311,6 +245,7 @@ class Team::Pool {
       const bool news = self.cut_short ? has_news() : Poll(index, has_news);
       if (news) {
         if (placement_.IsOnLeadersCpu()) return true;
+        PrefetchBody();
         Begin(index, Job(posted_.job.load(std::memory_order_acquire)),
               std::min(threads_, 1 + kNeighbours));
       } else {
@@ -322,6 +257,14 @@ class Team::Pool {
       if (now >= self.turn_start + kTurn) return true;
       if (news) last_job = now;
       if (now >= last_job + kMaxIdle) return false;
+    }
+  }
+
+  // A line takes up to 400 ns to come from another core, and these would come one after another.
+  void PrefetchBody() const {
+    const auto body = std::bit_cast<uintptr_t>(posted_.body.load(std::memory_order_relaxed));
+    for (int64_t line = 0; line < kBodyLines; ++line) {
+      __builtin_prefetch(std::bit_cast<const void*>(body + line * kCacheLineBytes));
     }
   }
 
@@ -351,9 +294,9 @@ class Team::Pool {
   }
 
   // What helpers poll: one line, which only the leader writes.
-  struct alignas(2 * kLineBytes) Posted {
+  struct alignas(2 * kCacheLineBytes) Posted {
     std::atomic<uint64_t> job = 0;
-    const void* body = nullptr;
+    std::atomic<const void*> body = nullptr;
     Call call = nullptr;
     std::atomic<uintptr_t> ahead = 0;
     std::atomic<int64_t> ahead_bytes = 0;
@@ -366,7 +309,7 @@ class Team::Pool {
   std::span<const std::byte> ahead_;
   std::atomic<nanoseconds> waited_{};  // For others' tasks, while it had its CPU.
 
-  alignas(2 * kLineBytes) const int32_t threads_;
+  alignas(2 * kCacheLineBytes) const int32_t threads_;
   std::vector<Member> members_;
   Placement placement_;
   std::atomic<int32_t> sleepers_ = 0;  // For whom `bell_` has not been rung.

@@ -46,12 +46,13 @@ Operation KvSamples::Watch(const ggml_tensor* node, Operation operation) {
                                       : shape.value_dim;
   const kernels::HeadsView<const float> view{RowAt<float>(input, 0), FloatStride(input, 1),
                                              head_stride};
+  const auto tokens = static_cast<int32_t>(input->ne[1]);
+  const auto heads = static_cast<int32_t>(input->ne[2]);  // Of queries.
   return [=, this, operation = std::move(operation)](float* output, kernels::Team& team) {
     // One thread samples, so the constants do not depend on how many there are.
     kernels::LayerCalibration& layer = layers_[index].value();
-    const auto tokens = static_cast<int32_t>(input->ne[1]);
     if (attends) {
-      layer.AddQueries(view, static_cast<int32_t>(input->ne[2]), first_position_, tokens);
+      layer.AddQueries(view, heads, first_position_, tokens);
     } else if (keys) {
       layer.AddKeys(view, first_position_, tokens);
     } else {

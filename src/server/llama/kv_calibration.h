@@ -15,6 +15,7 @@
 #include "kvkeep/result.h"
 #include "lib/attention/calibration.h"
 #include "server/llama/graph_info.h"
+#include "server/llama/operation.h"
 #include "server/llama/tensors.h"
 
 namespace kvkeep {

@@ -4,12 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <list>
+#include <utility>
 
 #include "lib/attention/calibration_text.h"
 #include "lib/attention/kv_constants.h"
 #include "lib/attention/numerics.h"
 #include "server/llama/block_rating.h"
-#include "server/llama/custom_ops.h"
 #include "server/llama/kv_calibration.h"
 #include "server/llama/model_file.h"
 #include "server/llama/node_check.h"
@@ -18,6 +19,7 @@
 #include "server/llama/scratch_sequence.h"
 #include "server/llama/state_nodes.h"
 #include "server/llama/step_context.h"
+#include "server/llama/step_program.h"
 #include "server/llama/tensors.h"
 #include "server/matmul/self_test.h"
 
@@ -29,6 +31,10 @@ using Logits = std::vector<std::span<const float>>;
 // Calibration takes this much of its text, in steps of this size.
 constexpr int32_t kMaxCalibrationTokens = 768;
 constexpr int32_t kCalibrationStepTokens = 128;
+
+// Drafts, and requests that come and go, keep changing a step's shape. A program has about 7 KiB
+// for each layer.
+constexpr size_t kMaxPrograms = 64;
 
 // The model's layout with every layer at 16 bits.
 Layout ExactLayout(const PreparedModel& prepared, const ModelInfo& info) {
@@ -46,7 +52,6 @@ class LlamaExecutor final : public Executor {
         rope_factors_(std::move(rope_factors)),
         operations_(info_, prepared.graph, prepared.weights, threads),
         team_(threads),
-        custom_ops_(operations_, team_, prepared.graph.cache_nodes),
         context_(std::move(context)) {
     operations_.StoreAs(ExactLayout(prepared, info_), transforms_);
   }
@@ -78,8 +83,8 @@ class LlamaExecutor final : public Executor {
     return RateByValues(info_.layout, page_tables, operations_.layers());
   }
 
-  // Call it once for a model, before any step: it needs a graph whose nodes are not replaced yet,
-  // and the original matrices, which it has `weights` pack.
+  // Call it once for a model, before any step: it needs the original matrices,
+  // which it has `weights` pack.
   Status CheckAgainstGgml(WeightStore& weights) {
     const ScratchSequence first = Trial(300);
     const ScratchSequence second = Trial(1000);
@@ -91,6 +96,7 @@ class LlamaExecutor final : public Executor {
       sequence.logit_rows = static_cast<int32_t>(sequence.tokens.size());
     }
     NodeCheck check(operations_, weights);
+    operations_.BeginStep(step);
     return Decode(step, {.before = [&](ggml_tensor* node) { return check.Before(node); },
                          .after = [&](ggml_tensor* node) { check.After(node); }})
         .and_then([&] { return check.Finish(); });
@@ -165,6 +171,10 @@ class LlamaExecutor final : public Executor {
       if (sequence.tokens.empty() || sequence.first_position < 0 || end > info_.max_bounded_len) {
         return Fail(ErrorCode::kInvalidArgument, "a sequence is empty or outside the context");
       }
+      const auto is_known = [&](Token token) { return token >= 0 && token < info_.vocab_size; };
+      if (!std::ranges::all_of(sequence.tokens, is_known)) {
+        return Fail(ErrorCode::kInvalidArgument, "a sequence has an invalid token");
+      }
       if (sequence.logit_rows < 1 || sequence.logit_rows > std::ssize(sequence.tokens)) {
         return Fail(ErrorCode::kInvalidArgument, "a sequence wants logits of tokens that it lacks");
       }
@@ -194,27 +204,57 @@ class LlamaExecutor final : public Executor {
     for (const StepSequence& sequence : step) {
       CoverPositions(sequence.first_position + std::ssize(sequence.tokens));
     }
-    custom_ops_.BeginStep();
-    const auto replace = [this](ggml_tensor* node) {
-      // libllama has zeroed a cache and a state of its own, which no replaced node uses.
+    operations_.BeginStep(step);
+    const StepRows rows(step);
+    return ProgramFor(step, rows).map([&](const StepProgram* program) {
+      Logits logits = program->Run(rows, team_);
+      statuses_ = operations_.Overflows(step);
+      return logits;
+    });
+  }
+
+  Result<const StepProgram*> ProgramFor(std::span<const StepSequence> step, const StepRows& rows) {
+    const auto found = std::ranges::find_if(
+        programs_, [&](const StepProgram& program) { return program.Fits(rows); });
+    if (found != programs_.end() && found->reusable()) {
+      programs_.splice(programs_.begin(), programs_, found);
+      return &programs_.front();
+    }
+    if (found != programs_.end()) programs_.erase(found);
+    if (programs_.size() == kMaxPrograms) programs_.pop_back();
+    return Compile(step, rows).map([&](StepProgram program) -> const StepProgram* {
+      return &programs_.emplace_front(std::move(program));
+    });
+  }
+
+  // The nodes are switched off only while libllama passes over them, since it may use them again.
+  Result<StepProgram> Compile(std::span<const StepSequence> step, const StepRows& rows) {
+    std::vector<ggml_tensor*> switched_off;
+    std::vector<const ggml_tensor*> nodes;
+    const auto collect = [&](ggml_tensor* node) {
+      // libllama has zeroed a cache and a state of its own, which no operation uses.
       if (statuses_.empty() && (IsAppend(node) || InState(node))) ReleasePages(Root(node));
-      if (info_.layout.has_state() && MovesState(node)) node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
+      if (!WillRun(node) || IsView(node)) return false;
       rope_factors_.Visit(node);
-      custom_ops_.Visit(node);
-      return false;  // The graph runs in one piece.
+      if (!info_.layout.has_state() || !MovesState(node)) nodes.push_back(node);
+      node->flags &= ~GGML_TENSOR_FLAG_COMPUTE;
+      switched_off.push_back(node);
+      return false;
     };
-    return Decode(step, {.before = replace})
-        .and_then([&] { return custom_ops_.EndStep(); })
-        .map([&] {
-          statuses_ = operations_.Overflows(step);
-          return context_->Logits();
-        });
+    const std::span<const std::byte> before = context_->step_memory();
+    const Status built = Decode(step, {.before = collect});
+    for (ggml_tensor* node : switched_off) node->flags |= GGML_TENSOR_FLAG_COMPUTE;
+    const std::span<const std::byte> after = context_->step_memory();
+    if (!built || after.data() != before.data() || after.size() != before.size()) programs_.clear();
+    return built.and_then([&] {
+      return StepProgram::Compile(nodes, rows, operations_,
+                                  {prepared_.graph.cache_nodes, info_.vocab_size});
+    });
   }
 
   Status Decode(std::span<const StepSequence> step, const StepContext::Observer& observer) {
     // libllama's cache and state hold nothing of use, and are only large enough for one step.
     llama_memory_clear(context_->memory(), /*data=*/false);
-    operations_.BeginStep(step);
     return context_->Decode(step, observer);
   }
 
@@ -225,9 +265,9 @@ class LlamaExecutor final : public Executor {
   int32_t covered_tokens_ = 0;  // The positions that `transforms_` serves.
   Operations operations_;
   kernels::Team team_;
-  CustomOps custom_ops_;
   std::unique_ptr<StepContext> context_;
-  std::vector<Status> statuses_;  // [sequence of the last step] Empty before the first.
+  std::list<StepProgram> programs_;  // The most recently used first.
+  std::vector<Status> statuses_;     // [sequence of the last step] Empty before the first.
 };
 
 // In an executor of its own, so that the constants do not depend on the served limits.

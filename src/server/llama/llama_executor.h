@@ -1,5 +1,5 @@
-// The Executor for GGUF models: libllama builds and runs each step's graph, in which kvkeep has
-// replaced the cache, attention, recurrences and products.
+// The Executor for GGUF models: libllama builds a step's graph, and kvkeep runs it with its own
+// cache, attention, recurrences and products.
 #pragma once
 
 #include <llama-cpp.h>

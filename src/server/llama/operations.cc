@@ -11,6 +11,10 @@
 namespace kvkeep {
 namespace {
 
+// With more rows a product is bound by arithmetic, and threads may divide the rows and not the
+// weights.
+constexpr int64_t kMaxReadAheadRows = 64;
+
 // `sequences` are in the order of `step`.
 std::vector<kernels::PagedSequence> RowsWithLogits(
     std::span<const StepSequence> step, std::span<const kernels::PagedSequence> sequences) {
@@ -83,7 +87,7 @@ Result<Operation> Operations::Choose(const ggml_tensor* node) {
   if (node->op == GGML_OP_FLASH_ATTN_EXT) return Attend(node);
   if (IsRecurrence(node) || JoinsState(node)) return recurrences_.For(node);
   if (node->op == GGML_OP_GET_ROWS) return LookUp(node);
-  // Calibration reads the RoPE settings off the nodes that make the keys.
+  // Calibration leaves the rest to ggml. Other rounding would give other constants, and other keys.
   return samples_ == nullptr ? row_operations_.For(node) : Operation();
 }
 
@@ -97,11 +101,12 @@ Result<Operation> Operations::Append(const ggml_tensor* node) {
       fresh->ne[1] != rows_) {
     return Fail(ErrorCode::kUnsupported, "does not store one row for each token");
   }
-  return [this, fresh, dimension, group = placement.group, layer,
+  const kernels::HeadsView<const float> rows{RowAt<float>(fresh, 0), FloatStride(fresh, 1),
+                                             dimension};
+  return [this, rows, group = placement.group, layer,
           append = keys ? kernels::AppendKeys : kernels::AppendValues](float* /*output*/,
                                                                        kernels::Team& team) {
-    append(layers_[layer], sequences_[group],
-           {RowAt<float>(fresh, 0), FloatStride(fresh, 1), dimension}, team, overflowed_);
+    append(layers_[layer], sequences_[group], rows, team, overflowed_);
   };
 }
 
@@ -151,11 +156,19 @@ Operation Operations::LookUp(const ggml_tensor* node) const {
   const std::span<const kernels::PackedWeights> packed = weights_.Find(node->src[0]);
   const ggml_tensor* ids = node->src[1];
   if (packed.size() != 1 || !ggml_is_vector(ids) || !ggml_is_contiguous(ids)) return {};
-  return [node, ids, &table = packed.front()](float* output, kernels::Team& team) {
-    team.ForEach(ids->ne[0], [&](int64_t row) {
-      kernels::UnpackRow(table, RowAt<int32_t>(ids, 0)[row], output + row * FloatStride(node, 1));
+  return [rows = std::span(RowAt<const int32_t>(ids, 0), ids->ne[0]), stride = FloatStride(node, 1),
+          table = packed.front()](float* output, kernels::Team& team) {
+    team.ForEachNear(std::ssize(rows), [&](int64_t row) {
+      kernels::UnpackRow(table, rows[row], output + row * stride);
     });
   };
+}
+
+std::span<const std::byte> Operations::WeightsToReadAhead(const ggml_tensor* node) const {
+  if (node->op != GGML_OP_MUL_MAT || node->ne[1] > kMaxReadAheadRows) return {};
+  const std::span<const kernels::PackedWeights> packed = weights_.Find(node->src[0]);
+  if (packed.empty()) return {};
+  return {packed[0].data, static_cast<size_t>(kernels::PackedBytes(packed[0].shape))};
 }
 
 int32_t Operations::LayerOf(const ggml_tensor* cache) const {

@@ -16,6 +16,7 @@
 #include "lib/memory/buffer.h"
 #include "server/llama/graph_info.h"
 #include "server/llama/kv_calibration.h"
+#include "server/llama/operation.h"
 #include "server/llama/products.h"
 #include "server/llama/recurrences.h"
 #include "server/llama/row_operations.h"
@@ -44,8 +45,11 @@ class Operations {
   // [sequence] Once `step` has run: an error for each whose keys, values or state overflowed.
   std::vector<Status> Overflows(std::span<const StepSequence> step) const;
 
-  // The operation is empty for a node that is left to ggml. It borrows `node` and this object.
+  // The operation is empty for a node that is left to ggml. It borrows this object.
   Result<Operation> For(const ggml_tensor* node);
+
+  // What the operation for `node` will wait for from memory, if that is known before the step.
+  std::span<const std::byte> WeightsToReadAhead(const ggml_tensor* node) const;
 
   int64_t scratch_bytes() const {
     return products_.scratch_bytes() + std::ssize(attention_scratch_.bytes());

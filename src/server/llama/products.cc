@@ -3,6 +3,7 @@
 #include <ggml-cpu.h>
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "server/llama/runtime.h"
@@ -19,31 +20,31 @@ const ggml_type_traits_cpu& Traits(ggml_type type) {
   return *get(type);
 }
 
-// The size of one input in the form that ggml's dot product for `matrices` takes.
-int64_t ConvertedBytes(const ggml_tensor* matrices) {
-  return GGML_PAD(ggml_row_size(Traits(matrices->type).vec_dot_type, matrices->ne[0]), 64);
+// The size of one input in the form that ggml's dot product for `type` takes.
+int64_t ConvertedBytes(ggml_type type, int64_t columns) {
+  return GGML_PAD(ggml_row_size(Traits(type).vec_dot_type, columns), 64);
 }
 
 // For types with no tuned kernel. ggml picks among several kernels by the batch size; its dot
 // product of one row with one input always adds in the same order.
-void MultiplyByRows(const ggml_tensor* matrices, const std::byte* rows,
+void MultiplyByRows(const TensorView& matrices, ggml_type type, const std::byte* rows,
                     const kernels::Product& product, std::byte* scratch, kernels::Team& team) {
-  const ggml_type_traits_cpu& traits = Traits(matrices->type);
+  const ggml_type_traits_cpu& traits = Traits(type);
   const ggml_from_float_t convert = Traits(traits.vec_dot_type).from_float;
-  const int64_t input_bytes = ConvertedBytes(matrices);
-  const int64_t columns = matrices->ne[0];
+  const int64_t input_bytes = ConvertedBytes(type, matrices.ne[0]);
+  const int64_t columns = matrices.ne[0];
   for (int64_t first = 0; first < product.tokens; first += kTileTokens) {
     const int64_t tokens = std::min(kTileTokens, product.tokens - first);
     team.ForEach(tokens, [&](int64_t token) {
       convert(product.inputs.at(first + token), scratch + token * input_bytes, columns);
     });
-    team.ForEach((matrices->ne[1] + kTileRows - 1) / kTileRows, [&](int64_t tile) {
-      const int64_t end = std::min((tile + 1) * kTileRows, matrices->ne[1]);
+    team.ForEachNear((matrices.ne[1] + kTileRows - 1) / kTileRows, [&](int64_t tile) {
+      const int64_t end = std::min((tile + 1) * kTileRows, matrices.ne[1]);
       for (int64_t token = 0; token < tokens; ++token) {
         float* output = product.outputs.at(first + token);
         for (int64_t row = tile * kTileRows; row < end; ++row) {
-          traits.vec_dot(static_cast<int>(columns), output + row, 0, rows + row * matrices->nb[1],
-                         0, scratch + token * input_bytes, 0, 1);
+          traits.vec_dot(static_cast<int>(columns), output + row, 0, rows + row * matrices.nb[1], 0,
+                         scratch + token * input_bytes, 0, 1);
         }
       }
     });
@@ -61,84 +62,89 @@ Result<Operation> Products::Prepare(const ggml_tensor* node) {
       (by_experts && inputs->nb[2] % inputs->nb[1] != 0)) {
     return Fail(ErrorCode::kUnsupported, "has operands of an unsupported type or layout");
   }
-  const Packed packed = weights_.Find(matrices);
+  const std::span<const kernels::PackedWeights> packed = weights_.Find(matrices);
   const int64_t scratch_bytes = packed.empty()
-                                    ? kTileTokens * ConvertedBytes(matrices)
+                                    ? kTileTokens * ConvertedBytes(matrices->type, matrices->ne[0])
                                     : kernels::ProductScratchBytes(matrices->ne[0], threads_);
   if (std::ssize(scratch_.bytes()) < scratch_bytes) scratch_ = kernels::Buffer(scratch_bytes);
-  if (!by_experts) return std::bind_front(&Products::Multiply, this, node, packed);
+  const Operands operands{.matrices = matrices,
+                          .type = matrices->type,
+                          .packed = packed,
+                          .first_packed = packed.empty() ? kernels::PackedWeights() : packed[0],
+                          .inputs = inputs,
+                          .outputs = node};
+  if (!by_experts) return std::bind_front(&Products::Multiply, this, operands);
 
   const size_t choices = std::max<size_t>(input_rows_.size(), ggml_nelements(node->src[2]));
   input_rows_.resize(choices);
   output_rows_.resize(choices);
   expert_ends_.reserve(matrices->ne[2]);
-  return std::bind_front(&Products::MultiplyByExperts, this, node, packed);
+  return std::bind_front(&Products::MultiplyByExperts, this, operands, TensorView(node->src[2]));
 }
 
 // Inputs are [i3][i2][token][column]. Where there are fewer matrices, neighbours share one.
-void Products::Multiply(const ggml_tensor* node, Packed packed, float* output,
-                        kernels::Team& team) {
-  const ggml_tensor* matrices = node->src[0];
-  const ggml_tensor* inputs = node->src[1];
-  for (int64_t i3 = 0; i3 < inputs->ne[3]; ++i3) {
-    for (int64_t i2 = 0; i2 < inputs->ne[2]; ++i2) {
-      float* outputs = output + i2 * FloatStride(node, 2) + i3 * FloatStride(node, 3);
-      MultiplySlice(matrices, packed, i2 * matrices->ne[2] / inputs->ne[2],
-                    i3 * matrices->ne[3] / inputs->ne[3],
-                    {.tokens = inputs->ne[1],
+void Products::Multiply(const Operands& operands, float* output, kernels::Team& team) {
+  const TensorView& matrices = operands.matrices;
+  const TensorView& inputs = operands.inputs;
+  for (int64_t i3 = 0; i3 < inputs.ne[3]; ++i3) {
+    for (int64_t i2 = 0; i2 < inputs.ne[2]; ++i2) {
+      float* outputs =
+          output + i2 * FloatStride(operands.outputs, 2) + i3 * FloatStride(operands.outputs, 3);
+      MultiplySlice(operands, i2 * matrices.ne[2] / inputs.ne[2],
+                    i3 * matrices.ne[3] / inputs.ne[3],
+                    {.tokens = inputs.ne[1],
                      .inputs = {RowAt<float>(inputs, 0, i2, i3), FloatStride(inputs, 1)},
-                     .outputs = {outputs, FloatStride(node, 1)}},
+                     .outputs = {outputs, FloatStride(operands.outputs, 1)}},
                     team);
     }
   }
 }
 
 // Inputs are [token][choice, or one for all][column], and outputs [token][choice][row].
-void Products::MultiplyByExperts(const ggml_tensor* node, Packed packed, float* output,
+void Products::MultiplyByExperts(const Operands& operands, const TensorView& ids, float* output,
                                  kernels::Team& team) {
-  const ggml_tensor* inputs = node->src[1];
-  Route(node);
-  const int64_t choices = ggml_nelements(node->src[2]);
+  const TensorView& inputs = operands.inputs;
+  Route(operands, ids);
+  const int64_t choices = ids.ne[0] * ids.ne[1];
   for (int32_t expert = 0, begin = 0; begin < choices; ++expert) {
     const int32_t end = expert_ends_[expert];
     if (end == begin) continue;
-    MultiplySlice(node->src[0], packed, expert, 0,
+    MultiplySlice(operands, expert, 0,
                   {.tokens = end - begin,
                    .inputs = {RowAt<float>(inputs, 0), FloatStride(inputs, 1), &input_rows_[begin]},
-                   .outputs = {output, FloatStride(node, 1), &output_rows_[begin]}},
+                   .outputs = {output, FloatStride(operands.outputs, 1), &output_rows_[begin]}},
                   team);
     begin = end;
   }
 }
 
 // A counting sort: each expert's start moves to its end as its choices are placed.
-void Products::Route(const ggml_tensor* node) {
-  const ggml_tensor* inputs = node->src[1];
-  const ggml_tensor* ids = node->src[2];  // [token][choice]
+void Products::Route(const Operands& operands, const TensorView& ids) {
+  const TensorView& inputs = operands.inputs;
   const auto for_each_choice = [&](const auto& visit) {
-    for (int64_t token = 0; token < ids->ne[1]; ++token) {
-      for (int64_t choice = 0; choice < ids->ne[0]; ++choice) {
+    for (int64_t token = 0; token < ids.ne[1]; ++token) {
+      for (int64_t choice = 0; choice < ids.ne[0]; ++choice) {
         visit(token, choice, expert_ends_[RowAt<int32_t>(ids, token)[choice]]);
       }
     }
   };
-  expert_ends_.assign(node->src[0]->ne[2], 0);
+  expert_ends_.assign(operands.matrices.ne[2], 0);
   for_each_choice([](int64_t, int64_t, int32_t& count) { ++count; });
   std::exclusive_scan(expert_ends_.begin(), expert_ends_.end(), expert_ends_.begin(), 0);
   for_each_choice([&](int64_t token, int64_t choice, int32_t& next) {
-    input_rows_[next] = token * (inputs->nb[2] / inputs->nb[1]) + choice % inputs->ne[1];
-    output_rows_[next++] = token * ids->ne[0] + choice;
+    input_rows_[next] = token * (inputs.nb[2] / inputs.nb[1]) + choice % inputs.ne[1];
+    output_rows_[next++] = token * ids.ne[0] + choice;
   });
 }
 
-void Products::MultiplySlice(const ggml_tensor* matrices, Packed packed, int64_t i2, int64_t i3,
+void Products::MultiplySlice(const Operands& operands, int64_t i2, int64_t i3,
                              kernels::Product product, kernels::Team& team) {
-  if (packed.empty()) {
-    MultiplyByRows(matrices, RowAt<std::byte>(matrices, 0, i2, i3), product,
-                   scratch_.bytes().data(), team);
+  if (operands.packed.empty()) {
+    MultiplyByRows(operands.matrices, operands.type, RowAt<std::byte>(operands.matrices, 0, i2, i3),
+                   product, scratch_.bytes().data(), team);
     return;
   }
-  product.weights = packed[i2];
+  product.weights = i2 == 0 ? operands.first_packed : operands.packed[i2];
   kernels::Multiply(product, scratch_.bytes(), team);
 }
 

@@ -10,6 +10,7 @@
 
 #include "kvkeep/result.h"
 #include "lib/memory/buffer.h"
+#include "server/llama/operation.h"
 #include "server/llama/tensors.h"
 #include "server/llama/weight_store.h"
 #include "server/matmul/product.h"
@@ -21,21 +22,29 @@ class Products {
   // Borrows `weights`.
   Products(const WeightStore& weights, int32_t threads) : weights_(weights), threads_(threads) {}
 
-  // Call it while no product runs. The operation borrows `node` and this object.
+  // Call it while no product runs. The operation borrows this object.
   Result<Operation> Prepare(const ggml_tensor* node);
 
   int64_t scratch_bytes() const { return std::ssize(scratch_.bytes()); }
 
  private:
-  using Packed = std::span<const kernels::PackedWeights>;
+  struct Operands {
+    TensorView matrices;
+    ggml_type type;  // Of the matrices.
+    std::span<const kernels::PackedWeights> packed;
+    kernels::PackedWeights first_packed;  // A copy, so that most products need not look there.
+    TensorView inputs;
+    TensorView outputs;
+  };
 
-  void Multiply(const ggml_tensor* node, Packed packed, float* output, kernels::Team& team);
-  void MultiplyByExperts(const ggml_tensor* node, Packed packed, float* output,
+  void Multiply(const Operands& operands, float* output, kernels::Team& team);
+  // `ids` are [token][choice].
+  void MultiplyByExperts(const Operands& operands, const TensorView& ids, float* output,
                          kernels::Team& team);
-  void Route(const ggml_tensor* node);
-  // `product` lacks its weights, which are matrix [i3][i2] of `matrices`.
-  void MultiplySlice(const ggml_tensor* matrices, Packed packed, int64_t i2, int64_t i3,
-                     kernels::Product product, kernels::Team& team);
+  void Route(const Operands& operands, const TensorView& ids);
+  // `product` lacks its weights, which are matrix [i3][i2].
+  void MultiplySlice(const Operands& operands, int64_t i2, int64_t i3, kernels::Product product,
+                     kernels::Team& team);
 
   const WeightStore& weights_;
   int32_t threads_;

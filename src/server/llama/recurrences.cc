@@ -18,9 +18,9 @@ kernels::HeadsView<const float> HeadsOf(const ggml_tensor* tensor) {
 // ggml may give the inputs' memory to another node as soon as the CONCAT has run, even to the
 // convolution. So they wait in the CONCAT's, as [row][channel].
 Operation StageInputs(const ggml_tensor* concat) {
-  return [inputs = concat->src[1]](float* output, kernels::Team& team) {
-    const int64_t channels = inputs->ne[1];
-    team.ForEachRange(inputs->ne[0], kTaskFloats / channels, [&](int64_t first, int64_t end) {
+  return [inputs = TensorView(concat->src[1])](float* output, kernels::Team& team) {
+    const int64_t channels = inputs.ne[1];
+    team.ForEachRange(inputs.ne[0], kTaskFloats / channels, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) {
         std::copy_n(RowAt<float>(inputs, 0) + row * FloatStride(inputs, 0), channels,
                     output + row * channels);

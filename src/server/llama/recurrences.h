@@ -12,6 +12,7 @@
 
 #include "kvkeep/executor.h"
 #include "server/llama/graph_info.h"
+#include "server/llama/operation.h"
 #include "server/llama/tensors.h"
 #include "server/scan/scan.h"
 

@@ -1,4 +1,4 @@
-// How a graph rotates queries and keys. A node must be read before kvkeep replaces it.
+// How a graph rotates queries and keys.
 #pragma once
 
 #include <ggml.h>

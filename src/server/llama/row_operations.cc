@@ -15,18 +15,18 @@ namespace {
 
 struct RowIndex {
   template <typename T = const float>
-  T* In(const ggml_tensor* tensor) const {
+  T* In(const TensorView& tensor) const {
     return RowAt<T>(tensor, i1, i2, i3);
   }
 
   // In a tensor whose rows repeat to fill the node's shape.
-  const float* Repeating(const ggml_tensor* tensor) const {
+  const float* Repeating(const TensorView& tensor) const {
     const auto wrap = [](int64_t index, int64_t size) {
       if (index < size) return index;
       return size == 1 ? 0 : index % size;
     };
-    return RowAt<float>(tensor, wrap(i1, tensor->ne[1]), wrap(i2, tensor->ne[2]),
-                        wrap(i3, tensor->ne[3]));
+    return RowAt<float>(tensor, wrap(i1, tensor.ne[1]), wrap(i2, tensor.ne[2]),
+                        wrap(i3, tensor.ne[3]));
   }
 
   int64_t i1;
@@ -37,7 +37,8 @@ struct RowIndex {
 // Calls `body(first row, rows)`. If `joined`, that is as many as differ only in i1, and else one.
 template <typename Body>
 void ForEachRunIn(const int64_t* sizes, int64_t first, int64_t end, bool joined, const Body& body) {
-  RowIndex row{first % sizes[1], first / sizes[1] % sizes[2], first / sizes[1] / sizes[2]};
+  RowIndex row{};
+  if (first > 0) row = {first % sizes[1], first / sizes[1] % sizes[2], first / sizes[1] / sizes[2]};
   for (int64_t left = end - first; left > 0;) {
     const int64_t rows = joined ? std::min(left, sizes[1] - row.i1) : 1;
     body(row, rows);
@@ -53,45 +54,46 @@ void ForEachRunIn(const int64_t* sizes, int64_t first, int64_t end, bool joined,
 
 // A thread starts on the same share of every node's rows, and so finds its inputs in its own cache.
 template <typename Body>
-void ForEachRun(const ggml_tensor* shape, bool joined, kernels::Team& team, const Body& body) {
-  const int64_t* sizes = shape->ne;
+void ForEachRun(const TensorView& shape, bool joined, kernels::Team& team, const Body& body) {
+  const int64_t* sizes = shape.ne.data();
   team.ForEachRange(
       sizes[1] * sizes[2] * sizes[3], kTaskFloats / sizes[0],
       [&](int64_t first, int64_t end) { ForEachRunIn(sizes, first, end, joined, body); });
 }
 
-float* OutputRow(const ggml_tensor* node, float* output, RowIndex row) {
+float* OutputRow(const TensorView& node, float* output, RowIndex row) {
   return output + (row.In(node) - RowAt<const float>(node, 0));
 }
 
-template <typename Body>
-void ForEachRow(const ggml_tensor* node, float* output, kernels::Team& team, const Body& body) {
-  ForEachRun(node, /*joined=*/false, team,
-             [&](RowIndex row, int64_t /*rows*/) { body(row, OutputRow(node, output, row)); });
+// Calls `kernel(row, from, floats, to)` for the rows of `node` and of its first operand.
+template <typename Kernel>
+Operation ByRows(const ggml_tensor* node, Kernel kernel, bool joined = false) {
+  return [=, to = TensorView(node), from = TensorView(node->src[0])](float* output,
+                                                                     kernels::Team& team) {
+    ForEachRun(to, joined, team, [&](RowIndex row, int64_t rows) {
+      kernel(row, row.In(from), rows * to.ne[0], OutputRow(to, output, row));
+    });
+  };
 }
 
-// For a node that treats each element by itself: `kernel(row, floats, to)`. Rows that follow each
-// other without a gap, in the node and in all its operands, go as one: a head may be short.
+// For a node that treats each element by itself. Rows that follow each other without a gap, in the
+// node and in all its operands, go as one: a head may be short.
 template <typename Kernel>
 Operation Elementwise(const ggml_tensor* node, Kernel kernel) {
   const auto is_tight = [&](const ggml_tensor* tensor) {
     return tensor == nullptr ||
            (tensor->ne[1] == node->ne[1] && FloatStride(tensor, 1) == node->ne[0]);
   };
-  const bool joined = is_tight(node) && is_tight(node->src[0]) && is_tight(node->src[1]);
-  return [=](float* output, kernels::Team& team) {
-    ForEachRun(node, joined, team, [&](RowIndex row, int64_t rows) {
-      kernel(row, rows * node->ne[0], OutputRow(node, output, row));
-    });
-  };
+  return ByRows(node, kernel, is_tight(node) && is_tight(node->src[0]) && is_tight(node->src[1]));
 }
 
 // The second operand may have fewer rows, which then repeat.
 Operation Binary(const ggml_tensor* node, decltype(&kernels::AddRows) kernel) {
-  const ggml_tensor* right = node->src[1];
-  if (right == nullptr || !HasFloatRows(right) || right->ne[0] != node->ne[0]) return {};
-  return Elementwise(node, [=](RowIndex row, int64_t floats, float* to) {
-    kernel(row.In(node->src[0]), row.Repeating(right), floats, to);
+  const ggml_tensor* second = node->src[1];
+  if (second == nullptr || !HasFloatRows(second) || second->ne[0] != node->ne[0]) return {};
+  return Elementwise(node, [kernel, right = TensorView(second)](RowIndex row, const float* from,
+                                                                int64_t floats, float* to) {
+    kernel(from, row.Repeating(right), floats, to);
   });
 }
 
@@ -99,47 +101,40 @@ Operation Binary(const ggml_tensor* node, decltype(&kernels::AddRows) kernel) {
 Operation Glu(const ggml_tensor* node) {
   if (ggml_get_glu_op(node) != GGML_GLU_OP_SWIGLU) return {};
   if (node->src[1] != nullptr) return Binary(node, kernels::SwiGlu);
-  const int64_t size = node->ne[0];
-  const int64_t gate = node->op_params[1] != 0 ? size : 0;
-  return [=](float* output, kernels::Team& team) {
-    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
-      kernels::SwiGlu(row.In(node->src[0]) + gate, row.In(node->src[0]) + size - gate, size, to);
-    });
-  };
+  const int64_t gate = node->op_params[1] != 0 ? node->ne[0] : 0;
+  return ByRows(node, [=](RowIndex, const float* from, int64_t floats, float* to) {
+    kernels::SwiGlu(from + gate, from + floats - gate, floats, to);
+  });
 }
 
 Operation Norm(const ggml_tensor* node, decltype(&kernels::RmsNorm) kernel) {
   const auto epsilon = std::bit_cast<float>(node->op_params[0]);
-  return [=](float* output, kernels::Team& team) {
-    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
-      kernel(row.In(node->src[0]), node->ne[0], epsilon, to);
-    });
-  };
+  return ByRows(node, [=](RowIndex, const float* from, int64_t floats, float* to) {
+    kernel(from, floats, epsilon, to);
+  });
 }
 
 // The second operand has one factor for each row.
 Operation ScaleEachRow(const ggml_tensor* node) {
-  const ggml_tensor* factors = node->src[1];
-  if (factors->type != GGML_TYPE_F32 || factors->ne[0] != 1) return {};
-  return [=](float* output, kernels::Team& team) {
-    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
-      kernels::ScaleRow(row.In(node->src[0]), *row.Repeating(factors), node->ne[0], to);
-    });
-  };
+  if (node->src[1]->type != GGML_TYPE_F32 || node->src[1]->ne[0] != 1) return {};
+  return ByRows(node, [factors = TensorView(node->src[1])](RowIndex row, const float* from,
+                                                           int64_t floats, float* to) {
+    kernels::ScaleRow(from, *row.Repeating(factors), floats, to);
+  });
 }
 
 Operation Scale(const ggml_tensor* node) {
   const auto factor = std::bit_cast<float>(node->op_params[0]);
   const auto bias = std::bit_cast<float>(node->op_params[1]);
   if (bias != 0) return {};
-  return Elementwise(node, [=](RowIndex row, int64_t floats, float* to) {
-    kernels::ScaleRow(row.In(node->src[0]), factor, floats, to);
+  return Elementwise(node, [=](RowIndex, const float* from, int64_t floats, float* to) {
+    kernels::ScaleRow(from, factor, floats, to);
   });
 }
 
 Operation Square(const ggml_tensor* node) {
-  return Elementwise(node, [=](RowIndex row, int64_t floats, float* to) {
-    kernels::MultiplyRows(row.In(node->src[0]), row.In(node->src[0]), floats, to);
+  return Elementwise(node, [](RowIndex, const float* from, int64_t floats, float* to) {
+    kernels::MultiplyRows(from, from, floats, to);
   });
 }
 
@@ -152,31 +147,32 @@ Operation Unary(const ggml_tensor* node) {
       {GGML_UNARY_OP_RELU, kRelu}};
   const auto found = kActivations.find(ggml_get_unary_op(node));
   if (found == kActivations.end()) return {};
-  return Elementwise(node,
-                     [=, activation = found->second](RowIndex row, int64_t floats, float* to) {
-                       kernels::Activate(activation, row.In(node->src[0]), floats, to);
-                     });
+  return Elementwise(
+      node, [activation = found->second](RowIndex, const float* from, int64_t floats, float* to) {
+        kernels::Activate(activation, from, floats, to);
+      });
 }
 
 // The node has its operand's floats in order, but may have another shape.
 Operation MakeContiguous(const ggml_tensor* node) {
-  const ggml_tensor* from = node->src[0];
-  const bool joined = FloatStride(from, 1) == from->ne[0];
+  const TensorView from = node->src[0];
+  const bool joined = FloatStride(from, 1) == from.ne[0];
   return [=](float* output, kernels::Team& team) {
     ForEachRun(from, joined, team, [&](RowIndex row, int64_t rows) {
-      const int64_t index = (row.i3 * from->ne[2] + row.i2) * from->ne[1] + row.i1;
-      std::copy_n(row.In(from), rows * from->ne[0], output + index * from->ne[0]);
+      const int64_t index = (row.i3 * from.ne[2] + row.i2) * from.ne[1] + row.i1;
+      std::copy_n(row.In(from), rows * from.ne[0], output + index * from.ne[0]);
     });
   };
 }
 
 Operation RepeatRows(const ggml_tensor* node) {
   if (node->src[0]->ne[0] != node->ne[0]) return {};
-  return [=](float* output, kernels::Team& team) {
-    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
-      std::copy_n(row.Repeating(node->src[0]), node->ne[0], to);
-    });
-  };
+  return
+      [to = TensorView(node), from = TensorView(node->src[0])](float* output, kernels::Team& team) {
+        ForEachRun(to, /*joined=*/false, team, [&](RowIndex row, int64_t /*rows*/) {
+          std::copy_n(row.Repeating(from), to.ne[0], OutputRow(to, output, row));
+        });
+      };
 }
 
 Operation AroundRecurrences(const ggml_tensor* node) {
@@ -236,13 +232,15 @@ Operation RowOperations::Rope(const ggml_tensor* node) {
   RopeAngles& angles = AnglesOf(node);
   const int64_t channels = 2 * std::ssize(angles.frequencies);
   angles.table.resize(std::max<size_t>(angles.table.size(), node->ne[2] * 2 * channels));
-  return [=, &angles](float* output, kernels::Team& team) {
-    if (!angles.filled) Fill(angles, node->src[1], team);
-    ForEachRow(node, output, team, [&](RowIndex row, float* to) {
-      const float* from = row.In(node->src[0]);
+  return [=, &angles, result = TensorView(node), input = TensorView(node->src[0]),
+          positions = RowAt<const int32_t>(node->src[1], 0)](float* output, kernels::Team& team) {
+    if (!angles.filled) Fill(angles, {positions, static_cast<size_t>(result.ne[2])}, team);
+    ForEachRun(result, /*joined=*/false, team, [&](RowIndex row, int64_t /*rows*/) {
+      const float* from = row.In(input);
+      float* to = OutputRow(result, output, row);
       const float* cosines = angles.table.data() + row.i2 * 2 * channels;
       kernels::Rotate(from, cosines, cosines + channels, channels, angles.interleaved, to);
-      if (from != to) std::copy(from + channels, from + node->ne[0], to + channels);
+      if (from != to) std::copy(from + channels, from + result.ne[0], to + channels);
     });
   };
 }
@@ -264,10 +262,11 @@ RowOperations::RopeAngles& RowOperations::AnglesOf(const ggml_tensor* rope) {
                                          .interleaved = settings[2] == GGML_ROPE_TYPE_NORMAL});
 }
 
-void RowOperations::Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Team& team) {
+void RowOperations::Fill(RopeAngles& angles, std::span<const int32_t> positions,
+                         kernels::Team& team) {
   const int64_t pairs = std::ssize(angles.frequencies);
-  team.ForEachNear(positions->ne[0], [&](int64_t token) {
-    const auto position = static_cast<float>(RowAt<int32_t>(positions, 0)[token]);
+  team.ForEachNear(std::ssize(positions), [&](int64_t token) {
+    const auto position = static_cast<float>(positions[token]);
     float* cosines = angles.table.data() + token * 4 * pairs;
     float* sines = cosines + 2 * pairs;
     for (int64_t pair = 0; pair < pairs; ++pair) {

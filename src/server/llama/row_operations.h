@@ -10,8 +10,10 @@
 
 #include <cstdint>
 #include <deque>
+#include <span>
 #include <vector>
 
+#include "server/llama/operation.h"
 #include "server/llama/tensors.h"
 
 namespace kvkeep {
@@ -23,7 +25,7 @@ class RowOperations {
   // Operations, those made earlier too, then work on this step's positions.
   void BeginStep();
 
-  // Empty for any other node. Call it while no operation runs. Borrows `node` and this object.
+  // Empty for any other node. Call it while no operation runs. Borrows this object.
   Operation For(const ggml_tensor* node);
 
  private:
@@ -40,7 +42,7 @@ class RowOperations {
 
   Operation Rope(const ggml_tensor* node);
   RopeAngles& AnglesOf(const ggml_tensor* rope);
-  static void Fill(RopeAngles& angles, const ggml_tensor* positions, kernels::Team& team);
+  static void Fill(RopeAngles& angles, std::span<const int32_t> positions, kernels::Team& team);
 
   bool has_state_;
   std::deque<RopeAngles> angles_;

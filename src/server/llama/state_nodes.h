@@ -41,7 +41,7 @@ const ggml_tensor* StateInput(const ggml_tensor* recurrence);
 int64_t ScanOutputFloats(const ggml_tensor* scan);
 
 // Fails if `node`, which is no view, uses state in any other way, or with operands that the kernels
-// do not take. None of the graph's nodes may have been replaced.
+// do not take.
 Status CheckUseOfState(const ggml_tensor* node);
 
 }  // namespace kvkeep

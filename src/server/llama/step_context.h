@@ -15,6 +15,15 @@
 
 namespace kvkeep {
 
+// A step's tokens in order, which are the rows of its graph.
+struct StepRows {
+  explicit StepRows(std::span<const StepSequence> step);
+
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> positions;
+  std::vector<int32_t> outputs;  // The rows that want logits.
+};
+
 class StepContext {
  public:
   static constexpr int32_t kMaxSequences = 256;  // libllama's limit.
@@ -38,12 +47,11 @@ class StepContext {
   // Runs all of `step` as one graph, whose rows are its tokens in order. Page tables and states are
   // not looked at. Sequence i of the step is libllama's sequence i, unless the model has recurrent
   // state. libllama would then cut the step into several graphs, so it is told that all rows are
-  // one sequence, and only RoPE gets their true positions. Its masks and its own recurrences are
-  // right only if the step does have one sequence.
+  // one sequence. Its positions, masks and recurrences are right only if the step does have one.
   Status Decode(std::span<const StepSequence> step, const Observer& observer);
 
-  // The last step's, for each token that wanted them.
-  std::vector<std::span<const float>> Logits() const;
+  // Where the last step's tensors lie. libllama may move them for a graph of a new shape.
+  std::span<const std::byte> step_memory() const { return step_memory_; }
 
   // What libllama has reserved for a step's tensors and logits. Known after the first step.
   int64_t reserved_bytes() const;
@@ -57,27 +65,13 @@ class StepContext {
 
   static bool OnNode(ggml_tensor* node, bool ask, void* self);
 
-  void MergeSequences();
-  void UseTruePositions(ggml_tensor* rope);
-
   llama_context_ptr context_;
   const Observer* observer_ = nullptr;
   bool computes_nothing_ = false;
   int32_t vocab_size_ = 0;
-  int64_t compute_bytes_ = 0;
+  std::span<const std::byte> step_memory_;
   std::vector<llama_seq_id> sequence_ids_;  // 0, 1, 2...
-
-  // [row]
-  std::vector<llama_token> tokens_;
-  std::vector<llama_pos> positions_;
-  std::vector<llama_seq_id*> row_sequences_;
-  std::vector<int32_t> ones_;
-  std::vector<int8_t> wants_logits_;
-
   bool merges_sequences_ = false;
-  // [section of M-RoPE][row] A graph that is run again still points at these, so they never move.
-  std::vector<llama_pos> true_positions_;
-  ggml_tensor true_positions_tensor_{};
 };
 
 }  // namespace kvkeep

@@ -1,17 +1,16 @@
-// The nodes and tensors of libllama's graphs: small questions about them, and what replaces one.
+// The nodes and tensors of libllama's graphs: small questions about them.
 #pragma once
 
 #include <fmt/format.h>
 #include <ggml-backend.h>
 #include <ggml.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <string_view>
 
 #include "kvkeep/result.h"
-#include "lib/team/team.h"
 
 namespace kvkeep {
 
@@ -31,6 +30,13 @@ inline bool InState(const ggml_tensor* tensor) {
 // The same for its KV cache: "cache_k_l3", "cache_v_l3".
 inline bool InCache(const ggml_tensor* tensor) {
   return std::string_view(Root(tensor)->name).starts_with("cache_") && !InState(tensor);
+}
+
+// Whether `tensor` lies among a step's inputs and results, and so is neither weights nor cache.
+inline bool InStepMemory(const ggml_tensor* tensor) {
+  const ggml_tensor* root = Root(tensor);
+  return root->buffer != nullptr &&
+         ggml_backend_buffer_get_usage(root->buffer) == GGML_BACKEND_BUFFER_USAGE_COMPUTE;
 }
 
 inline bool IsView(const ggml_tensor* node) {
@@ -59,15 +65,26 @@ inline bool HasFloatRows(const ggml_tensor* tensor) {
   return tensor->type == GGML_TYPE_F32 && tensor->nb[0] == sizeof(float);
 }
 
-inline int64_t FloatStride(const ggml_tensor* tensor, int dimension) {
-  return static_cast<int64_t>(tensor->nb[dimension] / sizeof(float));
+// Where a tensor's elements lie, under ggml's names. It stays valid when the graph is gone.
+struct TensorView {
+  TensorView() = default;
+  TensorView(const ggml_tensor* tensor)  // NOLINT(google-explicit-constructor): it is a view.
+      : data(tensor->data), ne(std::to_array(tensor->ne)), nb(std::to_array(tensor->nb)) {}
+
+  void* data = nullptr;
+  std::array<int64_t, GGML_MAX_DIMS> ne{};  // Sizes, the innermost first.
+  std::array<size_t, GGML_MAX_DIMS> nb{};   // Strides in bytes.
+};
+
+inline int64_t FloatStride(const TensorView& tensor, int dimension) {
+  return static_cast<int64_t>(tensor.nb[dimension] / sizeof(float));
 }
 
 // The start of row [i3][i2][i1].
 template <typename T>
-T* RowAt(const ggml_tensor* tensor, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
-  return reinterpret_cast<T*>(static_cast<std::byte*>(tensor->data) + i1 * tensor->nb[1] +
-                              i2 * tensor->nb[2] + i3 * tensor->nb[3]);
+T* RowAt(const TensorView& tensor, int64_t i1, int64_t i2 = 0, int64_t i3 = 0) {
+  return reinterpret_cast<T*>(static_cast<std::byte*>(tensor.data) + i1 * tensor.nb[1] +
+                              i2 * tensor.nb[2] + i3 * tensor.nb[3]);
 }
 
 // The error for a graph that kvkeep cannot run: names `node`, then its `problem`.
@@ -75,14 +92,5 @@ inline Error NodeError(const ggml_tensor* node, std::string_view problem) {
   return {ErrorCode::kUnsupported,
           fmt::format("its node {} ({}) {}", node->name, ggml_op_desc(node), problem)};
 }
-
-// Less than this of a node that passes once over its floats is not worth a task of its own.
-inline constexpr int64_t kTaskFloats = 4096;
-
-// kvkeep's replacement for one node of a graph.
-//
-// It reads the node's inputs, and writes what the node would to `output`, which has the node's
-// strides. It does not throw.
-using Operation = std::function<void(float* output, kernels::Team& team)>;
 
 }  // namespace kvkeep

@@ -1,14 +1,16 @@
-#include "server/llama/ggml_slices.h"
+#include "server/llama/ggml_operations.h"
 
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 
 #include <array>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "lib/base/check.h"
 #include "server/llama/runtime.h"
+#include "server/llama/tensors.h"
 
 namespace kvkeep {
 namespace {
@@ -86,38 +88,55 @@ void ComputeAlone(ggml_tensor* node) {
   KVKEEP_CHECK(compute(graph, &plan) == GGML_STATUS_SUCCESS);
 }
 
-}  // namespace
-
-Operation InSlices(const ggml_tensor* node) {
-  const int dimension = CutDimension(node);
-  if (!WillRun(node) || dimension == 0 || ggml_nelements(node) < 2 * kSliceElements) return {};
+// None if the node is small, or its rows may depend on each other.
+std::optional<OperandCuts> PlanCuts(const ggml_tensor* node, int dimension) {
+  if (dimension == 0 || ggml_nelements(node) < 2 * kSliceElements) return std::nullopt;
   std::optional<OperandCuts> cuts = CutsOf(node, dimension);
-  if (!cuts) return {};
-  const int64_t size = node->ne[dimension];
-  for (int index = 0; index < GGML_MAX_SRC; ++index) {
+  for (int index = 0; cuts && index < GGML_MAX_SRC; ++index) {
     const ggml_tensor* operand = node->src[index];
     int& cut = (*cuts)[index];
     if (operand == nullptr || cut == kWhole) continue;
     if (operand->ne[cut] == 1) cut = kWhole;  // It repeats.
-    if (cut != kWhole && operand->ne[cut] != size) return {};
+    if (cut != kWhole && operand->ne[cut] != node->ne[dimension]) return std::nullopt;
   }
-  const int64_t grain = kSliceElements / (ggml_nelements(node) / size);
-  // The node is copied, since it is about to become a custom op.
-  return [=, whole = *node, cuts = *cuts](float* output, kernels::Team& team) {
+  return cuts;
+}
+
+// A copy of a node and its operands, which is all that ggml's kernels read of a graph.
+class GgmlNode {
+ public:
+  explicit GgmlNode(const ggml_tensor* node)
+      : node_(*node), dimension_(CutDimension(node)), cuts_(PlanCuts(node, dimension_)) {
+    for (int index = 0; index < GGML_MAX_SRC; ++index) {
+      if (node->src[index] != nullptr) operands_.emplace_back(index, *node->src[index]);
+    }
+  }
+
+  void operator()(float* output, kernels::Team& team) const {
+    const int64_t size = node_.ne[dimension_];
+    const int64_t grain = cuts_ ? kSliceElements / (ggml_nelements(&node_) / size) : size;
     team.ForEachRange(size, grain, [&](int64_t first, int64_t end) {
-      ggml_tensor slice = whole;
+      ggml_tensor slice = node_;
       slice.data = output;
-      Narrow(slice, dimension, first, end);
-      std::array<ggml_tensor, GGML_MAX_SRC> operands{};
-      for (int index = 0; index < GGML_MAX_SRC; ++index) {
-        if (whole.src[index] == nullptr || cuts[index] == kWhole) continue;
-        operands[index] = *whole.src[index];
-        Narrow(operands[index], cuts[index], first, end);
-        slice.src[index] = &operands[index];
+      Narrow(slice, dimension_, first, end);
+      auto operands = operands_;
+      for (auto& [index, operand] : operands) {
+        if (cuts_ && (*cuts_)[index] != kWhole) Narrow(operand, (*cuts_)[index], first, end);
+        slice.src[index] = &operand;
       }
       ComputeAlone(&slice);
     });
-  };
-}
+  }
+
+ private:
+  ggml_tensor node_;
+  std::vector<std::pair<int, ggml_tensor>> operands_;  // With their places among its sources.
+  int dimension_;
+  std::optional<OperandCuts> cuts_;
+};
+
+}  // namespace
+
+Operation OnGgml(const ggml_tensor* node) { return GgmlNode(node); }
 
 }  // namespace kvkeep
