@@ -109,6 +109,7 @@ void AddNames(FormatPatterns& patterns) {
   patterns["name-email"] = "(?=.{1,64}$)(" + email + R"(|\w+( \w+)* <)" + email + ">)";
   patterns["hostname"] = patterns["idn-hostname"] =
       R"((?=[^.]{1,63}(\..{1,63})?$)()" + label + R"(\.)*)" + label;
+  patterns[std::string(kShortHostFormat)] = "(?=.{1,48}$)(" + label + R"(\.)*)" + label;
 
   // Browsers read a host whose last label is a number as an address.
   const std::string host =

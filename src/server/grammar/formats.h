@@ -9,6 +9,7 @@ namespace kvkeep {
 
 // Names of our own, for what the keywords beside a format say of it.
 inline constexpr std::string_view kWebUrlFormat = "http-url";
+inline constexpr std::string_view kShortHostFormat = "hostname-short";
 inline constexpr std::string_view kUnpaddedBase64UrlFormat = "base64url-unpadded";
 
 // Accepts the usual values of a format, and none that is not valid. Null if it is not known. Each

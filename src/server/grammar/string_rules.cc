@@ -21,8 +21,7 @@ constexpr int64_t kRoundsOfFormat = 2048;
 constexpr int64_t kLengthOfTangledFormat = 256;
 constexpr int64_t kLengthOfUnknownFormat = 32768;
 
-// For a text whose parts are counted as well as its whole, as zod's pattern does for a host's name.
-// The states grow with the square of the length.
+// For a format that counts its own parts, and so has too many states at its `maxLength`.
 constexpr int64_t kShortLength = 48;
 
 // States that count characters exactly. Past the first limit loops are counted, where they can be.
@@ -91,6 +90,10 @@ TextLimits ReadTextLimits(const SchemaNodes& nodes) {
       format = kWebUrlFormat;
     }
     if (format == "base64url" && pattern != nullptr) format = kUnpaddedBase64UrlFormat;
+    // zod's pattern counts each label as well as the whole, which squares the states.
+    if (format == "hostname" && pattern != nullptr && pattern->starts_with("^(?=")) {
+      format = kShortHostFormat;
+    }
     limits.formats.insert(format);
     limits.with_format = &node;
   }
@@ -149,9 +152,6 @@ class StringWriter {
 
   std::optional<Automaton> Matching(std::optional<Automaton> text) {
     for (const auto& [node, pattern] : limits_.patterns) {
-      if (limits_.formats.contains("hostname") && pattern.starts_with("^(?=")) {
-        text = Intersect(text, TextOfLength(0, kShortLength, budget_), budget_);
-      }
       Result<std::optional<Automaton>> both =
           TextMatching(pattern, budget_, text ? *text : AnyValidText());
       if (both && *both) {

@@ -58,6 +58,12 @@ TEST_F(ClientSchemasTest, PatternsMayLookAhead) {
   Expect(WithPattern("a(?!b(?!c))"), {R"("xa")", R"("abc")", R"("abad")"}, {R"("ab")", R"("abd")"});
 }
 
+TEST_F(ClientSchemasTest, AHostsPatternMayCountItsLabelsAndItsWhole) {
+  Expect(
+      WithPattern(R"(^(?=.{1,253}$)[a-z-]{1,63}(\.[a-z-]{1,63})*$)", R"(, "format": "hostname")"),
+      {R"("www.example.org")"}, {R"("a..b")", R"("a1")"});
+}
+
 TEST_F(ClientSchemasTest, PatternsMayHaveUnicodeClassesAndIgnoreCase) {
   Expect(WithPattern(R"(\A\p{Lu}\p{Ll}+\z)"), {R"("Émile")"}, {R"("émile")", R"("E1")"});
   Expect(WithPattern(R"(^\p{Extended_Pictographic}$)"), {R"("🦙")"}, {R"("a")"});
