@@ -7,12 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 @contextmanager
-def serving(respond, sent=lambda path, size_bytes: None):
+def serving(respond, sent=lambda path, size_bytes: None, asked=lambda headers: None):
     """Yields the server's URL. `respond(path)` gives (status, headers, body), of which a
-    request may ask for the end. `sent` is told of each body."""
+    request may ask for the end. `sent` is told of each body, and `asked` of each request."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
+            asked(self.headers)
             status, headers, body = respond(self.path)
             if status == 200 and (
                 wanted := re.fullmatch(r"bytes=(\d+)-", self.headers["Range"] or "")

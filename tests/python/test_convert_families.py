@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from tiny_checkpoint import TinyCheckpoint
-from tiny_families import NAMES, settings
+from tiny_families import settings
 
 from kvkeep._jobs.convert.checkpoint import Checkpoint, check_description
 from kvkeep._jobs.pull import conversion
@@ -29,11 +29,30 @@ def checkpoint(folder, name, **changes):
     return model.save(folder)
 
 
-@pytest.mark.parametrize("name", NAMES)
+# Between them: a tied head, fused tensors, and experts.
+@pytest.mark.parametrize("name", ["gemma3 with vision", "phi3", "gpt-oss"])
 def test_the_size_is_known_before_the_weights(convert, tmp_path, name):
     tensors = convert(checkpoint(tmp_path, name)).tensors
     size_bytes = sum(values.nbytes for key, values in tensors.items() if "rope_" not in key)
     assert describe(tmp_path, settings(name)).size_bytes("F32") == size_bytes
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_stored_head_counts_though_the_config_ties_it(convert, tmp_path, shards):
+    model = TinyCheckpoint()
+    model.files["config.json"] = config = settings("ministral3 with vision")
+    tied = describe(tmp_path / "tied", config)
+    parts = [part for spec in tied.architecture.tensors(()) for part in spec.parts]
+    model.tensors = {
+        f"language_model.{part.name}": np.full(part.stored_shape, index, "f")
+        for index, part in enumerate(parts)
+    }
+    folder = model.save(tmp_path / "untied", shards=shards)
+    size_bytes = sum(values.nbytes for values in convert(folder).tensors.values())
+    files = [file.name for file in folder.iterdir()]
+    for shard in folder.glob("*-of-*"):  # The index is enough.
+        shard.unlink()
+    assert check_description(folder, files).size_bytes("F32") == size_bytes > tied.size_bytes("F32")
 
 
 @pytest.mark.parametrize(("name", "kind"), [("mistral", "llama"), ("phi3", "phi3")])

@@ -33,6 +33,7 @@ class Hub:
         self.is_gated = False
         self.claimed_bytes = {}  # By file, if not its true size.
         self.sent_bytes = Counter()  # By file.
+        self.damaged = Counter()  # By file: how many of its first bytes sent are wrong.
 
     def publish(self, folder):
         paths = [path for path in folder.rglob("*") if path.is_file()]
@@ -60,6 +61,8 @@ class Hub:
         content = self.revisions[revision][file]
         etag = hashlib.sha256(content).hexdigest()
         size = self.claimed_bytes.get(file, len(content))
+        if self.sent_bytes[file] < self.damaged[file]:
+            content = bytes(len(content))
         return 200, {"X-Repo-Commit": revision, "ETag": f'"{etag}"', "X-Linked-Size": size}, content
 
     def sent(self, path, size_bytes):

@@ -15,7 +15,7 @@ from kvkeep._jobs.convert import encoding, multimodal
 from kvkeep._jobs.convert.architecture import HEAD, Architecture
 from kvkeep._jobs.convert.families import read_architecture
 from kvkeep._jobs.convert.generation import GenerationDefaults
-from kvkeep._jobs.convert.safetensors import read_tensors, weight_files
+from kvkeep._jobs.convert.safetensors import listed_tensors, read_tensors, weight_files
 from kvkeep._jobs.convert.tensors import TensorSpec
 from kvkeep._jobs.convert.tokenizer import Tokenizer
 from kvkeep.errors import ModelError
@@ -42,13 +42,16 @@ class Description(NamedTuple):
 
     architecture: Architecture
     weight_files: list[str]
+    lists_head: bool
 
     def size_bytes(self, weight_type: str) -> int:
-        """Of the tensors that `Checkpoint.write_gguf` would write."""
+        """Of the tensors that `Checkpoint.write_gguf` would write. A head that is stored counts,
+        whatever config.json says: only its values show whether it is a copy of the embedding."""
         specs = list(self.architecture.tensors(()))
+        has_head = self.lists_head or not self.architecture.tied
         return sum(
             encoding.size_bytes(spec.shape, encoding.tensor_type(spec, weight_type))
-            for spec in (specs[:-1] if self.architecture.tied else specs)
+            for spec in (specs if has_head else specs[:-1])
         )
 
 
@@ -62,7 +65,9 @@ def check_description(folder: Path, files: Collection[str]) -> Description:
         )
     Tokenizer(folder, config)
     GenerationDefaults(folder, config)
-    return Description(architecture, weight_files(folder, config, files))
+    weights = weight_files(folder, config, files)
+    lists_head = any(name.endswith(HEAD) for name in listed_tensors(folder, config, files))
+    return Description(architecture, weights, lists_head)
 
 
 class Checkpoint:

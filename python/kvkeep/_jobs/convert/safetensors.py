@@ -73,14 +73,34 @@ class StoredTensor:
         return self is other or all(map(np.array_equal, self.chunks(1), other.chunks(1)))
 
 
+def _entry_file(config: Settings, files: Collection[str]) -> str:
+    usual = INDEX_FILE if INDEX_FILE in files and SINGLE_FILE not in files else SINGLE_FILE
+    return config.get("transformers_weights", str, usual)
+
+
+def _is_index(name: str) -> bool:
+    return name.endswith(".safetensors.index.json") and Path(name).name == name
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    return Settings.read(index).get("weight_map", dict)
+
+
+def listed_tensors(folder: Path, config: Settings, files: Collection[str]) -> list[str]:
+    """The names that are known before `weight_files` are fetched: none, if that is one file and it
+    is not in `folder`."""
+    entry = _entry_file(config, files)
+    if _is_index(entry):
+        return list(_weight_map(folder / entry))
+    return list(_read_header(folder / entry)) if (folder / entry).is_file() else []
+
+
 def weight_files(folder: Path, config: Settings, files: Collection[str]) -> list[str]:
     """Those of a checkpoint's `files` that transformers takes the weights from. Only an index need
     be in `folder` yet."""
-    usual = INDEX_FILE if INDEX_FILE in files and SINGLE_FILE not in files else SINGLE_FILE
-    origin, names = config.origin, [config.get("transformers_weights", str, usual)]
-    if names[0].endswith(".safetensors.index.json") and Path(names[0]).name == names[0]:
-        origin = names[0]
-        names = list(Settings.read(folder / origin).get("weight_map", dict).values())
+    origin, names = config.origin, [entry := _entry_file(config, files)]
+    if _is_index(entry):
+        origin, names = entry, list(_weight_map(folder / entry).values())
     for name in names:
         if not isinstance(name, str) or Path(name).name != name:
             raise ModelError(f"{origin} names {name!r}, which is not a file beside it")

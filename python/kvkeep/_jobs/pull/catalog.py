@@ -1,7 +1,7 @@
 """Finds the models that have been pulled, from the files themselves.
 
 Earlier releases wrote no `origins`, and left GGUF files in Hugging Face's cache. The names of their
-models come from the records of revisions.
+models come from the records of revisions: pins or, before those, one for each repository.
 """
 
 from collections.abc import Iterator
@@ -54,29 +54,56 @@ class Entry:
 
 def entries(home: Path, state: Path) -> list[Entry]:
     pins = [(each.name, pin) for each in Pins.every(state) for pin in each.read()]
-    revisions = [(name, pin.revision.commit) for name, pin in pins]
-    revisions += sources.remembered_revisions(home).values()
-    found = [*_conversions(home, revisions), *_downloads(home)]
-    own = {entry.key for entry in found}
+    remembered = list(sources.remembered_revisions(home).values())
+    revisions = [*remembered, *((name, pin.revision) for name, pin in pins)]
+    commits = {(name, revision.commit) for name, revision in revisions}
+    for name in {name for name, _ in commits}:
+        commits |= {(name, old.name) for old in download.shared_folder(name).glob("snapshots/*")}
+    conversions = list(_conversions(home, commits))
+    found = [*conversions, *_downloads(home)]
+
+    # A repository's one record does not say which of its models were served.
+    shared = {entry for name, revision in remembered for entry in _in_shared_cache(name, revision)}
     for name, pin in pins:
-        commit, models = pin.revision.commit, gguf_files.find_models(pin.revision.files)
-        folder = download.shared_folder(name) / "snapshots" / commit
-        if (name, pin.model, commit) not in own:
-            served = [model for model in models if model.files[0] == pin.model]
-            found += [Entry(name, commit, folder, model, pin.model, None) for model in served]
-    served_at = {(name, pin.model): pin.revision.commit for name, pin in pins}
-    found = [
-        replace(entry, is_superseded=served_at.get(entry.key[:2], entry.commit) != entry.commit)
-        for entry in found
-        if entry.existing_files()
-    ]
+        shared |= {e for e in _in_shared_cache(name, pin.revision) if e.pinned_as == pin.model}
+    own = {entry.key for entry in found}
+    found += [entry for entry in shared if entry.key not in own]
+
+    last = {name: revision.commit for name, revision in remembered}
+    pinned = {(name, pin.model): pin.revision.commit for name, pin in pins}
+    redone = _redone(conversions, home)
+
+    def is_superseded(entry: Entry) -> bool:
+        unpinned = last.get(entry.source, entry.commit) if entry.pinned_as else entry.commit
+        return entry in redone or pinned.get(entry.key[:2], unpinned) != entry.commit
+
+    found = [replace(e, is_superseded=is_superseded(e)) for e in found if e.existing_files()]
     return sorted(found, key=lambda entry: (entry.name, entry.is_superseded, entry.id))
 
 
-def _conversions(home: Path, revisions: list[tuple[str, str]]) -> Iterator[Entry]:
+def _in_shared_cache(name: str, revision: sources.Revision) -> Iterator[Entry]:
+    folder = download.shared_folder(name) / "snapshots" / revision.commit
+    for model in gguf_files.find_models(revision.files):
+        yield Entry(name, revision.commit, folder, model, model.files[0], None)
+
+
+def _redone(conversions: list[Entry], home: Path) -> set[Entry]:
+    """Those that have been made again: by a newer converter, or from a folder that changed."""
+
+    def recency(entry: Entry) -> tuple[bool, int]:
+        is_current = entry.folder == conversion.folders(entry.source, entry.commit, home)[0]
+        return is_current, entry.paths[0].lstat().st_mtime_ns
+
+    # Those whose source is not known may share a name and nothing else.
+    whole = [entry for entry in conversions if "/" in entry.source and entry.paths[0].exists()]
+    latest = {entry.key: entry for entry in sorted(whole, key=recency)}
+    return set(whole) - set(latest.values())
+
+
+def _conversions(home: Path, commits: set[tuple[str, str]]) -> Iterator[Entry]:
     known = {
         folder: origins.Origin(name, commit, "")
-        for name, commit in revisions
+        for name, commit in sorted(commits)
         for folder in conversion.folders(name, commit, home)
     }
     files = (home / conversion.FOLDER).glob("*/*-*.gguf*")

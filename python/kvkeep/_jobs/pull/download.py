@@ -8,7 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,8 +24,7 @@ from kvkeep._jobs.pull import origins, store
 from kvkeep.errors import ModelError
 
 FOLDER = "downloads-v1"
-_HASH = re.compile(r"[0-9a-f]{40,64}")
-_SHA256_DIGITS = 64
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class DownloadError(ModelError):
@@ -51,8 +50,25 @@ def explain(name: str, error: Exception) -> str:
     return f"cannot get {name} from {endpoint}: {reason}"
 
 
+def _drop_token_elsewhere(request: httpx.Request) -> None:
+    url, endpoint = request.url, httpx.URL(constants.ENDPOINT)
+    if url.netloc != endpoint.netloc or url.scheme not in (endpoint.scheme, "https"):
+        request.headers.pop("Authorization", None)
+
+
+@cache
+def _keep_token_at_hub() -> None:
+    """huggingface_hub takes it along to any port or scheme of the hub's host."""
+    usual = hub.get_session()
+    hooks = usual.event_hooks | {"request": [*usual.event_hooks["request"], _drop_token_elsewhere]}
+    hub.set_client_factory(
+        lambda: httpx.Client(event_hooks=hooks, follow_redirects=True, timeout=usual.timeout)
+    )
+
+
 @contextmanager
 def asking_hub(name: str) -> Iterator[None]:
+    _keep_token_at_hub()
     try:
         yield
     except (httpx.HTTPError, errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
@@ -97,7 +113,10 @@ class _RemoteFile(NamedTuple):
     name: str
     url: str
     size_bytes: int  # 0 if the hub does not say.
-    etag: str  # A hash of the content, or else empty.
+    sha256: str  # Empty if the hub does not say.
+
+    def matches(self, path: Path) -> bool:
+        return not self.sha256 or store.sha256(path) == self.sha256
 
 
 class Download(Weights):
@@ -111,8 +130,8 @@ class Download(Weights):
         return store.locked(self._folder)
 
     def content(self) -> str:
-        etags = [remote.etag for remote in self._remote.values()]
-        return store.short_digest(etags) if all(etags) else ""
+        hashes = [remote.sha256 for remote in self._remote.values()]
+        return store.short_digest(hashes) if all(hashes) else ""
 
     def total_bytes(self) -> int:
         return sum(remote.size_bytes for remote in self._remote.values())
@@ -134,7 +153,7 @@ class Download(Weights):
                     self._download(path, remote)
 
     def discard(self) -> None:
-        store.remove(self.paths, origins.SUFFIX, up_to=self._folder)
+        origins.remove(self.paths, self._folder)
 
     @cached_property
     def _remote(self) -> dict[Path, _RemoteFile]:
@@ -145,38 +164,41 @@ class Download(Weights):
         with asking_hub(self._name):
             metadata = hub.get_hf_file_metadata(url)
         etag = metadata.etag or ""
-        return _RemoteFile(file, url, metadata.size or 0, etag if _HASH.fullmatch(etag) else "")
+        return _RemoteFile(file, url, metadata.size or 0, etag if _SHA256.fullmatch(etag) else "")
 
     def _record(self, path: Path, remote: _RemoteFile) -> None:
-        origins.record(path, origins.Origin(self._name, self._commit, remote.etag))
+        origins.record(path, origins.Origin(self._name, self._commit, remote.sha256))
 
     def _link(self, path: Path, remote: _RemoteFile) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # A link to a file that has since been deleted.
         shared = shared_folder(self._name)
-        places = [shared / "snapshots" / self._commit / remote.name, shared / "blobs" / remote.etag]
-        if found := next(filter(Path.is_file, places), None):
+        places = [
+            shared / "snapshots" / self._commit / remote.name,
+            shared / "blobs" / remote.sha256,
+        ]
+        if (found := next(filter(Path.is_file, places), None)) and remote.matches(found):
             path.symlink_to(found)
-        elif not origins.link_to_twin(path, remote.etag, self._folder.parent):
+        elif not origins.link_to_twin(path, remote.sha256, self._folder.parent):
             return False
         self._record(path, remote)
         return True
 
     def _download(self, path: Path, remote: _RemoteFile) -> None:
         partial = store.beside(path, store.PARTIAL)
-        if remote.size_bytes > constants.MAX_HTTP_DOWNLOAD_SIZE:
-            self._download_through_xet(remote, partial)
-        else:
-            resumes = 0 < _size_bytes(partial) <= remote.size_bytes
-            _get(partial, remote, resumes=resumes)
-            # A crash of the machine can leave bytes in a file that were never written to it.
-            if (
-                resumes
-                and len(remote.etag) == _SHA256_DIGITS
-                and store.sha256(partial) != remote.etag
-            ):
-                _get(partial, remote, resumes=False)
-        store.publish(partial, path)
+        for _ in range(2):
+            if remote.size_bytes > constants.MAX_HTTP_DOWNLOAD_SIZE:
+                self._download_through_xet(remote, partial)
+            else:
+                _get(partial, remote)
+            if remote.matches(partial):
+                store.publish(partial, path)
+                return
+            partial.unlink()
+        raise DownloadError(
+            f"cannot get {self._name} from {constants.ENDPOINT}: {remote.name} came twice with "
+            "another SHA-256 than the hub lists, and was deleted"
+        )
 
     def _download_through_xet(self, remote: _RemoteFile, partial: Path) -> None:
         """The hub gives its largest files in no other way, and these do not resume."""
@@ -197,7 +219,8 @@ def find_weights(name: str, commit: str, files: list[str], home: Path) -> Weight
     return cached if is_cached else download
 
 
-def _get(partial: Path, remote: _RemoteFile, *, resumes: bool) -> None:
+def _get(partial: Path, remote: _RemoteFile) -> None:
+    resumes = _size_bytes(partial) <= remote.size_bytes
     with partial.open("ab" if resumes else "wb") as file:
         http_get(
             remote.url,

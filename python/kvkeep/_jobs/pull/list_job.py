@@ -4,16 +4,19 @@ import time
 from pathlib import Path
 
 from kvkeep._jobs.channel import Channel
-from kvkeep._jobs.pull import catalog, job, space
+from kvkeep._jobs.pull import catalog, job, origins, space
 
 _COMMIT_DIGITS = 7
 
 
 def _note(entry: catalog.Entry) -> str:
+    links = [path for path in entry.paths if path.is_symlink()]
+    twins = [link for link in links if origins.read(link.resolve())]
     notes = {
         "unfinished": not entry.pinned_as or not all(map(Path.exists, entry.paths)),
         "superseded": entry.is_superseded,
-        "in Hugging Face's cache": not entry.lock or all(map(Path.is_symlink, entry.paths)),
+        "shared": twins or (entry.lock and origins.lent(entry.paths, entry.folder.parent)),
+        "in Hugging Face's cache": not entry.lock or (links == entry.paths and not twins),
     }
     return ", ".join(note for note, applies in notes.items() if applies)
 

@@ -42,11 +42,31 @@ def recorded(folder: Path) -> Iterator[Path]:
 
 
 def link_to_twin(path: Path, content: str, folder: Path) -> bool:
-    """Makes `path` from a file below `folder` with this content, if there is one. Most new
-    revisions change only a README, and so cost nothing."""
+    """Points `path` at a file below `folder` with this content, if there is one. Most new
+    revisions change only a README, and so cost nothing.
+
+    Making or deleting a hard link would move the file's change time, which a server takes for a
+    change of the model.
+    """
     for other in recorded(folder) if content else ():
-        if (origin := read(other)) and origin.content == content and not other.is_symlink():
-            with suppress(OSError):  # It is unfinished, or the file system has no hard links.
-                os.link(other, path)
+        is_whole = other.exists() and not other.is_symlink()
+        if is_whole and (origin := read(other)) and origin.content == content:
+            with suppress(OSError):  # The file system has no links.
+                path.unlink(missing_ok=True)  # A link to a file that has since been deleted.
+                path.symlink_to(os.path.relpath(other.resolve(), path.parent.resolve()))
                 return True
     return False
+
+
+def lent(paths: list[Path], folder: Path) -> list[Path]:
+    """Those of `paths` that a twin below `folder` points at."""
+    targets = {other.resolve() for other in recorded(folder) if other.is_symlink()}
+    return [p for p in paths if p.exists() and not p.is_symlink() and p.resolve() in targets]
+
+
+def remove(paths: list[Path], folder: Path) -> list[Path]:
+    """Deletes files of one revision's `folder`, whose lock must be held. Returns those that stay,
+    as another revision uses them."""
+    kept = lent(paths, folder.parent)
+    store.remove([path for path in paths if path not in kept], SUFFIX, up_to=folder)
+    return kept

@@ -32,13 +32,24 @@ def _select(name: str, entries: list[Entry]) -> list[Entry]:
     return found
 
 
-def _delete(entry: Entry) -> str:
-    if not entry.lock:
-        return f"Removed {entry.name} from the list"
-    with store.locked(entry.lock):
-        size = format_size(entry.size_bytes())
-        store.remove(entry.paths, origins.SUFFIX, up_to=entry.folder)
-    return f"Removed {entry.name} ({size})"
+def _delete(entries: list[Entry]) -> list[str]:
+    """Links go first, as a file stays while one points at it."""
+    ours = [(entry, entry.lock) for entry in entries if entry.lock]
+    sizes = {entry: format_size(entry.size_bytes()) for entry in entries}
+    for entry, lock in ours:
+        with store.locked(lock):
+            origins.remove([path for path in entry.paths if path.is_symlink()], entry.folder)
+    lines = [f"Removed {entry.name} from the list" for entry in entries if not entry.lock]
+    for entry, lock in ours:
+        with store.locked(lock):
+            kept = origins.remove(entry.paths, entry.folder)
+        size = format_size(sum(path.stat().st_size for path in kept))
+        lines.append(
+            f"Kept {size} of {entry.name} ({entry.id}), which another row of `kvkeep list` shares"
+            if kept
+            else f"Removed {entry.name} ({sizes[entry]})"
+        )
+    return lines
 
 
 def _forget_revisions(gone: list[Entry], left: list[Entry], home: Path, state: Path) -> None:
@@ -49,9 +60,13 @@ def _forget_revisions(gone: list[Entry], left: list[Entry], home: Path, state: P
             if (pins.name, pin.model, pin.revision.commit) in keys:
                 pins.forget(pin)
     names = {entry.source for entry in gone} - {entry.source for entry in left}
-    for record, (name, _) in sources.remembered_revisions(home).items():
+    for record, (name, (commit, files)) in sources.remembered_revisions(home).items():
+        models = [e.model for e in gone if e.pinned_as and (e.source, e.commit) == (name, commit)]
+        rest = [file for file in files if not any(file in model.files for model in models)]
         if name in names:
             record.unlink()
+        elif rest != files:  # Its other models stay at this revision.
+            sources.write_revision(record, name, sources.Revision(commit, rest))
 
 
 def _describe_shared(name: str) -> list[str]:
@@ -69,7 +84,7 @@ def _describe_shared(name: str) -> list[str]:
 def _remove(_channel: Channel, home: Path, state: Path, *, names: list[str]) -> job.Reply:
     entries = catalog.entries(home, state)
     gone = list(dict.fromkeys(entry for name in names for entry in _select(name, entries)))
-    lines = list(map(_delete, gone))
+    lines = _delete(gone)
     _forget_revisions(gone, [entry for entry in entries if entry not in gone], home, state)
     for name in sorted(filter(resolve.is_hub_name, {entry.source for entry in gone})):
         lines += _describe_shared(name)

@@ -69,14 +69,21 @@ def last_revision(name: str, home: Path) -> Revision | None:
     return Revision(record["revision"], record["files"])
 
 
-def remembered_revisions(home: Path) -> dict[Path, tuple[str, str]]:
-    """By record: a repository's name, and the commit that `Repository.remember` kept."""
+def remembered_revisions(home: Path) -> dict[Path, tuple[str, Revision]]:
+    """By record: a repository's name, and what `Repository.remember` kept."""
     found = {}
     for path in _last_revision_path("", home).parent.glob("*"):
         with suppress(OSError, ValueError, KeyError, TypeError):
             record = json.loads(path.read_bytes())
-            found[path] = (str(record["name"]), str(record["revision"]))
+            revision = Revision(str(record["revision"]), list(map(str, record["files"])))
+            if not path.suffix:
+                found[path] = (str(record["name"]), revision)
     return found
+
+
+def write_revision(record: Path, name: str, revision: Revision) -> None:
+    fields = {"name": name, "revision": revision.commit, "files": revision.files}
+    store.write_text(record, json.dumps(fields))
 
 
 def _last_revision_path(name: str, home: Path) -> Path:
@@ -114,8 +121,7 @@ class Repository:
     def remember(self) -> None:
         """Makes this the revision to use when the hub is out of reach."""
         if self.revision != last_revision(self.name, self._home):
-            record = {"name": self.name, "revision": self.commit, "files": self.files}
-            store.write_text(_last_revision_path(self.name, self._home), json.dumps(record))
+            write_revision(_last_revision_path(self.name, self._home), self.name, self.revision)
 
     def _newest(self, kept: Revision | None) -> Revision:
         try:
