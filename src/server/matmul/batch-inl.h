@@ -19,34 +19,38 @@ namespace {
 
 static_assert(kGroupTokens % kTileRows == 0 && kBatchTokens % kGroupTokens == 0);
 
-// Up to this many tokens, each thread encodes them all, which is quicker than sharing that out.
-constexpr int64_t kFewTokens = 4;
+// Each thread encodes all of a few tokens, which is quicker than sharing that out.
+constexpr bool EncodesAlone(int64_t tokens, int64_t threads) {
+  return tokens <= 4 || (tokens <= kGroupTokens && tokens * threads <= 2 * kGroupTokens);
+}
 
 // One thread's part in one batch of a product. Tokens are numbered from the batch's first.
 template <typename Panel>
 class BatchRunner {
  public:
-  BatchRunner(const Product& product, int64_t first_token, int64_t tokens,
+  BatchRunner(const Product& product, int64_t first_token, int64_t tokens, int32_t threads,
               const ProductScratch& scratch)
       : product_(product),
         shape_(product.weights.shape),
+        panel_bytes_(PanelBytes(shape_)),
         first_token_(first_token),
         tokens_(tokens),
         token_inputs_(hwy::DivCeil(shape_.columns, kBlockColumns)),
-        inputs_(reinterpret_cast<Input*>(tokens <= kFewTokens ? scratch.own_inputs
-                                                              : scratch.shared_inputs)),
+        encodes_alone_(EncodesAlone(tokens, threads)),
+        inputs_(
+            reinterpret_cast<Input*>(encodes_alone_ ? scratch.own_inputs : scratch.shared_inputs)),
         workspace_(scratch.workspace) {}
 
   // On the leader's runner.
   void Run(std::span<std::byte> scratch, Team& team) const {
-    const ProductPlan plan(shape_, Panel::kPanels, tokens_, team.threads());
-    if (tokens_ > kFewTokens) {
+    const ProductPlan plan(shape_, TakesPairs() ? 2 : Panel::kPanels, tokens_, team.threads());
+    if (!encodes_alone_) {
       team.ForEachNear(hwy::DivCeil(tokens_, kTokens), [&](int64_t tile) HWY_ATTR {
         Encode(tile * kTokens, std::min(tokens_, (tile + 1) * kTokens));
       });
     }
     team.Run(plan.tasks(), Sharing::kNear, [&](Worker& worker) HWY_ATTR {
-      BatchRunner(product_, first_token_, tokens_,
+      BatchRunner(product_, first_token_, tokens_, team.threads(),
                   CarveProductScratch(scratch, shape_.columns, worker.index()))
           .RunTasks(plan, worker);
     });
@@ -64,17 +68,35 @@ class BatchRunner {
     return inputs_ + token / kTokens * kTokens * token_inputs_ + token % kTokens;
   }
 
+  bool TakesPairs() const { return tokens_ <= Panel::kPairTokens; }
+
+  const std::byte* PanelAt(int64_t index) const {
+    return product_.weights.data + index * panel_bytes_;
+  }
+
   void RunTasks(const ProductPlan& plan, Worker& worker) const {
-    bool encoded = tokens_ > kFewTokens;
+    bool encoded = !encodes_alone_;
     while (const auto index = worker.Next()) {
       const ProductTask task = plan.Task(*index);
       if (!std::exchange(encoded, true)) {
-        PrefetchBytes<kPrefetchBytes>(product_.weights.data +
-                                      task.first_panel * PanelBytes(shape_));
+        PrefetchStart(plan, task.first_panel);
         Encode(0, tokens_);
+      }
+      if constexpr (Panel::kPairTokens > 0) {
+        if (TakesPairs()) {
+          MultiplyPairs(plan, task);
+          continue;
+        }
       }
       Multiply(task);
     }
+  }
+
+  void PrefetchStart(const ProductPlan& plan, int64_t panel) const {
+    if (!TakesPairs()) return PrefetchBytes<kPrefetchBytes>(PanelAt(panel));
+    const auto [first, second] = plan.FarPair(panel);
+    PrefetchBytes<kPrefetchBytes / 2>(PanelAt(first));
+    PrefetchBytes<kPrefetchBytes / 2>(PanelAt(second));
   }
 
   void Encode(int64_t first, int64_t end) const {
@@ -83,10 +105,26 @@ class BatchRunner {
     }
   }
 
+  void MultiplyPairs(const ProductPlan& plan, const ProductTask& task) const {
+    for (int64_t index = task.first_panel; index < task.end_panel; index += 2) {
+      const auto [first, second] = plan.FarPair(index);
+      const bool whole = second * kPanelRows < shape_.rows;
+      HWY_ALIGN float sums[2 * kPanelRows * Panel::kPairTokens];
+      ForEachTile<Panel::kPairTokens>(0, tokens_, [&](auto rows, int64_t /*first*/) HWY_ATTR {
+        Panel::template MultiplyPair<decltype(rows)::value>(
+            PanelAt(first), PanelAt(whole ? second : first), shape_.columns, inputs_, sums);
+      });
+      for (int64_t token = 0; token < tokens_; ++token) {
+        const float* pair = sums + token * 2 * kPanelRows;
+        WriteOutputs<1>(pair, token, 1, first * kPanelRows);
+        if (whole) WriteOutputs<1>(pair + kPanelRows, token, 1, second * kPanelRows);
+      }
+    }
+  }
+
   void Multiply(const ProductTask& task) const {
-    const int64_t panel_bytes = PanelBytes(shape_);
     for (int64_t index = task.first_panel; index < task.end_panel; index += Panel::kPanels) {
-      const Strip strip(product_.weights.data + index * panel_bytes, panel_bytes,
+      const Strip strip(PanelAt(index), panel_bytes_,
                         std::min<int64_t>(Panel::kPanels, task.end_panel - index));
       Panel panel(strip, shape_.columns, task.end_token - task.first_token, workspace_);
       ForEachTile<kTokens>(task.first_token, task.end_token,
@@ -95,7 +133,7 @@ class BatchRunner {
                              HWY_ALIGN float sums[kRows * kOutputs];
                              PrefetchOutputs(first, kRows, index * kPanelRows);
                              panel.template Multiply<kRows>(InputsOf(first), sums);
-                             WriteOutputs(sums, first, kRows, index * kPanelRows);
+                             WriteOutputs<Panel::kPanels>(sums, first, kRows, index * kPanelRows);
                            });
     }
   }
@@ -108,12 +146,13 @@ class BatchRunner {
     }
   }
 
+  template <int kPanels>
   HWY_NOINLINE void WriteOutputs(const float* sums, int64_t first, int64_t tokens,
                                  int64_t first_row) const {
-    for (int64_t token = first; token < first + tokens; ++token, sums += kOutputs) {
+    for (int64_t token = first; token < first + tokens; ++token, sums += kPanels * kPanelRows) {
       float* to = product_.outputs.at(first_token_ + token) + first_row;
-      if (first_row + kOutputs <= shape_.rows) {
-        Tile<Panel::kPanels>(sums, kPanelRows).Store(to, kPanelRows);
+      if (first_row + kPanels * kPanelRows <= shape_.rows) {
+        Tile<kPanels>(sums, kPanelRows).Store(to, kPanelRows);
       } else {
         std::copy_n(sums, shape_.rows - first_row, to);
       }
@@ -122,9 +161,11 @@ class BatchRunner {
 
   const Product& product_;
   const WeightShape& shape_;
+  int64_t panel_bytes_;
   int64_t first_token_;
   int64_t tokens_;
   int64_t token_inputs_;
+  bool encodes_alone_;
   Input* inputs_;
   std::byte* workspace_;
 };
@@ -136,7 +177,7 @@ void RunBatches(const Product& product, std::span<std::byte> bytes, Team& team) 
   const ProductScratch scratch = CarveProductScratch(bytes, product.weights.shape.columns, 0);
   for (int64_t first = 0; first < product.tokens; first += kBatchTokens) {
     const int64_t tokens = std::min(kBatchTokens, product.tokens - first);
-    BatchRunner<Panel>(product, first, tokens, scratch).Run(bytes, team);
+    BatchRunner<Panel>(product, first, tokens, team.threads(), scratch).Run(bytes, team);
   }
 }
 

@@ -38,7 +38,7 @@ class Arithmetic<Slab> {
   }
 
   template <int kRows, int kWidth, typename Weights>
-  static HWY_INLINE void AddSlab(const Weights& weights, const Input* inputs, Prefetcher& prefetch,
+  static HWY_INLINE void AddSlab(const Weights& weights, const Input* inputs, auto& prefetch,
                                  Floats* sums) {
     prefetch();
     Ints dots[kRows * kWidth];
@@ -129,7 +129,7 @@ class Arithmetic<Slab> {
   }
 
   template <int kRows, int kWidth, typename Weights>
-  static HWY_INLINE void AddSlab(const Weights& weights, const Input* inputs, Prefetcher& prefetch,
+  static HWY_INLINE void AddSlab(const Weights& weights, const Input* inputs, auto& prefetch,
                                  Floats* sums) {
     prefetch();
     Ints dots[kRows * kWidth];

@@ -50,7 +50,7 @@ class Arithmetic<Slab> {
   }
 
   template <int kRows, int kWidth, typename Weights>
-  static HWY_INLINE void AddSlab(const Weights& weights, const Input* inputs, Prefetcher& prefetch,
+  static HWY_INLINE void AddSlab(const Weights& weights, const Input* inputs, auto& prefetch,
                                  Floats* sums) {
     constexpr int kSize = kRows * kWidth;
     Ints totals[kSize];

@@ -44,7 +44,8 @@ ProductPlan::ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t
     : panels_(hwy::DivCeil(shape.rows, kPanelRows)),
       strip_panels_(strip_panels),
       strips_(hwy::DivCeil(panels_, strip_panels)),
-      tokens_(tokens) {
+      tokens_(tokens),
+      threads_(threads) {
   const int64_t work = shape.rows * shape.columns * tokens;
   const int64_t per_thread = std::clamp<int64_t>(work / threads / kTaskWork, 1, kMaxTasksPerThread);
   // A thread that keeps to its own tokens takes no inputs from another core's cache, but it reads
@@ -65,6 +66,12 @@ ProductTask ProductPlan::Task(int64_t index) const {
           std::min(panels_, strips_ * (panel_part + 1) / panel_parts_ * strip_panels_),
           groups * token_part / token_parts_ * kGroupTokens,
           std::min(tokens_, groups * (token_part + 1) / token_parts_ * kGroupTokens)};
+}
+
+std::pair<int64_t, int64_t> ProductPlan::FarPair(int64_t panel) const {
+  const int64_t strip = panel / 2;
+  const int64_t share = ((strip + 1) * threads_ - 1) / strips_;
+  return {strip + strips_ * share / threads_, strip + strips_ * (share + 1) / threads_};
 }
 
 }  // namespace kvkeep::kernels

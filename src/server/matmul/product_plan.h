@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "server/matmul/product.h"
 
@@ -38,11 +39,16 @@ class ProductPlan {
   int64_t tasks() const { return panel_parts_ * token_parts_; }
   ProductTask Task(int64_t index) const;
 
+  // The two panels that stand for the strip of two that starts at `panel`, one from each half of a
+  // thread's share of the matrix. The second may be past the last.
+  std::pair<int64_t, int64_t> FarPair(int64_t panel) const;
+
  private:
   int64_t panels_;
   int64_t strip_panels_;
   int64_t strips_;
   int64_t tokens_;
+  int64_t threads_;
   int64_t panel_parts_;
   int64_t token_parts_;
 };

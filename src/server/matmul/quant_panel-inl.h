@@ -131,13 +131,14 @@ class QuantPanel : public Arithmetic<Slab> {
 
   static constexpr int kPanels = kStripPanels;
   static constexpr int kTokens = kStripTokens;
+  static constexpr int kPairTokens = kVectors <= 2 ? 2 : 0;  // Their sums must fit the registers.
 
   // Weights come from memory at an even pace: each tile prefetches its tokens' share of a strip,
   // from so far ahead that the first tile finds all that it reads.
   QuantPanel(const Strip& strip, int64_t columns, int64_t tokens, std::byte* workspace)
       : strip_(strip),
         slabs_(columns / kColumns),
-        tile_pace_(hwy::DivCeil(kBlockBytes * kTokens, tokens)),
+        tile_pace_(hwy::DivCeil(kBlockBytes<Slab> * kTokens, tokens)),
         ahead_(strip.Panel<std::byte>(0)) {
     if (!kUnpacks || tokens < kWideTokens) {
       ahead_ += kPrefetchBytes + strip.bytes() -
@@ -145,7 +146,7 @@ class QuantPanel : public Arithmetic<Slab> {
       return;
     }
     wide_ = reinterpret_cast<WideSlab<Slab>*>(workspace);
-    Prefetcher prefetch(ahead_ + kPrefetchBytes, kBlockBytes);
+    Prefetcher prefetch(ahead_ + kPrefetchBytes, kBlockBytes<Slab>);
     for (int panel = 0; panel < kPanels; ++panel) {
       const auto* slabs = strip.Panel<Slab>(panel);
       for (int64_t i = 0; i < slabs_; ++i) wide_[i].Fill(panel, PackedSlab(slabs[i]), prefetch);
@@ -158,40 +159,59 @@ class QuantPanel : public Arithmetic<Slab> {
     const int64_t pace = tile_pace_ * kRows / kTokens;
     if constexpr (kUnpacks && kRows == kTokens) {
       if (wide_)
-        return AddUp<kRows, kStripVectors, const WideSlab<Slab>&>(wide_, inputs, pace * kPanels,
-                                                                  sums);
+        return MultiplyPaced<kRows, kStripVectors, const WideSlab<Slab>&>(wide_, inputs,
+                                                                          pace * kPanels, sums);
     }
     for (int64_t panel = 0; panel < kPanels; ++panel) {
-      AddUp<kRows, kVectors, PackedSlab<Slab>>(strip_.Panel<Slab>(panel), inputs, pace,
-                                               sums + panel * kPanelRows);
+      MultiplyPaced<kRows, kVectors, PackedSlab<Slab>>(strip_.Panel<Slab>(panel), inputs, pace,
+                                                       sums + panel * kPanelRows);
     }
+  }
+
+  template <int kRows>
+  static HWY_NOINLINE void MultiplyPair(const std::byte* first, const std::byte* second,
+                                        int64_t columns, const Input* inputs, float* sums) {
+    const auto slab = [&](int64_t i) HWY_ATTR {
+      return SlabPair(reinterpret_cast<const Slab*>(first)[i],
+                      reinterpret_cast<const Slab*>(second)[i]);
+    };
+    AddUp<kRows, 2 * kVectors>(slab, columns / kColumns, inputs, [] {}, sums, 2 * kPanelRows);
   }
 
  private:
   static constexpr int64_t kColumns = Slab::kBlocks * kBlockColumns;
   static_assert(sizeof(WideSlab<Slab>) <= kStripRows * kColumns * sizeof(int16_t));
 
-  static constexpr int64_t kBlockBytes = sizeof(Slab) / Slab::kBlocks;
   // Bytes need no unpacking, but a copy brings a strip's panels together, in whole cache lines.
-  static constexpr bool kUnpacks = Slab::Block::kBits < 8 || kPanels > 1;
+  // SSE2 is not worth the code.
+  static constexpr bool kUnpacks = (Slab::Block::kBits < 8 || kPanels > 1) && kTokens > 3;
   static constexpr int64_t kWideTokens = int64_t{kTokens} * (kPanels > 1 ? 2 : 3);
 
   template <int kRows, int kWidth, typename Reader, typename Stored>
-  HWY_NOINLINE void AddUp(const Stored* slabs, const Input* inputs, int64_t pace, float* to) {
+  HWY_NOINLINE void MultiplyPaced(const Stored* slabs, const Input* inputs, int64_t pace,
+                                  float* sums) {
     Prefetcher prefetch(ahead_, pace);
+    const auto slab = [&](int64_t i) -> Reader { return Reader(slabs[i]); };
+    AddUp<kRows, kWidth>(slab, slabs_, inputs, prefetch, sums, kStripRows);
+    ahead_ = prefetch.next();
+  }
+
+  // `slab(i)` reads slab i. Each token's outputs are `stride` behind the last one's.
+  template <int kRows, int kWidth, typename Slabs, typename Prefetch>
+  static HWY_INLINE void AddUp(const Slabs& slab, int64_t slabs, const Input* inputs,
+                               Prefetch&& prefetch, float* to, int64_t stride) {
     Floats sums[kRows * kWidth];
     HWY_UNROLL(12)
     for (Floats& sum : sums) sum = hn::Zero(kFloats);
-    for (int64_t i = 0; i < slabs_; ++i) {
-      this->template AddSlab<kRows, kWidth>(Reader(slabs[i]), inputs + i * Slab::kBlocks * kTokens,
-                                            prefetch, sums);
+    for (int64_t i = 0; i < slabs; ++i) {
+      Arithmetic<Slab>::template AddSlab<kRows, kWidth>(
+          slab(i), inputs + i * Slab::kBlocks * kTokens, prefetch, sums);
     }
     HWY_UNROLL(12)
     for (int64_t i = 0; i < int64_t{kRows} * kWidth; ++i) {
-      hn::StoreU(this->Finish(sums[i], inputs[i / kWidth]), kFloats,
-                 to + i / kWidth * kStripRows + i % kWidth * kLanes);
+      hn::StoreU(Arithmetic<Slab>::Finish(sums[i], inputs[i / kWidth]), kFloats,
+                 to + i / kWidth * stride + i % kWidth * kLanes);
     }
-    ahead_ = prefetch.next();
   }
 
   Strip strip_;

@@ -9,6 +9,7 @@
 #define KVKEEP_KERNELS_SLAB_READER_INL_H
 #endif
 
+#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -22,6 +23,9 @@ using WordTag = hn::RebindToUnsigned<IntTag>;
 using Words = hn::Vec<WordTag>;
 inline constexpr WordTag kWords;
 inline constexpr hn::Repartition<int16_t, IntTag> kShorts;
+
+template <typename Slab>
+inline constexpr int64_t kBlockBytes = sizeof(Slab) / Slab::kBlocks;
 
 template <typename Slab>
 class PackedSlab {
@@ -96,6 +100,48 @@ class PackedSlab {
   }
 
   const Slab& slab_;
+};
+
+// The same for a slab of each of two panels, the second of which starts at lane 16. Reading quads
+// prefetches what follows them, a line of each panel in turn: two such streams get a fifth more of
+// a Zen 3's memory bandwidth than one.
+template <typename Slab>
+class SlabPair {
+ public:
+  SlabPair(const Slab& first, const Slab& second) : first_(first), second_(second) {}
+
+  HWY_INLINE Words Quad(int64_t block, int quad, int lane) const {
+    constexpr int64_t kLines = hwy::DivCeil(kBlockBytes<Slab>, 64);
+    const auto* ahead = reinterpret_cast<const std::byte*>(&Of(lane)) + block * kBlockBytes<Slab> +
+                        kPairPrefetchBytes;
+    if (lane % kPanelRows == 0) {
+      HWY_UNROLL(2)
+      for (int64_t line = quad * kLines / kBlockQuads; line < (quad + 1) * kLines / kBlockQuads;
+           ++line) {
+        hwy::Prefetch(ahead + line * 64);
+      }
+    }
+    return PackedSlab(Of(lane)).Quad(block, quad, lane % kPanelRows);
+  }
+  HWY_INLINE Floats Scale(int lane) const { return PackedSlab(Of(lane)).Scale(lane % kPanelRows); }
+  HWY_INLINE Floats Minimum(int lane) const {
+    return PackedSlab(Of(lane)).Minimum(lane % kPanelRows);
+  }
+  HWY_INLINE Words Factor(int64_t part, int lane) const {
+    return PackedSlab(Of(lane)).Factor(part, lane % kPanelRows);
+  }
+  HWY_INLINE Words OffsetFactors(int64_t pair, int lane) const {
+    return PackedSlab(Of(lane)).OffsetFactors(pair, lane % kPanelRows);
+  }
+
+ private:
+  // From the quads, which lie behind a slab's scales.
+  static constexpr int64_t kPairPrefetchBytes = offsetof(Slab, blocks) + 512;
+
+  HWY_INLINE const Slab& Of(int lane) const { return lane < kPanelRows ? first_ : second_; }
+
+  const Slab& first_;
+  const Slab& second_;
 };
 
 // The same for a slab of each of a strip's panels.

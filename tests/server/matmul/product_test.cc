@@ -222,7 +222,7 @@ TEST_P(ProductTest, BitsDoNotDependOnOtherTokensOrThreads) {
   ForEachTarget([&] {
     const std::vector<float> whole = matrix.Times(inputs, AllTokens(), 1);
     EXPECT_TRUE(SameBits(matrix.Times(inputs, AllTokens(), 9), whole));
-    for (const int32_t count : {1, 2, 4, 5, 17, 70, 300}) {
+    for (const int32_t count : {1, 2, 3, 4, 5, 9, 17, 70, 300}) {
       std::vector<int32_t> tokens;
       std::vector<float> expected(whole.size());
       for (int32_t i = 1; i <= count; ++i) {
@@ -232,6 +232,22 @@ TEST_P(ProductTest, BitsDoNotDependOnOtherTokensOrThreads) {
       EXPECT_TRUE(SameBits(matrix.Times(inputs, tokens, 1 + count % 4), expected)) << count;
     }
   });
+}
+
+TEST(ProductPlanTest, FarPairsCoverEachPanelOnce) {
+  for (const int32_t threads : {1, 2, 3, 64}) {
+    for (int64_t panels = 1; panels < 200; ++panels) {
+      const ProductPlan plan({WeightFormat::kQ8_0, panels * kPanelRows, 32}, 2, 1, threads);
+      std::vector<int> counts(panels + 1);
+      for (int64_t panel = 0; panel < panels; panel += 2) {
+        const auto [first, second] = plan.FarPair(panel);
+        ASSERT_LT(first, panels);
+        ++counts.at(first);
+        ++counts.at(second);
+      }
+      ASSERT_EQ(std::count(counts.begin(), counts.end() - 1, 1), panels) << threads;
+    }
+  }
 }
 
 TEST(ProductPlanTest, GivesEachOf64ThreadsATask) {
