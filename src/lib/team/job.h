@@ -56,26 +56,30 @@ struct Walk {
   uint32_t stride = 0;
 };
 
-// Prefetches the start of one thread's share of the bytes that were last hinted at.
-class Prefetcher {
+// Prefetches from one thread's share of the bytes that were last hinted at: the start of each half,
+// since a core reads memory faster in two streams than in one.
+class ShareReader {
  public:
   void Aim(uintptr_t start, int64_t bytes, int32_t index, int32_t threads) {
     if (start == start_) return;
     start_ = start;
-    next_ = start + bytes / threads * index;
-    end_ = next_ + std::min(bytes / threads, kMaxReadAheadBytes);
+    half_ = bytes / threads / 2;
+    next_ = start + 2 * half_ * index;
+    end_ = next_ + std::min(half_, kMaxReadAheadBytes / 2);
   }
 
   // Takes about as long as a pause, whose place it takes.
   void FetchOrPause() {
     if (next_ >= end_) return Pause();
-    for (int64_t line = 0; line < kLinesPerPoll; ++line, next_ += kCacheLineBytes) {
+    for (int64_t line = 0; line < kLinesPerPoll / 2; ++line, next_ += kCacheLineBytes) {
       __builtin_prefetch(std::bit_cast<const void*>(next_), /*rw=*/0, /*locality=*/2);
+      __builtin_prefetch(std::bit_cast<const void*>(next_ + half_), /*rw=*/0, /*locality=*/2);
     }
   }
 
  private:
   uintptr_t start_ = 0;
+  int64_t half_ = 0;
   uintptr_t next_ = 0;
   uintptr_t end_ = 0;
 };

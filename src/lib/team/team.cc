@@ -39,9 +39,6 @@ constexpr int32_t kPollsPerTick = 16;  // The clock is read once for so many.
 constexpr int32_t kNeighbours = 3;     // Whose shares a helper looks at without delay.
 constexpr int32_t kWakesEach = 2;      // Woken helpers wake the rest.
 
-// A body and what it refers to lie in the leader's latest stack frames, in about this many lines.
-constexpr int64_t kBodyLines = 10;
-
 }  // namespace
 
 // A job lasts until its last task is finished. So a thread that has taken a task may read what the
@@ -68,7 +65,7 @@ class Team::Pool {
     KVKEEP_CHECK(tasks <= Job::kMaxTasks);
     const Job job = members_[0].walk.job.Next(tasks, sharing);
     placement_.Note(0);
-    posted_.body.store(body, std::memory_order_relaxed);
+    posted_.body = body;
     posted_.call = call;
     posted_.ahead.store(std::bit_cast<uintptr_t>(ahead_.data()), std::memory_order_relaxed);
     posted_.ahead_bytes.store(std::ssize(ahead_), std::memory_order_relaxed);
@@ -103,7 +100,7 @@ class Team::Pool {
     uint64_t unreported = 0;
     bool cut_short = false;  // The walk stopped because the turn was over.
     steady_clock::time_point turn_start;
-    Prefetcher prefetcher;
+    ShareReader reader;
   };
 
   void Begin(int32_t index, Job job, int32_t reach) {
@@ -160,13 +157,13 @@ class Team::Pool {
     worker.index_ = index;
     self.cut_short = false;
     if (Take(worker)) {
-      posted_.call(posted_.body.load(std::memory_order_relaxed), worker);
+      posted_.call(posted_.body, worker);
       self.finished.store(self.finished.load(std::memory_order_relaxed) + self.unreported,
                           std::memory_order_release);
       self.unreported = 0;
     }
-    self.prefetcher.Aim(posted_.ahead.load(std::memory_order_relaxed),
-                        posted_.ahead_bytes.load(std::memory_order_relaxed), index, threads_);
+    self.reader.Aim(posted_.ahead.load(std::memory_order_relaxed),
+                    posted_.ahead_bytes.load(std::memory_order_relaxed), index, threads_);
   }
 
   bool AllFinished() const {
@@ -181,7 +178,7 @@ class Team::Pool {
   bool Poll(int32_t index, const Done& done) {
     for (int32_t poll = 0; poll < kPollsPerTick; ++poll) {
       if (done()) return true;
-      members_[index].prefetcher.FetchOrPause();
+      members_[index].reader.FetchOrPause();
     }
     return false;
   }
@@ -245,7 +242,6 @@ class Team::Pool {
       const bool news = self.cut_short ? has_news() : Poll(index, has_news);
       if (news) {
         if (placement_.IsOnLeadersCpu()) return true;
-        PrefetchBody();
         Begin(index, Job(posted_.job.load(std::memory_order_acquire)),
               std::min(threads_, 1 + kNeighbours));
       } else {
@@ -257,14 +253,6 @@ class Team::Pool {
       if (now >= self.turn_start + kTurn) return true;
       if (news) last_job = now;
       if (now >= last_job + kMaxIdle) return false;
-    }
-  }
-
-  // A line takes up to 400 ns to come from another core, and these would come one after another.
-  void PrefetchBody() const {
-    const auto body = std::bit_cast<uintptr_t>(posted_.body.load(std::memory_order_relaxed));
-    for (int64_t line = 0; line < kBodyLines; ++line) {
-      __builtin_prefetch(std::bit_cast<const void*>(body + line * kCacheLineBytes));
     }
   }
 
@@ -296,7 +284,7 @@ class Team::Pool {
   // What helpers poll: one line, which only the leader writes.
   struct alignas(2 * kCacheLineBytes) Posted {
     std::atomic<uint64_t> job = 0;
-    std::atomic<const void*> body = nullptr;
+    const void* body = nullptr;
     Call call = nullptr;
     std::atomic<uintptr_t> ahead = 0;
     std::atomic<int64_t> ahead_bytes = 0;
