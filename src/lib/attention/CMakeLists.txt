@@ -33,3 +33,6 @@ endfunction()
 kvkeep_kernel_library(attention
   KERNELS attention.cc numerics.cc paged_kv.cc
   PUBLIC kvkeep_layout kvkeep_memory kvkeep_team)
+# The codecs are plain loops, shared with CUDA, which g++ vectorises only with these. No bit changes.
+set_property(SOURCE paged_kv.cc APPEND PROPERTY COMPILE_OPTIONS
+  "$<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic;-funswitch-loops;-fno-trapping-math>")

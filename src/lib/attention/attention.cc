@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <limits>
 
 #include "lib/attention/attention_plan.h"
@@ -10,6 +11,7 @@
 #define HWY_TARGET_INCLUDE "lib/attention/attention.cc"
 #include <hwy/foreach_target.h>
 
+#include "lib/attention/pairs-inl.h"
 #include "lib/attention/segment-inl.h"
 #include "lib/attention/softmax-inl.h"
 
@@ -48,19 +50,21 @@ class TaskRunner {
   }
 
   // Merges as it goes, unless the sequence is split: its partials are then left for Merge.
-  void Attend() {
+  // `afterwards` is what the thread will probably read next.
+  void Attend(const TileFinder& finder, Lookahead& ahead, const Stretch& afterwards) {
     PackQueries();
-    const HeadTiles head(attention_.layer, task_.kv_head);
     if (!task_.partials) StartMerging();
-    for (int32_t i = 0; i < task_.segments; ++i) {
-      const int32_t segment = task_.first_segment + i;
-      float* partials = task_.partials ? task_.partials + i * task_.segment_stride : scratch_.fresh;
-      for (int64_t first = 0; first < task_.queries;) {
-        const int64_t end = EndOfReaders(segment, first);
-        MakePartials(head, segment, {first, end}, partials);
-        first = end;
-      }
-      if (!task_.partials) MergeSegment(segment, partials);
+    const int32_t end = task_.first_segment + task_.segments;
+    Range readers = ReadersFrom(task_.first_segment, 0);
+    Stretch stretch = StretchOf(task_.first_segment, readers);
+    for (int32_t segment = task_.first_segment; segment < end;) {
+      if (readers.end == task_.queries) ++segment;
+      const Range next_readers = ReadersFrom(segment, readers.end % task_.queries);
+      const Stretch next = segment < end ? StretchOf(segment, next_readers) : afterwards;
+      ahead.Follow(stretch, next);
+      AttendTo(stretch, readers, finder, ahead);
+      readers = next_readers;
+      stretch = next;
     }
     if (!task_.partials) WriteOutputs();
   }
@@ -68,7 +72,7 @@ class TaskRunner {
   void Merge() {
     StartMerging();
     for (int32_t i = 0; i < task_.segments; ++i) {
-      MergeSegment(task_.first_segment + i, task_.partials + i * task_.segment_stride);
+      MergeIn(task_.partials + i * task_.segment_stride, 0, task_.queries);
     }
     WriteOutputs();
   }
@@ -80,6 +84,7 @@ class TaskRunner {
     int32_t head;
     int32_t position;
     int32_t first_visible;
+    float unit;  // What an integer of the rounded query is worth.
   };
 
   // What any of `count` queries sees of a segment.
@@ -89,16 +94,21 @@ class TaskRunner {
             std::min(queries_[first + count - 1].position + 1 - start, kSegmentTokens)};
   }
 
-  // The end of the run of queries, from `first` on, that find a segment in the same pages.
-  int64_t EndOfReaders(int32_t segment, int64_t first) const {
-    if (task_.sequences.size() == 1) return task_.queries;
+  // The run of queries, from `first` on, that find a segment in the same pages.
+  Range ReadersFrom(int32_t segment, int64_t first) const {
+    if (task_.sequences.size() == 1) return {first, task_.queries};
     int64_t end = first + 1;
     while (end < task_.queries &&
            (queries_[end].sequence == queries_[end - 1].sequence ||
-            queries_[end].sequence->shared_tokens >= (segment + 1) * kSegmentTokens)) {
+            queries_[end].sequence->shared_tokens >= (segment + 1L) * kSegmentTokens)) {
       ++end;
     }
-    return end;
+    return {first, end};
+  }
+
+  Stretch StretchOf(int32_t segment, Range readers) const {
+    return {queries_[readers.first].sequence->pages, task_.kv_head, segment,
+            Visible(segment, readers.first, readers.end - readers.first)};
   }
 
   // Scores come out in units of log 2, or of the soft cap, since the queries are scaled here.
@@ -107,70 +117,116 @@ class TaskRunner {
     const int64_t dim = layer.key_dim;
     const float scale = attention_.soft_cap == 0 ? attention_.scale * kLog2E
                                                  : attention_.scale / attention_.soft_cap;
-    auto* query = reinterpret_cast<float*>(scratch_.keys);
+    auto* query = reinterpret_cast<float*>(scratch_.unpacked);
+    std::fill(query + dim, query + PaddedKeyDim(layer), 0.0F);
     for (int32_t i = 0; i < task_.queries; ++i) {  // Another core may have computed them.
       const float* from = attention_.queries.at(queries_[i].row, queries_[i].head);
       for (int64_t d = 0; d < dim; d += kTileWidth) hwy::Prefetch(from + d);
     }
     for (int32_t i = 0; i < task_.queries; ++i) {
       const float* from = attention_.queries.at(queries_[i].row, queries_[i].head);
-      const int64_t index = InterleavedIndex(i, dim);
-      float* to = scratch_.queries + index;
-      if (!IsQuantised(layer, KvSide::kKeys)) {
-        HWY_UNROLL(4)
-        for (int64_t d = 0; d < dim; ++d) to[d * kTileRows] = from[d] * scale;
-        continue;
+      int64_t d = 0;
+      for (; d + kLanes <= dim; d += kLanes) {
+        hn::StoreU(hn::Mul(hn::LoadU(kFloats, from + d), hn::Set(kFloats, scale)), kFloats,
+                   query + d);
       }
-      for (int64_t d = 0; d < dim; ++d) query[d] = from[d] * scale;
+      for (; d < dim; ++d) query[d] = from[d] * scale;
       if (HasTurningMeans(layer)) {
-        MeanTerms(layer, task_.kv_head, query, scratch_.mean_terms + index, kTileRows);
+        MeanTerms(layer, task_.kv_head, query, scratch_.mean_terms + InterleavedIndex(i, dim),
+                  kTileRows);
       }
-      TransformQuery(layer, task_.kv_head, query);
-      for (int64_t d = 0; d < dim; ++d) to[d * kTileRows] = query[d];
+      if (IsQuantised(layer, KvSide::kKeys)) TransformQuery(layer, task_.kv_head, query);
+      queries_[i].unit = RoundQuery(query, PaddedKeyDim(layer), scratch_.queries + i * kRowStride);
     }
   }
 
-  // The partials of queries that see nothing of the segment are left arbitrary.
-  void MakePartials(const HeadTiles& head, int32_t index, Range readers, float* partials) {
-    const Range all = Visible(index, readers.first, readers.end - readers.first);
-    if (all.empty()) return;
-    const Segment segment(head, queries_[readers.first].sequence->pages, index, all,
-                          /*goes_on=*/index + 1 < task_.first_segment + task_.segments, scratch_);
-    if (segment.all_holes()) {
-      for (int64_t i = readers.first; i < readers.end; ++i)
-        Clear(partials + i * partial_floats_, kNoScores);
-      return;
+  // A query's partial in a split sequence.
+  float* PartialOf(int32_t segment, int64_t query) const {
+    return task_.partials + (segment - task_.first_segment) * task_.segment_stride +
+           query * partial_floats_;
+  }
+
+  void AttendTo(const Stretch& stretch, Range readers, const TileFinder& finder, Lookahead& ahead) {
+    const int32_t index = stretch.segment;
+    for (int64_t i = readers.first; task_.partials && i < readers.end; ++i) {
+      NormalizerOf(PartialOf(index, i), padded_dim_) = kNoScores;
     }
+    if (stretch.range.empty()) return;
+    const bool many = readers.end - readers.first > std::min(kTileRows, 6);
+    Segment segment(finder, stretch, many, ahead, scratch_);
+    if (segment.all_holes()) return;
     ForEachTileFrom(readers.first, readers.end, [&](auto rows, int64_t first) HWY_ATTR {
       constexpr int kRows = decltype(rows)::value;
-      const Range range = Visible(index, first, kRows);
-      if (range.empty()) return;
-      const int64_t query = InterleavedIndex(first, attention_.layer.key_dim);
-      float* tile_partials = partials + first * partial_floats_;
-      segment.Score<kRows>(scratch_.queries + query, scratch_.mean_terms + query, range,
-                           scratch_.scores);
-      Weigh(segment, index, {first, first + kRows}, range, tile_partials);
-      segment.SumValues<kRows>(scratch_.scores, range, tile_partials);
+      AttendWithTile(segment, index, {first, kRows, MultiplyPairs<kRows>, ScoreMeans<kRows>});
     });
   }
 
-  // Turns a tile of queries' scores into weights, all through `range`.
-  HWY_NOINLINE void Weigh(const Segment& segment, int32_t index, Range queries, Range range,
-                          float* partials) const {
+  HWY_NOINLINE void AttendWithTile(Segment& segment, int32_t index, const QueryTile& tile) {
+    const Range range = Visible(index, tile.first, tile.rows);
+    if (range.empty()) return;
     const Range tiles{range.first_tile() * kTileTokens, range.end_tile() * kTileTokens};
-    const int64_t rows = queries.end - queries.first;
-    const bool plain =
-        attention_.soft_cap == 0 && attention_.max_alibi_bias <= 0 && segment.Covers(tiles);
-    for (int64_t row = 0; row < rows; ++row) {
-      const Range own = Visible(index, queries.first + row, 1);
-      if (plain && own == tiles) continue;
-      Adjust(segment, index, queries.first + row, tiles, scratch_.scores + row * kScoreStride);
-    }
-    WeighScores(scratch_.scores + tiles.first, rows, tiles.end - tiles.first,
-                partials + padded_dim_, partial_floats_);
+    float* partials = task_.partials ? PartialOf(index, tile.first) : scratch_.fresh;
+    segment.Score(tile, tiles);
+    FinishScores(segment, index, tile, tiles, partials);
+    Weigh(segment, tile, tiles, partials);
+    segment.SumValues(tile, tiles, partials);
+    if (!task_.partials) MergeIn(partials, tile.first, tile.rows);
   }
 
-  // Caps, biases and masks one query's scores. `range` is whole tiles.
+  // `range` is whole tiles, here and below.
+  std::span<float> ScoresOf(int64_t row, Range range) const {
+    return std::span(scratch_.scores + row * kScoreStride + range.first, range.end - range.first);
+  }
+
+  // Turns integer sums into scores, and notes each query's highest in its partial.
+  HWY_NOINLINE void FinishScores(const Segment& segment, int32_t index, const QueryTile& tile,
+                                 Range range, float* partials) const {
+    const PagedLayer& layer = attention_.layer;
+    const bool biased = HasTurningMeans(layer);
+    float biases[kTileRows * kSegmentTiles];
+    if (biased) {
+      tile.score_means(
+          scratch_.mean_terms + InterleavedIndex(tile.first, layer.key_dim),
+          layer.transform.cos_sin + CosSinIndex(layer.key_dim, index * kSegmentTokens, 0),
+          layer.key_dim, biases);
+    }
+    const bool plain =
+        attention_.soft_cap == 0 && attention_.max_alibi_bias <= 0 && !segment.has_holes();
+    const float* key_units = segment.key_units() + range.first;
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const int64_t query = tile.first + row;
+      const std::span<float> scores = ScoresOf(row, range);
+      const float* bias = biases + row * kSegmentTiles + range.first_tile();
+      float highest = biased ? ScaleScores<true>(scores, queries_[query].unit, key_units, bias)
+                             : ScaleScores<false>(scores, queries_[query].unit, key_units, bias);
+      if (!plain || Visible(index, query, 1) != range) {
+        Adjust(segment, index, query, range, scores.data() - range.first);
+        highest = HighestOf(scores);
+      }
+      NormalizerOf(partials + row * partial_floats_, padded_dim_).max = highest;
+    }
+  }
+
+  // Turns scores into rounded weights. Each pass takes all rows, so that none waits for its own.
+  HWY_NOINLINE void Weigh(const Segment& segment, const QueryTile& tile, Range range,
+                          float* partials) const {
+    float factors[kTileRows];
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      Normalizer& normalizer = NormalizerOf(partials + row * partial_floats_, padded_dim_);
+      factors[row] = WeighScores(ScoresOf(row, range), segment.value_units() + range.first,
+                                 kWeightNorm, normalizer);
+      // Maxima may drop a NaN, and a query that is not finite must not look like one that is.
+      if (const float unit = queries_[tile.first + row].unit; std::isnan(unit))
+        normalizer.sum = unit;
+    }
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const std::span<float> weights = ScoresOf(row, range);
+      RoundToPairs(weights.data(), weights.size(), factors[row],
+                   scratch_.weights + row * kRowStride + range.first / 2);
+    }
+  }
+
+  // Caps, biases and masks one query's scores.
   HWY_NOINLINE void Adjust(const Segment& segment, int32_t index, int64_t query, Range range,
                            float* scores) const {
     const auto [first, end] = range;
@@ -187,11 +243,6 @@ class TaskRunner {
     segment.MaskHoles(range, kMasked, scores);
   }
 
-  void Clear(float* partial, Normalizer normalizer) const {
-    std::fill_n(partial, padded_dim_, 0.0F);
-    NormalizerOf(partial, padded_dim_) = normalizer;
-  }
-
   // A sink is a first partial with no value, so it needs no case of its own in merging.
   Normalizer SinkOf(int32_t query) const {
     return attention_.sinks ? Normalizer{attention_.sinks[queries_[query].head] * kLog2E, 1}
@@ -199,17 +250,15 @@ class TaskRunner {
   }
 
   void StartMerging() {
-    for (int32_t i = 0; i < task_.queries; ++i)
-      Clear(scratch_.merged + i * partial_floats_, SinkOf(i));
+    std::fill_n(scratch_.merged, task_.queries * partial_floats_, 0.0F);
+    for (int32_t i = 0; i < task_.queries; ++i) {
+      NormalizerOf(scratch_.merged + i * partial_floats_, padded_dim_) = SinkOf(i);
+    }
   }
 
-  void MergeSegment(int32_t segment, float* partials) {
-    int32_t seeing[kTaskQueries];
-    size_t count = 0;
-    for (int32_t i = 0; i < task_.queries; ++i) {
-      if (!Visible(segment, i, 1).empty()) seeing[count++] = i;
-    }
-    MergePartials(partials, scratch_.merged, {seeing, count}, partial_floats_, padded_dim_);
+  HWY_NOINLINE void MergeIn(float* partials, int64_t first, int64_t count) {
+    MergePartials(partials, scratch_.merged + first * partial_floats_, count, partial_floats_,
+                  padded_dim_);
   }
 
   void WriteOutputs() {
@@ -238,19 +287,38 @@ class TaskRunner {
   Query queries_[kTaskQueries];
 };
 
+// About what a task reads first.
+Stretch FirstStretch(const Attention& attention, const AttentionTask& task) {
+  const PagedSequence& sequence = task.sequences.front();
+  const int32_t start = task.first_segment * kSegmentTokens;
+  const Range visible{attention.span.FirstVisible(sequence.first_position) - start,
+                      sequence.first_position + sequence.tokens - start};
+  return {sequence.pages, task.kv_head, task.first_segment, visible.Within({0, kSegmentTokens})};
+}
+
 void RunAttention(const Attention& attention, std::span<std::byte> scratch, Team& team) {
   const AttentionPlan plan(attention, scratch, team.threads());
-  team.Run(plan.tasks(), Sharing::kInTurn, [&](Worker& worker) HWY_ATTR {
+  const TileFinder finder(attention.layer);
+  team.Run(plan.tasks(), plan.sharing(), [&](Worker& worker) HWY_ATTR {
     AttentionPlan own = plan;
     const ThreadScratch own_scratch = plan.ScratchOf(worker.index());
-    while (const auto task = worker.Next())
-      TaskRunner(attention, own_scratch, own.Task(*task)).Attend();
+    Lookahead ahead(finder);
+    while (const auto index = worker.Next()) {
+      TaskRunner runner(attention, own_scratch, own.Task(*index));
+      const bool goes_on = plan.sharing() == Sharing::kNear && *index + 1 < plan.tasks();
+      runner.Attend(finder, ahead,
+                    goes_on ? FirstStretch(attention, own.Task(*index + 1)) : Stretch());
+    }
   });
-  team.Run(plan.merges(), Sharing::kNear, [&](Worker& worker) HWY_ATTR {
+  const int64_t runs = plan.merge_runs();
+  team.Run(runs, Sharing::kNear, [&](Worker& worker) HWY_ATTR {
     AttentionPlan own = plan;
     const ThreadScratch own_scratch = plan.ScratchOf(worker.index());
-    while (const auto task = worker.Next())
-      TaskRunner(attention, own_scratch, own.Merge(*task)).Merge();
+    while (const auto run = worker.Next()) {
+      for (int64_t i = plan.merges() * *run / runs; i < plan.merges() * (*run + 1) / runs; ++i) {
+        TaskRunner(attention, own_scratch, own.Merge(i)).Merge();
+      }
+    }
   });
 }
 

@@ -1,6 +1,7 @@
 // Causal flash attention over pages, for any mix of prefilling and decoding sequences. An output's
 // bits depend on its query, its position and the keys and values that it sees; never on the batch,
-// chunking or thread count. The views own nothing; team.h says how threads call it.
+// chunking or thread count. The products are in 16-bit integers, so an output is within a few parts
+// in 10,000 of its values' size. The views own nothing; team.h says how threads call it.
 #pragma once
 
 #include <cstddef>

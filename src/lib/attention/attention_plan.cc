@@ -12,20 +12,38 @@ namespace {
 constexpr int64_t kMinTasksPerThread = 6;
 // Room to split a short chunk, or a few decoding sequences, however short the longest context is.
 constexpr int64_t kMinPartials = 8192;
+// Merging less than this takes no longer than bringing in another thread.
+constexpr int64_t kMergeRunFloats = 16384;
+
+// Calls `place(member, floats)` for each array of a thread's scratch. All are whole cache lines.
+template <typename Place>
+void ForEachArray(const PagedLayer& layer, const Place& place) {
+  const int64_t key_dim = PaddedKeyDim(layer);
+  const int64_t value_dim = PaddedValueDim(layer);
+  place(&ThreadScratch::queries, hwy::DivCeil(key_dim, 2 * kRowPairs) * kQueryPartPairs);
+  place(&ThreadScratch::mean_terms, kTaskQueries * key_dim);
+  place(&ThreadScratch::scores, kTileQueries * kScoreStride);
+  place(&ThreadScratch::weights, kTileQueries * kRowStride);
+  place(&ThreadScratch::fresh, kTileQueries * PartialFloats(layer));
+  place(&ThreadScratch::merged, kTaskQueries * PartialFloats(layer));
+  place(&ThreadScratch::keys, kRowPairs * key_dim);
+  place(&ThreadScratch::values, value_dim / 16 * kValueTilePairs);
+  place(&ThreadScratch::unpacked, kTilePairs * std::max(key_dim, value_dim));
+  place(&ThreadScratch::padded, kTilePairs * std::max(key_dim, value_dim));
+}
 
 int64_t ThreadFloats(const PagedLayer& layer) {
-  return kTaskQueries * (2 * layer.key_dim + kScoreStride + 2 * PartialFloats(layer)) +
-         kSegmentTokens * PaddedValueDim(layer) / 2 + int64_t{kSegmentTokens} * layer.key_dim / 2;
+  int64_t total = 0;
+  ForEachArray(layer, [&](auto, int64_t floats) { total += floats; });
+  return total;
 }
 
 ThreadScratch CarveScratch(const PagedLayer& layer, float* start) {
-  ThreadScratch scratch{.queries = start};
-  scratch.mean_terms = scratch.queries + int64_t{kTaskQueries} * layer.key_dim;
-  scratch.scores = scratch.mean_terms + int64_t{kTaskQueries} * layer.key_dim;
-  scratch.fresh = scratch.scores + int64_t{kTaskQueries} * kScoreStride;
-  scratch.merged = scratch.fresh + kTaskQueries * PartialFloats(layer);
-  scratch.values = reinterpret_cast<Half*>(scratch.merged + kTaskQueries * PartialFloats(layer));
-  scratch.keys = scratch.values + kSegmentTokens * PaddedValueDim(layer);
+  ThreadScratch scratch{};
+  ForEachArray(layer, [&]<typename T>(T* ThreadScratch::* array, int64_t floats) {
+    scratch.*array = reinterpret_cast<T*>(start);
+    start += floats;
+  });
   return scratch;
 }
 
@@ -77,6 +95,11 @@ AttentionPlan::AttentionPlan(const Attention& attention, std::span<std::byte> sc
   int64_t work = 0;
   for (const PagedSequence& sequence : attention.sequences) {
     work += VisibleTokens(attention, sequence) * sequence.tokens * attention.heads;
+    // Tasks with few queries wait for memory. That is half again as fast for a thread that has just
+    // read the neighbouring KV head, whose addresses translate alike.
+    if (int64_t{sequence.tokens} * attention.heads > int64_t{kFewestTaskQueries} * layer.kv_heads) {
+      sharing_ = Sharing::kInTurn;
+    }
   }
   max_task_work_ = threads == 1 ? work : hwy::DivCeil(work, kMinTasksPerThread * threads);
   while (end_.sequence < attention.sequences.size()) end_ = ShareAt(end_).end;
@@ -84,6 +107,10 @@ AttentionPlan::AttentionPlan(const Attention& attention, std::span<std::byte> sc
 
 ThreadScratch AttentionPlan::ScratchOf(int32_t thread) const {
   return CarveScratch(attention_.layer, scratch_ + thread * ThreadFloats(attention_.layer));
+}
+
+int64_t AttentionPlan::merge_runs() const {
+  return std::min(merges(), hwy::DivCeil(end_.partial, kMergeRunFloats));
 }
 
 // One that has more of its own than it shares would make the task lopsided.
@@ -114,7 +141,11 @@ AttentionPlan::Share AttentionPlan::ShareAt(const Cursor& cursor) const {
   task.segment_stride = task.queries * PartialFloats(layer);
 
   Share share{.start = cursor, .end = cursor, .whole = task, .parts = 1};
-  const int64_t work = VisibleTokens(attention_, longest) * std::min(task.queries, kTaskQueries);
+  const int64_t visible = std::max<int64_t>(1, VisibleTokens(attention_, longest));
+  share.task_queries =
+      std::clamp<int64_t>(max_task_work_ / visible / kFewestTaskQueries * kFewestTaskQueries,
+                          kFewestTaskQueries, kTaskQueries);
+  const int64_t work = visible * std::min(task.queries, share.task_queries);
   const int64_t end = cursor.partial + task.segment_stride * task.segments * layer.kv_heads;
   if (task.segments > 1 && work > max_task_work_ && end <= partials_.size()) {
     share.whole.partials = &partials_[cursor.partial];
@@ -124,7 +155,7 @@ AttentionPlan::Share AttentionPlan::ShareAt(const Cursor& cursor) const {
   }
   share.end.sequence += task.sequences.size();
   share.end.task +=
-      int64_t{share.parts} * layer.kv_heads * hwy::DivCeil(task.queries, kTaskQueries);
+      int64_t{share.parts} * layer.kv_heads * hwy::DivCeil(task.queries, share.task_queries);
   return share;
 }
 
@@ -147,10 +178,11 @@ AttentionTask AttentionPlan::Task(int64_t index) {
   Seek(task_share_, &Cursor::task, index);
   AttentionTask task = task_share_.whole;
   const int32_t kv_heads = attention_.layer.kv_heads;
-  const int32_t runs = hwy::DivCeil(task.queries, kTaskQueries);
+  const int32_t queries = task_share_.task_queries;
+  const int32_t runs = hwy::DivCeil(task.queries, queries);
   const int64_t local = index - task_share_.start.task;
   // Late queries see the most, so they go first and the short tasks even out the end.
-  Narrow(task, local % kv_heads, (runs - 1 - local / kv_heads % runs) * kTaskQueries, kTaskQueries);
+  Narrow(task, local % kv_heads, (runs - 1 - local / kv_heads % runs) * queries, queries);
   if (task.partials) {
     const int64_t part = local / kv_heads / runs;
     const int32_t first = task.segments * part / task_share_.parts;

@@ -22,12 +22,24 @@ namespace kvkeep::kernels {
 using Half = hwy::float16_t;
 
 inline constexpr int32_t kSegmentTokens = 256;
-// The queries of one sequence and KV head are numbered [token][head of the group]. A task takes up
-// to this many, a multiple of every instruction set's tile height.
-inline constexpr int32_t kTaskQueries = 48;
+// The queries of one sequence and KV head are numbered [token][head of the group]. A task rounds
+// each key and value once for all its queries, so it takes as many as leave enough tasks: a
+// multiple of the first number, up to the second.
+inline constexpr int32_t kFewestTaskQueries = 48;
+inline constexpr int32_t kTaskQueries = 192;
+// A multiple of every instruction set's tile height.
+inline constexpr int32_t kTileQueries = 12;
 
-// Rows of scores lie this far apart, so that they do not compete for a cache's sets.
-inline constexpr int32_t kScoreStride = kSegmentTokens + 16;
+// Two 16-bit integers: elements i and i + 8 of a run of 16, the first in the low bits.
+using Pair = int32_t;
+inline constexpr int64_t kTilePairs = kTileTokens / 2;
+inline constexpr int64_t kRowPairs = kSegmentTokens / 2;
+
+// Rows lie a little apart, so that they do not compete for a cache's sets.
+inline constexpr int64_t kScoreStride = kSegmentTokens + 16;
+inline constexpr int64_t kRowStride = kRowPairs + 16;
+inline constexpr int64_t kQueryPartPairs = kTaskQueries * kRowStride;
+inline constexpr int64_t kValueTilePairs = (kRowPairs + 1) * 16;
 
 // Positions [first, end), from a segment's start.
 struct Range {
@@ -46,22 +58,28 @@ struct Range {
   }
 };
 
-// A partial is `value_dim` weighted sums, padded to whole tiles, then their `Normalizer`.
+// A partial is `value_dim` weighted sums, padded to whole tiles, then their `Normalizer`. The sums
+// of one segment are int32, and merged ones are floats.
 struct Normalizer {
-  float max;  // The highest score, as a power of 2. Weights are relative to it.
-  float sum;  // Of the weights.
+  float max;   // The highest score, as a power of 2. Weights are relative to it.
+  float sum;   // Of the weights.
+  float unit;  // What an integer of the sums is worth.
 };
-inline int64_t PaddedValueDim(const PagedLayer& layer) { return (layer.value_dim + 15) / 16 * 16L; }
+inline int64_t PaddedKeyDim(const PagedLayer& layer) { return (layer.key_dim + 15L) & -16; }
+inline int64_t PaddedValueDim(const PagedLayer& layer) { return (layer.value_dim + 15L) & -16; }
 inline int64_t PartialFloats(const PagedLayer& layer) { return PaddedValueDim(layer) + 16; }
 
 struct ThreadScratch {
-  float* queries;     // [kTaskQueries * key_dim]
-  float* mean_terms;  // The same.
-  float* scores;      // [kTaskQueries][kScoreStride]
-  float* fresh;       // [kTaskQueries] partials of the current segment.
+  Pair* queries;      // [part of 256 dimensions][kTaskQueries][kRowStride]
+  float* mean_terms;  // [kTaskQueries * key_dim]
+  float* scores;      // [kTileQueries][kScoreStride]
+  Pair* weights;      // [kTileQueries][kRowStride]
+  float* fresh;       // [kTileQueries] partials of the current segment.
   float* merged;      // [kTaskQueries] partials of all segments so far.
-  Half* values;  // [kSegmentTokens][PaddedValueDim], for values that tiles cannot read in place.
-  Half* keys;    // [kSegmentTokens * key_dim], likewise. Between segments, one query.
+  Pair* keys;         // [tile of tokens][pair of dimensions][token]
+  Pair* values;       // [tile of dimensions][pair of tokens][dimension], kValueTilePairs apart.
+  Half* unpacked;     // One tile's keys or values, or one query.
+  Half* padded;       // The same.
 };
 
 struct AttentionTask {
@@ -84,7 +102,9 @@ class AttentionPlan {
 
   ThreadScratch ScratchOf(int32_t thread) const;
   int64_t tasks() const { return end_.task; }
+  Sharing sharing() const { return sharing_; }  // Of the tasks.
   int64_t merges() const { return end_.merge; }
+  int64_t merge_runs() const;  // As many as are worth a thread's while.
 
   // Quickest in rising order. A merge is one query of a split sequence.
   AttentionTask Task(int64_t index);
@@ -104,6 +124,7 @@ class AttentionPlan {
     Cursor end;
     AttentionTask whole;  // All of KV head 0.
     int32_t parts;        // Runs of segments that it is split into.
+    int32_t task_queries;
   };
 
   size_t CountSharers(size_t first) const;
@@ -115,6 +136,7 @@ class AttentionPlan {
   float* scratch_;
   std::span<float> partials_;
   int64_t max_task_work_;
+  Sharing sharing_ = Sharing::kNear;
   Share task_share_{};
   Share merge_share_{};
   Cursor end_;

@@ -11,8 +11,11 @@
 // Marks code that the CPU and CUDA kernels share.
 #ifdef __CUDACC__
 #define KVKEEP_HOST_DEVICE __host__ __device__
+#define KVKEEP_UNROLL
 #else
 #define KVKEEP_HOST_DEVICE
+// For a short loop inside one that is to be vectorised.
+#define KVKEEP_UNROLL _Pragma("GCC unroll 8")
 #endif
 
 namespace kvkeep::kernels {
@@ -54,9 +57,10 @@ KVKEEP_HOST_DEVICE inline ScaleBits EncodeScale(float scale) {
 KVKEEP_HOST_DEVICE inline uint8_t EncodeFp8(float x) {
   const uint32_t sign = std::bit_cast<uint32_t>(x) >> 24 & 0x80;
   const float magnitude = fabsf(x) < kLargestFp8 ? fabsf(x) : kLargestFp8;
-  if (magnitude < 0x1p-6F) return sign | static_cast<uint32_t>(RoundToInteger(magnitude * 0x1p9F));
   const auto bits = std::bit_cast<uint32_t>(magnitude);
-  return sign | (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3));
+  const uint32_t normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+  const uint32_t subnormal = static_cast<int32_t>(RoundToInteger(magnitude * 0x1p9F));
+  return sign | (magnitude < 0x1p-6F ? subnormal : normal);
 }
 
 KVKEEP_HOST_DEVICE inline float DecodeFp8(uint8_t code) {
@@ -76,14 +80,17 @@ KVKEEP_HOST_DEVICE constexpr int32_t Int4Level(int32_t rank) {
   return static_cast<int32_t>(kLevels >> (8 * rank) & 0xFF);
 }
 
-// Magnitudes above this are nearer to `rank` than to the rank below.
-KVKEEP_HOST_DEVICE constexpr float Int4Threshold(int32_t rank) {
-  return 0.5F * static_cast<float>(Int4Level(rank - 1) + Int4Level(rank));
+// All ones if `magnitude` is nearer to `rank` than to the rank below, or else 0. It subtracts the
+// bits, because a compiler turns a series of comparisons into branches.
+KVKEEP_HOST_DEVICE inline int32_t ReachesInt4Rank(float magnitude, int32_t rank) {
+  const float threshold = 0.5F * static_cast<float>(Int4Level(rank - 1) + Int4Level(rank));
+  return (std::bit_cast<int32_t>(threshold) - std::bit_cast<int32_t>(magnitude)) >> 31;
 }
 
 KVKEEP_HOST_DEVICE inline uint8_t EncodeInt4(float x) {
   int32_t code = x < 0 ? kInt4Ranks : 0;
-  for (int32_t rank = 1; rank < kInt4Ranks; ++rank) code += fabsf(x) > Int4Threshold(rank) ? 1 : 0;
+  KVKEEP_UNROLL
+  for (int32_t rank = 1; rank < kInt4Ranks; ++rank) code -= ReachesInt4Rank(fabsf(x), rank);
   return code;
 }
 
@@ -99,9 +106,32 @@ KVKEEP_HOST_DEVICE inline uint8_t EncodeElement(KvType type, float x) {
   return static_cast<uint8_t>(static_cast<int32_t>(RoundToInteger(x)));
 }
 
+// Of kQuantisedDimMultiple elements. Each type has a loop of its own, which can be vectorised.
+KVKEEP_HOST_DEVICE inline void EncodeRun(KvType type, const float* elements, float inverse_scale,
+                                         uint8_t* codes) {
+  const auto encode = [&](KvType known) {
+    for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
+      codes[i] = EncodeElement(known, elements[i] * inverse_scale);
+    }
+  };
+  if (type == KvType::kFp8) return encode(KvType::kFp8);
+  if (type == KvType::kInt4) return encode(KvType::kInt4);
+  encode(KvType::kInt8);
+}
+
 KVKEEP_HOST_DEVICE inline float DecodeElement(KvType type, uint8_t code) {
   if (type == KvType::kFp8) return DecodeFp8(code);
   return type == KvType::kInt4 ? DecodeInt4(code) : static_cast<int8_t>(code);
+}
+
+// NaN if any is. Magnitudes are in the order of their bits, and integers' maxima can be vectorised.
+KVKEEP_HOST_DEVICE inline float LargestMagnitude(const float* vector, int32_t dim) {
+  int32_t largest = 0;
+  for (int32_t i = 0; i < dim; ++i) {
+    const int32_t bits = std::bit_cast<int32_t>(vector[i]) & 0x7FFFFFFF;
+    largest = bits > largest ? bits : largest;
+  }
+  return std::bit_cast<float>(largest);
 }
 
 // A sum whose order lets it be vectorised.
@@ -125,22 +155,16 @@ KVKEEP_HOST_DEVICE inline Int4Fit FitInt4(const float* vector, int32_t dim, floa
   LaneSum products;
   LaneSum squares;
   for (int32_t first = 0; first < dim; first += kQuantisedDimMultiple) {
-    float scaled[kQuantisedDimMultiple];
-    int32_t levels[kQuantisedDimMultiple];
     for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
-      scaled[i] = fabsf(vector[first + i]) * inverse_scale;
-      levels[i] = Int4Level(0);
-    }
-    for (int32_t rank = 1; rank < kInt4Ranks; ++rank) {
-      const float threshold = Int4Threshold(rank);
-      const int32_t step = Int4Level(rank) - Int4Level(rank - 1);
-      for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
-        levels[i] += scaled[i] > threshold ? step : 0;
+      const float magnitude = fabsf(vector[first + i]);
+      int32_t whole_level = Int4Level(0);
+      KVKEEP_UNROLL
+      for (int32_t rank = 1; rank < kInt4Ranks; ++rank) {
+        whole_level += ReachesInt4Rank(magnitude * inverse_scale, rank) &
+                       (Int4Level(rank) - Int4Level(rank - 1));
       }
-    }
-    for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
-      const auto level = static_cast<float>(levels[i]);
-      products.lanes[i] += level * fabsf(vector[first + i]);
+      const auto level = static_cast<float>(whole_level);
+      products.lanes[i] += level * magnitude;
       squares.lanes[i] += level * level;
     }
   }
@@ -170,9 +194,7 @@ KVKEEP_HOST_DEVICE inline float Int4Scale(const float* vector, int32_t dim) {
 // For a vector of Storable elements.
 KVKEEP_HOST_DEVICE inline ScaleBits ChooseScale(KvType type, const float* vector, int32_t dim) {
   if (type == KvType::kInt4) return EncodeScale(Int4Scale(vector, dim));
-  float largest = 0;
-  for (int32_t i = 0; i < dim; ++i)
-    largest = fabsf(vector[i]) > largest ? fabsf(vector[i]) : largest;
+  const float largest = LargestMagnitude(vector, dim);
   return EncodeScale(largest / (type == KvType::kFp8 ? kLargestFp8 : kLargestInt8));
 }
 

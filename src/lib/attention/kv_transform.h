@@ -85,6 +85,7 @@ KVKEEP_HOST_DEVICE inline void AddMean(const PagedLayer& layer, KvSide side, con
 
 // In place. Returns whether any element overflowed.
 KVKEEP_HOST_DEVICE inline bool MakeStorable(float* vector, int32_t dim) {
+  if (LargestMagnitude(vector, dim) <= kLargestHalf) return false;
   bool overflowed = false;
   for (int32_t i = 0; i < dim; ++i) {
     if (fabsf(vector[i]) <= kLargestHalf) continue;

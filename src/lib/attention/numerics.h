@@ -8,7 +8,7 @@
 namespace kvkeep::kernels {
 
 // Raise this with any change to the output bits of appending or attention, or to a page's layout.
-inline constexpr int32_t kKernelVersion = 1;
+inline constexpr int32_t kKernelVersion = 2;
 // And this for products and rows.h. An engine that brings its own keeps its blocks then.
 inline constexpr int32_t kModelKernelVersion = 3;
 

@@ -88,15 +88,19 @@ KVKEEP_HOST_DEVICE inline void StoreCodes(const float* vector, KvSide side, int3
   reinterpret_cast<ScaleBits*>(block + part.scales_offset)[token] = scale;
   const float inverse = 1 / DecodeScale(scale);
   auto* codes = reinterpret_cast<uint8_t*>(block + part.codes_offset);
-  for (int32_t i = 0; i < dim; ++i) {
-    const uint8_t code = EncodeElement(part.type, vector[i] * inverse);
-    const int32_t element = ElementIndex(side, dim, token, i);
-    if (part.type != KvType::kInt4) {
-      codes[element] = code;
-      continue;
+  const KvType type = part.type;
+  for (int32_t first = 0; first < dim; first += kQuantisedDimMultiple) {
+    uint8_t run[kQuantisedDimMultiple];
+    EncodeRun(type, vector + first, inverse, run);
+    for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
+      const int32_t element = ElementIndex(side, dim, token, first + i);
+      if (type != KvType::kInt4) {
+        codes[element] = run[i];
+        continue;
+      }
+      const NibblePlace place = NibbleOf(side, dim, element);
+      codes[place.byte] = place.shift == 0 ? run[i] : codes[place.byte] | run[i] << 4;
     }
-    const NibblePlace place = NibbleOf(side, dim, element);
-    codes[place.byte] = place.shift == 0 ? code : codes[place.byte] | code << 4;
   }
 }
 

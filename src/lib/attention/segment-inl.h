@@ -11,252 +11,194 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "lib/attention/attention_plan.h"
 #include "lib/attention/kv_transform.h"
+#include "lib/attention/lookahead.h"
 #include "lib/attention/page_tile.h"
+#include "lib/attention/pairs-inl.h"
 #include "lib/attention/tile-inl.h"
 #include "lib/attention/unpack-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
 
-inline constexpr int64_t kSegmentTiles = kSegmentTokens / kTileTokens;
-
-static_assert(kTileTokens == kTileWidth && kTaskQueries % kTileRows == 0);
+static_assert(kTileTokens == kTileWidth && kTileQueries % kTileRows == 0 &&
+              kFewestTaskQueries % kTileQueries == 0);
 static_assert(kSegmentTiles == kCosSinTiles && kCosSinTiles == kTileWidth);
 
-// Finds the tiles of one KV head in a sequence's pages, with the arithmetic done once.
-class HeadTiles {
- public:
-  // Offsets count from the tile's start.
-  struct Form {
-    TilePart keys;
-    TilePart values;
-    int64_t offset_bytes;  // Of the head's first tile in its block.
-    int64_t bytes;
-  };
-
-  HeadTiles(const PagedLayer& layer, int32_t kv_head)
-      : layer_(layer), first_(FormOf(kv_head, 0)), later_(FormOf(kv_head, layer.block_tokens)) {}
-
-  const PagedLayer& layer() const { return layer_; }
-  const Form& FormAt(int32_t position) const {
-    return position < layer_.block_tokens ? first_ : later_;
-  }
-
-  // Null for a hole.
-  const std::byte* TileAt(std::span<std::byte* const> pages, int32_t position) const {
-    const std::byte* page = PageAt(layer_, pages, position);
-    if (page == nullptr) return nullptr;
-    const Form& form = FormAt(position);
-    return page + form.offset_bytes +
-           (position & (layer_.block_tokens - 1)) / kTileTokens * form.bytes;
-  }
-
- private:
-  Form FormOf(int32_t kv_head, int32_t position) const {
-    Form form{.keys = PartOf(layer_, KvSide::kKeys, kv_head, position),
-              .values = PartOf(layer_, KvSide::kValues, kv_head, position),
-              .offset_bytes = form.keys.codes_offset};
-    for (TilePart* part : {&form.keys, &form.values}) {
-      part->codes_offset -= form.offset_bytes;
-      part->scales_offset -= form.offset_bytes;
-    }
-    form.bytes =
-        form.values.codes_offset + kTileTokens * CodeBytes(form.values.type, layer_.value_dim);
-    return form;
-  }
-
-  const PagedLayer& layer_;
-  Form first_;
-  Form later_;
+// A few neighbouring queries of a task, and the loops that are made for as many.
+struct QueryTile {
+  int64_t first;
+  int64_t rows;
+  void (*multiply)(const PairProduct& product, const Prefetches& prefetches);
+  void (*score_means)(const float* mean_terms, const float* cos_sin, int64_t dim, float* biases);
 };
+
+// biases[row][tile] = the query's product with the tile's mean key.
+template <int kRows>
+HWY_NOINLINE void ScoreMeans(const float* mean_terms, const float* cos_sin, int64_t dim,
+                             float* biases) {
+  Tile<kRows> sums;
+  sums.template Accumulate<1, kTileRows>(mean_terms, cos_sin, kCosSinTiles, dim, cos_sin);
+  sums.Store(biases, kSegmentTiles);
+}
 
 class Segment {
  public:
-  // `range` is not empty, and all of it that is not in a hole is written. `goes_on` says that this
-  // thread takes the next segment next.
-  Segment(const HeadTiles& head, std::span<std::byte* const> pages, int32_t index, Range range,
-          bool goes_on, const ThreadScratch& scratch)
-      : layer_(head.layer()), start_(index * kSegmentTokens) {
-    const std::byte* stored[kSegmentTiles] = {};
-    const HeadTiles::Form* last_form = nullptr;
-    for (int64_t tile = range.first_tile(); tile < range.end_tile(); ++tile) {
-      stored[tile] = head.TileAt(pages, start_ + tile * kTileTokens);
-      const HeadTiles::Form* form =
-          stored[tile] ? &head.FormAt(start_ + tile * kTileTokens) : nullptr;
-      if (form != nullptr && form != last_form) runs_[run_count_++] = range.InTile(tile);
-      last_form = form;
-      if (form == nullptr) continue;
-      runs_[run_count_ - 1].end = range.InTile(tile).end;
-      keys_[tile] = Unpack<KvSide::kKeys>(stored[tile], form->keys, layer_.key_dim,
-                                          scratch.keys + tile * kTileTokens * layer_.key_dim);
-      values_[tile] =
-          UnpackValues(layer_, stored[tile], form->values, keys_[tile], range.InTile(tile),
-                       scratch.values + tile * kTileTokens * PaddedValueDim(layer_));
-    }
-    PlanPrefetches(head, stored, goes_on ? pages : pages.first(0));
-  }
-
-  bool all_holes() const { return run_count_ == 0; }
-
-  // Whether `range` surely has no hole.
-  bool Covers(Range range) const {
-    return std::ranges::any_of(runs(), [&](Range run) { return run.Within(range) == range; });
-  }
-
-  // Fills whole tiles of scores[row][position]. Those of unwritten positions are arbitrary.
-  // `mean_terms` are the queries' MeanTerms, if HasTurningMeans.
-  template <int kRows>
-  HWY_NOINLINE void Score(const float* queries, const float* mean_terms, Range range,
-                          float* scores) const {
-    float biases[kRows * kSegmentTiles];  // [row][tile] The query's product with the mean key.
-    const bool quantised = IsQuantised(layer_, KvSide::kKeys);
-    if (quantised) {
-      Tile<kRows> sums;
-      if (HasTurningMeans(layer_)) {
-        const float* cos_sin = layer_.transform.cos_sin + CosSinIndex(layer_.key_dim, start_, 0);
-        sums.template Accumulate<1, kTileRows>(mean_terms, cos_sin, kCosSinTiles, layer_.key_dim,
-                                               cos_sin);
+  // The stretch is not empty, and all of it that is not in a hole is written. For `many` tiles of
+  // queries it is rounded at once. For one, it is rounded as it is scored, which keeps the keys in
+  // the first-level cache and memory busy.
+  Segment(const TileFinder& finder, const Stretch& stretch, bool many, Lookahead& ahead,
+          const ThreadScratch& scratch)
+      : finder_(finder),
+        layer_(finder.layer()),
+        scratch_(scratch),
+        ahead_(ahead),
+        key_dim_(PaddedKeyDim(layer_)),
+        value_dim_(PaddedValueDim(layer_)),
+        key_stride_(ahead.StrideFor(key_dim_ / kTilePairs)),
+        value_stride_(ahead.StrideFor(value_dim_ / kTilePairs)),
+        start_(stretch.segment * kSegmentTokens),
+        range_(stretch.range),
+        many_(many) {
+    for (int64_t tile = range_.first_tile(); tile < range_.end_tile(); ++tile) {
+      stored_[tile] = finder.Find(stretch, tile);
+      if (stored_[tile] == nullptr) {
+        ++holes_;
+        std::fill_n(key_units_ + tile * kTileTokens, kTileTokens, 0.0F);
+        std::fill_n(value_units_ + tile * kTileTokens, kTileTokens, 0.0F);
       }
-      sums.Store(biases, kSegmentTiles);
+      if (many) Load(tile, tile);
     }
-    for (const Range& whole : runs()) {
-      const Range run = whole.Within(range);
-      if (run.empty()) continue;
-      const auto score = keys_[run.first_tile()].halves ? &Segment::ScoreRun<kRows, Half>
-                                                        : &Segment::ScoreRun<kRows, int8_t>;
-      (this->*score)(queries, quantised ? biases : nullptr, run, scores);
+  }
+
+  bool has_holes() const { return holes_ > 0; }
+  bool all_holes() const { return holes_ == range_.end_tile() - range_.first_tile(); }
+
+  // [position] What an integer is worth. Known once the position is scored.
+  const float* key_units() const { return key_units_; }
+  const float* value_units() const { return value_units_; }
+
+  // Fills whole tiles of the scratch's scores with integer sums. Those of holes and unwritten
+  // positions are arbitrary.
+  HWY_NOINLINE void Score(const QueryTile& queries, Range range) {
+    const int64_t steps = key_dim_ / 2;
+    const int64_t end = range.end_tile();
+    const int64_t group = many_ ? kSegmentTiles : kKeyGroupTiles;
+    for (int64_t first = range.first_tile(); first < end; first += group) {
+      const int64_t tiles = std::min(end - first, group);
+      for (int64_t i = 0; !many_ && i < tiles; ++i) Load(first + i, i);
+      const Pair* left = scratch_.queries + queries.first * kRowStride;
+      const Pair* right = scratch_.keys + (many_ ? first : 0) * steps * kTileTokens;
+      for (int64_t step = 0; step < steps; step += kRowPairs, left += kQueryPartPairs) {
+        Multiply(queries, {left, right + step * kTileTokens, steps * kTileTokens, tiles,
+                           std::min(steps - step, kRowPairs), scratch_.scores + first * kTileTokens,
+                           kScoreStride, step > 0});
+      }
     }
   }
 
   // Sets one query's scores to `masked` wherever there is no page.
   void MaskHoles(Range range, float masked, float* scores) const {
-    int64_t first = range.first;
-    for (const Range& run : runs()) {
-      if (first < run.first) std::fill(scores + first, scores + run.first, masked);
-      first = run.end;
+    for (int64_t tile = range.first_tile(); has_holes() && tile < range.end_tile(); ++tile) {
+      if (stored_[tile] == nullptr) std::fill_n(scores + tile * kTileTokens, kTileTokens, masked);
     }
-    if (first < range.end) std::fill(scores + first, scores + range.end, masked);
   }
 
-  // partials[row] = sum of weights[row][position] * values[position]. Reads no value outside
-  // `range`, and leaves the weights arbitrary.
-  template <int kRows>
-  HWY_NOINLINE void SumValues(float* weights, Range range, float* partials) const {
-    for (int64_t i = 0; i < PaddedValueDim(layer_); i += kTileWidth) {
-      Tile<kRows>().Store(partials + i, PartialFloats(layer_));
-    }
-    for (const Range& whole : runs()) {
-      const Range run = whole.Within(range);
-      if (run.empty()) continue;
-      const Elements& first = values_[run.first_tile()];
-      for (int64_t tile = run.first_tile(); first.scales && tile < run.end_tile(); ++tile) {
-        Tile<kRows> scaled(weights + tile * kTileTokens, kScoreStride);
-        scaled.Scale(values_[tile].Scales());
-        scaled.Store(weights + tile * kTileTokens, kScoreStride);
-      }
-      const auto sum =
-          first.halves ? &Segment::SumRun<kRows, Half> : &Segment::SumRun<kRows, int8_t>;
-      (this->*sum)(weights, run, partials);
+  // partials[row] = sum of weights[row][position] * values[position], over whole tiles. A weight of
+  // 0 adds nothing, whatever bytes stand for its value.
+  HWY_NOINLINE void SumValues(const QueryTile& queries, Range range, float* partials) {
+    const int64_t end = range.end_tile();
+    const int64_t group = many_ ? kSegmentTiles : kValueGroupTiles;
+    for (int64_t first = range.first_tile(); first < end; first += group) {
+      Multiply(queries, {scratch_.weights + first * kTilePairs,
+                         scratch_.values + first * kTilePairs * kTileWidth, kValueTilePairs,
+                         value_dim_ / kTileWidth, std::min(end - first, group) * kTilePairs,
+                         partials, PartialFloats(layer_), first > range.first_tile()});
     }
   }
 
  private:
-  static constexpr int64_t kLeadBytes = 8192;
+  // For one tile of queries, a product takes this many tiles of tokens.
+  static constexpr int64_t kValueGroupTiles = 4;
+  static constexpr int64_t kKeyGroupTiles = kLanes == 16 ? 4 : 2;
 
-  std::span<const Range> runs() const { return {runs_, run_count_}; }
+  // Many tiles of queries leave time to fetch all that follows.
+  HWY_INLINE void Multiply(const QueryTile& queries, const PairProduct& product) {
+    const int64_t stride = ahead_.StrideFor(product.tiles * product.steps / kTilePairs);
+    queries.multiply(product, ahead_.Take(stride, many_ ? kSegmentTiles : Lookahead::kLeadTiles));
+  }
 
-  // Tiles lie a block apart, where no hardware prefetcher follows. They are read by halves, first
-  // all keys and then all values, and the product with each half fetches a later one. What is
-  // unpacked is read all at once, so there that is a whole segment later.
-  void PlanPrefetches(const HeadTiles& head, const std::byte* const* stored,
-                      std::span<std::byte* const> next_pages) {
-    half_tile_bytes_ = head.FormAt(layer_.block_tokens).bytes / 2;
-    const int64_t lead = ReadsInPlace(layer_)
-                             ? std::clamp<int64_t>(kLeadBytes / half_tile_bytes_, 4, kSegmentTiles)
-                             : 2 * kSegmentTiles;
-    for (int64_t half = lead; half < 2 * kSegmentTiles + lead; ++half) {
-      const int64_t tile = half % kSegmentTiles;
-      const std::byte* start =
-          half < 2 * kSegmentTiles
-              ? stored[tile]
-              : head.TileAt(next_pages, start_ + kSegmentTokens + tile * kTileTokens);
-      ahead_[half - lead] = start == nullptr ? reinterpret_cast<const std::byte*>(this)
-                                             : start + half / kSegmentTiles % 2 * half_tile_bytes_;
+  // Finds what each token's integers are worth, and the factors that round its halves.
+  template <KvSide kSide>
+  HWY_INLINE void Measure(const std::byte* tile, const TilePart& part, const Elements& elements,
+                          float* units, float* factors) const {
+    constexpr bool kKeys = kSide == KvSide::kKeys;
+    Exponents exponents;
+    if (part.type != KvType::kF16) {
+      std::ranges::fill(exponents, kUnpackedFp8Exponent);
+    } else if (kKeys) {
+      FindKeyExponents(elements.halves(), key_dim_, exponents);
+    } else {
+      FindValueExponents(elements.halves(), value_dim_, exponents);
+    }
+    const auto* scales = reinterpret_cast<const hwy::bfloat16_t*>(tile + part.scales_offset);
+    HWY_UNROLL(4)
+    for (int64_t i = 0; i < kTileTokens; i += kLanes) {
+      const Floats factor = FactorsOf(exponents + i, kKeys ? kKeyBits : kValueBits);
+      hn::StoreU(factor, kFloats, factors + i);
+      Floats unit = InverseOfPowers(factor);
+      if (part.type == KvType::kFp8) unit = hn::Mul(unit, hn::Set(kFloats, kUnpackedFp8Unit));
+      if (!elements.are_halves) unit = hn::Set(kFloats, kKeys ? 1 : 1.0F / (1 << kValueCodeShift));
+      if (part.type != KvType::kF16) unit = hn::Mul(unit, LoadAsFloats(scales + i));
+      hn::StoreU(unit, kFloats, units + i);
     }
   }
 
-  template <int kRows, typename T>
-  HWY_NOINLINE void ScoreRun(const float* queries, const float* biases, Range run,
-                             float* scores) const {
-    using Sums = WideTile<kRows>;
-    const int64_t dim = layer_.key_dim;
-    const int64_t ahead_stride = hwy::DivCeil(2 * half_tile_bytes_, dim);
-    const int64_t end = run.end_tile();
-    for (int64_t first = run.first_tile(); first < end; first += Sums::kTiles) {
-      typename Sums::Pointers data;
-      HWY_UNROLL(4)
-      for (int i = 0; i < Sums::kTiles; ++i) {
-        data[i] = keys_[std::min(first + i, end - 1)].data;  // Sums past the end are not used.
-      }
-      Sums sums;
-      HWY_UNROLL(1)
-      for (size_t i = 0; i < Sums::kTiles; ++i) {
-        sums.template Accumulate<T, 1, kTileRows>(
-            queries, data, kTileTokens, dim * i / Sums::kTiles, dim * (i + 1) / Sums::kTiles,
-            ahead_[first + i], ahead_stride);
-      }
-      HWY_UNROLL(4)
-      for (int i = 0; i < Sums::kTiles; ++i) {
-        if (first + i >= end) break;
-        Tile<kRows> tile = sums.Get(i);
-        if (biases)
-          tile.ScaleAndShift(keys_[first + i].Scales(), biases + first + i, kSegmentTiles);
-        tile.Store(scores + (first + i) * kTileTokens, kScoreStride);
-      }
-    }
+  // Rounds a tile into the scratch, where its keys take the place of tile `slot`.
+  HWY_NOINLINE void Load(int64_t tile, int64_t slot) {
+    const std::byte* stored = stored_[tile];
+    if (stored == nullptr) return;
+    const int64_t first = tile * kTileTokens;
+    const TileFinder::Form& form = finder_.FormAt(start_ + first);
+    ahead_.CountTileRead();
+    float factors[kTileTokens];
+
+    const Elements keys = UnpackKeys(layer_, stored, form.keys, scratch_);
+    Measure<KvSide::kKeys>(stored, form.keys, keys, key_units_ + first, factors);
+    keys.Visit([&](const auto* from) HWY_ATTR {
+      RoundKeys(from, key_dim_, factors, scratch_.keys + slot * kTilePairs * key_dim_,
+                ahead_.Take(key_stride_), stored + form.values.codes_offset);
+    });
+
+    const Elements values = UnpackValues(layer_, stored, form.values, scratch_);
+    Measure<KvSide::kValues>(stored, form.values, values, value_units_ + first, factors);
+    values.Visit([&](const auto* from) HWY_ATTR {
+      RoundValues(from, value_dim_, factors, scratch_.values + tile * kTilePairs * kTileWidth,
+                  ahead_.Take(value_stride_), ahead_.Upcoming());
+    });
+    // An unwritten scale may be NaN, which a weight of 0 would not cancel.
+    for (int64_t i = first; i < range_.first; ++i) value_units_[i] = 0;
+    for (int64_t i = range_.end; i < first + kTileTokens; ++i) value_units_[i] = 0;
   }
 
-  template <int kRows, typename T>
-  HWY_NOINLINE void SumRun(const float* weights, Range run, float* partials) const {
-    using Sums = WideTile<kRows>;
-    const int64_t dim = PaddedValueDim(layer_);
-    const int64_t stride = PartialFloats(layer_);
-    const int64_t ahead_stride = hwy::DivCeil(2 * half_tile_bytes_, dim);
-    for (int64_t first = 0; first < dim; first += Sums::kTiles * kTileWidth) {
-      Sums sums;
-      int64_t columns[Sums::kTiles];  // Those past the end repeat the last.
-      HWY_UNROLL(4)
-      for (int64_t i = 0; i < Sums::kTiles; ++i) {
-        columns[i] = std::min(first + i * kTileWidth, dim - kTileWidth);
-        sums.Set(i, Tile<kRows>(partials + columns[i], stride));
-      }
-      for (int64_t tile = run.first_tile(); tile < run.end_tile(); ++tile) {
-        const int64_t start = tile * kTileTokens;
-        const Range own = run.InTile(tile);
-        typename Sums::Pointers data;
-        HWY_UNROLL(4)
-        for (int i = 0; i < Sums::kTiles; ++i)
-          data[i] = values_[tile].data + columns[i] * sizeof(T);
-        sums.template Accumulate<T, kScoreStride, 1>(
-            weights + start, data, dim, own.first - start, own.end - start,
-            ahead_[kSegmentTiles + tile] + (first >> 1) * ahead_stride, ahead_stride);
-      }
-      HWY_UNROLL(4)
-      for (int i = 0; i < Sums::kTiles; ++i) sums.Get(i).Store(partials + columns[i], stride);
-    }
-  }
-
+  const TileFinder& finder_;
   const PagedLayer& layer_;
+  const ThreadScratch& scratch_;
+  Lookahead& ahead_;
+  int64_t key_dim_;  // Both are padded.
+  int64_t value_dim_;
+  int64_t key_stride_;  // Of the prefetches while a tile is rounded.
+  int64_t value_stride_;
   int32_t start_;
-  Range runs_[kSegmentTiles];  // Of neighbouring tiles in one form. Holes lie between them.
-  size_t run_count_ = 0;
-  Elements keys_[kSegmentTiles];
-  Elements values_[kSegmentTiles];
-  int64_t half_tile_bytes_ = 0;
-  const std::byte* ahead_[2 * kSegmentTiles];  // [keys, then values][tile]
+  Range range_;
+  bool many_;
+  int64_t holes_ = 0;
+  const std::byte* stored_[kSegmentTiles];  // Null for a hole.
+  alignas(64) float key_units_[kSegmentTokens];
+  alignas(64) float value_units_[kSegmentTokens];
 };
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

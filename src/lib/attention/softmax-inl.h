@@ -8,56 +8,17 @@
 #endif
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
-#include <numbers>
 #include <span>
 #include <utility>
 
 #include "lib/attention/attention_plan.h"
+#include "lib/attention/exp2-inl.h"
 #include "lib/attention/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
-
-inline constexpr float kLog2E = std::numbers::log2e_v<float>;
-
-// 2^x for x <= 0, to a relative error of 3e-7. Exactly 1 at 0, and exactly 0 below -80: a weight
-// times a 16-bit value then never underflows, which would be slow and could flip a zero's sign.
-// It is one long chain of steps, so several vectors go through it side by side.
-template <int kCount>
-HWY_INLINE void Exp2InPlace(Floats* x) {
-  // Adding this rounds to an integer, and leaves that plus the exponent's bias in the low bits.
-  const Floats shifter = hn::Set(kFloats, 0x1.8p23F + 127);
-  // The Taylor series: ln(2)^n / n!.
-  constexpr float kTerms[] = {
-      1, 6.9314718e-1F, 2.4022651e-1F, 5.5504109e-2F, 9.6181291e-3F, 1.3333558e-3F, 1.5403530e-4F};
-  Floats series[kCount];
-  Floats powers[kCount];
-  HWY_UNROLL(8)
-  for (int i = 0; i < kCount; ++i) {
-    x[i] = hn::IfThenElse(hn::Lt(x[i], hn::Set(kFloats, -80)), hn::Set(kFloats, -127), x[i]);
-    const Floats shifted = hn::Add(x[i], shifter);
-    powers[i] = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kInts, shifted)));
-    x[i] = hn::Sub(x[i], hn::Sub(shifted, shifter));
-    series[i] = hn::Set(kFloats, kTerms[6]);
-  }
-  HWY_UNROLL(6)
-  for (int term = 5; term >= 0; --term) {
-    HWY_UNROLL(8)
-    for (int i = 0; i < kCount; ++i) {
-      series[i] = InOrder(hn::MulAdd(series[i], x[i], hn::Set(kFloats, kTerms[term])));
-    }
-  }
-  HWY_UNROLL(8)
-  for (int i = 0; i < kCount; ++i) x[i] = hn::Mul(series[i], powers[i]);
-}
-
-HWY_INLINE Floats Exp2(Floats x) {
-  Exp2InPlace<1>(&x);
-  return x;
-}
-
-HWY_INLINE float Exp2(float x) { return hn::GetLane(Exp2(hn::Set(kFloats, x))); }
 
 // The spans below are whole tiles.
 
@@ -82,85 +43,123 @@ HWY_INLINE void AddAlibi(std::span<float> scores, float slope, int32_t first_off
   }
 }
 
-// Of a segment in which a query finds nothing but holes.
+// Of a segment in which a query sees nothing, or only holes.
 inline constexpr Normalizer kNoScores{std::numeric_limits<float>::lowest(), 0};
 
-inline constexpr int64_t kSideBySide = kRegisters / 4;
+// Turns a query's integer sums into scores, and returns the highest. `biases` are for each tile.
+template <bool kBiased>
+HWY_INLINE float ScaleScores(std::span<float> scores, float query_unit, const float* key_units,
+                             const float* biases) {
+  TileRow highest = TileRowOf(kNoScores.max);
+  const Floats unit = hn::Set(kFloats, query_unit);
+  const size_t size = scores.size();
+  HWY_UNROLL(2)
+  for (size_t first = 0; first < size; first += kTileWidth) {
+    HWY_UNROLL(4)
+    for (size_t v = 0; v < kVectors; ++v) {
+      const size_t i = first + v * kLanes;
+      Floats score = hn::ConvertTo(kFloats, hn::BitCast(kInts, hn::LoadU(kFloats, &scores[i])));
+      score = hn::Mul(score, hn::LoadU(kFloats, key_units + i));
+      score = kBiased ? hn::MulAdd(score, unit, hn::Set(kFloats, biases[first / kTileWidth]))
+                      : hn::Mul(score, unit);
+      highest.vectors[v] = hn::Max(highest.vectors[v], score);
+      hn::StoreU(score, kFloats, &scores[i]);
+    }
+  }
+  HWY_UNROLL(4)
+  for (int v = 1; v < kVectors; ++v)
+    highest.vectors[0] = hn::Max(highest.vectors[0], highest.vectors[v]);
+  return hn::GetLane(hn::MaxOfLanes(kFloats, highest.vectors[0]));
+}
 
+HWY_INLINE float HighestOf(std::span<const float> scores) {
+  Floats highest = hn::Set(kFloats, kNoScores.max);
+  for (size_t i = 0; i < scores.size(); i += kLanes) {
+    highest = hn::Max(highest, hn::LoadU(kFloats, &scores[i]));
+  }
+  return hn::GetLane(hn::MaxOfLanes(kFloats, highest));
+}
+
+// Weights are made this many times too large, so that none times its value's unit is subnormal.
+inline constexpr float kWeightBoost = 0x1p48F;
+
+// A weight is 2^(score - max) to a relative error of 1e-4, which is about that of the rounding.
 template <int kCount>
-HWY_INLINE void WeighVectors(float* scores, Floats max, TileRow& sums) {
+HWY_INLINE void WeighVectors(float* scores, const float* value_units, Floats max, TileRow& sums,
+                             TileRow& squares) {
+  constexpr float kTerms[] = {kWeightBoost, 0.69328293F * kWeightBoost, 0.24221096F * kWeightBoost,
+                              0.05500893F * kWeightBoost};
   Floats weights[kCount];
   HWY_UNROLL(8)
-  for (ptrdiff_t v = 0; v < kCount; ++v)
-    weights[v] = hn::Sub(hn::LoadU(kFloats, scores + v * kLanes), max);
-  Exp2InPlace<kCount>(weights);
+  for (ptrdiff_t v = 0; v < kCount; ++v) {
+    weights[v] = InOrder(
+        hn::Max(hn::Sub(hn::LoadU(kFloats, scores + v * kLanes), max), hn::Set(kFloats, -127)));
+  }
+  Exp2BySeries<kCount>(weights, kTerms);
   HWY_UNROLL(8)
   for (ptrdiff_t v = 0; v < kCount; ++v) {
-    hn::StoreU(weights[v], kFloats, scores + v * kLanes);
+    const Floats scaled = hn::Mul(weights[v], hn::LoadU(kFloats, value_units + v * kLanes));
+    hn::StoreU(scaled, kFloats, scores + v * kLanes);
     sums.vectors[v % kVectors] = hn::Add(sums.vectors[v % kVectors], weights[v]);
+    squares.vectors[v % kVectors] = hn::MulAdd(scaled, scaled, squares.vectors[v % kVectors]);
   }
 }
 
-// Turns `rows` rows of `size` scores into weights, and writes their normalizers `stride` floats
-// apart. Scores of minus infinity change nothing, however many there are, because the sum runs over
-// 16 lanes that are fixed by position. All maxima come first, so that no row waits for its own.
-HWY_INLINE void WeighScores(float* scores, int64_t rows, int64_t size, float* normalizers,
-                            int64_t stride) {
-  for (int64_t row = 0; row < rows; ++row) {
-    const float* from = scores + row * kScoreStride;
-    Floats early = hn::Set(kFloats, kNoScores.max);
-    Floats late = early;
-    HWY_UNROLL(4)
-    for (int64_t i = 0; i < size / 2; i += kLanes) {
-      early = hn::Max(early, hn::LoadU(kFloats, from + i));
-      late = hn::Max(late, hn::LoadU(kFloats, from + size - kLanes - i));
-    }
-    reinterpret_cast<Normalizer*>(normalizers + row * stride)->max =
-        hn::GetLane(hn::MaxOfLanes(kFloats, hn::Max(early, late)));
+// Turns scores into weights times their values' units, and returns the factor that gives those
+// `norm`. Fills in the rest of `normalizer` from its `max`. Scores of minus infinity change
+// nothing, however many there are, because the sums run over 16 lanes that are fixed by position.
+HWY_INLINE float WeighScores(std::span<float> scores, const float* value_units, float norm,
+                             Normalizer& normalizer) {
+  const Floats max = hn::Set(kFloats, normalizer.max);
+  TileRow sums = TileRowOf(0);
+  TileRow squares = TileRowOf(0x1p-60F);  // Too little to count, but never subnormal.
+  size_t i = 0;
+  for (; i + kSideBySide * kLanes <= scores.size(); i += kSideBySide * kLanes) {
+    WeighVectors<kSideBySide>(&scores[i], value_units + i, max, sums, squares);
   }
-  for (int64_t row = 0; row < rows; ++row, scores += kScoreStride) {
-    auto& normalizer = *reinterpret_cast<Normalizer*>(normalizers + row * stride);
-    const Floats max = hn::Set(kFloats, normalizer.max);
-    TileRow sums;
-    HWY_UNROLL(4)
-    for (Floats& sum : sums.vectors) sum = hn::Zero(kFloats);
-    int64_t i = 0;
-    for (; i + kSideBySide * kLanes <= size; i += kSideBySide * kLanes) {
-      WeighVectors<kSideBySide>(scores + i, max, sums);
-    }
-    for (; i < size; i += kTileWidth) WeighVectors<kVectors>(scores + i, max, sums);
-    normalizer.sum = SumOf(sums);
+  for (; i < scores.size(); i += kTileWidth) {
+    WeighVectors<kVectors>(&scores[i], value_units + i, max, sums, squares);
   }
+  const float unit = std::sqrt(SumOf(squares)) / norm;
+  normalizer.sum = SumOf(sums) / kWeightBoost;
+  normalizer.unit = unit / kWeightBoost;
+  return 1 / unit;
 }
 
 HWY_INLINE Normalizer& NormalizerOf(float* partial, int64_t padded_dim) {
   return *reinterpret_cast<Normalizer*>(partial + padded_dim);
 }
 
-// Adds each listed partial of `next` to that of `merged`. Partials are `stride` floats apart.
-HWY_INLINE void MergePartials(float* next, float* merged, std::span<const int32_t> listed,
-                              int64_t stride, int64_t padded_dim) {
-  float weights[2 * kTaskQueries + kLanes] = {};  // [listed][old, new]
-  for (size_t i = 0; i < listed.size(); ++i) {
-    const float added = NormalizerOf(next + listed[i] * stride, padded_dim).max;
-    float& max = NormalizerOf(merged + listed[i] * stride, padded_dim).max;
+// Adds up to kTileQueries partials of one segment to those of `merged`, but for those without
+// weight. Partials are `stride` floats apart.
+HWY_INLINE void MergePartials(float* next, float* merged, int64_t count, int64_t stride,
+                              int64_t padded_dim) {
+  float weights[2 * kTileWidth] = {};  // [partial][old, new]
+  static_assert(kTileQueries <= kTileWidth);
+  for (int64_t i = 0; i < count; ++i) {
+    const float added = NormalizerOf(next + i * stride, padded_dim).max;
+    float& max = NormalizerOf(merged + i * stride, padded_dim).max;
     const float old = std::exchange(max, std::max(max, added));
     weights[2 * i] = old - max;
     weights[2 * i + 1] = added - max;
   }
-  for (size_t i = 0; i < 2 * listed.size(); i += kLanes) {
+  for (int64_t i = 0; i < 2 * count; i += kLanes) {
     hn::StoreU(Exp2(hn::LoadU(kFloats, weights + i)), kFloats, weights + i);
   }
-  for (size_t i = 0; i < listed.size(); ++i) {
-    float* from = next + listed[i] * stride;
-    float* to = merged + listed[i] * stride;
+  for (int64_t i = 0; i < count; ++i) {
+    float* from = next + i * stride;
+    float* to = merged + i * stride;
+    const Normalizer added = NormalizerOf(from, padded_dim);
+    if (added.sum == 0) continue;
     float& sum = NormalizerOf(to, padded_dim).sum;
-    sum = sum * weights[2 * i] + NormalizerOf(from, padded_dim).sum * weights[2 * i + 1];
+    sum = sum * weights[2 * i] + added.sum * weights[2 * i + 1];
     const Floats old_weight = hn::Set(kFloats, weights[2 * i]);
-    const Floats new_weight = hn::Set(kFloats, weights[2 * i + 1]);
+    const Floats new_weight = hn::Set(kFloats, weights[2 * i + 1] * added.unit);
+    HWY_UNROLL(2)
     for (int64_t d = 0; d < padded_dim; d += kLanes) {
+      const Floats sums = hn::ConvertTo(kFloats, hn::BitCast(kInts, hn::LoadU(kFloats, from + d)));
       const Floats old_part = hn::Mul(hn::LoadU(kFloats, to + d), old_weight);
-      hn::StoreU(hn::MulAdd(hn::LoadU(kFloats, from + d), new_weight, old_part), kFloats, to + d);
+      hn::StoreU(hn::MulAdd(sums, new_weight, old_part), kFloats, to + d);
     }
   }
 }

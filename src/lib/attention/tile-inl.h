@@ -93,6 +93,13 @@ struct TileRow {
   Floats vectors[kVectors];
 };
 
+HWY_INLINE TileRow TileRowOf(float value) {
+  TileRow row;
+  HWY_UNROLL(4)
+  for (Floats& lanes : row.vectors) lanes = hn::Set(kFloats, value);
+  return row;
+}
+
 template <typename Tag>
 HWY_INLINE float FoldHalves(Tag tag, hn::Vec<Tag> lanes) {
   if constexpr (hn::MaxLanes(tag) == 1) {
@@ -137,23 +144,6 @@ class Tile {
 
   HWY_INLINE Floats& operator[](int index) { return sums_[index]; }  // [row][vector]
 
-  // tile[row][i] *= factors[i].
-  HWY_INLINE void Scale(const TileRow& factors) {
-    HWY_UNROLL(24)
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      sums_[i] = hn::Mul(sums_[i], factors.vectors[i % kVectors]);
-    }
-  }
-
-  // tile[row][i] = tile[row][i] * factors[i] + shifts[row * shift_stride].
-  HWY_INLINE void ScaleAndShift(const TileRow& factors, const float* shifts, int64_t shift_stride) {
-    HWY_UNROLL(24)
-    for (int64_t i = 0; i < int64_t{kRows} * kVectors; ++i) {
-      sums_[i] = hn::MulAdd(sums_[i], factors.vectors[i % kVectors],
-                            hn::Set(kFloats, shifts[i / kVectors * shift_stride]));
-    }
-  }
-
   // For each step in turn: tile[row][i] += left[row][step] * right[step][i]. Meanwhile prefetches,
   // from `ahead` on, as many bytes as it reads of `right`.
   template <int kLeftRowStride, int kLeftStepStride, typename T>
@@ -188,93 +178,6 @@ class Tile {
   }
 
   Floats sums_[kRows * kVectors];
-};
-
-// A few tiles side by side, for attention's two products. They share their left operand, so that
-// few rows still fill the registers.
-template <int kRows>
-class WideTile {
- public:
-  static constexpr int kTiles =
-      std::bit_floor<unsigned>(std::clamp(kRegisters * 3 / 4 / (kRows * kVectors), 1, 4));
-  using Pointers = std::array<const std::byte*, kTiles>;
-
-  HWY_INLINE WideTile() {
-    HWY_UNROLL(24)
-    for (Floats& sum : sums_) sum = hn::Zero(kFloats);
-  }
-
-  HWY_INLINE Tile<kRows> Get(int tile) const {
-    Tile<kRows> copy;
-    HWY_UNROLL(24)
-    for (int i = 0; i < kTileSums; ++i) copy[i] = sums_[tile * kTileSums + i];
-    return copy;
-  }
-
-  HWY_INLINE void Set(int tile, Tile<kRows> from) {
-    HWY_UNROLL(24)
-    for (int i = 0; i < kTileSums; ++i) sums_[tile * kTileSums + i] = from[i];
-  }
-
-  // For each step of [first, end) in turn: tile[t][row][i] += left[row][step] * right[t][step][i],
-  // where `right` has elements of type T. Meanwhile prefetches from `ahead` on, in order:
-  // `ahead_stride` bytes for each tile and pair of steps.
-  template <typename T, int kLeftRowStride, int kLeftStepStride>
-  HWY_INLINE void Accumulate(const float* left, const Pointers& right, int64_t right_stride,
-                             int64_t first, int64_t end, const std::byte* ahead,
-                             int64_t ahead_stride) {
-    int64_t offset = first * right_stride;
-    int64_t steps = end - first;
-    left += first * kLeftStepStride;
-    HWY_UNROLL(1)
-    for (; steps >= 2; steps -= 2) {
-      HWY_UNROLL(4)
-      for (int i = 0; i < kTiles; ++i, ahead += ahead_stride)
-        __builtin_prefetch(ahead, 0, kLocality);
-      Step<T, kLeftRowStride>(left, right, offset);
-      Step<T, kLeftRowStride>(left + kLeftStepStride, right, offset + right_stride);
-      left += ptrdiff_t{2} * kLeftStepStride;
-      offset += 2 * right_stride;
-    }
-    if (steps == 1) Step<T, kLeftRowStride>(left, right, offset);
-  }
-
- private:
-  // Few rows wait for memory, and more fetches can be on their way to the second-level cache. Many
-  // rows find their tiles there, and want them in the first.
-  static constexpr int kLocality = kRows == kTileRows ? 3 : 2;
-  static constexpr int kTileSums = kRows * kVectors;
-  static constexpr int kColumns = kTiles * kVectors;
-
-  // Whichever operand is the smaller stays in registers.
-  template <typename T, int kLeftRowStride>
-  HWY_INLINE void Step(const float* left, const Pointers& right, int64_t offset) {
-    constexpr bool kRowsStay = kRows < kColumns;
-    constexpr int kStaying = std::min(kRows, kColumns);
-    constexpr int kPassing = std::max(kRows, kColumns);
-    const auto row = [&](ptrdiff_t i)
-                         HWY_ATTR { return hn::Set(kFloats, left[i * kLeftRowStride]); };
-    const auto column = [&](ptrdiff_t i) HWY_ATTR {
-      return LoadAsFloats(reinterpret_cast<const T*>(right[i / kVectors]) + offset +
-                          i % kVectors * kLanes);
-    };
-    Floats staying[kStaying];
-    HWY_UNROLL(8)
-    for (int i = 0; i < kStaying; ++i) staying[i] = kRowsStay ? row(i) : column(i);
-    HWY_UNROLL(12)
-    for (int j = 0; j < kPassing; ++j) {
-      const Floats passing = kRowsStay ? column(j) : row(j);
-      HWY_UNROLL(8)
-      for (int i = 0; i < kStaying; ++i) {
-        const int c = kRowsStay ? j : i;
-        Floats& sum =
-            sums_[c / kVectors * kTileSums + (kRowsStay ? i : j) * kVectors + c % kVectors];
-        sum = hn::MulAdd(staying[i], passing, sum);
-      }
-    }
-  }
-
-  Floats sums_[kTiles * kTileSums];
 };
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

@@ -1,5 +1,5 @@
-// Presents a tile's keys and values as elements that its products can load. Compiled once for each
-// instruction set.
+// Presents a tile's keys and values as elements that can be rounded to pairs. Compiled once for
+// each instruction set.
 #if defined(KVKEEP_KERNELS_UNPACK_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef KVKEEP_KERNELS_UNPACK_INL_H
 #undef KVKEEP_KERNELS_UNPACK_INL_H
@@ -7,6 +7,7 @@
 #define KVKEEP_KERNELS_UNPACK_INL_H
 #endif
 
+#include <algorithm>
 #include <array>
 
 #include "lib/attention/attention_plan.h"
@@ -18,6 +19,7 @@ namespace kvkeep::kernels::HWY_NAMESPACE {
 
 // An E4M3 code, moved into the fields of a 16-bit float, is its value over this.
 inline constexpr float kUnpackedFp8Unit = 256;
+inline constexpr int16_t kUnpackedFp8Exponent = 15;  // Its highest exponent field.
 
 HWY_INLINE void UnpackFp8(const std::byte* codes, int64_t count, std::byte* halves) {
   const hn::CappedTag<int16_t, 32> words;
@@ -58,72 +60,72 @@ HWY_INLINE void UnpackInt4(const std::byte* codes, int64_t count, std::byte* lev
   }
 }
 
-// A tile's keys or values. An element is worth `unit` times its token's scale.
+// A tile's keys or values, in the order of ElementIndex.
 struct Elements {
   const std::byte* data;
-  bool halves;              // Or else int8.
-  const ScaleBits* scales;  // Null if they are all 1.
-  float unit;
+  bool are_halves;  // Or else int8.
 
-  HWY_INLINE TileRow Scales() const {
-    TileRow row;
-    HWY_UNROLL(4)
-    for (ptrdiff_t v = 0; v < kVectors; ++v) {
-      row.vectors[v] = hn::Set(kFloats, unit);
-      if (scales == nullptr) continue;
-      const auto* bits = reinterpret_cast<const hwy::bfloat16_t*>(scales) + v * kLanes;
-      row.vectors[v] = hn::Mul(LoadAsFloats(bits), row.vectors[v]);
-    }
-    return row;
+  const Half* halves() const { return reinterpret_cast<const Half*>(data); }
+
+  // Calls `body` with a pointer of their type.
+  template <typename Body>
+  HWY_INLINE void Visit(const Body& body) const {
+    if (are_halves) return body(halves());
+    body(reinterpret_cast<const int8_t*>(data));
   }
 };
-
-HWY_INLINE bool ReadsInPlace(const PagedLayer& layer) {
-  const auto in_place = [](KvType type) { return type == KvType::kF16 || type == KvType::kInt8; };
-  return in_place(layer.format.keys) && in_place(layer.format.values) && !layer.value_in_key;
-}
 
 // Reads fp8 and int4 into `room`, and the other types in place.
 template <KvSide kSide>
 HWY_INLINE Elements Unpack(const std::byte* tile, const TilePart& part, int64_t dim, Half* room) {
   const std::byte* codes = tile + part.codes_offset;
-  if (part.type == KvType::kF16) return {codes, true, nullptr, 1};
-  const auto* scales = reinterpret_cast<const ScaleBits*>(tile + part.scales_offset);
-  if (part.type == KvType::kInt8) return {codes, false, scales, 1};
+  if (part.type == KvType::kF16) return {codes, true};
+  if (part.type == KvType::kInt8) return {codes, false};
   auto* unpacked = reinterpret_cast<std::byte*>(room);
   if (part.type == KvType::kInt4) {
     UnpackInt4<kSide>(codes, kTileTokens * dim, unpacked);
-    return {unpacked, false, scales, 1};
+    return {unpacked, false};
   }
   UnpackFp8(codes, kTileTokens * dim, unpacked);
-  return {unpacked, true, scales, kUnpackedFp8Unit};
+  return {unpacked, true};
+}
+
+// With PaddedKeyDim dimensions. Only halves can need padding.
+HWY_INLINE Elements UnpackKeys(const PagedLayer& layer, const std::byte* tile, const TilePart& part,
+                               const ThreadScratch& scratch) {
+  const Elements keys = Unpack<KvSide::kKeys>(tile, part, layer.key_dim, scratch.unpacked);
+  if (layer.key_dim == PaddedKeyDim(layer)) return keys;
+  auto* padded = reinterpret_cast<std::byte*>(scratch.padded);
+  constexpr int64_t kDimensionBytes = kTileTokens * sizeof(Half);
+  std::fill(std::copy_n(keys.data, layer.key_dim * kDimensionBytes, padded),
+            padded + PaddedKeyDim(layer) * kDimensionBytes, std::byte{0});
+  return {padded, true};
 }
 
 template <typename T>
-void CopyToPaddedRows(const PagedLayer& layer, const std::byte* from, Range range, Half* room) {
+HWY_NOINLINE void CopyToPaddedRows(const PagedLayer& layer, const T* from, Half* room) {
   const int64_t dim = PaddedValueDim(layer);
+  const int32_t value_dim = layer.value_dim;
   const KvSide side = layer.value_in_key ? KvSide::kKeys : KvSide::kValues;
-  for (int64_t position = range.first; position < range.end; ++position) {
-    const int64_t token = position % kTileTokens;
+  for (int32_t token = 0; token < kTileTokens; ++token) {
     T* row = reinterpret_cast<T*>(room) + token * dim;
-    for (int32_t i = 0; i < layer.value_dim; ++i) {
-      row[i] = reinterpret_cast<const T*>(from)[ElementIndex(side, layer.value_dim, token, i)];
+    for (int32_t i = 0; i < value_dim; ++i) {
+      row[i] = from[ElementIndex(side, value_dim, token, i)];
     }
-    std::fill(row + layer.value_dim, row + dim, T{});
+    std::fill(row + value_dim, row + dim, T{});
   }
 }
 
-// In rows of PaddedValueDim. Values that are part of keys, or not whole tiles wide, are copied.
+// In rows of PaddedValueDim. Values that are part of keys, whose `part` this then is, or that are
+// not whole tiles wide, are copied.
 HWY_INLINE Elements UnpackValues(const PagedLayer& layer, const std::byte* tile,
-                                 const TilePart& part, const Elements& keys, Range range,
-                                 Half* room) {
-  Elements values =
-      layer.value_in_key ? keys : Unpack<KvSide::kValues>(tile, part, layer.value_dim, room);
+                                 const TilePart& part, const ThreadScratch& scratch) {
+  const Elements values =
+      layer.value_in_key ? Unpack<KvSide::kKeys>(tile, part, layer.key_dim, scratch.unpacked)
+                         : Unpack<KvSide::kValues>(tile, part, layer.value_dim, scratch.unpacked);
   if (!layer.value_in_key && layer.value_dim == PaddedValueDim(layer)) return values;
-  (values.halves ? CopyToPaddedRows<Half> : CopyToPaddedRows<int8_t>)(layer, values.data, range,
-                                                                      room);
-  values.data = reinterpret_cast<const std::byte*>(room);
-  return values;
+  values.Visit([&](const auto* from) HWY_ATTR { CopyToPaddedRows(layer, from, scratch.padded); });
+  return {reinterpret_cast<const std::byte*>(scratch.padded), values.are_halves};
 }
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

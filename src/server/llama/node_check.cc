@@ -3,11 +3,13 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <span>
 #include <utility>
 
+#include "lib/base/float16.h"
 #include "server/llama/state_nodes.h"
 #include "server/llama/tensors.h"
 
@@ -28,6 +30,28 @@ void RoundToHalves(const ggml_tensor* queries) {
       }
     }
   }
+}
+
+template <typename T>
+double LargestRowNorm(const ggml_tensor* rows) {
+  double largest = 0;
+  for (int64_t i = 0; i < ggml_nrows(rows); ++i) {
+    const int64_t matrix = i / rows->ne[1];
+    const T* row = RowAt<T>(rows, i % rows->ne[1], matrix % rows->ne[2], matrix / rows->ne[2]);
+    double squares = 0;
+    for (const float value : std::span(row, rows->ne[0])) squares += double{value} * value;
+    largest = std::max(largest, squares);
+  }
+  return std::sqrt(largest);
+}
+
+// Our scores are rounded relative to the sizes of their query and key. In a layer with huge
+// channels that is no fault, and can pass kMaxAttentionError.
+double MaxErrorOfAttention(const ggml_tensor* node) {
+  const double largest_score = std::bit_cast<float>(node->op_params[0]) *
+                               LargestRowNorm<float>(node->src[0]) *
+                               LargestRowNorm<Float16>(node->src[1]);
+  return std::max(kMaxAttentionError, 0x1p-13 * largest_score);
 }
 
 // A node that is a view may have gaps between its rows.
@@ -86,7 +110,7 @@ void NodeCheck::After(ggml_tensor* node) {
   pending_(output.data(), team);
   const double error = RelativeError(output, expected_.data());
   MoveRows(node, destination_);
-  const double limit = attends           ? kMaxAttentionError
+  const double limit = attends           ? MaxErrorOfAttention(node)
                        : IsProduct(node) ? kMaxProductError
                                          : kMaxRowError;
   if (error <= limit) return;

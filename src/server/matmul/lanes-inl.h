@@ -7,7 +7,7 @@
 #define KVKEEP_KERNELS_LANES_INL_H
 #endif
 
-#include "lib/attention/softmax-inl.h"
+#include "lib/attention/exp2-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -92,16 +93,21 @@ std::vector<double> Reference(const PagedModel& model, const std::vector<Chunk>&
   return expected;
 }
 
-void ExpectReference(const LayerOptions& layer, const std::vector<Chunk>& chunks) {
-  const PagedModel model(layer);
+void ExpectNear(const std::vector<float>& outputs, const std::vector<double>& expected,
+                double error) {
+  ASSERT_EQ(outputs.size(), expected.size());
+  for (size_t i = 0; i < outputs.size(); ++i) ASSERT_NEAR(outputs[i], expected[i], error) << i;
+}
+
+// Values are about 1, and a score's error grows with the sharpness and the head's size.
+void ExpectReference(const PagedModel& model, const std::vector<Chunk>& chunks) {
   const std::vector<double> expected = Reference(model.AsStored(), chunks);
-  ForEachTarget([&] {
-    const std::vector<float> outputs = model.Run(chunks, {.threads = 2});
-    ASSERT_EQ(outputs.size(), expected.size());
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      ASSERT_NEAR(outputs[i], expected[i], 1e-6 * layer.sharpness) << i;
-    }
-  });
+  const double error = 1e-3 + 2e-6 * model.layer.sharpness * model.layer.key_dim;
+  ForEachTarget([&] { ExpectNear(model.Run(chunks, {.threads = 2}), expected, error); });
+}
+
+void ExpectReference(const LayerOptions& layer, const std::vector<Chunk>& chunks) {
+  ExpectReference(PagedModel(layer), chunks);
 }
 
 // Of the outputs at the end of a sequence, against keys and values that were never rounded.
@@ -150,11 +156,11 @@ INSTANTIATE_TEST_SUITE_P(, AttentionTest, testing::ValuesIn(kLayers),
 
 // A new hash needs a new kKernelVersion.
 TEST(Attention, EveryFusedInstructionSetGivesTheRecordedBits) {
-  ASSERT_EQ(kKernelVersion, 1);
+  ASSERT_EQ(kKernelVersion, 2);
   const PagedModel model(kEverything);
   ForEachTarget([&] {
     if (!TargetFusesMultiplyAdd()) return;
-    EXPECT_EQ(HashBits(model.Run(kMixedStep)), 2330101271U);
+    EXPECT_EQ(HashBits(model.Run(kMixedStep)), 2606659547U);
   });
 }
 
@@ -164,10 +170,10 @@ TEST(Attention, QuantisedKvGivesTheRecordedBits) {
   layer.rope = false;  // libm's last bits vary.
   ForEachTarget([&] {
     if (!TargetFusesMultiplyAdd()) return;
-    EXPECT_EQ(HashBits(PagedModel(layer).Run(kMixedStep)), 3619630284U);
+    EXPECT_EQ(HashBits(PagedModel(layer).Run(kMixedStep)), 1868215135U);
     LayerOptions bytes = layer;
     bytes.format = {KvType::kInt8, KvType::kInt4};
-    EXPECT_EQ(HashBits(PagedModel(bytes).Run(kMixedStep)), 657660552U);
+    EXPECT_EQ(HashBits(PagedModel(bytes).Run(kMixedStep)), 3148524812U);
   });
 }
 
@@ -204,9 +210,59 @@ TEST(Attention, QuantisedKvIsFiniteWhateverGoesIn) {
 
 TEST(Attention, StoresOnlyFiniteValues) {
   PagedModel model({.heads = 1, .kv_heads = 1, .key_dim = 5, .tokens = 1});
-  model.keys = model.values = {1e9F, -INFINITY, 65520, NAN, 1.5F};
-  ForEachTarget(
-      [&] { EXPECT_EQ(model.Run({{0, 1}}), (std::vector<float>{65504, -65504, 65504, 0, 1.5F})); });
+  model.keys = model.values = {1e9F, -INFINITY, 65520, NAN, 4096};
+  ForEachTarget([&] { ExpectNear(model.Run({{0, 1}}), {65504, -65504, 65504, 0, 4096}, 2); });
+}
+
+// Equal magnitudes and signs take each integer sum as near to 2^31 as it can come.
+TEST(Attention, TheLargestSumsDoNotWrap) {
+  for (const int32_t dim : {1, 64, 576}) {
+    PagedModel model({.heads = 1, .kv_heads = 1, .key_dim = dim, .sharpness = 0.1F, .tokens = 256});
+    std::ranges::fill(model.queries, 1);
+    std::ranges::fill(model.keys, 0x1.FFCp0F);
+    std::ranges::fill(model.values, -0x1.FFCp-1F);
+    std::fill_n(model.keys.begin(), dim, 1);  // Or a wrapped score would be every token's.
+    std::fill_n(model.values.begin(), dim, 1);
+    ExpectReference(model, {{1, 1}, {255, 1}});
+  }
+}
+
+// The first token takes nearly all the weight and has next to no value, as in most real heads.
+TEST(Attention, TheErrorIsRelativeToWhatTheValuesAdd) {
+  for (const float sink_value : {0.0F, 1e-6F}) {
+    PagedModel model({.heads = 1, .kv_heads = 1, .key_dim = 16, .sharpness = 4, .tokens = 200});
+    std::fill_n(model.queries.end() - 16, 16, 1);
+    std::fill_n(model.keys.begin(), 16, 1);
+    std::fill_n(model.values.begin(), 16, sink_value);
+    const std::vector<double> expected = model.AsStored().Reference(199);
+    const double size = std::ranges::max(expected) - std::ranges::min(expected);
+    ASSERT_LT(size, 1e-3);
+    ForEachTarget([&] { ExpectNear(model.Run({{199, 1}}), expected, 1e-3 * size); });
+  }
+}
+
+TEST(Attention, QueriesAndKeysMayHaveAnySize) {
+  for (const float factor : {0.0F, 1e-6F, 6e4F}) {
+    PagedModel model({.tokens = 40});
+    for (float& key : model.keys) key *= factor;
+    for (float& query : model.queries) query *= factor == 0 ? 0 : 1 / factor;
+    ExpectReference(model, {{0, 40}});
+  }
+}
+
+TEST(Attention, AQueryThatIsNotFiniteGivesNanAndHarmsNoOther) {
+  PagedModel model({.heads = 1, .kv_heads = 1, .tokens = 300});
+  constexpr int64_t kFirst = int64_t{290} * 32;
+  ForEachTarget([&] {
+    model.queries[kFirst] = 0;
+    const std::vector<float> sound = model.Run({{290, 10}});
+    for (const float fault : {INFINITY, NAN}) {
+      model.queries[kFirst] = fault;
+      const std::vector<float> outputs = model.Run({{290, 10}}, {.threads = 3});
+      for (const float output : std::span(outputs).first(32)) EXPECT_TRUE(std::isnan(output));
+      EXPECT_TRUE(SameBits(std::span(outputs).subspan(32), std::span(sound).subspan(32)));
+    }
+  });
 }
 
 // Sequences decode on a tree of pages: a trunk, two limbs, and a twig each, with a few outsiders.

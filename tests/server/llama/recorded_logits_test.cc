@@ -34,11 +34,11 @@ namespace {
 
 // After a deliberate change, raise a version in lib/attention/numerics.h and copy the new values
 // from the failure. Never record new logits for old versions.
-constexpr std::pair kRecordedVersions = {1, 3};
-constexpr std::string_view kRecordedLogits = "bffeca192dafd4dd";
+constexpr std::pair kRecordedVersions = {2, 3};
+constexpr std::string_view kRecordedLogits = "8f0524f301aa71df";
 // Hybrids' logits may change with those versions too, or with the one in server/scan/scan.h.
 constexpr int32_t kRecordedScanVersion = 1;
-constexpr std::string_view kRecordedHybridBits = "868011f8c53ecdc6";
+constexpr std::string_view kRecordedHybridBits = "7e4ae4659115b43b";
 
 std::string NumericsId(const std::string& name = "llama") {
   return Must(SharedModel(name).CreateExecutor(kRoomyOptions))->info().numerics_id;
