@@ -8,6 +8,8 @@
 #include <condition_variable>
 #include <mutex>
 #include <stop_token>
+#include <string>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -49,17 +51,17 @@ class Team::Pool {
 
   explicit Pool(int32_t threads) : threads_(threads), members_(threads), placement_(threads) {
     sem_init(&bell_, /*pshared=*/0, 0);
-    for (int32_t index = 1; index < threads; ++index) {
-      helpers_.emplace_back([this, index](const std::stop_token& stop) { Serve(stop, index); });
+    try {
+      for (int32_t index = 1; index < threads; ++index) {
+        helpers_.emplace_back([this, index](const std::stop_token& stop) { Serve(stop, index); });
+      }
+    } catch (const std::system_error& error) {
+      Stop();
+      throw std::system_error(error.code(), "cannot start " + std::to_string(threads) + " threads");
     }
   }
 
-  ~Pool() {
-    for (std::jthread& helper : helpers_) helper.request_stop();
-    for (int32_t index = 1; index < threads_; ++index) sem_post(&bell_);
-    helpers_.clear();
-    sem_destroy(&bell_);
-  }
+  ~Pool() { Stop(); }
 
   void Lead(int64_t tasks, Sharing sharing, const void* body, Call call) {
     KVKEEP_CHECK(tasks <= Job::kMaxTasks);
@@ -102,6 +104,13 @@ class Team::Pool {
     steady_clock::time_point turn_start;
     ShareReader reader;
   };
+
+  void Stop() {
+    for (std::jthread& helper : helpers_) helper.request_stop();
+    for (int32_t index = 1; index < threads_; ++index) sem_post(&bell_);
+    helpers_.clear();
+    sem_destroy(&bell_);
+  }
 
   void Begin(int32_t index, Job job, int32_t reach) {
     Member& self = members_[index];
@@ -149,14 +158,15 @@ class Team::Pool {
 
   bool IsPosted(Job job) const { return posted_.job.load(std::memory_order_relaxed) == job.word(); }
 
-  // Runs tasks until there is none within reach, or the turn is over.
-  void Work(int32_t index) {
+  // Runs tasks until there is none within reach, or the turn is over. False if it ran none.
+  bool Work(int32_t index) {
     Member& self = members_[index];
     Worker worker;
     worker.pool_ = this;
     worker.index_ = index;
     self.cut_short = false;
-    if (Take(worker)) {
+    const bool works = Take(worker);
+    if (works) {
       posted_.call(posted_.body, worker);
       self.finished.store(self.finished.load(std::memory_order_relaxed) + self.unreported,
                           std::memory_order_release);
@@ -164,6 +174,7 @@ class Team::Pool {
     }
     self.reader.Aim(posted_.ahead.load(std::memory_order_relaxed),
                     posted_.ahead_bytes.load(std::memory_order_relaxed), index, threads_);
+    return works;
   }
 
   bool AllFinished() const {
@@ -248,10 +259,10 @@ class Team::Pool {
         // Only in a long job is it worth moving the lines of far shares between cores.
         walk.reach = std::min(threads_, walk.reach + 1);
       }
-      Work(index);
+      const bool worked = Work(index);
       const steady_clock::time_point now = steady_clock::now();
       if (now >= self.turn_start + kTurn) return true;
-      if (news) last_job = now;
+      if (news || worked) last_job = now;
       if (now >= last_job + kMaxIdle) return false;
     }
   }
@@ -264,7 +275,8 @@ class Team::Pool {
     if (posted_.job.load() != members_[index].walk.job.word()) WakeSome();
     while (sem_wait(&bell_) != 0) {
     }  // A signal interrupted it.
-    WakeSome();
+    // Only for a new job, or helpers would wake each other for ever.
+    if (!IsPosted(members_[index].walk.job)) WakeSome();
   }
 
   void WakeSome() {

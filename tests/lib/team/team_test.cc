@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -113,22 +114,30 @@ TEST(Team, GoesOnWithoutAFrozenHelperWhichThenComesBack) {
   std::signal(SIGUSR1, previous);
 }
 
-int RunningThreads() {
-  int running = 0;
+// How often the helpers have been given a CPU, and for how long.
+std::string HelpersSchedule() {
+  std::string all;
   for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
-    std::string stat;
-    std::getline(std::ifstream(task.path() / "stat"), stat);
-    running += stat.find(") R ") != std::string::npos ? 1 : 0;
+    if (task.path().filename() == std::to_string(gettid())) continue;
+    std::string line;
+    std::getline(std::ifstream(task.path() / "schedstat"), line);
+    all += line;
   }
-  return running;
+  return all;
 }
 
 TEST(Team, HelpersSleepWhenThereIsNoWork) {
-  Team team(4);
+  if (!HelpersSchedule().empty()) GTEST_SKIP() << "a sanitizer has a thread of its own";
+  Team team(16);
   if (HasTwoCpus()) FindHelper(team);
-  for (int tries = 0; tries < 1000 && RunningThreads() > 1; ++tries)
-    std::this_thread::sleep_for(10ms);
-  EXPECT_EQ(RunningThreads(), 1);
+  if (HelpersSchedule().empty()) GTEST_SKIP() << "the kernel keeps no statistics";
+  bool asleep = false;
+  for (int tries = 0; tries < 100 && !asleep; ++tries) {
+    const std::string before = HelpersSchedule();
+    std::this_thread::sleep_for(100ms);
+    asleep = HelpersSchedule() == before;
+  }
+  EXPECT_TRUE(asleep);
 }
 
 TEST(Placement, AHelperWithNoCpuOfItsOwnStaysAwayAndKeepsItsAffinity) {
