@@ -61,6 +61,14 @@ bool ObeysBound(double number, bool is_exact, std::string_view keyword, double b
   return std::fmod(number, bound) == 0;
 }
 
+// The validator lets pass what it cannot tell, so it cannot say which schemas a value must not fit.
+// This can for the plainest.
+bool SurelyFits(const Json& value, const Json& schema) {
+  if (value.is_number() || !schema.is_object() || schema.size() != 1) return false;
+  if (schema.contains("type")) return schema["type"] == value.type_name();
+  return !value.is_structured() && schema.contains("const") && schema["const"] == value;
+}
+
 // A plain validator, for schemas that the strict compiler has accepted.
 class Validator {
  public:
@@ -116,7 +124,9 @@ class Validator {
         is_listed = true;
       }
       if (!is_listed && !Fits(member, others)) return false;
-      if (!Fits(name, schema.value("propertyNames", Json(true)))) return false;
+      // A number's schema is taken for that number in quotes.
+      const Json names = schema.value("propertyNames", Json(true));
+      if (!Fits(name, names) && !Fits(ParseJson(name).value_or(Json(name)), names)) return false;
     }
     return true;
   }
@@ -128,6 +138,10 @@ class Validator {
     }
     const auto fits = [&](const Json& part) { return Fits(value, part); };
     if (keyword == "allOf") return std::all_of(rule.begin(), rule.end(), fits);
+    const auto surely_fits = [&](const Json& part) { return SurelyFits(value, part); };
+    if (keyword == "not") return !surely_fits(rule);
+    if (keyword == "oneOf" && std::count_if(rule.begin(), rule.end(), surely_fits) > 1)
+      return false;
     if (keyword == "anyOf" || keyword == "oneOf") return any(fits);
     if (keyword == "minProperties" && value.is_object()) return value.size() >= rule.get<double>();
     if (keyword == "maxProperties" && value.is_object()) return value.size() <= rule.get<double>();

@@ -19,21 +19,6 @@ namespace {
 constexpr int64_t kMaxQuickWidth = 64;
 constexpr size_t kClassBytesPerWidth = 256;
 
-// An object's required members, and the types of those that it lists.
-Json OutlineOf(const Json& schema) {
-  Json outline = {{"type", "object"}};
-  if (schema.contains("required")) outline["required"] = schema["required"];
-  const auto listed = schema.find("properties");
-  if (listed == schema.end() || !listed->is_object()) return outline;
-  auto& properties = (outline["properties"] = Json::object()).get_ref<Json::object_t&>();
-  for (const auto& [name, value] : listed->items()) {
-    Json type = Json::object();
-    if (value.contains("type")) type["type"] = value["type"];
-    properties.emplace_back(name, std::move(type));  // The keys differ, so no search is needed.
-  }
-  return outline;
-}
-
 // libllama tries each stack in turn, and each range of a class, which is written with no space.
 bool IsSlow(std::string_view gbnf, int64_t width) {
   size_t longest = 0;
@@ -131,7 +116,8 @@ Result<std::string> GrammarWriter::Value(const JsonSchema& schema) {
 Result<std::string> GrammarWriter::Arguments(const JsonSchema& parameters) {
   Result<std::string> rule = schemas_.Add(parameters, /*must_be_object=*/true);
   if (rule || parameters.strict) return rule;
-  const Json outline = OutlineOf(*parameters.schema);
+  Json outline = OutlineOf(*parameters.schema);
+  outline["type"] = "object";
   rule = outlines_.Add({&outline, parameters.path}, /*must_be_object=*/true);
   return rule ? rule : outlines_.Add({}, /*must_be_object=*/true);
 }
@@ -155,7 +141,8 @@ Result<std::string> GrammarWriter::Argument(const JsonSchema& schema, JsonTypes 
 
 Grammar GrammarWriter::Finish(std::string_view root) {
   if (!root.empty()) gbnf_.Define("root", root);
-  Grammar grammar{gbnf_.text() + schemas_.rules() + outlines_.rules() + types_.rules()};
+  const std::string outlines = outlines_.rules() + types_.rules();
+  Grammar grammar{gbnf_.text() + schemas_.rules(/*has_other_json=*/!outlines.empty()) + outlines};
   grammar.is_slow = IsSlow(grammar.gbnf, std::max({schemas_.width(), outlines_.width(), width_}));
   return grammar;
 }

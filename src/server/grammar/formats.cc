@@ -117,7 +117,7 @@ void AddNames(FormatPatterns& patterns) {
   const std::string port = R"((:([1-5]?\d{1,4}|6[0-4]\d{3}))?)";
   const std::string plain = R"([\w.~!$&'()*+,;=:@/?-])";
   const std::string path = "(" + plain + "|%" + kHexDigit + "{2})*";
-  const std::string fragment = "(#" + plain + "*)?";
+  const std::string fragment = "(#" + path + ")?";
   const std::string scheme = "[a-z][a-z0-9+.-]{0,23}";
   // The alternatives share one path, so that it is one loop.
   const auto uri = [&](const std::string& bare, const std::string& before_path) {

@@ -95,10 +95,6 @@ GbnfTerm Gbnf::Remember(const std::string& key, GbnfTerm term) {
   return term;
 }
 
-void Gbnf::Comment(std::string_view line) {
-  fmt::format_to(std::back_inserter(text_), "{}\n", line);
-}
-
 void Gbnf::Undo() {
   for (const auto entry : uncommitted_) terms_.erase(entry);
   uncommitted_.clear();

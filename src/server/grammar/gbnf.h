@@ -53,8 +53,6 @@ class Gbnf {
   const GbnfTerm* Recall(const std::string& key) const;
   GbnfTerm Remember(const std::string& key, GbnfTerm term);
 
-  void Comment(std::string_view line);
-
   // Takes back all that was written since the last Commit.
   void Undo();
   void Commit();

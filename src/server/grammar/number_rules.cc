@@ -22,7 +22,9 @@ namespace {
 constexpr int32_t kMaxIntegerDigits = 18;
 constexpr int32_t kMaxDigitsWithFraction = 15;
 constexpr double kLargestExactInteger = 0x1p52;
-constexpr double kMaxRemainders = 1024;
+constexpr int32_t kMaxRemainders = 4096;
+constexpr size_t kMaxStatesOfMultiple = 2560;  // More would fill much of a request's grammar.
+constexpr double kLargestSmallStep = 64;
 constexpr int64_t kMultiplesEachWay = 1024;
 
 struct NumberBound {
@@ -118,7 +120,7 @@ std::optional<Automaton> MultipleOf(std::string_view decimal, WorkBudget& budget
   const std::string digits = std::string(step.whole) + std::string(step.fraction);
   int32_t divisor = 0;
   std::from_chars(digits.data(), digits.data() + digits.size(), divisor);
-  if (divisor <= 0) return std::nullopt;
+  if (divisor <= 0 || divisor / std::gcd(divisor, 10) > kMaxRemainders) return std::nullopt;
   const auto scale = static_cast<int32_t>(step.fraction.size());
   const auto expand = [&](const StateKey& key, const AddEdge& add) {
     add({'-', '-'}, key);
@@ -151,16 +153,12 @@ std::optional<Automaton> NumberWithin(const NumberLimits& limits, WorkBudget& bu
   return limits.steps.empty() ? Intersect(number, FewDigits(budget), budget) : number;
 }
 
-// For a whole step with too many remainders, the multiples that are nearest to 0. Nothing for any
-// other step.
+// For a large whole step, the multiples that are nearest to 0. Nothing for any other step.
 std::optional<std::map<std::string, std::string>> NearestMultiples(const NumberLimits& limits) {
   const auto number = [](const std::string& decimal) { return Json::parse(decimal).get<double>(); };
   if (limits.steps.size() != 1) return std::nullopt;
   const double step = number(limits.steps[0]);
-  // A bound needs each remainder at each length.
-  const double most = limits.bounds.empty() ? kMaxRemainders : kMaxRemainders / 16;
-  if (step != std::trunc(step) || step > kLargestExactInteger ||
-      step / std::gcd(static_cast<int64_t>(step), 10) <= most) {
+  if (step != std::trunc(step) || step > kLargestExactInteger || step <= kLargestSmallStep) {
     return std::nullopt;
   }
   // In steps.
@@ -230,13 +228,17 @@ std::optional<GbnfTerm> NumberRule(const SchemaNodes& nodes, bool integer, Gbnf&
   if (node == nullptr) return AnyNumberRule(integer, gbnf);
   if (const GbnfTerm* known = gbnf.Recall(limits.key)) return *known;
   bool is_empty = false;
-  if (const auto multiples = budget.Spend(1) ? NearestMultiples(limits) : std::nullopt) {
+  const bool has_budget = budget.Spend(1);
+  const std::optional<Automaton> number = NumberWithin(limits, budget);
+  if (number && (limits.steps.empty() || number->states.size() <= kMaxStatesOfMultiple)) {
+    is_empty = number->states.empty();
+    if (!is_empty) return gbnf.Remember(limits.key, gbnf.Accepted(*number));
+  } else if (const auto multiples = has_budget ? NearestMultiples(limits) : std::nullopt) {
     budget.Spend(64 * std::ssize(*multiples));
     is_empty = multiples->empty();
     if (!is_empty) return gbnf.Remember(limits.key, gbnf.OneOf(*multiples));
-  } else if (const std::optional<Automaton> number = NumberWithin(limits, budget)) {
-    is_empty = number->states.empty();
-    if (!is_empty) return gbnf.Remember(limits.key, gbnf.Accepted(*number));
+  } else if (number) {
+    return gbnf.Remember(limits.key, gbnf.Accepted(*number));
   }
   if (is_empty && nodes.size() > 1) return std::nullopt;
   if (is_empty) {

@@ -58,17 +58,19 @@ std::vector<PropertyRules> ListProperties(const SchemaNodes& nodes,
   return properties;
 }
 
-// zod writes an intersection as objects that each forbid the other's properties. No value is valid
-// under that, and what zod takes is an object with the properties of both.
+// zod writes an intersection as an `allOf` of objects that each forbid the other's properties. No
+// value is valid under that, and what zod takes is an object with the properties of both.
 bool IsIntersectionOfClosed(const SchemaNodes& nodes,
                             const std::vector<PropertyRules>& properties) {
-  size_t closed = 0;
+  std::vector<const SchemaNode*> closed;
   for (const SchemaNode& node : nodes) {
-    if (node.Has("properties") && !IsClosed(node)) return false;
-    closed += node.Has("properties") ? 1 : 0;
+    if (!node.Has("properties")) continue;
+    const auto is_joined = [&](const SchemaNode* other) { return node.IsIntersectedWith(*other); };
+    if (!IsClosed(node) || !std::ranges::all_of(closed, is_joined)) return false;
+    closed.push_back(&node);
   }
   return std::ranges::any_of(properties, [&](const PropertyRules& property) {
-    return property.required && !property.listed.empty() && property.listed.size() < closed;
+    return property.required && !property.listed.empty() && property.listed.size() < closed.size();
   });
 }
 
@@ -159,6 +161,19 @@ ValueNode SchemaReader::ReadObject(const Demands& demands, const std::string& pa
   return object;
 }
 
+// No key is valid under a number's schema. pydantic and zod mean that number in quotes.
+bool SchemaReader::HasNumbersForKeys(const SchemaNode& node) {
+  const Json* names = node.Read("propertyNames");
+  if (names == nullptr) return false;
+  Demands demands;
+  int32_t parts_left = kMaxPartsOfValue;
+  Include(node.Child(*names, "propertyNames"), demands, parts_left);
+  return std::ranges::any_of(demands.nodes, [](const SchemaNode& part) {
+    const Json* type = part.Read("type");
+    return type != nullptr && (*type == "integer" || *type == "number");
+  });
+}
+
 // What `node` asks of a property, apart from its entry in `properties`.
 void SchemaReader::AddUnlistedRules(const SchemaNode& node, const std::string& name, bool is_listed,
                                     bool ignores_closing, SchemaNodes& rules) {
@@ -168,7 +183,9 @@ void SchemaReader::AddUnlistedRules(const SchemaNode& node, const std::string& n
     return fit;
   };
   const Json* names = node.Read("propertyNames");
-  if (names != nullptr && holds(checker_.Fits(name, *names), "propertyNames") == SchemaFit::kNo) {
+  Json key = name;
+  if (HasNumbersForKeys(node)) key = ParseJson(name).value_or(key);
+  if (names != nullptr && holds(checker_.Fits(key, *names), "propertyNames") == SchemaFit::kNo) {
     rules.push_back(node.Child(nothing, "propertyNames"));
   }
   const Json* patterns = node.ReadObject("patternProperties");
@@ -201,17 +218,23 @@ ValueNode SchemaReader::ReadMap(const SchemaNodes& nodes, const std::string& pat
     }
     return (nodes.empty() ? root_ : nodes[0]).Child(*schema, "patternProperties");
   };
+  static const Json number = {{"type", "number"}};
+  const bool has_numbers =
+      patterns.empty() &&
+      std::ranges::any_of(nodes, [&](const SchemaNode& node) { return HasNumbersForKeys(node); });
   const auto add_member = [&](const std::string* pattern) {
     SchemaNodes keys;
     for (const SchemaNode& node : nodes) {
       const Json* names = node.Read("propertyNames");
       if (names != nullptr) keys.push_back(node.Child(*names, "propertyNames"));
     }
-    keys.push_back(key_matching(pattern == nullptr ? "" : *pattern));
+    keys.push_back(has_numbers ? keys[0].Child(number, "")
+                               : key_matching(pattern == nullptr ? "" : *pattern));
     for (const std::string& other : patterns) {
       if (&other != pattern) keys.push_back(key_matching(fmt::format("^(?![^]*({}))", other)));
     }
-    map.members.push_back({IdOf(keys, path), IdOf(RulesOfMember(nodes, pattern), path)});
+    map.members.push_back(
+        {IdOf(keys, path), IdOf(RulesOfMember(nodes, pattern), path), has_numbers});
   };
   for (const std::string& pattern : patterns) add_member(&pattern);
   if (patterns.empty() || !RulesOfMember(nodes, nullptr).empty()) add_member(nullptr);

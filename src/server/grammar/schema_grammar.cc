@@ -3,12 +3,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <iterator>
 #include <nlohmann/json.hpp>
 #include <string_view>
 #include <vector>
-
-#include "server/grammar/schema_reader.h"
-#include "server/grammar/value_rules.h"
 
 namespace kvkeep {
 namespace {
@@ -51,6 +49,21 @@ const std::string& PathWithoutValue(const ValueGraph& graph) {
 
 }  // namespace
 
+Json OutlineOf(const Json& schema) {
+  Json outline = Json::object();
+  if (schema.contains("type")) outline["type"] = schema["type"];
+  if (schema.contains("required")) outline["required"] = schema["required"];
+  const auto listed = schema.find("properties");
+  if (listed == schema.end() || !listed->is_object()) return outline;
+  auto& properties = (outline["properties"] = Json::object()).get_ref<Json::object_t&>();
+  for (const auto& [name, value] : listed->items()) {
+    Json type = Json::object();
+    if (value.contains("type")) type["type"] = value["type"];
+    properties.emplace_back(name, std::move(type));  // The keys differ, so no search is needed.
+  }
+  return outline;
+}
+
 Result<std::string> SchemaGrammar::Add(const JsonSchema& schema, bool must_be_object) {
   if (schema.schema == nullptr) return Anything(/*must_be_object=*/true);
   Measure(*schema.schema, values_, text_bytes_);
@@ -60,15 +73,16 @@ Result<std::string> SchemaGrammar::Add(const JsonSchema& schema, bool must_be_ob
                                     "or {} bytes of text",
                                     kMaxSchemaValues, kMaxSchemaTextBytes));
   }
-  Result<std::string> rule = Compile(schema, must_be_object, /*tags_lead=*/false);
+  Result<std::string> rule = Compile(schema, {.root_is_object = must_be_object});
   // A schema that is refused leaves no rules behind.
   if (!rule) gbnf_.Undo();
   gbnf_.Commit();
   return rule;
 }
 
-Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_be_object,
-                                           bool tags_lead) {
+Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema,
+                                           SchemaReader::Options options) {
+  const bool must_be_object = options.root_is_object;
   Verdict verdict;
   const auto check = [&]() -> Status {
     if (!verdict.within_limits) return verdict.within_limits;
@@ -84,14 +98,23 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
     }
     return schema.strict ? verdict.enforced : Status();
   };
-  SchemaReader reader(SchemaNode(*schema.schema, schema.path, verdict),
-                      {.root_is_object = must_be_object, .tags_lead = tags_lead}, gbnf_, budgets_);
+  SchemaReader reader(SchemaNode(*schema.schema, schema.path, verdict), options, gbnf_, budgets_);
   while (check() && reader.ReadNext()) continue;
   if (schema.strict && check()) reader.CheckExclusions();
   if (const Status read = check(); !read) return Fail(read.error());
   const ValueGraph& graph = reader.graph();
   if (!graph[0].has_value) {
-    if (!schema.strict && !must_be_object) return Anything(must_be_object);
+    if (!schema.strict && !must_be_object) {
+      const Json* reference = SchemaNode(*schema.schema, "", verdict).Read("$ref");
+      const Json* target =
+          reference == nullptr
+              ? nullptr
+              : SchemaChecker(*schema.schema, budgets_.structure).Resolve(*reference);
+      const Json outline = OutlineOf(target == nullptr ? *schema.schema : *target);
+      gbnf_.Undo();
+      return outline == *schema.schema ? Anything(must_be_object)
+                                       : Compile({&outline, schema.path}, {});
+    }
     return RefuseSchema(PathWithoutValue(graph), must_be_object && graph[0].properties.empty()
                                                      ? "must be the schema of an object"
                                                      : "leaves no value that can be generated");
@@ -99,9 +122,13 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
   ValueRules rules = WriteValueRules(graph, schema.strict, gbnf_, budgets_.structure, verdict);
   if (const Status written = check(); !written) return Fail(written.error());
   const auto width = MeasureWidth(rules.shapes, budgets_.structure);
-  if (!width && !tags_lead && reader.has_tags()) {
+  const bool can_lead = !options.tags_lead && reader.has_tags();
+  const bool can_skip =
+      !schema.strict && !options.skips_unions_of_object && reader.has_unions_of_object();
+  if (!width && (can_lead || can_skip)) {
     gbnf_.Undo();
-    return Compile(schema, must_be_object, /*tags_lead=*/true);
+    (can_lead ? options.tags_lead : options.skips_unions_of_object) = true;
+    return Compile(schema, options);
   }
   if (!width) {
     return RefuseSchema(
@@ -114,6 +141,8 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
   if (must_be_object && !IsAlwaysObject(rules.shapes)) {
     return RefuseSchema(schema.path, "must be the schema of an object");
   }
+  std::ranges::move(rules.openings.held, std::back_inserter(openings_.held));
+  openings_.others.merge(rules.openings.others);
   width_ = std::max(width_, *width);
   return std::move(rules.root);
 }
@@ -122,6 +151,7 @@ Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema, bool must_b
 std::string SchemaGrammar::Anything(bool must_be_object) {
   const std::string key = must_be_object ? "#any object" : "#any value";
   if (const GbnfTerm* known = gbnf_.Recall(key)) return known->text;
+  openings_.others.insert({"[", "{"});
   const Json anything = true;
   Verdict verdict;
   SchemaBudgets budgets{WorkBudget(INT64_MAX), WorkBudget(INT64_MAX)};

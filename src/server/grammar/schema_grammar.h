@@ -10,6 +10,8 @@
 #include "kvkeep/result.h"
 #include "lib/json/json.h"
 #include "server/grammar/gbnf.h"
+#include "server/grammar/schema_reader.h"
+#include "server/grammar/value_rules.h"
 
 namespace kvkeep {
 
@@ -19,6 +21,9 @@ struct JsonSchema {
   // Refuse what cannot be enforced, rather than pass over it.
   bool strict = false;
 };
+
+// A value's type, an object's required members, and the types of those that it lists.
+Json OutlineOf(const Json& schema);
 
 // Holds the schemas of one request, which share its limits.
 class SchemaGrammar {
@@ -31,15 +36,19 @@ class SchemaGrammar {
   // Returns the name of the schema's rule. One that is not strict fails only past a limit.
   Result<std::string> Add(const JsonSchema& schema, bool must_be_object);
 
-  const std::string& rules() const { return gbnf_.text(); }
+  // `has_other_json` if the reply may hold JSON that follows none of these schemas.
+  std::string rules(bool has_other_json = false) const {
+    return gbnf_.text() + WriteOpenings(openings_, has_other_json);
+  }
   int64_t width() const { return width_; }  // Of the widest.
 
  private:
-  Result<std::string> Compile(const JsonSchema& schema, bool must_be_object, bool tags_lead);
+  Result<std::string> Compile(const JsonSchema& schema, SchemaReader::Options options);
   std::string Anything(bool must_be_object);
 
   Gbnf gbnf_;
   SchemaBudgets budgets_;
+  Openings openings_;
   int64_t values_ = 0;
   int64_t text_bytes_ = 0;
   int64_t width_ = 0;

@@ -25,7 +25,21 @@ std::string SchemaNode::PathOf(std::string_view keyword) const {
 }
 
 SchemaNode SchemaNode::Child(const Json& schema, std::string_view keyword) const {
-  return {schema, PathOf(keyword), *verdict_};
+  return InPlaceOfThis({schema, PathOf(keyword), *verdict_});
+}
+
+SchemaNode SchemaNode::MemberOfAllOf(size_t index) const {
+  const Json& members = *Read("allOf");
+  SchemaNode node = Child(members[index], fmt::format("allOf[{}]", index));
+  if (all_of_ == nullptr) node.all_of_ = &members;
+  node.member_ = node.schema_;
+  return node;
+}
+
+SchemaNode SchemaNode::InPlaceOfThis(SchemaNode target) const {
+  target.all_of_ = all_of_;
+  target.member_ = member_;
+  return target;
 }
 
 const Json* SchemaNode::Read(std::string_view keyword) const {

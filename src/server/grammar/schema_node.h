@@ -35,6 +35,13 @@ class SchemaNode {
   const Json& schema() const { return *schema_; }
   std::string PathOf(std::string_view keyword) const;
   SchemaNode Child(const Json& schema, std::string_view keyword) const;
+  SchemaNode MemberOfAllOf(size_t index) const;
+  // `target`, which this refers to, as a part of the same `allOf`.
+  SchemaNode InPlaceOfThis(SchemaNode target) const;
+  // Whether they come from different members of one `allOf`.
+  bool IsIntersectedWith(const SchemaNode& other) const {
+    return all_of_ == other.all_of_ && member_ != other.member_;
+  }
 
   bool Has(std::string_view keyword) const { return Read(keyword) != nullptr; }
 
@@ -55,6 +62,8 @@ class SchemaNode {
   const Json* schema_;
   std::string path_;
   Verdict* verdict_;
+  const Json* all_of_ = nullptr;  // The outermost that it is in.
+  const Json* member_ = nullptr;  // Of the innermost.
 };
 
 // Parts that one value must all fit.

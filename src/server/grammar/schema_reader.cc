@@ -14,7 +14,6 @@ namespace kvkeep {
 namespace {
 
 constexpr size_t kMaxEnumValues = 2048;
-constexpr int32_t kMaxPartsOfValue = 256;
 constexpr int64_t kStepsPerSubschema = 48;
 
 constexpr std::array<std::string_view, 7> kJsonTypeNames = {"array",  "boolean", "integer", "null",
@@ -181,7 +180,7 @@ void SchemaReader::Include(const SchemaNode& node, Demands& demands, int32_t& pa
       demands.unions.push_back({node, keyword});
     }
     for (size_t i = 0; keyword == "allOf" && i < parts->size() && parts_left >= 0; ++i) {
-      Include(node.Child((*parts)[i], fmt::format("allOf[{}]", i)), demands, parts_left);
+      Include(node.MemberOfAllOf(i), demands, parts_left);
     }
   }
 }
@@ -221,7 +220,7 @@ SchemaNode SchemaReader::Target(const SchemaNode& node, const Json& reference) {
   const auto& text = reference.get_ref<const std::string&>();
   std::string steps = text.substr(std::min<size_t>(2, text.size()), 256);
   std::ranges::replace(steps, '/', '.');
-  return root_.Child(*target, steps);
+  return node.InPlaceOfThis(root_.Child(*target, steps));
 }
 
 int32_t SchemaReader::IdOf(const SchemaNodes& nodes, const std::string& path) {
@@ -255,6 +254,11 @@ int32_t SchemaReader::Add(ValueNode node) {
 
 ValueNode SchemaReader::Read(int32_t id, Demands demands) {
   const std::string path = graph_[id].path;
+  const auto lists_properties = [](const SchemaNode& node) { return node.Has("properties"); };
+  if (!demands.unions.empty() && std::ranges::any_of(demands.nodes, lists_properties)) {
+    has_unions_of_object_ = true;
+    if (options_.skips_unions_of_object) demands.unions.clear();
+  }
   if (!demands.unions.empty()) return ReadUnion(std::move(demands), path);
   for (const SchemaNode& node : demands.nodes) {
     budgets_.structure.Spend(kStepsPerSubschema + 8 * std::ssize(node.schema()));

@@ -25,6 +25,7 @@ class SchemaReader {
   struct Options {
     bool root_is_object = false;  // If it has no `type`.
     bool tags_lead = false;       // A union's `discriminator` is its objects' first property.
+    bool skips_unions_of_object = false;  // Those beside `properties` are passed over.
   };
 
   // Strings and numbers are written to `gbnf` as they are read.
@@ -38,8 +39,11 @@ class SchemaReader {
 
   const ValueGraph& graph() const { return graph_; }
   bool has_tags() const { return has_tags_; }
+  bool has_unions_of_object() const { return has_unions_of_object_; }
 
  private:
+  static constexpr int32_t kMaxPartsOfValue = 256;
+
   struct Union {
     SchemaNode owner;
     std::string_view keyword;
@@ -77,6 +81,7 @@ class SchemaReader {
   // These are in object_reader.cc.
   ValueNode ReadObject(const Demands& demands, const std::string& path);
   ValueNode ReadMap(const SchemaNodes& nodes, const std::string& path);
+  bool HasNumbersForKeys(const SchemaNode& node);
   void AddUnlistedRules(const SchemaNode& node, const std::string& name, bool is_listed,
                         bool ignores_closing, SchemaNodes& rules);
 
@@ -91,6 +96,7 @@ class SchemaReader {
   std::vector<Exclusion> exclusions_;
   std::map<std::string, std::unique_ptr<Json>> key_schemas_;  // By their patterns.
   bool has_tags_ = false;
+  bool has_unions_of_object_ = false;
 };
 
 }  // namespace kvkeep

@@ -55,12 +55,16 @@ struct TextLimits {
   CountRange length;
   std::vector<std::pair<const SchemaNode*, std::string_view>> patterns;
   std::set<std::string_view> formats;
+  std::set<std::string_view> wider_formats;  // For when those leave the patterns no text.
   const SchemaNode* with_format = nullptr;
 
   std::string Key() const {
     std::string key = fmt::format("#string {} {}", length.min, length.max.value_or(-1));
     for (const auto& [node, text] : patterns) key += fmt::format(" p{}:{}", text.size(), text);
     for (const std::string_view name : formats) key += fmt::format(" f{}:{}", name.size(), name);
+    for (const std::string_view name : wider_formats) {
+      key += fmt::format(" w{}:{}", name.size(), name);
+    }
     return key;
   }
 };
@@ -86,6 +90,9 @@ TextLimits ReadTextLimits(const SchemaNodes& nodes) {
     if (pattern != nullptr) limits.patterns.emplace_back(&node, *pattern);
     std::string_view format = ReadFormat(node);
     if (format.empty()) continue;
+    // zod writes these beside a pattern that says what it takes: a time with no zone or seconds.
+    const bool is_overruled = pattern != nullptr && (format == "time" || format == "date-time");
+    if (!is_overruled) limits.wider_formats.insert(format);
     if (format == "uri" && limits.length.max.value_or(INT64_MAX) <= kLongestWebUrl) {
       format = kWebUrlFormat;
     }
@@ -107,9 +114,10 @@ class StringWriter {
 
   // Nothing if no text fits.
   std::optional<GbnfTerm> Write() {
-    std::optional<Automaton> text = Matching(OfFormats());
-    // zod writes the nearest format beside a pattern that says what it takes: a time with no zone.
-    if (text && text->states.empty() && !limits_.patterns.empty()) text = Matching(std::nullopt);
+    std::optional<Automaton> text = Matching(OfFormats(limits_.formats));
+    if (text && text->states.empty() && limits_.wider_formats != limits_.formats) {
+      text = Matching(OfFormats(limits_.wider_formats));
+    }
     if (text) {
       const bool is_long_enough =
           text->states.empty() || limits_.length.min <= (text->states[0].accepts ? 0 : 1);
@@ -136,9 +144,9 @@ class StringWriter {
 
  private:
   // Like the next, it gives nothing for any text.
-  std::optional<Automaton> OfFormats() {
+  std::optional<Automaton> OfFormats(const std::set<std::string_view>& formats) {
     std::optional<Automaton> all;
-    for (const std::string_view format : limits_.formats) {
+    for (const std::string_view format : formats) {
       const Automaton* text = TextOfFormat(format);
       if (text == nullptr) continue;
       if (budget_.Spend(32 * std::ssize(text->states))) {
@@ -212,7 +220,9 @@ std::optional<GbnfTerm> StringRule(const SchemaNodes& nodes, Gbnf& gbnf, WorkBud
   if (term && writer.is_exact()) return gbnf.Remember(key, std::move(*term));
   if (term || nodes.size() > 1) return term;
   writer.Refuse("leaves no value that can be generated", ErrorCode::kInvalidArgument);
-  return StringOfLength(gbnf, limits.length);
+  const TextLimits of_patterns{.length = limits.length, .patterns = limits.patterns};
+  if (!limits.formats.empty()) term = StringWriter(of_patterns, gbnf, budget).Write();
+  return term ? *term : StringOfLength(gbnf, limits.length);
 }
 
 }  // namespace kvkeep

@@ -26,6 +26,7 @@ struct ValueNode {
   struct Member {
     int32_t key = -1;  // None in an array.
     int32_t value = 0;
+    bool quotes_key = false;  // It is a number.
   };
 
   Kind kind = Kind::kChoice;

@@ -34,7 +34,6 @@ class ValueWriter {
         shapes_(graph.size()) {}
 
   ValueRules Write() {
-    FindPlaces();
     std::string root = RuleOf(0);
     while (!unwritten_.empty()) {
       const int32_t id = unwritten_.back();
@@ -43,7 +42,7 @@ class ValueWriter {
       gbnf_.Define(names_[id], BodyOf(id, shapes_[id]));
       if (!budget_.Spend(static_cast<int64_t>(gbnf_.text().size() - before))) break;
     }
-    return {std::move(root), std::move(shapes_)};
+    return {std::move(root), std::move(shapes_), FindOpenings()};
   }
 
  private:
@@ -74,23 +73,39 @@ class ValueWriter {
     return seen;
   }
 
-  // The sampler knows a container whose members must differ by the name of its property.
-  void FindPlaces() {
-    if (std::ranges::none_of(graph_, &ValueNode::is_unique)) return;
-    const auto note = [&](int32_t value, const std::string* name) {
+  Openings FindOpenings() {
+    Openings openings;
+    std::set<int32_t> nameless;
+    // With no name, it is under any key if `in_map`, and else under none.
+    const auto note = [&](int32_t value, const std::string* name, bool in_map) {
       for (const int32_t id : LeavesOf(value)) {
-        if (graph_[id].is_unique) places_[id].insert(name);
+        const ValueNode& node = graph_[id];
+        if (std::ranges::any_of(node.constants, &Json::is_structured)) openings.others.insert("[");
+        if (node.kind != kArray && node.kind != kMap) continue;
+        const std::string text =
+            (name == nullptr ? "" : ToText(*name) + ": ") + (node.kind == kArray ? '[' : '{');
+        budget_.Spend(std::ssize(text));
+        if (const auto held = held_.find(id); held != held_.end()) {
+          held->second.texts.insert(text);
+          if (name == nullptr) nameless.insert(id);
+        } else if (name != nullptr || in_map) {
+          openings.others.insert(text);
+        }
       }
     };
-    note(0, nullptr);
-    for (const ValueNode& node : graph_) {
-      for (const ValueNode::Property& property : node.properties) {
-        note(property.value, &property.name);
-      }
-      for (const ValueNode::Member& member : node.members) note(member.value, nullptr);
-      if (node.kind != kArray) continue;
-      for (const int32_t item : node.parts) note(item, nullptr);
+    note(0, nullptr, /*in_map=*/false);
+    for (size_t id = 0; id < graph_.size(); ++id) {
+      const ValueNode& node = graph_[id];
+      if (names_[id].empty() || node.kind == kChoice) continue;
+      for (const auto& each : node.properties) note(each.value, &each.name, /*in_map=*/false);
+      for (const auto& each : node.members) note(each.value, nullptr, node.kind == kMap);
+      for (const int32_t item : node.parts) note(item, nullptr, /*in_map=*/false);
     }
+    for (auto& [id, held] : held_) {
+      if (nameless.contains(id)) held.texts.clear();
+      openings.held.push_back(std::move(held));
+    }
+    return openings;
   }
 
   std::string BodyOf(int32_t id, Shape& shape) {
@@ -154,11 +169,12 @@ class ValueWriter {
     shape = {.kind = is_array ? Shape::Kind::kArray : Shape::Kind::kObject,
              .own_width = 2,
              .has_other_keys = true};
-    CountRange counts = node.counts;
     std::optional<std::string> list;
-    if (node.is_unique && counts.max.value_or(2) > 1) list = KeepUnique(id, counts, shape);
-    if (!list) list = Members(node, counts, shape);
-    return fmt::format(R"("{}" ({}) "{}")", is_array ? '[' : '{', *list, is_array ? ']' : '}');
+    if (node.is_unique && node.counts.max.value_or(2) > 1) list = KeepUnique(id, shape);
+    if (!list) list = Members(node, node.counts, shape);
+    const std::string bracket =
+        held_.contains(id) ? held_[id].rule : GbnfLiteral(is_array ? "[" : "{");
+    return fmt::format(R"({} ({}) "{}")", bracket, *list, is_array ? ']' : '}');
   }
 
   std::string Members(const ValueNode& node, const CountRange& counts, Shape& shape) {
@@ -170,12 +186,14 @@ class ValueWriter {
       first.push_back(RuleOf(item));
     }
     std::vector<std::string> ways;
-    for (const auto [key, value] : node.members) {
+    for (const auto [key, value, quotes_key] : node.members) {
       if (first.size() < node.parts.size() || std::ssize(first) == max) break;
       if (!graph_[value].has_value || (key >= 0 && !graph_[key].has_value)) continue;
       shape.parts.push_back(value);
       if (key >= 0) shape.key_parts.push_back(key);
-      ways.push_back((key < 0 ? "" : RuleOf(key) + R"( ": " )") + RuleOf(value));
+      const std::string_view quote = quotes_key ? R"( "\"" )" : "";
+      const std::string head = key < 0 ? "" : fmt::format(R"({0}{1}{0} ": " )", quote, RuleOf(key));
+      ways.push_back(head + RuleOf(value));
     }
     std::string list = R"("")";
     if (!ways.empty()) {
@@ -195,10 +213,10 @@ class ValueWriter {
     return list;
   }
 
-  // Returns the list of items if its rules keep them apart. Or else the sampler does, or `counts`
-  // comes to allow only one.
-  std::optional<std::string> KeepUnique(int32_t id, CountRange& counts, Shape& shape) {
+  // Returns the list of items if its rules keep them apart. Or else the sampler may.
+  std::optional<std::string> KeepUnique(int32_t id, Shape& shape) {
     const ValueNode& node = graph_[id];
+    const CountRange& counts = node.counts;
     const bool is_set = node.kind == kArray && node.parts.empty();
     const std::set<int32_t> items = is_set ? LeavesOf(node.members[0].value) : std::set<int32_t>();
     const std::vector<std::string> values = ListedValues(items);
@@ -212,21 +230,12 @@ class ValueWriter {
       return values.size() <= kMaxValuesInAnyOrder ? InAnyOrder(values, counts, 0, rules)
                                                    : InOrder(values, counts, limits);
     }
-    // The sampler can only refuse an item's end, so one that cannot grow may end the reply.
+    // Looking ahead for an item that can still differ is slow, and these seldom need it.
     const bool can_grow =
         is_set && std::ranges::all_of(items, [&](int32_t item) { return graph_[item].is_open; });
-    if (!strict_ && !can_grow) return std::nullopt;
-    const std::set<const std::string*>& names = places_[id];
-    if (!names.contains(nullptr)) {
-      std::set<std::string> openings;
-      for (const std::string* name : names) {
-        openings.insert(ToText(*name) + (node.kind == kArray ? ": [" : ": {"));
-      }
-      for (const std::string& opening : openings) gbnf_.Comment(UniqueMembers::Note(opening));
-    } else if (counts.min > 1) {
-      return Refuse(node);
-    } else if (strict_) {
-      counts.max = 1;
+    if (strict_ || can_grow) {
+      held_[id] = {
+          .rule = gbnf_.NewName(), .bracket = node.kind == kArray ? '[' : '{', .strict = strict_};
     }
     return std::nullopt;
   }
@@ -305,11 +314,27 @@ class ValueWriter {
   std::vector<std::string> names_;
   std::vector<Shape> shapes_;
   std::vector<int32_t> unwritten_;
-  // The properties whose value a unique container is. Null for any other place.
-  std::map<int32_t, std::set<const std::string*>> places_;
+  std::map<int32_t, Openings::Held> held_;
 };
 
 }  // namespace
+
+std::string WriteOpenings(const Openings& openings, bool has_unknown_others) {
+  std::string rules;
+  for (const auto& [rule, bracket, texts, strict] : openings.held) {
+    std::string start(1, bracket);
+    const auto is_shared = [&](const std::string& text) { return openings.others.contains(text); };
+    if (!has_unknown_others && !texts.empty() && !is_shared(start) &&
+        std::ranges::none_of(texts, is_shared)) {
+      for (const std::string& text : texts) rules += UniqueMembers::Note(text) + '\n';
+    } else if (strict) {
+      rules += UniqueMembers::Note(UniqueMembers::kMark) + '\n';
+      start += UniqueMembers::kMark;
+    }
+    rules += fmt::format("{} ::= {}\n", rule, GbnfLiteral(start));
+  }
+  return rules;
+}
 
 ValueRules WriteValueRules(const ValueGraph& graph, bool strict, Gbnf& gbnf, WorkBudget& budget,
                            Verdict& verdict) {

@@ -30,9 +30,16 @@ class GrammarSampler {
  private:
   GrammarSampler(const Vocabulary& vocabulary, llama_sampler* sampler, std::string_view gbnf);
 
+  void FilterByGrammar(llama_sampler* state, std::vector<Token>& tokens) const;
+  // Whether the member that `ahead` and then `token` go on with can end as a new one. `state` has
+  // read the reply and `ahead`.
+  bool CanDiffer(const llama_sampler* state, std::string ahead, Token token,
+                 int32_t& forks_left) const;
+
   const Vocabulary* vocabulary_;
   std::unique_ptr<llama_sampler, void (*)(llama_sampler*)> sampler_;
   UniqueMembers unique_;
+  std::vector<Token> bytes_;  // The tokens of one byte, if `unique_` is needed.
 };
 
 }  // namespace kvkeep

@@ -28,6 +28,11 @@ size_t HashOfValue(const Json& value) {
   return hash;
 }
 
+std::string WithoutIndent(std::string text) {
+  text.erase(0, text.find_first_not_of(" \t"));
+  return text;
+}
+
 }  // namespace
 
 std::string UniqueMembers::Note(std::string_view opening) {
@@ -51,10 +56,37 @@ bool UniqueMembers::Allows(std::string_view piece) const {
   return Read(piece, position, added);
 }
 
+bool UniqueMembers::MayRepeat(std::string_view piece) const {
+  const bool is_apart = position_.open.empty() || (position_.in_string && !may_repeat_);
+  if (is_apart && piece.find(',') == std::string_view::npos) return false;
+  Position position = position_;
+  Members added;
+  Read(piece, position, added);
+  return std::ranges::any_of(position.open, [&](const Container& container) {
+    if (!container.is_unique || container.member_start == kNowhere) return false;
+    const std::string text =
+        WithoutIndent(TextOf(container.member_start, text_.size() + piece.size(), piece));
+    // A number has many spellings.
+    const bool is_number = text.find_first_of("-0123456789") == 0;
+    const Result<Json> number =
+        ParseJson(is_number ? text.substr(0, text.find_last_of("0123456789") + 1) : "null");
+    const auto is_like = [&](const Members& members) {
+      const auto next = members.texts.lower_bound({container.start, text});
+      return (next != members.texts.end() && next->first == container.start &&
+              next->second.starts_with(text)) ||
+             (is_number && number &&
+              members.hashes.contains({container.start, HashOfValue(*number)}));
+    };
+    return is_like(members_) || is_like(added);
+  });
+}
+
 void UniqueMembers::Add(std::string_view piece) {
+  may_repeat_ = MayRepeat(piece);
   Members added;
   Read(piece, position_, added);
-  members_.merge(added);
+  members_.hashes.merge(added.hashes);
+  members_.texts.merge(added.texts);
   text_ += piece;
 }
 
@@ -75,6 +107,10 @@ bool UniqueMembers::Read(std::string_view piece, Position& position, Members& ad
       const bool is_unique = OpensUnique(at + 1, piece);
       if (open.size() > kMaxJsonDepth) open.clear();
       if (is_unique || !open.empty()) open.push_back({at, is_unique, at + 1});
+    } else if (byte == kMark[0] && at > 0 && openings_.contains(kMark)) {
+      if (TextOf(at - 1, at, piece).find_first_of("[{") != 0) continue;
+      if (open.empty()) open.push_back({at - 1, true, at});
+      open.back().is_unique = true;
     } else if (open.empty()) {
       continue;
     } else if (byte == '"') {
@@ -95,10 +131,12 @@ bool UniqueMembers::EndMember(Container& container, size_t end, std::string_view
                               Members& added) const {
   const size_t start = std::exchange(container.member_start, kNowhere);
   if (!container.is_unique || start >= end) return true;
-  const Result<Json> value = ParseJson(TextOf(start, end, piece));
+  std::string text = WithoutIndent(TextOf(start, end, piece));
+  const Result<Json> value = ParseJson(text);
   if (!value) return true;
   const std::pair member(container.start, HashOfValue(*value));
-  return !members_.contains(member) && added.insert(member).second;
+  added.texts.emplace(container.start, std::move(text));
+  return !members_.hashes.contains(member) && added.hashes.insert(member).second;
 }
 
 bool UniqueMembers::OpensUnique(size_t end, std::string_view piece) const {

@@ -15,8 +15,11 @@ namespace kvkeep {
 
 class UniqueMembers {
  public:
+  // White space to JSON, which no string can hold.
+  static constexpr std::string_view kMark = "\t";
+
   // The line of GBNF for containers that `opening` begins. That is a key in JSON, then `: [` or
-  // `: {`.
+  // `: {`. Or it is `kMark`, for any container that has that after its bracket.
   static std::string Note(std::string_view opening);
 
   explicit UniqueMembers(std::string_view gbnf);
@@ -25,6 +28,8 @@ class UniqueMembers {
 
   // False if the piece would end a member that its container has already.
   bool Allows(std::string_view piece) const;
+  // Whether the piece would leave a member begun, and so far like an earlier one.
+  bool MayRepeat(std::string_view piece) const;
   void Add(std::string_view piece);
 
  private:
@@ -43,7 +48,11 @@ class UniqueMembers {
     bool after_backslash = false;
   };
 
-  using Members = std::set<std::pair<size_t, size_t>>;  // A container's start, and a hash.
+  // Each is beside its container's start.
+  struct Members {
+    std::set<std::pair<size_t, size_t>> hashes;
+    std::set<std::pair<size_t, std::string>> texts;
+  };
 
   // Reads `piece` after the reply so far. False if a member in it is not new.
   bool Read(std::string_view piece, Position& position, Members& added) const;
@@ -56,6 +65,7 @@ class UniqueMembers {
   std::string text_;
   Position position_;
   Members members_;
+  bool may_repeat_ = false;  // Of the reply so far.
 };
 
 }  // namespace kvkeep

@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 
 #include "schema_grammar_test.h"
+#include "server/chat/tool_formats/tool_format.h"
 
 namespace kvkeep {
 namespace {
@@ -9,6 +10,12 @@ namespace {
 using ClientSchemasTest = SchemaGrammarTest;
 
 std::string AsJson(const std::string& text) { return Json(text).dump(); }
+
+// With the sampler's mark for each tilde.
+std::string Marked(std::string text) {
+  std::ranges::replace(text, '~', UniqueMembers::kMark[0]);
+  return text;
+}
 
 std::string WithPattern(const std::string& pattern, const std::string& others = "") {
   return fmt::format(R"({{"type": "string", "pattern": {}{}}})", AsJson(pattern), others);
@@ -18,9 +25,10 @@ TEST_F(ClientSchemasTest, AUrlMayHaveALength) {
   const auto url = [](size_t length) {
     return AsJson("https://example.org/" + std::string(length - 20, 'a'));
   };
-  ExpectStrictOrNot(R"({"type": "string", "format": "uri", "minLength": 1, "maxLength": 2083})",
-                    {R"("http://localhost:8080/a%20b?c=d#e")", url(400)},
-                    {R"("")", R"("example.org")", R"("http://a/%zz")", url(2084)});
+  ExpectStrictOrNot(
+      R"({"type": "string", "format": "uri", "minLength": 1, "maxLength": 2083})",
+      {R"("http://localhost:8080/a%20b?c=d#e%20f")", url(300)},
+      {R"("")", R"("example.org")", R"("http://a/%zz")", R"("http://a#%z")", url(2084)});
   Expect(R"({"format": "uri", "maxLength": 40})", {url(40)}, {url(41)});
   Expect(R"({"format": "uri"})", {R"("s3://bucket/key")", R"("file:///tmp/a")", url(2000)}, {});
 }
@@ -70,7 +78,12 @@ TEST_F(ClientSchemasTest, PatternsMayHaveUnicodeClassesAndIgnoreCase) {
   Expect(WithPattern("(?i)^a[^b]$"), {R"("Ac")"}, {R"("aB")"});
 }
 
-TEST_F(ClientSchemasTest, APatternOverrulesAFormatThatItContradicts) {
+TEST_F(ClientSchemasTest, APatternOverrulesOnlyATimeBesideIt) {
+  Expect(WithPattern("^s3://", R"(, "format": "uri", "maxLength": 200)"), {R"("s3://b/key")"},
+         {R"("s3:// <not a uri>")"});
+  Expect(WithPattern(R"(^\d{4}-)", R"(, "anyOf": [{"format": "date"}, {"format": "ipv4"},
+                                                  {"format": "time"}])"),
+         {R"("2024-01-02")"}, {R"("1234-junk")"});
   Expect(WithPattern(R"(^\d\d:\d\d$)", R"(, "format": "time")"), {R"("10:30")"}, {R"("10")"});
   Expect(WithPattern("^c[a-z]{3,}$", R"(, "format": "cuid")"), {R"("cabc")"}, {R"("abcd")"});
 }
@@ -88,8 +101,8 @@ TEST_F(ClientSchemasTest, KeysAreHeldToo) {
          {R"({"ab": 1})"}, {R"({"abc": 1})", R"({"a": 1, "b": 1})"});
   Expect(R"({"patternProperties": {"^x": {"type": "integer"}, "y$": {"type": "null"}}})",
          {R"({"xa": 1, "ay": null})"}, {R"({"xy": 1})", R"({"xa": null})"});
-  Expect(R"({"properties": {"m": {"minProperties": 2}}})", {R"({"m": {"a": 1, "b": 1}})"},
-         {R"({"m": {"a": 1}})", R"({"m": {"a": 1, "a": 2}})"});
+  Expect(R"({"properties": {"m": {"minProperties": 2, "additionalProperties": {"const": 1}}}})",
+         {R"({"m": {"a": 1, "b": 1}})"}, {R"({"m": {"a": 1}})", R"({"m": {"a": 1, "a": 2}})"});
 }
 
 TEST_F(ClientSchemasTest, KeywordsBesideAReferenceCount) {
@@ -136,25 +149,93 @@ TEST_F(ClientSchemasTest, AllOfJoinsItsSchemas) {
 
 TEST_F(ClientSchemasTest, ASetHasNoItemTwice) {
   const auto set_of = [](const std::string& items) {
-    return R"({"properties": {"s": {"uniqueItems": true, "items": )" + items + R"(}, "t": {}}})";
+    return R"({"properties": {"s": {"uniqueItems": true, "items": )" + items +
+           R"(}, "t": {"items": {"type": "integer"}}}})";
   };
   ExpectStrictOrNot(set_of(R"({"enum": [1, 2, 3]})"), {R"({"s": [3, 1]})"},
                     {R"({"s": [1, 2, 1]})"});
   ExpectStrictOrNot(set_of(R"({"type": "string"})"),
                     {R"({"s": ["b", "a,\"]", "ab"], "t": [1, 1]})"},
                     {R"({"s": ["a", "b", "a"]})", R"({"s": ["a", "\u0061"]})"});
-  Expect(set_of("{}"), {R"({"s": [1, 12, [1, 1], {"a": 1}]})"},
-         {R"({"s": [1, 1.0]})", R"({"s": [{"a": 1, "b": 2}, {"b": 2, "a": 1}]})"});
+  Expect(
+      set_of("{}"), {Marked(R"({"s": [~1, 12, [1, 1], {"s": [1, 1]}]})")},
+      {Marked(R"({"s": [~1, 1.0]})"), Marked(R"({"s": [~{"a": 1, "b": 2}, {"b": 2, "a": 1}]})")});
   Expect(R"({"uniqueItems": true, "minItems": 2, "maxItems": 3,
              "items": {"enum": [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]}})",
          {"[0, 9]", "[2, 5, 7]"}, {"[1]", "[1, 1]", "[1, 2, 3, 4]"});
-  Expect(R"({"uniqueItems": true})", {"[1]"}, {"[1, 1]"});
+}
+
+TEST_F(ClientSchemasTest, ASetWithNoNameIsMarked) {
+  const std::string set = R"({"uniqueItems": true, "items": {"type": "string"}})";
+  Expect(set, {Marked(R"([~"a", "b"])"), Marked("[~]")},
+         {Marked(R"([~"a", "a"])"), R"(["a", "a"])"});
+  Expect(R"({"items": )" + set + "}", {Marked(R"([[~"a", "b"], [~"a", "b"]])")},
+         {Marked(R"([[~"a"], [~"b", "b"]])")});
+  Expect(R"({"additionalProperties": )" + set + "}", {Marked(R"({"k": [~"a", "b"]})")},
+         {Marked(R"({"k": [~"a", "a"]})")});
+}
+
+TEST_F(ClientSchemasTest, ASetLeavesListsOfItsNameAlone) {
+  const Json set =
+      Json::parse(R"({"properties": {"v": {"uniqueItems": true, "items": {"type": "string"}}}})");
+  const Json list = Json::parse(R"({"properties": {"v": {"items": {"type": "boolean"}}}})");
+  const auto call = [](const std::string& name, const std::string& value) {
+    return Marked(fmt::format(R"({{"name": "{}", "parameters": {{"v": {}}}}})", name, value));
+  };
+  for (const bool strict : {true, false}) {
+    const std::string grammar =
+        ReplyGrammar({.tool_format = &Llama3JsonFormat()},
+                     {.calls = ReplyDemand::Calls::kRequired,
+                      .tools = {{"a", {&set, "a", strict}}, {"b", {&list, "b", strict}}}})
+            .value()
+            .gbnf;
+    EXPECT_TRUE(Matches(grammar, call("b", "[true, true]")));
+    EXPECT_TRUE(Matches(grammar, call("a", strict ? R"([~"x", "y"])" : R"(["x", "y"])")));
+    EXPECT_FALSE(Matches(grammar, call("a", R"([~"x", "x"])")));
+    EXPECT_EQ(Matches(grammar, call("a", R"(["x", "x"])")), !strict);
+  }
+}
+
+TEST_F(ClientSchemasTest, AnItemThatCanOnlyRepeatIsNotBegun) {
+  const auto reply = [&](const std::string& items, bool strict) {
+    const std::string schema = R"({"required": ["s"], "properties": {"s": {"uniqueItems": true,
+        "maxItems": 3, "items": )" +
+                               items + "}}}";
+    return ReplyOfRepeater(Compile(schema, strict).value(), ",01-\"s{:[ ]}", 200);
+  };
+  EXPECT_TRUE(reply(R"({"type": "integer"})", /*strict=*/false));
+  EXPECT_TRUE(reply(R"({"format": "date"})", /*strict=*/true));
+  EXPECT_EQ(reply(R"({"type": "integer", "minimum": 0, "maximum": 1})", /*strict=*/true),
+            R"({"s": [0, 1]})");
+}
+
+TEST_F(ClientSchemasTest, NumbersAreKeysInQuotes) {
+  ExpectStrictOrNot(R"({"type": "object", "propertyNames": {"$ref": "#/$defs/k"},
+                        "$defs": {"k": {"enum": [1, 2], "type": "integer"}}})",
+                    {R"({"1": "a", "2": "b"})"}, {R"({"3": "a"})", R"({1: "a"})"});
+  Expect(R"({"propertyNames": {"type": "number"}, "required": ["1"]})", {R"({"1": 0})"}, {"{}"});
+}
+
+TEST_F(ClientSchemasTest, WithoutStrictAnObjectKeepsWhatCanBeHeld) {
+  Expect(R"({"type": "object", "anyOf": [{"required": ["a"]}, {"required": ["b"]}], "properties":
+             {"kids": {"type": "array", "items": {"$ref": "#"}}, "a": {"type": "string"}, "b": {}}})",
+         {R"({"kids": [{"a": "x"}], "b": 1})"}, {R"({"kids": [{"a": 1}]})"}, /*strict=*/false);
+  Expect(R"({"type": "object", "properties": {"a": {"type": "integer"}}, "minProperties": 2})",
+         {R"({"a": 1})"}, {R"("hello")", R"({"a": "x"})"}, /*strict=*/false);
+}
+
+TEST_F(ClientSchemasTest, AClosedObjectStaysClosedBesideAUnion) {
+  Expect(R"({"properties": {"a": {}}, "additionalProperties": false, "anyOf": [{"required": ["a"]},
+             {"properties": {"b": {}}, "required": ["b"], "additionalProperties": false}]})",
+         {R"({"a": 1})"}, {R"({"b": 1})"});
 }
 
 TEST_F(ClientSchemasTest, IntegersMayHaveLargeStepsAndOldBounds) {
   Expect(R"({"type": "integer", "minimum": -9007199254740991, "maximum": 9007199254740991,
              "multipleOf": 86400})",
          {"0", "604800", "-86400"}, {"86401"});
+  ExpectStrictOrNot(R"({"type": "integer", "minimum": 0, "multipleOf": 1000})", {"0", "5000000"},
+                    {"-1000", "5000001"});
   Expect(R"({"type": "integer", "minimum": 0, "exclusiveMinimum": true, "nullable": true})",
          {"1", "null"}, {"0"});
 }

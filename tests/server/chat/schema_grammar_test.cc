@@ -73,7 +73,7 @@ TEST_F(SchemaGrammarTest, PatternsAndFormatsAreEnforced) {
 TEST_F(SchemaGrammarTest, WhatCannotBeEnforcedIsRefusedOnlyIfStrict) {
   for (const auto& [schema, cause] : std::vector<std::array<std::string, 2>>{
            {R"({"items": {"contains": {"const": 1}}})", "'s.items.contains'"},
-           {R"({"uniqueItems": true, "minItems": 2})", "'s.uniqueItems'"},
+           {R"({"uniqueItems": true, "minItems": 2, "items": {"const": 1}})", "'s.uniqueItems'"},
            {R"({"oneOf": [{"type": "integer"}, {"minimum": 0}]})", "may fit two"},
            {R"({"oneOf": [{"type": "string"}, {"minimum": 0}]})", "may fit two"},
            {R"({"not": {"const": 1}})", "'s.not'"},
