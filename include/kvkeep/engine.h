@@ -106,7 +106,7 @@ struct EngineStats {
   int64_t retained_bytes = 0;    // The part of the pool, cached or held, that requests retain.
   int64_t checkpoint_bytes = 0;  // Likewise, the part that is checkpoints of recurrent state.
 
-  DraftStats drafts;  // Rejected tokens are in no other count.
+  DraftStats drafts;  // Rejected tokens are in no other total.
 };
 
 class Engine {

@@ -94,7 +94,7 @@ class Executor {
 
   // Calls `body` once for each task in [0, tasks), on any of the executor's threads, and returns
   // when all calls have. The engine checks logits and chooses tokens this way between steps, so
-  // logits stay valid. A task may allocate, and may block for a part of a step's time.
+  // logits stay valid. A task may allocate and take locks.
   virtual void ParallelFor(int32_t tasks, const std::function<void(int32_t)>& body) {
     for (int32_t task = 0; task < tasks; ++task) body(task);
   }

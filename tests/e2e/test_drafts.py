@@ -50,9 +50,14 @@ def test_a_reply_and_its_logprobs_are_the_same_with_drafts(tool_server, undrafte
 def test_a_stop_string_inside_a_draft_ends_the_reply_there(tool_server, undrafted):
     body = BODIES["greedy"] | {"logit_bias": {"300": 100}}
     piece = answer(undrafted, body)[0][0]["logprobs"]["tokens"][0]
-    stopped = answer(tool_server, body | {"stop": piece * 13})
-    assert stopped == answer(undrafted, body | {"stop": piece * 13})
-    assert stopped[1] == 13
+    before = tool_server.metrics()
+    for count in (24, 25, 26):
+        stopped = answer(tool_server, body | {"stop": piece * count})
+        assert stopped == answer(undrafted, body | {"stop": piece * count})
+        assert stopped[1] == count
+    after = tool_server.metrics()
+    # Every guess is right, so one that is not accepted came at or after a stop.
+    assert 0 < after[ACCEPTED] - before[ACCEPTED] < after[DRAFTED] - before[DRAFTED]
 
 
 def test_replies_that_are_chosen_on_several_threads_are_the_same(serve, undrafted):

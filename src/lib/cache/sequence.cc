@@ -145,7 +145,13 @@ bool Sequence::Reserve(int32_t count) {
 int32_t Sequence::ReserveDraft(int32_t count) {
   KVKEEP_CHECK(!has_state() && num_remaining_tokens() == 1);
   count = std::min(count, drop_schedule().NextDropAfter(num_computed_tokens_) - num_tokens());
-  if (ReserveBlocks(1 + count)) return count;
+  // A guess is not worth a block that a request has asked to retain.
+  const BlockPool& pool = cache_->pool();
+  const int64_t bytes = (cache_->layout().BlocksFor(num_tokens() + count) - num_blocks()) *
+                        cache_->layout().RowBytes();
+  if (bytes <= pool.available_bytes() - pool.retained_bytes() && ReserveBlocks(1 + count)) {
+    return count;
+  }
   return std::min(count, num_blocks() * block_tokens() - num_tokens());
 }
 

@@ -51,18 +51,20 @@ bool Choices::Continue(Instant::duration allowance) {
   return true;
 }
 
-// They begin in the order of `ids`, and are reported in it once all have been worked on.
+// The concurrent ones begin in the order of `ids`, and then the rest. All are reported at the end.
 void Choices::ForEachTask(std::span<const RequestId> ids, const std::function<void(Entry&)>& work) {
-  std::atomic<size_t> next = 0;
-  const auto take_next = [&](int32_t /*task*/) { work(entries_.at(ids[next++])); };
-  const auto is_concurrent = [this](RequestId id) {
-    return entries_.at(id).task->decoder->is_concurrent();
-  };
-  if (ids.size() > 1 && std::ranges::all_of(ids, is_concurrent)) {
-    executor_.ParallelFor(static_cast<int32_t>(ids.size()), take_next);
-  } else {
-    while (next < ids.size()) take_next(0);
+  std::vector<Entry*> concurrent;
+  std::vector<Entry*> serial;
+  for (const RequestId id : ids) {
+    Entry& entry = entries_.at(id);
+    (entry.task->decoder->is_concurrent() ? concurrent : serial).push_back(&entry);
   }
+  std::atomic<size_t> next = 0;
+  if (!concurrent.empty()) {
+    executor_.ParallelFor(static_cast<int32_t>(concurrent.size()),
+                          [&](int32_t /*task*/) { work(*concurrent[next++]); });
+  }
+  for (Entry* entry : serial) work(*entry);
   for (const RequestId id : ids) Report(id);
 }
 

@@ -1,4 +1,4 @@
-// Has decoders choose from a step's logits, across the executor's threads if all of them allow it.
+// Has decoders choose from a step's logits, those that allow it across the executor's threads.
 // For the engine's thread.
 //
 // A draft is verified by choosing as ever: a decoder sees the logits that follow a draft token only

@@ -5,6 +5,7 @@
 // batch grows a row costs as much as any other token, so only near certain drafts are left.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -21,15 +22,18 @@ class DraftPlanner {
     int32_t tokens = 0;  // The result.
   };
 
+  DraftPlanner();
+
   // The step has `rows` without drafts, one of which is each offer's, and room for `spare_rows`.
   void Share(std::span<Offer> offers, int32_t rows, int32_t spare_rows) const;
 
   // Of every step, in order. `rows` is as above, or 0 if the step did more than decode.
   void ObserveStep(int32_t rows, int32_t draft_rows, Seconds time);
 
-  // What a row adds to a step, as a share of a step with one row. It is learnt, since it is small
-  // where memory bounds a step, and large with few cores, few bits a weight, or many experts.
-  double row_cost() const { return row_cost_; }
+  // What a row adds to a step of about `rows`, as a share of a step with one row. It is learnt,
+  // since it is small where memory bounds a step, and large with few cores, few bits a weight or
+  // many experts.
+  double RowCost(int32_t rows) const;
 
  private:
   struct Step {
@@ -38,9 +42,7 @@ class DraftPlanner {
     Seconds time{0};
   };
 
-  double CostOf(int32_t rows) const { return 1 + row_cost_ * (rows - 1); }
-
-  double row_cost_ = 0.2;
+  std::array<double, 32> row_costs_;  // [bit width of the rows without drafts]
   Step last_step_;
 };
 

@@ -145,7 +145,8 @@ int64_t Scheduler::UnfilledBytes() const {
   double tokens = 0;
   for (const Job* job : running_) {
     for (const Sequence& branch : job->kv.branches()) {
-      const int32_t unfilled = branch.num_blocks() * layout.block_tokens() - branch.num_tokens();
+      const int32_t unfilled = branch.num_blocks() * layout.block_tokens() - branch.num_tokens() -
+                               std::ssize(job->draft);
       if (unfilled <= 0) continue;
       // Forks that share a last block count it once between them.
       tokens += 1.0 * unfilled / manager_.pool().holders(branch.block_tables()[0].back().id());

@@ -56,6 +56,9 @@ class ReplyConstraint {
   // Whether the grammar is lazy, and has not begun to hold the reply.
   bool awaits_trigger() const { return check_ == nullptr; }
 
+  // Whether Choose waits for the idle thread.
+  bool is_slow() const { return idle_thread_ != nullptr; }
+
   // Works on the choice of a token, and returns whether it is made. Until it is, call it again with
   // the same logits.
   bool Choose(Sampler& sampler, std::span<const float> logits, Instant until);

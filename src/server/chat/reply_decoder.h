@@ -21,7 +21,8 @@ class ReplyDecoder final : public Decoder {
   void Prefilled(int32_t cached_tokens) override { cached_tokens_ = cached_tokens; }
   Choice Next(std::span<const float> logits) override { return *NextBy(logits, Instant::max()); }
   std::optional<Choice> NextBy(std::span<const float> logits, Instant until) override;
-  bool is_concurrent() const override { return true; }
+  // A slow grammar's choice sleeps, and a compute thread that sleeps seems to have lost its core.
+  bool is_concurrent() const override { return !constraint_ || !constraint_->is_slow(); }
   void Finish(const Outcome& outcome) override;
 
  private:

@@ -189,6 +189,16 @@ TEST(Drafts, PreemptNobody) {
   for (const auto& reply : replies) EXPECT_EQ(reply->outcome->reason, FinishReason::kStop);
 }
 
+// The reply ends in the last block that is not retained.
+TEST(Drafts, EvictNoRetainedBlock) {
+  FakeEngine fake({.kv_cache_bytes = BytesFor(64 + 128)});
+  fake.Ask({.prompt = Prompt(2, 64), .max_tokens = 1, .retention = {std::chrono::hours(1)}});
+  SubmitCopiers(fake, {}).front()->stop_at_step = 128 - kCopiedTokens;
+  fake.RunAll();
+  EXPECT_GT(Accepted(fake), 30);
+  EXPECT_EQ(fake.stats().retained_bytes, BytesFor(64));
+}
+
 TEST(Drafts, GiveWayToPromptsToInteractiveWorkAndToTheStepsLimit) {
   FakeEngine fake({.kv_cache_bytes = BytesFor(8192), .max_num_batched_tokens = 8});
   SubmitCopiers(fake, {.max_tokens = 2000, .priority = 1});

@@ -135,7 +135,7 @@ TEST(Threads, OnlyConcurrentDecodersLeaveTheEnginesThread) {
   CheckedReplies replies;
   for (int32_t i = 0; i < 4; ++i) {
     const bool is_concurrent = i > 0;
-    Request request{.prompt = Prompt(i, 10), .max_tokens = is_concurrent ? 40 : 5};
+    Request request{.prompt = Prompt(i, 10), .max_tokens = 40};
     replies.push_back(AddCheckedDecoders(request, model, 1).front());
     replies.back()->period = 10;
     replies.back()->deferrals = i / 2;
@@ -147,7 +147,7 @@ TEST(Threads, OnlyConcurrentDecodersLeaveTheEnginesThread) {
   }
   EXPECT_EQ(elsewhere[0], 0);
   EXPECT_GT(elsewhere[1], 0);
-  EXPECT_EQ(engine->stats().generated_tokens, 5 + 3 * 40);
+  EXPECT_EQ(engine->stats().generated_tokens, 4 * 40);
   for (const auto& reply : replies) EXPECT_EQ(reply->wrong_logits, 0);
 }
 

@@ -96,11 +96,12 @@ TEST_F(DraftPlannerTest, DraftsShortenAsTheBatchGrows) {
 
 TEST_F(DraftPlannerTest, LearnsWhatARowCosts) {
   Observe(0.6);
-  EXPECT_NEAR(planner.row_cost(), 0.6, 0.01);
+  EXPECT_NEAR(planner.RowCost(1), 0.6, 0.01);
   EXPECT_EQ(Granted(unsure, 1, 1), 0);
   EXPECT_GT(Granted(sure, 1, 1), 4);
   Observe(0.05);
-  EXPECT_NEAR(planner.row_cost(), 0.05, 0.01);
+  EXPECT_NEAR(planner.RowCost(1), 0.05, 0.01);
+  EXPECT_EQ(planner.RowCost(32), DraftPlanner().RowCost(32));  // Arithmetic bounds such a step.
   EXPECT_EQ(Granted(unsure, 1, 1), 1);
 }
 
