@@ -150,6 +150,24 @@ def test_reasoning_ends_at_its_budget(always_reasoning):
     assert len(always_reasoning.post(MESSAGES, **body)["content"]) == 1
 
 
+@pytest.mark.parametrize(
+    ("role", "begun", "reasons"),
+    [
+        ("assistant", "<think>\nLet me see", True),
+        ("assistant", "<think>\nHm.\n</think>\n\nIt is", False),
+        ("assistant", "The tag <think> is", False),
+        ("user", "<think>", False),
+    ],
+)
+def test_a_continued_message_may_be_in_its_reasoning(reasoner, role, begun, reasons):
+    reasoner.say([b"x"] * 20)
+    messages = [*user("Use <think>."), {"role": role, "content": begun}]
+    body = {"continue_final_message": True, "thinking_token_budget": 3} | GREEDY
+    reply = reasoner.post(CHAT, messages=messages, max_tokens=12, **body)["choices"][0]["message"]
+    assert reply.get("reasoning_content") == ("xxx" if reasons else None)
+    assert set(reply["content"]) == {"x"}
+
+
 def test_an_effort_reaches_a_template_that_reads_it_and_is_a_hint_for_others(
     always_reasoning, server
 ):

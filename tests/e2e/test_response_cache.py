@@ -138,13 +138,28 @@ def test_identical_requests_in_flight_run_once_and_outlive_the_first(serve, endl
 @pytest.mark.threads
 def test_a_late_joiner_catches_up_and_an_abandoned_reply_is_not_kept(serve, endless_model):
     server = serve("--response-cache", "64MiB", model=endless_model)
-    body = BODY | {"max_tokens": 10**6, "stream": True}
+    body = BODY | {"max_tokens": 10**6, "stream": True, "logprobs": None}
     calls = [server.send(COMPLETIONS, body)]
     early = calls[0].chunks()
-    seen = [next(early)["choices"][0]["logprobs"]["tokens"][0] for _ in range(5)]
+    seen = "".join(next(early)["choices"][0]["text"] for _ in range(5))
     calls.append(server.send(COMPLETIONS, body))
-    assert next(calls[1].chunks())["choices"][0]["logprobs"]["tokens"][:5] == seen
+    assert seen and next(calls[1].chunks())["choices"][0]["text"].startswith(seen)
     assert server.metrics()[RUNNING] == 1
     for call in calls:
         call.close()
     assert server.wait_until_idle()[BYTES] == 0
+
+
+def test_a_reply_that_is_long_to_catch_up_with_is_joined_only_once_it_has_ended(
+    serve, endless_model
+):
+    server = serve("--response-cache", "64MiB", model=endless_model)
+    echo = {"prompt": tokens(1, 400), "echo": True, "logprobs": 20}
+    assert marks(server, **echo) == ["miss", "hit"]
+    body = BODY | echo | {"max_tokens": 10**6, "stream": True}
+    with contextlib.closing(server.send(COMPLETIONS, body)) as first:
+        chunks, seen = first.chunks(), 0
+        while seen < 400:
+            seen += len(next(chunks)["choices"][0]["logprobs"]["tokens"])
+        with contextlib.closing(server.send(COMPLETIONS, body)) as second:
+            assert second.connection.getresponse().getheader("X-Response-Cache") == "miss"

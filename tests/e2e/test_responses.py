@@ -221,6 +221,18 @@ def test_a_custom_call_is_held_to_its_lark_grammar(scripted):
         assert (("custom_tool_call", "patch", text) in gist(response)) == is_valid
 
 
+def test_a_custom_calls_regex_may_ignore_case_but_cannot_escape_its_anchors(scripted):
+    def tools(regex):
+        return [PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": regex}}]
+
+    for text, is_valid in [("B", True), ("aB", False)]:
+        scripted.say(call("patch", input=text))
+        response = whole(scripted, input="Go.", tools=tools("(?i)a|b"), max_output_tokens=80)
+        assert (("custom_tool_call", "patch", text) in gist(response)) == is_valid
+    error = scripted.refusal(RESPONSES, {"input": "Go.", "tools": tools("a)|(?:b")})
+    assert error["param"] == "tools[0].format.definition"
+
+
 @pytest.mark.parametrize("ask", [whole, streamed])
 def test_a_reply_of_nothing_is_an_empty_message(scripted, ask):
     scripted.say([])

@@ -114,6 +114,19 @@ def test_harmonys_plain_chat_has_its_reasoning_apart_and_no_marks(harmony):
     assert choice["finish_reason"] == "stop"
 
 
+def test_harmony_continues_an_answer_with_no_second_header(harmony):
+    messages = [*user("Go"), {"role": "assistant", "content": "The answer is"}]
+    begun = {"messages": messages, "continue_final_message": True}
+    held = {"structured_outputs": {"regex": r" \d\d"}, "logprobs": True}
+    choice = ask(harmony, bytewise(" 42"), **begun, **held)
+    assert choice["message"]["content"] == " 42"
+    assert choice["logprobs"]["content"][0]["token"] == " "
+    header = "<|start|>assistant<|channel|>commentary to=functions.add <|constrain|>json"
+    script = f" this.<|end|>{header}<|message|>{json.dumps(ADD[1])}<|call|>"
+    message = ask(harmony, script, **begun, tools=openai_tools())["message"]
+    assert (message["content"], message["tool_calls"][0]["function"]["name"]) == (" this.", "add")
+
+
 def test_harmonys_reasoning_ends_at_its_budget(harmony):
     head = [b"<|channel|>", *bytewise("analysis"), b"<|message|>"]
     script = [*head, *bytewise("x" * 60)]

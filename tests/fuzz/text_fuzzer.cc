@@ -84,8 +84,11 @@ void Fuzz(std::string_view input) {
     KVKEEP_CHECK(load->usage >= 0 && load->waiting >= 0);
     KVKEEP_CHECK(std::isfinite(load->usage) && std::isfinite(load->waiting));
   }
-  KVKEEP_CHECK(PatternOfLark(input).value_or("").size() <= 16384);
-  if (Result<std::vector<GrammarRule>> rules = ReadGbnf(ToValidUtf8(input))) {
+  const std::string grammar = ToValidUtf8(input);
+  KVKEEP_CHECK(PatternOfLark(grammar).value_or("").size() <= 16384);
+  for (const auto read : {ReadGbnf, RulesOfLark}) {
+    Result<std::vector<GrammarRule>> rules = read(grammar);
+    if (!rules) continue;
     WorkBudget budget(200'000);
     const Result<RuleAutomata> automata = CompileRules(std::move(*rules), budget);
     KVKEEP_CHECK(!automata || !automata->root.states.empty());

@@ -115,6 +115,19 @@ class TaggedReasoning final : public ReasoningFormat {
     return Trim(prompt).ends_with(tags_.open) ? kOpenedByPrompt : kMayOpen;
   }
 
+  // A tag in an earlier message says nothing of this one.
+  ReplySyntax::Reasoning AfterBegun(std::string_view prompt,
+                                    std::string_view begun) const override {
+    using enum ReplySyntax::Reasoning;
+    begun = Trim(begun);
+    prompt = Trim(prompt);
+    if (begun.empty()) return After(prompt);
+    if (begun.find(tags_.close) != std::string_view::npos) return kNone;
+    if (prompt.ends_with(begun)) prompt.remove_suffix(begun.size());
+    return begun.starts_with(tags_.open) || After(prompt) == kOpenedByPrompt ? kOpenedByPrompt
+                                                                             : kNone;
+  }
+
   std::string End(const ReplySyntax& /*syntax*/) const override {
     return fmt::format("{}{}", tags_.has_line_breaks ? "\n" : "", tags_.close);
   }

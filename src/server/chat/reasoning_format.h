@@ -52,6 +52,9 @@ class ReasoningFormat {
 
   // How a reply to this rendered prompt begins.
   virtual ReplySyntax::Reasoning After(std::string_view prompt) const = 0;
+  // The same, if the prompt breaks off in an assistant's message, whose content so far is `begun`.
+  virtual ReplySyntax::Reasoning AfterBegun(std::string_view prompt,
+                                            std::string_view begun) const = 0;
 
   // The text that ends reasoning which is over its budget.
   virtual std::string End(const ReplySyntax& syntax) const = 0;

@@ -26,7 +26,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
       : model_(model), cache_key_(cache_key), kept_(num_choices), unfinished_(num_choices) {}
 
   // Gives the client all that there is so far, and the rest as it comes. The work is cancelled when
-  // the last client leaves. False if the start of the replies is no longer there.
+  // the last client leaves. False if the start of the replies is no longer there, or if the engine
+  // would wait long while the client catches up.
   bool Join(const std::shared_ptr<ReplyWriter>& writer, const Responder& responder);
 
   // Call it once. Clients hear of any failure.
@@ -54,6 +55,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   std::vector<RequestId> ids_;
   // Each choice so far. With no cache key, it is empty once the generation is open.
   std::vector<std::optional<ReplyPart>> kept_;
+  int64_t kept_bytes_ = 0;  // As the response cache counts them.
   size_t unfinished_;
   bool submitted_ = false;  // Every prompt.
   bool admitted_ = false;   // Any prompt.
@@ -61,6 +63,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
 };
 
 namespace {
+
+// A client catches up under the lock that the engine's thread needs. This is some 64 KiB of text,
+// or 300 tokens with 20 alternatives each.
+constexpr int64_t kMaxCatchUpBytes = 128 << 10;
 
 // Twice its size, since strings and vectors grow by doubling.
 int64_t BytesToKeep(const ReplyPart& part) {
@@ -98,13 +104,17 @@ std::shared_ptr<const Echo> AddEcho(const TokenizedRequest& request, size_t prom
 }  // namespace
 
 bool Generation::Join(const std::shared_ptr<ReplyWriter>& writer, const Responder& responder) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (aborted_ || kept_.empty()) return false;
-    if (is_open()) CatchUp(*writer);
-    if (is_open() && unfinished_ == 0) return true;
-    writers_.push_back(writer);
+  std::unique_lock lock(mutex_);
+  if (aborted_ || kept_.empty()) return false;
+  if (is_open() && unfinished_ == 0) {
+    lock.unlock();  // Nothing changes any more.
+    CatchUp(*writer);
+    return true;
   }
+  if (kept_bytes_ > kMaxCatchUpBytes) return false;
+  if (is_open()) CatchUp(*writer);
+  writers_.push_back(writer);
+  lock.unlock();
   responder.OnAbandoned([self = shared_from_this(), writer] { self->Leave(writer.get()); });
   return true;
 }
@@ -189,8 +199,10 @@ void Generation::Receive(size_t choice, ReplyPart part) {
   const std::scoped_lock lock(mutex_);
   if (aborted_) return;
   if (part.outcome && !IsComplete(part.outcome->reason)) return Abort(*part.outcome);
-  if (cache_key_ && !model_.response_cache->Reserve(*cache_key_, *this, BytesToKeep(part))) {
-    StopKeeping();
+  if (cache_key_) {
+    const int64_t bytes = BytesToKeep(part);
+    kept_bytes_ += bytes;
+    if (!model_.response_cache->Reserve(*cache_key_, *this, bytes)) StopKeeping();
   }
   if (is_open()) {
     for (const auto& writer : writers_) writer->Deliver(choice, part);

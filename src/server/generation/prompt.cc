@@ -20,6 +20,8 @@ namespace {
 constexpr size_t kMaxGrammarBytesInAll = 2 << 20;
 // Each takes some 40 bytes of a reply, and a prompt that is cached costs next to nothing.
 constexpr int64_t kMaxEchoedEntries = 4 << 20;
+// Tokens do not bound these: a template may trim what is echoed, and a token can be long.
+constexpr size_t kMaxEchoedBytes = 32 << 20;
 
 // Templates test whether a key is there, so what a message lacks is left out, and not null. One
 // that prints a whole object shows its keys in this order, which is then a part of block keys.
@@ -87,8 +89,8 @@ Status AddPrompt(Result<std::vector<Token>> prompt, const char* field, const Pro
   return {};
 }
 
-// `text` is the rendered chat, which ends with the prefill.
-Result<ReplySyntax> SyntaxAfter(std::string_view text, const Chat& chat,
+// `text` is the rendered chat, which ends with the prefill. `last` is its last message.
+Result<ReplySyntax> SyntaxAfter(std::string_view text, const Json& last, const Chat& chat,
                                 std::optional<int32_t> reasoning_budget,
                                 const PromptBuilder& prompts) {
   const ChatDialect& dialect = prompts.chat().dialect();
@@ -113,8 +115,11 @@ Result<ReplySyntax> SyntaxAfter(std::string_view text, const Chat& chat,
     }
     syntax.reasoning = ReplySyntax::Reasoning::kNone;
   }
-  if (chat.has_begun_reply && syntax.reasoning == ReplySyntax::Reasoning::kMayOpen) {
-    syntax.reasoning = ReplySyntax::Reasoning::kNone;
+  if (chat.continues_last_message) {
+    const auto& begun = last["content"].get_ref<const std::string&>();
+    syntax.reasoning = dialect.reasons && last["role"] == "assistant"
+                           ? dialect.reasoning_format->AfterBegun(text, begun)
+                           : ReplySyntax::Reasoning::kNone;
   }
   if (!reasoning_budget || syntax.reasoning == ReplySyntax::Reasoning::kNone) return syntax;
   return prompts.FromText(dialect.reasoning_format->End(syntax), /*add_special=*/false)
@@ -183,6 +188,19 @@ std::string EchoOf(const Chat& chat) {
   return !new_turn || last.role == "assistant" ? last.content : "";
 }
 
+Status AddEchoText(std::string text, TokenizedRequest& request) {
+  size_t bytes = text.size();
+  for (const std::string& earlier : request.echoes) bytes += earlier.size();
+  if (bytes * request.options.replies_per_prompt > kMaxEchoedBytes) {
+    return Fail(ErrorCode::kInvalidArgument,
+                fmt::format("'echo' asks for more text than the limit of {} bytes in all choices.",
+                            kMaxEchoedBytes),
+                "echo");
+  }
+  request.echoes.push_back(std::move(text));
+  return {};
+}
+
 Status CheckEchoSize(const TokenizedRequest& request) {
   const GenerationOptions& options = request.options;
   const int64_t of_echo = options.echo ? 1 + options.echo_logprobs.value_or(0) : 0;
@@ -202,15 +220,17 @@ Status CheckEchoSize(const TokenizedRequest& request) {
 Status AddBatch(std::vector<TextOrTokens>& batch, bool add_special, const PromptBuilder& prompts,
                 TokenizedRequest& request) {
   for (TextOrTokens& prompt : batch) {
-    if (request.options.echo) {
-      const auto* tokens = std::get_if<std::vector<Token>>(&prompt);
-      Result<std::string> text = tokens != nullptr ? Detokenize(prompts.vocabulary(), *tokens)
-                                                   : std::get<std::string>(prompt);
-      if (!text) return Fail(text.error().code, text.error().message, "prompt");
-      request.echoes.push_back(std::move(*text));
-    }
-    Status added =
+    const std::string* given = request.options.echo ? std::get_if<std::string>(&prompt) : nullptr;
+    const bool spells_tokens = request.options.echo && given == nullptr;
+    Status added = given != nullptr ? AddEchoText(*given, request) : Status{};
+    if (!added) return added;
+    added =
         AddPrompt(TokensOf(std::move(prompt), add_special, prompts), "prompt", prompts, request);
+    if (added && spells_tokens) {
+      Result<std::string> text = Detokenize(prompts.vocabulary(), request.prompts.back());
+      if (!text) return Fail(text.error().code, text.error().message, "prompt");
+      added = AddEchoText(std::move(*text), request);
+    }
     if (!added) return added;
   }
   return {};
@@ -218,14 +238,17 @@ Status AddBatch(std::vector<TextOrTokens>& batch, bool add_special, const Prompt
 
 Status AddChat(Chat& chat, bool add_special, const PromptBuilder& prompts,
                TokenizedRequest& request) {
-  if (request.options.echo) request.echoes = {EchoOf(chat)};
+  if (request.options.echo) {
+    if (Status added = AddEchoText(EchoOf(chat), request); !added) return added;
+  }
   const Json variables = TakeVariables(chat, prompts);
   const Result<RenderedChat> rendered = prompts.RenderChat(variables, chat.prefill);
   if (!rendered) return Fail(rendered.error());
   if (const Json& first = variables["messages"].front(); first["role"] == "system") {
     request.delivery.system_text = first["content"];
   }
-  return SyntaxAfter(rendered->text, chat, request.options.reasoning_budget, prompts)
+  return SyntaxAfter(rendered->text, variables["messages"].back(), chat,
+                     request.options.reasoning_budget, prompts)
       .and_then([&](ReplySyntax syntax) {
         request.syntax = std::make_shared<ReplySyntax>(std::move(syntax));
         return AddPrompt(Blame("messages", prompts.FromRendered(*rendered, add_special)),

@@ -50,8 +50,8 @@ struct Chat {
   std::vector<Json> tools;  // As transformers gives them to a template, which prints them whole.
   Json variables;           // The template's others, such as `add_generation_prompt`.
   std::string prefill;      // The start of the reply, which ends the prompt.
-  bool has_begun_reply = false;  // The reply continues the last message, which has text.
-  ReplyDemand demand;            // It borrows its schemas from the body.
+  bool continues_last_message = false;  // The prompt ends with that one's text.
+  ReplyDemand demand;                   // It borrows its schemas from the body.
   // Retention covers only so many of the messages, and the tools.
   size_t retained_messages = SIZE_MAX;
   std::vector<TextPosition> breakpoints;  // Where its client says that later chats will part.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <map>
 #include <optional>
 #include <span>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "lib/base/strings.h"
+#include "server/text/utf8.h"
 
 namespace kvkeep {
 namespace {
@@ -45,33 +47,55 @@ bool IsLarkNameByte(char byte) {
   return std::isalnum(static_cast<uint8_t>(byte)) != 0 || byte == '_';
 }
 
-// Lark's escapes in a string are those of a pattern, so only what has none needs one.
-std::string PatternOfLiteral(std::string_view quoted) {
-  const bool any_case = quoted.ends_with('i');
-  const std::string_view text = quoted.substr(1, quoted.size() - (any_case ? 3 : 2));
-  std::string pattern;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const auto byte = static_cast<uint8_t>(text[at]);
-    if (byte == '\\') {
-      const size_t size = text[at + 1] == 'u' ? 6 : (text[at + 1] == 'x' ? 4 : 2);
-      pattern += text.substr(at, size);
-      at += size - 1;
-    } else if (any_case && std::isalpha(byte) != 0) {
-      pattern += {'[', static_cast<char>(byte | 0x20), static_cast<char>(byte & ~0x20), ']'};
-    } else {
-      if (std::string_view("^$.*+?()[]{}|").find(text[at]) != std::string_view::npos) {
-        pattern += '\\';
-      }
-      pattern += text[at];
-    }
+// The code of a character at the start of a string's text, which must not end in a lone backslash.
+// One that begins no escape stands for itself. Nothing if an escape names no character.
+std::optional<char32_t> TakeLarkCharacter(std::string_view& text) {
+  if (const char32_t plain = TakeCharacter(text); plain != '\\') return plain;
+  if (const size_t at = std::string_view("\\\"nrtf").find(text[0]); at != std::string_view::npos) {
+    text.remove_prefix(1);
+    return std::u32string_view(U"\\\"\n\r\t\f")[at];
   }
-  return pattern;
+  const size_t kind = std::string_view("xuU").find(text[0]);
+  if (kind == std::string_view::npos) return U'\\';
+  const size_t length = size_t{2} << kind;
+  const std::string_view digits = text.substr(1, length);
+  uint32_t code = 0;
+  const char* end = std::from_chars(digits.begin(), digits.end(), code, 16).ptr;
+  text.remove_prefix(1 + digits.size());
+  const bool is_whole = digits.size() == length && end == digits.end();
+  if (!is_whole || code > kLastCharacter || Contains({kRuleCalls}, code)) return std::nullopt;
+  return code;
 }
 
+std::string PatternOfCode(size_t code) { return fmt::format("\\u{{{:x}}}", code); }
+
+bool IsLarkCall(const RegexNode& node) {
+  return node.characters.size() == 1 && node.characters[0].first == node.characters[0].last &&
+         RuleCalledBy(node);
+}
+
+// A class such as [^a] would otherwise call every rule.
+void TakeCallsOutOfClasses(RegexNode& node) {
+  for (RegexNode& part : node.parts) TakeCallsOutOfClasses(part);
+  if (node.kind != RegexNode::Kind::kCharacter || IsLarkCall(node)) return;
+  CharSet unwanted = Complement(node.characters);
+  unwanted.push_back(kRuleCalls);
+  node.characters = Complement(Normalize(std::move(unwanted)));
+}
+
+// Writes every rule out as a pattern, but for those that recur, of which it writes a call.
 // Nothing is read after the first fault, so no caller needs to check for one.
 class LarkReader {
  public:
-  Result<std::string> Read(std::string_view grammar) {
+  struct Rule {
+    std::string_view name;
+    std::string pattern;
+  };
+
+  explicit LarkReader(bool may_recur) : may_recur_(may_recur) {}
+
+  // The first is the whole text's.
+  Result<std::vector<Rule>> Read(std::string_view grammar) {
     Words words = Split(grammar);
     while (!words.empty()) {
       const auto end = std::ranges::find(words, "\n");
@@ -80,11 +104,13 @@ class LarkReader {
     }
     for (const Words& ignored : ignored_) {
       gap_ += (gap_.empty() ? "" : "|") + Whole(ignored, /*is_terminal=*/true, 0);
-      CheckSize(gap_);
+      CheckSize(called_bytes_ + gap_.size());
     }
     if (!gap_.empty()) gap_ = fmt::format("(?:{})*", gap_);
     std::string pattern = gap_ + Named("start", 0);
-    if (problem_.empty()) return pattern;
+    rules_[0].pattern = std::move(pattern);
+    if (may_recur_ && looks_around_) Refuse("has an anchor or a lookahead beside recursive rules");
+    if (problem_.empty()) return std::move(rules_);
     return Fail(ErrorCode::kUnsupported, problem_);
   }
 
@@ -152,8 +178,10 @@ class LarkReader {
 
   std::string Named(std::string_view name, int32_t depth) {
     if (const auto known = patterns_.find(name); known != patterns_.end()) {
-      if (!known->second) Refuse(fmt::format("has the recursive rule '{}'", name));
-      return known->second.value_or("");
+      if (known->second) return *known->second;
+      if (!may_recur_) Refuse(fmt::format("has the recursive rule '{}'", name));
+      rules_.push_back({name});
+      return known->second.emplace(PatternOfCode(kRuleCalls.first + rules_.size() - 1));
     }
     const auto found = definitions_.find(name);
     if (found == definitions_.end()) {
@@ -162,8 +190,12 @@ class LarkReader {
     }
     patterns_[name] = std::nullopt;
     std::string pattern = Whole(found->second, IsTerminal(name), depth + 1);
-    patterns_[name] = pattern;
-    return pattern;
+    std::optional<std::string>& call = patterns_[name];
+    if (!call) return call.emplace(std::move(pattern));
+    called_bytes_ += pattern.size();
+    std::ranges::find(rules_.rbegin(), rules_.rend(), name, &Rule::name)->pattern =
+        std::move(pattern);
+    return *call;
   }
 
   std::string Whole(Words words, bool is_terminal, int32_t depth) {
@@ -185,7 +217,7 @@ class LarkReader {
         has_bar = true;
       } else {
         pattern += Repeated(Atom(words, is_terminal, depth), words);
-        CheckSize(pattern);
+        CheckSize(called_bytes_ + pattern.size());
       }
     }
     return has_bar ? fmt::format("(?:{})", pattern) : pattern;
@@ -200,18 +232,11 @@ class LarkReader {
     }
     // What is ignored may stand between terminals, and not inside one.
     const std::string_view gap = is_terminal ? std::string_view() : gap_;
-    if (word[0] == '/') {
-      if (!word.ends_with('/')) Refuse("has a pattern with flags");
-      return fmt::format("(?:{}){}", word.substr(1, word.size() - 2), gap);
-    }
+    if (word[0] == '/') return Pattern(word).append(gap);
     if (word[0] == '"') {
-      if (!Skip(words, "..")) return PatternOfLiteral(word).append(gap);
-      const std::string_view last = Take(words);
-      if (!last.starts_with('"')) {
-        Refuse("has a range with no end");
-        return {};
-      }
-      return fmt::format("[{}-{}]{}", PatternOfLiteral(word), PatternOfLiteral(last), gap);
+      if (!Skip(words, "..")) return Literal(word).append(gap);
+      const std::string first = EndOfRange(word);
+      return fmt::format("[{}-{}]{}", first, EndOfRange(Take(words)), gap);
     }
     if (!IsLarkNameByte(word[0])) {
       Refuse(fmt::format("has '{}' out of place", word));
@@ -220,13 +245,70 @@ class LarkReader {
     return Named(word, depth).append(IsTerminal(word) ? gap : "");
   }
 
-  static std::string Repeated(std::string atom, Words& words) {
+  // It is parsed alone, lest it close the group around it.
+  std::string Pattern(std::string_view word) {
+    if (!word.ends_with('/')) Refuse("has a pattern with flags");
+    const std::string_view pattern = word.substr(1, word.size() - 2);
+    CheckSize(parsed_bytes_ += pattern.size());
+    if (!problem_.empty()) return {};
+    const Result<RegexNode> parsed = ParseRegex(pattern);
+    parsed ? CheckNodes(*parsed) : Refuse(parsed.error().message);
+    return fmt::format("(?:{})", pattern);
+  }
+
+  void CheckNodes(const RegexNode& node) {
+    using enum RegexNode::Kind;
+    if (IsLarkCall(node)) Refuse("has a pattern with a surrogate");
+    looks_around_ |=
+        node.kind == kStart || node.kind == kEnd || node.kind == kAhead || node.kind == kNotAhead;
+    for (const RegexNode& part : node.parts) CheckNodes(part);
+  }
+
+  std::string Literal(std::string_view quoted) {
+    const bool any_case = quoted.ends_with('i');
+    std::string pattern;
+    for (std::string_view text = quoted.substr(1, quoted.size() - (any_case ? 3 : 2));
+         !text.empty();) {
+      const std::string_view before = text;
+      const std::optional<char32_t> code = TakeLarkCharacter(text);
+      if (!code) {
+        Refuse("has a string with a bad hexadecimal escape");
+        break;
+      }
+      const auto byte = static_cast<char>(*code);
+      if (*code >= 0x80) {
+        pattern += before[0] == '\\' ? PatternOfCode(*code)
+                                     : std::string(before.substr(0, before.size() - text.size()));
+      } else if (any_case && std::isalpha(byte) != 0) {
+        pattern += {'[', static_cast<char>(byte | 0x20), static_cast<char>(byte & ~0x20), ']'};
+      } else {
+        if (std::string_view("\\^$.*+?()[]{}|").find(byte) != std::string_view::npos) {
+          pattern += '\\';
+        }
+        pattern += byte;
+      }
+    }
+    return pattern;
+  }
+
+  std::string EndOfRange(std::string_view word) {
+    if (word.size() > 2 && word.starts_with('"') && word.ends_with('"')) {
+      std::string_view text = word.substr(1, word.size() - 2);
+      if (TakeLarkCharacter(text) && text.empty()) return Literal(word);
+    }
+    Refuse("has a range whose ends are not one character each");
+    return {};
+  }
+
+  std::string Repeated(std::string atom, Words& words) {
     std::string count;
-    if (Skip(words, "~")) {
-      count = fmt::format("{{{}", Take(words));
-      count += Skip(words, "..") ? fmt::format(",{}}}", Take(words)) : "}";
-    } else if (!words.empty() && words[0] == "{") {
-      while (!words.empty() && !count.ends_with('}')) count += Take(words);
+    if (const bool braced = Skip(words, "{"); braced || Skip(words, "~")) {
+      const std::string_view least = TakeDigits(words);
+      const std::string_view most = Skip(words, braced ? "," : "..") ? TakeDigits(words) : least;
+      const bool is_whole = braced ? Skip(words, "}") && !(least.empty() && most.empty())
+                                   : !least.empty() && !most.empty();
+      if (!is_whole) Refuse("has a bad count, which must be as in ~2, ~2..5 or {2,5}");
+      count = fmt::format("{{{},{}}}", least, most);
     } else if (!words.empty() && (words[0] == "?" || words[0] == "*" || words[0] == "+")) {
       count = Take(words);
     }
@@ -241,12 +323,18 @@ class LarkReader {
     return words.empty() ? "" : std::exchange(words, words.subspan(1)).front();
   }
 
+  static std::string_view TakeDigits(Words& words) {
+    const bool is_number =
+        !words.empty() && words[0].find_first_not_of("0123456789") == std::string_view::npos;
+    return is_number ? Take(words) : "";
+  }
+
   static bool Skip(Words& words, std::string_view word) {
     return !words.empty() && words[0] == word && !Take(words).empty();
   }
 
-  void CheckSize(const std::string& pattern) {
-    if (pattern.size() <= kMaxExpandedBytes) return;
+  void CheckSize(size_t bytes) {
+    if (bytes <= kMaxExpandedBytes) return;
     Refuse(fmt::format("is over the limit of {} bytes, with its rules written out",
                        kMaxExpandedBytes));
   }
@@ -255,16 +343,38 @@ class LarkReader {
     if (problem_.empty()) problem_ = std::move(problem);
   }
 
+  const bool may_recur_;
   std::vector<std::string_view> words_;
   std::map<std::string_view, Words> definitions_;
   std::vector<Words> ignored_;
   std::map<std::string_view, std::optional<std::string>> patterns_;  // Nothing while it is read.
+  std::vector<Rule> rules_ = {{"start"}};
+  size_t called_bytes_ = 0;  // Of the rules that recur.
+  size_t parsed_bytes_ = 0;  // Of the grammar's own patterns.
+  bool looks_around_ = false;
   std::string gap_;
   std::string problem_;
 };
 
 }  // namespace
 
-Result<std::string> PatternOfLark(std::string_view grammar) { return LarkReader().Read(grammar); }
+Result<std::string> PatternOfLark(std::string_view grammar) {
+  return LarkReader(/*may_recur=*/false).Read(grammar).map([](const auto& rules) {
+    return rules[0].pattern;
+  });
+}
+
+Result<std::vector<GrammarRule>> RulesOfLark(std::string_view grammar) {
+  const auto written = LarkReader(/*may_recur=*/true).Read(grammar);
+  if (!written) return Fail(written.error());
+  std::vector<GrammarRule> rules;
+  for (const auto& [name, pattern] : *written) {
+    Result<RegexNode> body = ParseRegex(pattern);
+    if (!body) return Fail(body.error());
+    TakeCallsOutOfClasses(*body);
+    rules.push_back({std::string(name), std::move(*body)});
+  }
+  return rules;
+}
 
 }  // namespace kvkeep

@@ -287,6 +287,12 @@ class Determinizer {
   bool too_complex_ = false;
 };
 
+Status CheckPatternSize(std::string_view pattern) {
+  if (pattern.size() <= kMaxPatternBytes) return {};
+  return Fail(ErrorCode::kUnsupported,
+              fmt::format("is over the limit of {} bytes", kMaxPatternBytes));
+}
+
 }  // namespace
 
 std::optional<Automaton> TextMatching(const RegexNode& regex, WorkBudget& budget,
@@ -296,10 +302,7 @@ std::optional<Automaton> TextMatching(const RegexNode& regex, WorkBudget& budget
 
 Result<std::optional<Automaton>> TextMatching(std::string_view pattern, WorkBudget& budget,
                                               const Automaton& within) {
-  if (pattern.size() > kMaxPatternBytes) {
-    return Fail(ErrorCode::kUnsupported,
-                fmt::format("is over the limit of {} bytes", kMaxPatternBytes));
-  }
+  if (const Status fits = CheckPatternSize(pattern); !fits) return Fail(fits.error());
   if (!budget.Spend(8 * std::ssize(pattern))) return std::nullopt;
   // A Unicode class has hundreds of ranges.
   for (size_t at = pattern.find('\\'); at < pattern.size() - 1; at = pattern.find('\\', at + 2)) {
@@ -307,6 +310,15 @@ Result<std::optional<Automaton>> TextMatching(std::string_view pattern, WorkBudg
   }
   return ParseRegex(pattern).map(
       [&](const RegexNode& regex) { return TextMatching(regex, budget, within); });
+}
+
+Result<std::string> AnchoredPattern(std::string_view pattern) {
+  const std::string_view flags = pattern.starts_with("(?i)") ? "(?i)" : "";
+  std::string anchored = fmt::format("{}^(?:{})$", flags, pattern.substr(flags.size()));
+  // It is parsed alone, lest it close the group around it.
+  return CheckPatternSize(anchored)
+      .and_then([&] { return ParseRegex(pattern); })
+      .map([&](const RegexNode&) { return std::move(anchored); });
 }
 
 }  // namespace kvkeep

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <string_view>
 
 #include "kvkeep/result.h"
@@ -17,5 +18,9 @@ std::optional<Automaton> TextMatching(const RegexNode& regex, WorkBudget& budget
 // The same, for a pattern that a client wrote. Its errors are ParseRegex's.
 Result<std::optional<Automaton>> TextMatching(std::string_view pattern, WorkBudget& budget,
                                               const Automaton& within = AnyText());
+
+// A pattern that finds a match only in a text of which `pattern` matches the whole. Its errors are
+// ParseRegex's.
+Result<std::string> AnchoredPattern(std::string_view pattern);
 
 }  // namespace kvkeep

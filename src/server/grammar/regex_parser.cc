@@ -86,7 +86,7 @@ class RegexParser {
     if (Skip("$") || Skip("\\z") || Skip("\\Z")) return {.kind = kEnd};
     if (Skip("(")) return Group(depth + 1);
     RegexNode atom{.kind = kCharacter};
-    if (Skip("*") || Skip("+") || Skip("?")) {
+    if (Skip("*") || Skip("+") || Skip("?") || Counts(atom)) {
       Refuse("has a quantifier with nothing to repeat");
     } else if (Skip(".")) {
       atom.characters = Complement({{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}});
@@ -135,11 +135,13 @@ class RegexParser {
     return repeat;
   }
 
-  // A brace that no digit follows is a plain character.
+  // A brace that no count follows is a plain character. As in Python, `{,3}` is from 0 to 3.
   bool Counts(RegexNode& repeat) {
-    if (rest_.size() < 2 || rest_[0] != '{' || rest_[1] < '0' || rest_[1] > '9') return false;
-    Take();
-    const std::optional<int32_t> min = Number(SIZE_MAX, 10);
+    const bool from_zero = rest_.starts_with("{,");
+    const size_t at = from_zero ? 2 : 1;
+    const bool has_digit = rest_.size() > at && rest_[at] >= '0' && rest_[at] <= '9';
+    if (!(has_digit || rest_.starts_with("{,}")) || !Skip("{")) return false;
+    const std::optional<int32_t> min = from_zero ? 0 : Number(SIZE_MAX, 10);
     repeat.min = min.value_or(0);
     repeat.max = Skip(",") ? Number(SIZE_MAX, 10) : min;
     if (!min || !Skip("}") || repeat.max.value_or(*min) < *min) Refuse("has a bad count in braces");

@@ -54,9 +54,8 @@ GbnfTerm WriteAutomata(const RuleAutomata& automata, Gbnf& gbnf) {
 
 // The whole text must match.
 Result<RuleAutomata> CompileWholeRegex(const std::string& regex, WorkBudget& budget) {
-  // It is parsed alone first, lest it close the group around it.
-  Result<std::optional<Automaton>> made = ParseRegex(regex).and_then(
-      [&](const RegexNode&) { return TextMatching("^(?:" + regex + ")$", budget); });
+  Result<std::optional<Automaton>> made = AnchoredPattern(regex).and_then(
+      [&](const std::string& pattern) { return TextMatching(pattern, budget); });
   if (!made) return Fail(made.error());
   std::optional<Automaton>& automaton = *made;
   if (!automaton) return Fail(ErrorCode::kUnsupported, "is too complex");
@@ -72,12 +71,15 @@ Result<RuleAutomata> CompileWholeRegex(const std::string& regex, WorkBudget& bud
 Result<RuleAutomata> CompileTextForm(TextForm::Kind kind, const std::string& text) {
   WorkBudget budget(kTextFormSteps);
   if (kind == TextForm::Kind::kRegex) return CompileWholeRegex(text, budget);
-  if (text.find("::=") == std::string::npos) {
-    return PatternOfLark(text).and_then(
-        [&](const std::string& regex) { return CompileWholeRegex(regex, budget); });
+  const bool is_gbnf = text.find("::=") != std::string::npos;
+  if (!is_gbnf) {
+    // Unlike rules, one pattern may have anchors and lookaheads.
+    const Result<std::string> regex = PatternOfLark(text);
+    if (regex) return CompileWholeRegex(*regex, budget);
   }
-  return ReadGbnf(text).and_then(
-      [&](std::vector<GrammarRule> rules) { return CompileRules(std::move(rules), budget); });
+  return (is_gbnf ? ReadGbnf(text) : RulesOfLark(text))
+      .and_then(
+          [&](std::vector<GrammarRule> rules) { return CompileRules(std::move(rules), budget); });
 }
 
 Result<GbnfTerm> WriteTextForm(const TextForm& form, Gbnf& gbnf) {

@@ -55,6 +55,22 @@ TEST(LarkTest, WhatIsIgnoredStandsBetweenTerminalsOnly) {
   }
 }
 
+TEST(LarkTest, AStringHasOnlyLarksEscapes) {
+  const std::string path = R"(start: "C:\data\.\\w\"\t\x2e\u0041\U0000002a"i)";
+  EXPECT_TRUE(FollowsLark(path, "c:\\Data\\.\\w\"\t.a*"));
+  EXPECT_FALSE(FollowsLark(path, "c:\\Data\\.\\w\"\txa*"));
+  EXPECT_TRUE(FollowsLark(R"(start: "C:\data")", "C:\\data"));
+  EXPECT_FALSE(FollowsLark(R"(start: "C:\data")", "C:7ata"));
+}
+
+TEST(LarkTest, ACountMayLackItsLeast) {
+  for (const char* grammar : {R"(start: "a"{,3})", "start: /a{,3}/", R"(start: "a"~0..3)"}) {
+    for (const char* right : {"", "aaa"}) EXPECT_TRUE(FollowsLark(grammar, right)) << grammar;
+    for (const char* wrong : {"aaaa", "a{,3}"})
+      EXPECT_FALSE(FollowsLark(grammar, wrong)) << grammar;
+  }
+}
+
 TEST(LarkTest, ARefusalNamesItsCause) {
   std::string doubling = "start: r0\nr40: \"x\"\n";
   for (int rule = 0; rule < 40; ++rule)
@@ -66,6 +82,16 @@ TEST(LarkTest, ARefusalNamesItsCause) {
       {"start: (\"x\"", "not closed"},
       {"start: \"x\")", "')' out of place"},
       {"start: /x/i", "flags"},
+      {"start: /a)|(?:b/", "')' with no '('"},
+      {R"(start: /\ud801/)", "surrogate"},
+      {R"(start: "\ud801")", "hexadecimal"},
+      {R"(start: "\x4" "1")", "hexadecimal"},
+      {R"(start: "ab".."c")", "one character each"},
+      {R"(start: "a"..)", "one character each"},
+      {R"(start: "a"~x)", "bad count"},
+      {R"(start: "a"~1..)", "bad count"},
+      {R"(start: "a"{x})", "bad count"},
+      {R"(start: "a"{})", "bad count"},
       {"start: X\n%import common.X", "imports X"},
       {"%llguidance {}", "no rule, no %ignore"},
       {"start: " + std::string(100, '('), "deeper than 64"},

@@ -63,6 +63,13 @@ TEST(TextGrammar, AChoiceOrARegexIsTheWholeTextAndNotJsons) {
   EXPECT_EQ(TextsOfForm(FormKind::kRegex, {""}), Language{""});
 }
 
+TEST(TextGrammar, ARegexHasAPatternsFlagAndPythonsCounts) {
+  EXPECT_EQ(TextsOfForm(FormKind::kRegex, {"(?i)a|b"}, "aAB"), (Language{"a", "A", "B"}));
+  EXPECT_EQ(TextsOfForm(FormKind::kRegex, {"a{,2}|{,"}, "a{,"), (Language{"", "a", "aa", "{,"}));
+  EXPECT_EQ(TextsOfForm(FormKind::kRegex, {"aaaab{,}"}), (Language{"aaaa", "aaaab"}));
+  EXPECT_THAT(RefusalOfForm(FormKind::kRegex, "a{2}{3}"), testing::HasSubstr("nothing to repeat"));
+}
+
 TEST(TextGrammar, ReadsGbnf) {
   const std::string grammar = R"(# A comment.
       root ::= first-1 |  # The rule goes on.
@@ -76,6 +83,28 @@ TEST(TextGrammar, ReadsGbnf) {
 TEST(TextGrammar, ReadsLark) {
   EXPECT_EQ(TextsOfForm(FormKind::kGrammar, {"start: \"a\" rest?\nrest: /[bc]/"}),
             (Language{"a", "ab", "ac"}));
+}
+
+TEST(TextGrammar, LarksRulesMayRecur) {
+  EXPECT_EQ(TextsOfForm(FormKind::kGrammar, {R"(start: "a" start "b" | /[^ab]/)"}),
+            (Language{"c", "acb", "aacbb"}));
+  EXPECT_EQ(TextsOfForm(FormKind::kGrammar, {"start: list\nlist: list \"b\" | \"aaa\""}),
+            (Language{"aaa", "aaab", "aaabb"}));
+  for (const char* grammar : {R"g(start: sum
+                                  sum: sum ("+" | "-") product | product
+                                  product: product "*" atom | atom
+                                  atom: NUMBER | "(" sum ")"
+                                  %import common (NUMBER, WS)
+                                  %ignore WS)g",
+                              R"g(start: value
+                                  value: object | "[" [value ("," value)*] "]" | STRING | "null"
+                                  object: "{" [pair ("," pair)*] "}"
+                                  pair: STRING ":" value
+                                  %import common.ESCAPED_STRING -> STRING
+                                  %ignore " ")g",
+                              "start: /(?!b)./"}) {
+    EXPECT_EQ(RefusalOfForm(FormKind::kGrammar, grammar), "") << grammar;
+  }
 }
 
 TEST(TextGrammar, TakesTheUsualRecursiveGrammars) {
@@ -102,6 +131,8 @@ TEST(TextGrammar, ARefusalNamesItsCause) {
       {"other ::= \"a\"", "lacks the rule 'root'"},
       {"root ::= other", "lacks the rule 'other'"},
       {"", "has no rule 'start'"},
+      {R"(start: "a" start "b" | /(?!a)./)", "a lookahead beside recursive rules"},
+      {R"(start: "a" start "a" | "b" start "b" | "")", "'start' that is ambiguous"},
       {"\"a\" root ::= \"a\"", "must be GBNF, and have a rule, as in 'name ::= ...' in line 1"},
       {"root ::= \"a\"\nroot ::= \"b\"", "not defined yet in line 2"},
       {"root ::= \"a", "the end of a string"},

@@ -109,6 +109,7 @@ void ReadChat(const Field& body, const ChatDialect& dialect, ApiRequest& request
     body["continue_final_message"].Reject("cannot be true together with 'add_generation_prompt'");
   }
   chat.variables["add_generation_prompt"] = new_turn;
+  chat.continues_last_message = continues;
   if (continues) chat.variables[kContinueVariable] = true;
   ReadReasoningEffort(body["reasoning_effort"], dialect, chat.variables);
   const std::vector<Field> messages = ListMessages(body);
@@ -117,7 +118,6 @@ void ReadChat(const Field& body, const ChatDialect& dialect, ApiRequest& request
     const bool is_question = &message == &messages.back() &&
                              (chat.messages.empty() || chat.messages.back().role != "tool");
     chat.messages.push_back(ReadMessage(message, is_question ? Media::kRefused : Media::kNoted));
-    chat.has_begun_reply = continues && !chat.messages.back().content.empty();
   }
   std::set<std::string> names;
   for (const Field& tool : ListTools(body)) chat.tools.push_back(ReadTool(tool, names));

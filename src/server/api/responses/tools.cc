@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "server/grammar/lark.h"
+#include "server/grammar/regex.h"
 
 namespace kvkeep::responses {
 namespace {
@@ -32,15 +33,16 @@ JsonSchema AddCustomSchema(const Field& format, Json& function, Tools& tools) {
   if (type == "grammar") {
     const std::optional<std::string> syntax = format["syntax"].Required().String();
     const std::string definition = format["definition"].Required().String().value_or("");
-    if (syntax == "regex") {
-      shown["pattern"] = held["pattern"] = fmt::format("^(?:{})$", definition);
-    } else if (syntax != "lark") {
-      format["syntax"].Reject("must be lark or regex");
-    } else if (const Result<std::string> pattern = PatternOfLark(definition)) {
+    const bool is_lark = syntax == "lark";
+    if (!is_lark && syntax != "regex") format["syntax"].Reject("must be lark or regex");
+    const Result<std::string> pattern =
+        is_lark ? PatternOfLark(definition).and_then(AnchoredPattern) : AnchoredPattern(definition);
+    if (!pattern) format["definition"].Reject(pattern.error().message, pattern.error().code);
+    held["pattern"] = pattern.value_or("");
+    if (is_lark) {
       shown["description"] = "Text that follows this Lark grammar:\n" + definition;
-      held["pattern"] = fmt::format("^{}$", *pattern);
     } else {
-      format["definition"].Reject(pattern.error().message, pattern.error().code);
+      shown = held;
     }
   } else if (type != "text") {
     format["type"].Reject("must be text or grammar");
@@ -90,6 +92,7 @@ void AddNamespace(const Field& group, Tools& tools) {
   std::string preface = group["description"].String().value_or("");
   for (const Field& tool : group["tools"].Required().Items(kMaxTools)) {
     AddFunction(tool, name, std::exchange(preface, {}), tools);
+    if (!group.status()) break;
   }
 }
 

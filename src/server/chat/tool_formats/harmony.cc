@@ -142,6 +142,12 @@ class Channels final : public ReasoningFormat {
     return prompt.ends_with(kHarmonyFinal) ? kNone : kOpenedByPrompt;
   }
 
+  // Content is the answer, and can hold no header of its own.
+  ReplySyntax::Reasoning AfterBegun(std::string_view /*prompt*/,
+                                    std::string_view /*begun*/) const override {
+    return ReplySyntax::Reasoning::kNone;
+  }
+
   std::string End(const ReplySyntax& syntax) const override {
     return fmt::format("{}{}", kHarmonyNext, syntax.tool_names.empty() ? kHarmonyFinal : "");
   }

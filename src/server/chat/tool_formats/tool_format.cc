@@ -16,7 +16,10 @@ std::span<const ToolFormat* const> ToolFormats() {
 }
 
 bool ReplySyntax::IsMark(std::string_view piece) const {
-  if (reasoning_format->IsMark(piece)) return reasoning != Reasoning::kNone;
+  // Marks of turns also part an answer from the call that follows it.
+  if (reasoning_format->IsMark(piece)) {
+    return reasoning != Reasoning::kNone || reasoning_format->MarksTurns();
+  }
   return tool_format != nullptr && tool_format->IsMark(piece);
 }
 
