@@ -139,9 +139,9 @@ def test_the_response_cache_keeps_echoes_apart_and_whole(serve):
         assert again["choices"] == first["choices"]
 
 
-def test_an_echo_is_limited_in_bytes_too(serve, tmp_path):
+def test_an_echo_is_limited_in_bytes_too(serve, tmp_path, endless_model):
     (tmp_path / "template.jinja").write_text("{{ messages[0].content | trim }}")
-    server = serve("--chat-template", tmp_path / "template.jinja")
+    server = serve("--chat-template", tmp_path / "template.jinja", model=endless_model)
     text = "x" + " " * 2**18
     body = {"messages": user(text), "add_generation_prompt": False, "echo": True, "max_tokens": 1}
     assert server.post(CHAT, **body)["choices"][0]["message"]["content"].startswith(text)
