@@ -226,7 +226,8 @@ def test_a_custom_calls_regex_may_ignore_case_but_cannot_escape_its_anchors(scri
         return [PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": regex}}]
 
     for text, is_valid in [("B", True), ("aB", False)]:
-        scripted.say(call("patch", input=text))
+        # A call that is put right takes more tokens.
+        scripted.say(call("patch", input=text) + ("" if is_valid else "7" * 80))
         response = whole(scripted, input="Go.", tools=tools("(?i)a|b"), max_output_tokens=80)
         assert (("custom_tool_call", "patch", text) in gist(response)) == is_valid
     error = scripted.refusal(RESPONSES, {"input": "Go.", "tools": tools("a)|(?:b")})
