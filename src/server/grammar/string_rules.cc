@@ -25,7 +25,7 @@ constexpr int64_t kLengthOfUnknownFormat = 32768;
 constexpr int64_t kShortLength = 48;
 
 // States that count characters exactly. Past the first limit loops are counted, where they can be.
-constexpr int64_t kFewCountingStates = 2560;
+constexpr int64_t kFewCountingStates = 3584;
 constexpr int64_t kMaxCountingStates = 6144;
 
 // pydantic's HttpUrl shows only by its `maxLength`.

@@ -30,6 +30,7 @@ TEST_F(ClientSchemasTest, AUrlMayHaveALength) {
       {R"("http://localhost:8080/a%20b?c=d#e%20f")", url(300)},
       {R"("")", R"("example.org")", R"("http://a/%zz")", R"("http://a#%z")", url(2084)});
   Expect(R"({"format": "uri", "maxLength": 40})", {url(40)}, {url(41)});
+  Expect(R"({"format": "uri", "maxLength": 500})", {url(500)}, {url(501)});
   Expect(R"({"format": "uri"})", {R"("s3://bucket/key")", R"("file:///tmp/a")", url(2000)}, {});
 }
 
