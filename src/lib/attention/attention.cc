@@ -215,9 +215,10 @@ class TaskRunner {
       Normalizer& normalizer = NormalizerOf(partials + row * partial_floats_, padded_dim_);
       factors[row] = WeighScores(ScoresOf(row, range), segment.value_units() + range.first,
                                  kWeightNorm, normalizer);
-      // Maxima may drop a NaN, and a query that is not finite must not look like one that is.
-      if (const float unit = queries_[tile.first + row].unit; std::isnan(unit))
-        normalizer.sum = unit;
+      // Maxima may drop a NaN, and a query or a score that is not finite must not look sound.
+      if (std::isnan(queries_[tile.first + row].unit) || std::isinf(normalizer.max)) {
+        normalizer.sum = NAN;
+      }
     }
     for (int64_t row = 0; row < tile.rows; ++row) {
       const std::span<float> weights = ScoresOf(row, range);

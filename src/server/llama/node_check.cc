@@ -46,12 +46,12 @@ double LargestRowNorm(const ggml_tensor* rows) {
 }
 
 // Our scores are rounded relative to the sizes of their query and key. In a layer with huge
-// channels that is no fault, and can pass kMaxAttentionError.
+// channels that is no fault, and can pass kMaxAttentionError. An output of zeros must still fail.
 double MaxErrorOfAttention(const ggml_tensor* node) {
   const double largest_score = std::bit_cast<float>(node->op_params[0]) *
                                LargestRowNorm<float>(node->src[0]) *
                                LargestRowNorm<Float16>(node->src[1]);
-  return std::max(kMaxAttentionError, 0x1p-13 * largest_score);
+  return std::clamp(0x1p-13 * largest_score, kMaxAttentionError, 0.5);
 }
 
 // A node that is a view may have gaps between its rows.

@@ -265,6 +265,17 @@ TEST(Attention, AQueryThatIsNotFiniteGivesNanAndHarmsNoOther) {
   });
 }
 
+TEST(Attention, AScoreThatOverflowsGivesNan) {
+  PagedModel model({.heads = 1, .kv_heads = 1, .tokens = 300});
+  std::fill_n(model.queries.end() - 32, 32, 1e35F);
+  ForEachTarget([&] {
+    for (const float key : {1.0F, 6e4F}) {
+      std::fill_n(model.keys.begin() + int64_t{290} * 32, 32, key);
+      for (const float output : model.Run({{299, 1}})) EXPECT_EQ(std::isnan(output), key > 1);
+    }
+  });
+}
+
 // Sequences decode on a tree of pages: a trunk, two limbs, and a twig each, with a few outsiders.
 TEST(Attention, SequencesThatShareBlocksGetTheSameBitsInFewerTasks) {
   constexpr int32_t kHeads = 10;
