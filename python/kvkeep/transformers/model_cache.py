@@ -116,7 +116,9 @@ class ModelCache:
     def _check_agreement(self, layout: Layout) -> None:
         """Refuses a model that does more in attention than its calls show, such as a bias."""
         model = self._model
-        tokens = torch.tensor([_PROBE_TOKENS], device=model.device)
+        # A vocabulary begins with untrained tokens, on which rounding alone can pass the limit.
+        stride = 1 + model.config.get_text_config().vocab_size // 40
+        tokens = stride * torch.tensor([_PROBE_TOKENS], device=model.device)
         expected = model(tokens, use_cache=False).logits.float()
         size = layout.peak_bytes(len(_PROBE_TOKENS))
         with PagedCache(
