@@ -144,8 +144,8 @@ def strict(schema):
         ({"logit_bias": {"1000000": 1}}, "logit_bias"),
         ({"logit_bias": {"1": 101}}, "logit_bias.1"),
         ({"response_format": {"type": "xml"}}, "response_format.type"),
-        ({"response_format": strict(closed(a={"not": {}}))},
-         "response_format.json_schema.schema.properties.a.not"),
+        ({"response_format": strict(closed(a={"if": {"type": "null"}, "then": False}))},
+         "response_format.json_schema.schema.properties.a.if"),
         ({"response_format": {"type": "json_object"}, "use_beam_search": True}, "use_beam_search"),
     ],
 )  # fmt: skip

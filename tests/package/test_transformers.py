@@ -50,7 +50,8 @@ ARCHITECTURES = {
     "llama4_text": LLAMA4 | {"moe_layers": [], "intermediate_size_mlp": 64},
     "deepseek_v3": MLA | {"v_head_dim": 16, "num_key_value_heads": 4},
 }
-PROMPT = torch.randint(1, 200, (1, 70), generator=torch.Generator().manual_seed(0))
+# With this seed, no model's two likeliest tokens are within rounding of each other.
+PROMPT = torch.randint(1, 200, (1, 70), generator=torch.Generator().manual_seed(1))
 GREEDY = {"max_new_tokens": 8, "output_logits": True, "return_dict_in_generate": True}
 
 

@@ -48,7 +48,7 @@ class EngineSimulation final : public Simulation {
       if (Below(25) == 0 && !asked_.empty()) Cancel(asked_[Below(asked_.size())]);
       if (Below(10) == 0) Disturb();
       if (Below(40) == 0 && !asked_.empty()) Explain();
-      if (Below(60) == 0 && !asked_.empty()) FailAStep();
+      if (Below(25) == 0 && !asked_.empty()) FailAStep();
       if (Below(200) == 0) Restart();
       Step();
     }
