@@ -85,6 +85,7 @@ def test_max_tokens_reserves_nothing(serve):
         assert (status, reply["usage"]["total_tokens"]) == (200, 4096)
 
 
+@pytest.mark.bulk
 def test_chats_through_a_small_pool_with_cancels_equal_cold(serve, cold):
     server = serve(*pool(1024))
     chats = [[{"role": "system", "content": "Repeat the marker. " * 8}] for _ in range(16)]

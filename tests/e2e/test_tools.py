@@ -52,6 +52,7 @@ def scripted(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("sdk", SDKS)
+@pytest.mark.bulk
 def test_parallel_calls_survive_a_split_at_every_byte(scripted, sdk):
     script, text = PARALLEL[scripted.form]
     make_agent = agent_maker(sdk, scripted)

@@ -117,6 +117,20 @@ class LarkReader {
  private:
   using Words = std::span<const std::string_view>;
 
+  // More than the text's size, if that ends inside a string or a pattern.
+  static size_t FirstWordSize(std::string_view text) {
+    if (IsLarkNameByte(text[0]) || text[0] == '%') {
+      return std::find_if_not(text.begin() + 1, text.end(), IsLarkNameByte) - text.begin();
+    }
+    if (text.starts_with("->") || text.starts_with("..")) return 2;
+    if (text[0] != '"' && text[0] != '/') return 1;
+    size_t size = 1;
+    while (size < text.size() && text[size] != text[0]) size += text[size] == '\\' ? 2 : 1;
+    ++size;
+    const std::string_view flags = text[0] == '"' ? "i" : "imslux";
+    return size < text.size() && flags.find(text[size]) != std::string_view::npos ? size + 1 : size;
+  }
+
   // A line break ends a definition, unless a bar begins the next line.
   Words Split(std::string_view text) {
     if (text.size() > kMaxLarkBytes) {
@@ -124,23 +138,14 @@ class LarkReader {
       return {};
     }
     while (!text.empty()) {
-      size_t size = 1;
       if (text.starts_with("//") || text[0] == '#') {
         text.remove_prefix(std::min(text.find('\n'), text.size()));
         continue;
       }
-      if (text[0] == '"' || text[0] == '/') {
-        while (size < text.size() && text[size] != text[0]) size += text[size] == '\\' ? 2 : 1;
-        if (size++ >= text.size()) {
-          Refuse("has a string or a pattern with no end");
-          return {};
-        }
-        const std::string_view flags = text[0] == '"' ? "i" : "imslux";
-        if (size < text.size() && flags.find(text[size]) != std::string_view::npos) ++size;
-      } else if (IsLarkNameByte(text[0]) || text[0] == '%') {
-        size = std::find_if_not(text.begin() + 1, text.end(), IsLarkNameByte) - text.begin();
-      } else if (text.starts_with("->") || text.starts_with("..")) {
-        size = 2;
+      const size_t size = FirstWordSize(text);
+      if (size > text.size()) {
+        Refuse("has a string or a pattern with no end");
+        return {};
       }
       const std::string_view word = text.substr(0, size);
       text.remove_prefix(size);

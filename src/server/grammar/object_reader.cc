@@ -222,12 +222,13 @@ ValueNode SchemaReader::ReadMap(const SchemaNodes& nodes, const std::string& pat
   const bool has_numbers =
       patterns.empty() &&
       std::ranges::any_of(nodes, [&](const SchemaNode& node) { return HasNumbersForKeys(node); });
+  SchemaNodes rules_of_keys;
+  for (const SchemaNode& node : nodes) {
+    const Json* names = node.Read("propertyNames");
+    if (names != nullptr) rules_of_keys.push_back(node.Child(*names, "propertyNames"));
+  }
   const auto add_member = [&](const std::string* pattern) {
-    SchemaNodes keys;
-    for (const SchemaNode& node : nodes) {
-      const Json* names = node.Read("propertyNames");
-      if (names != nullptr) keys.push_back(node.Child(*names, "propertyNames"));
-    }
+    SchemaNodes keys = rules_of_keys;
     keys.push_back(has_numbers ? keys[0].Child(number, "")
                                : key_matching(pattern == nullptr ? "" : *pattern));
     for (const std::string& other : patterns) {

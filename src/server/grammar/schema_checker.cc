@@ -150,6 +150,16 @@ SchemaFit SchemaChecker::FitsOwnKeywords(const Json& value, const Json& schema, 
   return fit;
 }
 
+SchemaFit SchemaChecker::FitsConstants(const Json& value, const Json& rule, bool is_list) {
+  const bool is_member = is_list && !rule.empty() && std::less_equal()(&rule.front(), &value) &&
+                         std::less_equal()(&value, &rule.back());
+  if (is_member || &value == &rule) return SchemaFit::kYes;
+  if (!budget_.Spend(StepsToCompare(rule))) return SchemaFit::kUnknown;
+  if (is_list ? std::ranges::count(rule, value) > 0 : rule == value) return SchemaFit::kYes;
+  // Objects that differ only in their order are equal.
+  return value.is_structured() ? SchemaFit::kUnknown : SchemaFit::kNo;
+}
+
 SchemaFit SchemaChecker::FitsKeyword(const Json& value, const Json& schema,
                                      std::string_view keyword, const Json& rule, int32_t depth) {
   if (keyword == "type") {
@@ -157,14 +167,7 @@ SchemaFit SchemaChecker::FitsKeyword(const Json& value, const Json& schema,
     return FitIf(TakesType(schema, TypeOfValue(value)));
   }
   if (keyword == "const" || (keyword == "enum" && rule.is_array())) {
-    const bool is_list = keyword == "enum";
-    const bool is_member = is_list && !rule.empty() && std::less_equal()(&rule.front(), &value) &&
-                           std::less_equal()(&value, &rule.back());
-    if (is_member || &value == &rule) return SchemaFit::kYes;
-    if (!budget_.Spend(StepsToCompare(rule))) return SchemaFit::kUnknown;
-    if (is_list ? std::ranges::count(rule, value) > 0 : rule == value) return SchemaFit::kYes;
-    // Objects that differ only in their order are equal.
-    return value.is_structured() ? SchemaFit::kUnknown : SchemaFit::kNo;
+    return FitsConstants(value, rule, /*is_list=*/keyword == "enum");
   }
   if (keyword == "not") {
     const SchemaFit other = Fits(value, rule, depth + 1);

@@ -41,6 +41,7 @@ class SchemaChecker {
   bool Excludes(const Json& schema, const ValueGraph& graph, int32_t id, int32_t depth = 0);
 
  private:
+  SchemaFit FitsConstants(const Json& value, const Json& rule, bool is_list);
   SchemaFit FitsKeyword(const Json& value, const Json& schema, std::string_view keyword,
                         const Json& rule, int32_t depth);
   bool OwnKeywordsExclude(const Json& schema, const ValueGraph& graph, int32_t id, int32_t depth);

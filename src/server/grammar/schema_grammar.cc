@@ -80,41 +80,44 @@ Result<std::string> SchemaGrammar::Add(const JsonSchema& schema, bool must_be_ob
   return rule;
 }
 
+Status SchemaGrammar::Check(const JsonSchema& schema, const Verdict& verdict) {
+  if (!verdict.within_limits) return verdict.within_limits;
+  if (gbnf_.text().size() > kMaxRulesBytes) {
+    // The wasted work counts, so that many such schemas in one request cannot each take this long.
+    budgets_.structure.Spend(kMaxRulesBytes);
+    return RefuseSchema(schema.path,
+                        fmt::format("needs a grammar over the limit of {} bytes", kMaxRulesBytes));
+  }
+  if (!budgets_.structure.Spend(0)) {
+    return RefuseSchema(schema.path, "is too complex to enforce: it has too many combinations");
+  }
+  return schema.strict ? verdict.enforced : Status();
+}
+
+Result<std::string> SchemaGrammar::CompileOutline(const JsonSchema& schema) {
+  Verdict verdict;
+  const Json* reference = SchemaNode(*schema.schema, "", verdict).Read("$ref");
+  const Json* target = reference == nullptr
+                           ? nullptr
+                           : SchemaChecker(*schema.schema, budgets_.structure).Resolve(*reference);
+  const Json outline = OutlineOf(target == nullptr ? *schema.schema : *target);
+  gbnf_.Undo();
+  if (outline == *schema.schema) return Anything(/*must_be_object=*/false);
+  return Compile({&outline, schema.path}, {});
+}
+
 Result<std::string> SchemaGrammar::Compile(const JsonSchema& schema,
                                            SchemaReader::Options options) {
   const bool must_be_object = options.root_is_object;
   Verdict verdict;
-  const auto check = [&]() -> Status {
-    if (!verdict.within_limits) return verdict.within_limits;
-    if (gbnf_.text().size() > kMaxRulesBytes) {
-      // The wasted work counts, so that many such schemas in one request cannot each take this
-      // long.
-      budgets_.structure.Spend(kMaxRulesBytes);
-      return RefuseSchema(
-          schema.path, fmt::format("needs a grammar over the limit of {} bytes", kMaxRulesBytes));
-    }
-    if (!budgets_.structure.Spend(0)) {
-      return RefuseSchema(schema.path, "is too complex to enforce: it has too many combinations");
-    }
-    return schema.strict ? verdict.enforced : Status();
-  };
+  const auto check = [&] { return Check(schema, verdict); };
   SchemaReader reader(SchemaNode(*schema.schema, schema.path, verdict), options, gbnf_, budgets_);
   while (check() && reader.ReadNext()) continue;
   if (schema.strict && check()) reader.CheckExclusions();
   if (const Status read = check(); !read) return Fail(read.error());
   const ValueGraph& graph = reader.graph();
   if (!graph[0].has_value) {
-    if (!schema.strict && !must_be_object) {
-      const Json* reference = SchemaNode(*schema.schema, "", verdict).Read("$ref");
-      const Json* target =
-          reference == nullptr
-              ? nullptr
-              : SchemaChecker(*schema.schema, budgets_.structure).Resolve(*reference);
-      const Json outline = OutlineOf(target == nullptr ? *schema.schema : *target);
-      gbnf_.Undo();
-      return outline == *schema.schema ? Anything(must_be_object)
-                                       : Compile({&outline, schema.path}, {});
-    }
+    if (!schema.strict && !must_be_object) return CompileOutline(schema);
     return RefuseSchema(PathWithoutValue(graph), must_be_object && graph[0].properties.empty()
                                                      ? "must be the schema of an object"
                                                      : "leaves no value that can be generated");

@@ -43,6 +43,8 @@ class SchemaGrammar {
   int64_t width() const { return width_; }  // Of the widest.
 
  private:
+  Status Check(const JsonSchema& schema, const Verdict& verdict);
+  Result<std::string> CompileOutline(const JsonSchema& schema);
   Result<std::string> Compile(const JsonSchema& schema, SchemaReader::Options options);
   std::string Anything(bool must_be_object);
 

@@ -73,25 +73,30 @@ class ValueWriter {
     return seen;
   }
 
+  // With no name, `value` is under any key if `in_map`, and else under none.
+  void NoteOpenings(int32_t value, const std::string* name, bool in_map, Openings& openings,
+                    std::set<int32_t>& nameless) {
+    for (const int32_t id : LeavesOf(value)) {
+      const ValueNode& node = graph_[id];
+      if (std::ranges::any_of(node.constants, &Json::is_structured)) openings.others.insert("[");
+      if (node.kind != kArray && node.kind != kMap) continue;
+      const std::string text =
+          (name == nullptr ? "" : ToText(*name) + ": ") + (node.kind == kArray ? '[' : '{');
+      budget_.Spend(std::ssize(text));
+      if (const auto held = held_.find(id); held != held_.end()) {
+        held->second.texts.insert(text);
+        if (name == nullptr) nameless.insert(id);
+      } else if (name != nullptr || in_map) {
+        openings.others.insert(text);
+      }
+    }
+  }
+
   Openings FindOpenings() {
     Openings openings;
     std::set<int32_t> nameless;
-    // With no name, it is under any key if `in_map`, and else under none.
     const auto note = [&](int32_t value, const std::string* name, bool in_map) {
-      for (const int32_t id : LeavesOf(value)) {
-        const ValueNode& node = graph_[id];
-        if (std::ranges::any_of(node.constants, &Json::is_structured)) openings.others.insert("[");
-        if (node.kind != kArray && node.kind != kMap) continue;
-        const std::string text =
-            (name == nullptr ? "" : ToText(*name) + ": ") + (node.kind == kArray ? '[' : '{');
-        budget_.Spend(std::ssize(text));
-        if (const auto held = held_.find(id); held != held_.end()) {
-          held->second.texts.insert(text);
-          if (name == nullptr) nameless.insert(id);
-        } else if (name != nullptr || in_map) {
-          openings.others.insert(text);
-        }
-      }
+      NoteOpenings(value, name, in_map, openings, nameless);
     };
     note(0, nullptr, /*in_map=*/false);
     for (size_t id = 0; id < graph_.size(); ++id) {
@@ -177,6 +182,19 @@ class ValueWriter {
     return fmt::format(R"({} ({}) "{}")", bracket, *list, is_array ? ']' : '}');
   }
 
+  std::vector<std::string> WaysOfMember(const ValueNode& node, Shape& shape) {
+    std::vector<std::string> ways;
+    for (const auto [key, value, quotes_key] : node.members) {
+      if (!graph_[value].has_value || (key >= 0 && !graph_[key].has_value)) continue;
+      shape.parts.push_back(value);
+      if (key >= 0) shape.key_parts.push_back(key);
+      const std::string_view quote = quotes_key ? R"( "\"" )" : "";
+      const std::string head = key < 0 ? "" : fmt::format(R"({0}{1}{0} ": " )", quote, RuleOf(key));
+      ways.push_back(head + RuleOf(value));
+    }
+    return ways;
+  }
+
   std::string Members(const ValueNode& node, const CountRange& counts, Shape& shape) {
     const int64_t max = counts.max.value_or(INT64_MAX);
     std::vector<std::string> first;
@@ -185,16 +203,8 @@ class ValueWriter {
       shape.parts.push_back(item);
       first.push_back(RuleOf(item));
     }
-    std::vector<std::string> ways;
-    for (const auto [key, value, quotes_key] : node.members) {
-      if (first.size() < node.parts.size() || std::ssize(first) == max) break;
-      if (!graph_[value].has_value || (key >= 0 && !graph_[key].has_value)) continue;
-      shape.parts.push_back(value);
-      if (key >= 0) shape.key_parts.push_back(key);
-      const std::string_view quote = quotes_key ? R"( "\"" )" : "";
-      const std::string head = key < 0 ? "" : fmt::format(R"({0}{1}{0} ": " )", quote, RuleOf(key));
-      ways.push_back(head + RuleOf(value));
-    }
+    const bool takes_more = first.size() == node.parts.size() && std::ssize(first) < max;
+    const auto ways = takes_more ? WaysOfMember(node, shape) : std::vector<std::string>();
     std::string list = R"("")";
     if (!ways.empty()) {
       const std::string member = gbnf_.Rule(fmt::to_string(fmt::join(ways, " | ")));

@@ -108,23 +108,33 @@ bool UniqueMembers::Read(std::string_view piece, Position& position, Members& ad
       if (open.size() > kMaxJsonDepth) open.clear();
       if (is_unique || !open.empty()) open.push_back({at, is_unique, at + 1});
     } else if (byte == kMark[0] && at > 0 && openings_.contains(kMark)) {
-      if (TextOf(at - 1, at, piece).find_first_of("[{") != 0) continue;
-      if (open.empty()) open.push_back({at - 1, true, at});
-      open.back().is_unique = true;
-    } else if (open.empty()) {
-      continue;
-    } else if (byte == '"') {
-      position.in_string = true;
-    } else if (byte == ',') {
-      is_new &= EndMember(open.back(), at, piece, added);
-      open.back().member_start = at + 1;
-    } else if (byte == ']' || byte == '}') {
-      is_new &= EndMember(open.back(), at, piece, added);
-      open.pop_back();
-      if (!open.empty()) is_new &= EndMember(open.back(), at + 1, piece, added);
+      ReadMark(at, piece, open);
+    } else if (!open.empty()) {
+      position.in_string = byte == '"';
+      is_new &= ReadSeparator(at, piece, open, added);
     }
   }
   return is_new;
+}
+
+void UniqueMembers::ReadMark(size_t at, std::string_view piece,
+                             std::vector<Container>& open) const {
+  if (TextOf(at - 1, at, piece).find_first_of("[{") != 0) return;
+  if (open.empty()) open.push_back({at - 1, true, at});
+  open.back().is_unique = true;
+}
+
+bool UniqueMembers::ReadSeparator(size_t at, std::string_view piece, std::vector<Container>& open,
+                                  Members& added) const {
+  const char byte = piece[at - text_.size()];
+  if (byte != ',' && byte != ']' && byte != '}') return true;
+  const bool is_new = EndMember(open.back(), at, piece, added);
+  if (byte == ',') {
+    open.back().member_start = at + 1;
+    return is_new;
+  }
+  open.pop_back();
+  return (open.empty() || EndMember(open.back(), at + 1, piece, added)) && is_new;
 }
 
 bool UniqueMembers::EndMember(Container& container, size_t end, std::string_view piece,

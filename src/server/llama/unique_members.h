@@ -56,6 +56,9 @@ class UniqueMembers {
 
   // Reads `piece` after the reply so far. False if a member in it is not new.
   bool Read(std::string_view piece, Position& position, Members& added) const;
+  void ReadMark(size_t at, std::string_view piece, std::vector<Container>& open) const;
+  bool ReadSeparator(size_t at, std::string_view piece, std::vector<Container>& open,
+                     Members& added) const;
   bool EndMember(Container& container, size_t end, std::string_view piece, Members& added) const;
   bool OpensUnique(size_t end, std::string_view piece) const;
   std::string TextOf(size_t start, size_t end, std::string_view piece) const;

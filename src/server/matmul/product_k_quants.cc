@@ -43,8 +43,8 @@ class Arithmetic<Slab> {
       const int32_t heaviest = Round(from + column, to);
       if (heaviest <= kPartLimit) continue;
       // Each rounding moves an activation by up to a half.
-      to->scale *=
-          static_cast<float>(heaviest + kPartColumns / 2) / (kPartLimit - kPartColumns / 2);
+      constexpr int32_t kMostMoved = kPartColumns / 2;
+      to->scale *= static_cast<float>(heaviest + kMostMoved) / (kPartLimit - kMostMoved);
       Round(from + column, to);
     }
   }

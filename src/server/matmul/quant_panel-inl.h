@@ -99,7 +99,7 @@ HWY_INLINE void DotQuads(const Weights& weights, const Input* inputs, int64_t bl
     for (int row = 0; row < kRows; ++row) {
       const auto input =
           hn::BitCast(signed_bytes, hn::Set(kInts, inputs[block * kStripTokens + row].quads[quad]));
-      Ints* row_dots = dots + row * kWidth;
+      Ints* row_dots = dots + ptrdiff_t{row} * kWidth;
       hn::Vec<decltype(kShorts)> pairs[kWidth];
       HWY_UNROLL(4)
       for (int v = 0; v < kWidth; ++v) {
