@@ -130,7 +130,7 @@ class Workload {
     std::pair<double, double> rates;
     WithEngine([&](Engine& engine) {
       const auto restore = [&](Token first, Token end) {
-        return GigabytesPerSecond((end - first) * kPromptBlocks * block_bytes_, [&] {
+        return GigabytesPerSecond(block_bytes_ * kPromptBlocks * (end - first), [&] {
           for (Token prompt = first; prompt < end; ++prompt) {
             KVKEEP_CHECK(Ask(engine, prompt).restored_tokens["disk"] == kPromptTokens);
           }

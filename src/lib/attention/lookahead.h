@@ -45,7 +45,7 @@ class TileFinder {
 
   // Null for a hole.
   const std::byte* Find(const Stretch& stretch, int64_t tile) const {
-    const int32_t position = stretch.segment * kSegmentTokens + tile * kTileTokens;
+    const int32_t position = int64_t{stretch.segment} * kSegmentTokens + tile * kTileTokens;
     const std::byte* page = PageAt(layer_, stretch.pages, position);
     if (page == nullptr) return nullptr;
     const Form& form = FormAt(position);

@@ -180,7 +180,7 @@ HWY_NOINLINE void RoundKeys(const T* keys, int64_t dim, const float* factors, Pa
     HWY_UNROLL(8)
     for (int pair = 0; pair < kTilePairs; ++pair, keys += kTileTokens, to += kTileTokens) {
       if (pair % 4 == 0) ahead.Step();
-      hwy::Prefetch(std::exchange(soon, soon + 2 * kTileWidth * sizeof(T)));
+      hwy::Prefetch(std::exchange(soon, soon + sizeof(T) * 2 * kTileWidth));
       HWY_UNROLL(4)
       for (ptrdiff_t v = 0; v < kVectors; ++v) {
         const T* low = keys + v * kLanes;
@@ -214,7 +214,7 @@ HWY_NOINLINE void RoundValues(const T* values, int64_t dim, const float* factors
       ahead.Step();
       HWY_UNROLL(4)
       for (int64_t i = 0; i < kPairs; ++i) {
-        hwy::Prefetch(std::exchange(soon, soon + 2 * kTileWidth * sizeof(T)));
+        hwy::Prefetch(std::exchange(soon, soon + sizeof(T) * 2 * kTileWidth));
         HWY_UNROLL(4)
         for (ptrdiff_t v = 0; v < kVectors; ++v) {
           const T* low = values + (first + i) * dim + d + v * kLanes;

@@ -155,6 +155,16 @@ TEST(TextGrammar, ARefusalNamesItsCause) {
 // [rule][alternative], in which a digit is a rule and a letter is itself.
 using PlainGrammar = std::array<std::vector<std::string>, 3>;
 
+Language ShortJoins(const Language& heads, const Language& tails) {
+  Language joins;
+  for (const std::string& head : heads) {
+    for (const std::string& tail : tails) {
+      if (head.size() + tail.size() <= kLongestText) joins.insert(head + tail);
+    }
+  }
+  return joins;
+}
+
 Language Derivable(const PlainGrammar& grammar) {
   std::array<Language, 3> known;
   for (std::array<Language, 3> before = {Language{"?"}}; std::exchange(before, known) != known;) {
@@ -163,11 +173,7 @@ Language Derivable(const PlainGrammar& grammar) {
         Language heads = {""};
         for (const char symbol : alternative) {
           const Language tails = symbol < 'a' ? known[symbol - '0'] : Language{{symbol}};
-          for (const std::string& head : std::exchange(heads, {})) {
-            for (const std::string& tail : tails) {
-              if (head.size() + tail.size() <= kLongestText) heads.insert(head + tail);
-            }
-          }
+          heads = ShortJoins(heads, tails);
         }
         known[rule].merge(heads);
       }
