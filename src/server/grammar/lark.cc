@@ -12,14 +12,13 @@
 #include <vector>
 
 #include "lib/base/strings.h"
+#include "server/grammar/regex.h"
 #include "server/text/utf8.h"
 
 namespace kvkeep {
 namespace {
 
 constexpr size_t kMaxLarkBytes = 65536;
-// Rules that each name the next one twice would otherwise take exponential room.
-constexpr size_t kMaxExpandedBytes = 4096;
 constexpr int32_t kMaxLarkDepth = 64;
 
 const std::map<std::string_view, std::string_view> kCommonTerminals = {
@@ -338,10 +337,11 @@ class LarkReader {
     return !words.empty() && words[0] == word && !Take(words).empty();
   }
 
+  // Rules that each name the next one twice would otherwise take exponential room.
   void CheckSize(size_t bytes) {
-    if (bytes <= kMaxExpandedBytes) return;
-    Refuse(fmt::format("is over the limit of {} bytes, with its rules written out",
-                       kMaxExpandedBytes));
+    if (bytes <= kMaxPatternBytes) return;
+    Refuse(
+        fmt::format("is over the limit of {} bytes, with its rules written out", kMaxPatternBytes));
   }
 
   void Refuse(std::string problem) {

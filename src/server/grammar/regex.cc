@@ -11,7 +11,6 @@
 namespace kvkeep {
 namespace {
 
-constexpr size_t kMaxPatternBytes = 4096;
 constexpr int64_t kStepsPerUnicodeClass = 8192;
 
 // Thompson's construction. It borrows the regex.

@@ -11,6 +11,8 @@
 
 namespace kvkeep {
 
+inline constexpr size_t kMaxPatternBytes = 4096;
+
 // Accepts those texts of `within` in which `regex` finds a match. Nothing if that is too complex.
 std::optional<Automaton> TextMatching(const RegexNode& regex, WorkBudget& budget,
                                       const Automaton& within = AnyText());
