@@ -28,6 +28,9 @@ dependencies:
   - libcurl=8.23.0
   - indicators=2.3
   - icu=78.3
+  - openssl=3.6.5
+  - zeromq=4.3.5
+  - cppzmq=4.11.0
   - nanobind=2.12.0
   # Python helpers
   - python=3.12
@@ -49,5 +52,8 @@ dependencies:
   - curl=8.23.0
   - jq=1.8.2
   - valkey-server=9.1.0
+  - pyzmq=27.2.0
+  - msgspec=0.21.1
+  - kubernetes-helm=4.2.0
   - ruff=0.16.9
   - mypy=1.20.0
