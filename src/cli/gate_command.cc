@@ -7,7 +7,7 @@
 
 #include "cli/admission_flags.h"
 #include "cli/command.h"
-#include "cli/listen_flags.h"
+#include "cli/listener.h"
 #include "kvkeep/store.h"
 #include "lib/base/home.h"
 #include "lib/store/cache_key.h"
@@ -55,26 +55,22 @@ Status RunGate(const GateFlags& flags) {
   }
   GateOptions options = flags.gate;
   options.admission = flags.admission.options();
-  const Result<Listener> listener =
-      Bind(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
+  const auto listener =
+      Listener::Start(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
   if (!listener) return Fail(listener.error());
-  const Result<Upstream> upstream = Upstream::Create(flags.upstream, listener->tenants.needs_key());
+  const Tenants& tenants = (*listener)->tenants();
+  const Result<Upstream> upstream = Upstream::Create(flags.upstream, tenants.needs_key());
   if (!upstream) return Fail(upstream.error());
   const Result<Digest> salt_key = ReadSaltKey(flags.key_file);
   if (!salt_key) return Fail(salt_key.error());
 
-  const Result<std::unique_ptr<StoreLink>> store =
-      LinkToStore(flags.store_socket, listener->tenants);
+  const Result<std::unique_ptr<StoreLink>> store = LinkToStore(flags.store_socket, tenants);
   if (!store) return Fail(store.error());
 
   Gate gate(options, *upstream);
-  const GateParts parts{gate, *upstream, listener->tenants, *salt_key, store->get()};
-  HttpServer& server = *listener->server;
-  server.DrainOnSignals();
-  if (Status listening = server.Listen(MakeGateService(parts)); !listening) return listening;
+  const GateParts parts{gate, *upstream, tenants, *salt_key, store->get()};
   const std::jthread gate_thread([&](const std::stop_token& stop) { gate.Run(stop); });
-  spdlog::info("Serving a gate to {} at {}", upstream->url(), server.url());
-  server.Run();
+  (*listener)->Serve(MakeGateService(parts), "a gate to " + upstream->url());
   return {};
 }
 

@@ -2,14 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <string>
 #include <vector>
 
 #include "cli/command.h"
-#include "kvkeep/result.h"
-#include "server/http/http_server.h"
-#include "server/http/tenants.h"
 
 namespace kvkeep {
 
@@ -21,22 +17,10 @@ struct ListenFlags {
   bool allow_unauthenticated = false;
   std::vector<std::string> allowed_origins;
   std::vector<std::string> allowed_hosts;
+  int32_t shutdown_delay_seconds = -1;  // Below 0 if it is not given.
 };
 
 std::vector<Argument> ListenArguments(ListenFlags& flags,
                                       std::string port_help = "The port; 0 picks a free one");
-
-struct Listener {
-  Tenants tenants;
-  std::unique_ptr<HttpServer> server;
-};
-
-// Reads the tenants and takes the port. Fails if that lets others in with no key, unasked.
-// `max_requests` may be running or queued.
-Result<Listener> Bind(const ListenFlags& flags, int32_t max_requests);
-
-// Runs until a signal has drained the server. Nobody reads signals after that, so a second one is
-// made to end the process, however long the caller then takes to flush its tiers.
-void RunUntilSignalled(HttpServer& server);
 
 }  // namespace kvkeep

@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "cli/command.h"
+#include "cli/listener.h"
 #include "cli/resources.h"
 #include "cli/serve_flags.h"
 #include "kvkeep/engine.h"
@@ -21,7 +22,6 @@
 #include "server/api/routes.h"
 #include "server/generation/response_cache.h"
 #include "server/generation/response_store.h"
-#include "server/http/http_server.h"
 #include "server/llama/model.h"
 #include "server/monitor/request_log.h"
 #include "server/monitor/request_metrics.h"
@@ -163,7 +163,7 @@ void SweepServerCaches(const ServedModel& model, const std::stop_token& stop) {
 }
 
 // Returns after a drain, when the tiers have been flushed. Fails if one has an erasure left to do.
-Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& listener,
+Status Run(const ServeFlags& flags, const ChatOptions& chat, Listener& listener,
            const RequestLog* log, WarmFile warm, LoadedModel loaded) {
   const Vocabulary& vocabulary = loaded.model->vocabulary();
   PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
@@ -172,16 +172,16 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
     if (ready.error().code == ErrorCode::kUnsupported) return ready;
     spdlog::warn("Chat is unavailable, but completions work: {}", ready.error().message);
   }
-  RequestMetrics metrics(listener.tenants, loaded.engine->max_model_len());
+  RequestMetrics metrics(listener.tenants(), loaded.engine->max_model_len());
   const std::unique_ptr<ResponseCache> response_cache = MakeResponseCache(flags);
-  const auto response_store = MakeResponseStore(flags, listener.tenants, *loaded.engine);
+  const auto response_store = MakeResponseStore(flags, listener.tenants(), *loaded.engine);
   WordMemos word_memos(flags.tiers.ttl);
   const ServedModel model{
       .name = ToValidUtf8(flags.served_model_name.empty() ? flags.model : flags.served_model_name),
       .vocabulary = vocabulary,
       .prompts = prompts,
       .engine = *loaded.engine,
-      .tenants = listener.tenants,
+      .tenants = listener.tenants(),
       .metrics = metrics,
       .response_cache = response_cache.get(),
       .log = log,
@@ -193,13 +193,9 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, const Listener& lis
   const std::unique_ptr<Engine> engine = std::move(loaded.engine);
 
   if (Status warming = StartWarming(model, std::move(warm)); !warming) return warming;
-  HttpServer& server = *listener.server;
-  server.DrainOnSignals();
-  if (Status listening = server.Listen(MakeService(model)); !listening) return listening;
   std::jthread engine_thread([&](const std::stop_token& stop) { engine->Run(stop); });
   const std::jthread sweeper([&](const std::stop_token& stop) { SweepServerCaches(model, stop); });
-  spdlog::info("Serving {} at {}", model.name, server.url());
-  RunUntilSignalled(server);
+  listener.Serve(MakeService(model), model.name);
   engine_thread.request_stop();
   engine_thread.join();
   return engine->FinishErasures();
@@ -216,8 +212,8 @@ Status Serve(const ServeFlags& flags) {
   if (!chat) return Fail(chat.error());
   Result<WarmFile> warm = flags.warm_file.empty() ? WarmFile() : ReadWarmFile(flags.warm_file);
   if (!warm) return Fail(warm.error());
-  const Result<Listener> listener =
-      Bind(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
+  const auto listener =
+      Listener::Start(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
   if (!listener) return Fail(listener.error());
   const auto log = flags.request_log.empty()
                        ? std::unique_ptr<RequestLog>()
@@ -226,12 +222,12 @@ Status Serve(const ServeFlags& flags) {
   if (!log) return Fail(log.error());
   options.report_block_ids = *log != nullptr;
 
-  for (const Tenant& tenant : listener->tenants.all()) {
+  for (const Tenant& tenant : (*listener)->tenants().all()) {
     options.cache_quota_bytes[tenant.name] = tenant.cache_quota_bytes;
   }
   return LoadModel(flags, std::move(options)).and_then([&](LoadedModel loaded) {
     LogCapacity(flags, loaded);
-    return Run(flags, *chat, *listener, log->get(), std::move(*warm), std::move(loaded));
+    return Run(flags, *chat, **listener, log->get(), std::move(*warm), std::move(loaded));
   });
 }
 

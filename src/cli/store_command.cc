@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "cli/command.h"
-#include "cli/listen_flags.h"
+#include "cli/listener.h"
 #include "cli/resources.h"
 #include "cli/tier_flags.h"
 #include "lib/base/units.h"
@@ -63,35 +63,29 @@ Result<StoreOptions> ReadStoreFlags(const StoreFlags& flags) {
 }
 
 // The engines need only the socket, so a port that nobody asked for must not stop the start.
-Result<Listener> ClaimPort(ListenFlags flags) {
+Result<std::unique_ptr<Listener>> ClaimPort(ListenFlags flags) {
   const auto claim = [&](int32_t port) {
     flags.port = port;
-    return Bind(flags, /*max_requests=*/0).and_then([](Listener listener) {
-      return listener.server->Claim().map([&] { return std::move(listener); });
-    });
+    return Listener::Start(flags, /*max_requests=*/0);
   };
   if (flags.port != kPortNotGiven) return claim(flags.port);
-  Result<Listener> usual = claim(kUsualStorePort);
+  auto usual = claim(kUsualStorePort);
   if (usual) return usual;
-  Result<Listener> any = claim(0);
+  auto any = claim(0);
   if (any) spdlog::warn("Taking a free port, since we {}", usual.error().message);
   return any;
 }
 
 // Returns after a signal, with the socket closed.
-Status ServeTiers(HostTiers& tiers, SocketServerOptions options, const Listener& listener) {
+Status ServeTiers(HostTiers& tiers, SocketServerOptions options, Listener& listener) {
   StoreMetrics metrics;
   const std::filesystem::path path = options.path;
   options.on_call = [&metrics](const ServedCall& call) { metrics.Observe(call); };
-  HttpServer& server = *listener.server;
-  server.DrainOnSignals();
   const auto socket = SocketServer::Start(tiers, std::move(options));
   if (!socket) return Fail(socket.error());
-  const StoreParts parts{tiers, **socket, path, metrics, listener.tenants};
-  if (Status listening = server.Listen(MakeStoreService(parts)); !listening) return listening;
-  spdlog::info("Serving a store on {}, with its page and metrics at {}", path.string(),
-               server.url());
-  RunUntilSignalled(server);
+  const StoreParts parts{tiers, **socket, path, metrics, listener.tenants()};
+  listener.Serve(MakeStoreService(parts),
+                 fmt::format("a store on {}, with its page and metrics", path.string()));
   return {};
 }
 
@@ -100,16 +94,16 @@ Status RunStore(const StoreFlags& flags) {
   if (!options) return Fail(options.error());
   const Result<std::optional<gid_t>> group = FindGroup(flags.group);
   if (!group) return Fail(group.error());
-  const Result<Listener> listener = ClaimPort(flags.listen);
+  const auto listener = ClaimPort(flags.listen);
   if (!listener) return Fail(listener.error());
-  for (const Tenant& tenant : listener->tenants.all()) {
+  for (const Tenant& tenant : (*listener)->tenants().all()) {
     options->cache_quota_bytes[tenant.name] = tenant.cache_quota_bytes;
   }
   // Destroying them writes out what is queued.
   const auto tiers = HostTiers::Open(*options, KeyUse::kAlways);
   if (!tiers) return Fail(tiers.error());
   LogTiers(options->tiers);
-  return ServeTiers(**tiers, {.path = flags.socket, .group = *group}, *listener).and_then([&] {
+  return ServeTiers(**tiers, {.path = flags.socket, .group = *group}, **listener).and_then([&] {
     return (*tiers)->FinishErasures();
   });
 }

@@ -7,7 +7,6 @@
 #include <thread>
 #include <vector>
 
-#include "lib/base/check.h"
 #include "lib/base/files.h"
 #include "server/api/routes.h"
 #include "server/generation/response_store.h"
@@ -67,7 +66,7 @@ void ServeScript(const char* model_file, const char* template_file, int32_t max_
   ServedModel served{"test", vocabulary, prompts, *engine, tenants, metrics};
   served.response_store = &responses;
   const auto server = HttpServer::Bind("127.0.0.1", 0, {}).value();
-  KVKEEP_CHECK(server->Listen(MakeService(served)).has_value());
+  server->Serve(MakeService(served));
   const std::jthread engine_thread([&](const std::stop_token& stop) { engine->Run(stop); });
   std::cerr << "Serving at " + server->url() + "\n";
   server->Run();

@@ -1,7 +1,12 @@
-"""Many connections, too few file descriptors, and shutting down."""
+"""Many connections, too few file descriptors, starting, and shutting down."""
 
+import contextlib
+import os
+import pty
 import resource
 import signal
+import socket
+import subprocess
 
 import pytest
 from harness import (
@@ -9,9 +14,13 @@ from harness import (
     GENERATED,
     GREEDY,
     HELD,
+    LLAMA,
     PATIENCE_S,
+    PROGRAM,
     RUNNING,
     WAITING,
+    Call,
+    Server,
     tokens,
     wait_for,
 )
@@ -92,3 +101,76 @@ def test_a_second_signal_stops_at_once(blocked):
     assert server.process.wait(PATIENCE_S) == 128 + signal.SIGTERM
     with pytest.raises(ConnectionError):
         holder.result()
+
+
+@pytest.fixture
+def loading(tmp_path, socket_path):
+    """Starts a command that stands still as it starts, until its key is written to a pipe."""
+    key = tmp_path / "key"
+    os.mkfifo(key)
+    disk = "--disk-cache", tmp_path / "kv", "--disk-cache-size", "16MiB"
+    with contextlib.ExitStack() as stack:
+
+        def start(command):
+            with socket.create_server(("127.0.0.1", 0)) as free:
+                address = free.getsockname()
+            flags = {
+                "serve": (LLAMA, *Server.DEFAULTS, *disk),
+                "store": ("--socket", socket_path, *disk),
+                "gate": ("--upstream", f"http://127.0.0.1:{address[1]}/none"),
+            }[command]
+            words = PROGRAM, command, *flags, "--port", address[1], "--cache-key-file", key
+            process = stack.enter_context(subprocess.Popen(list(map(str, words))))
+            stack.callback(process.kill)
+            return process, address, stack.enter_context(key.open("w"))
+
+        yield start
+
+
+@pytest.mark.parametrize("command", ["serve", "gate", "store"])
+def test_every_route_answers_503_until_the_start_is_over(loading, command):
+    process, address, key = loading(command)
+    process.send_signal(signal.SIGHUP)
+    for method, path, body in ("GET", "/health", None), ("POST", COMPLETIONS, {"prompt": "Hi"}):
+        status, reply = Call(address, method, path, body).result()
+        assert (status, reply["error"]["code"]) == (503, "starting")
+    key.write("k" * 32)
+    key.close()
+    wait_for(lambda: Call(address, "GET", "/health", None).result()[0] == 200)
+
+
+def test_a_signal_ends_a_server_that_is_still_loading(loading):
+    process, _, _ = loading("serve")
+    process.terminate()
+    assert process.wait(PATIENCE_S) == -signal.SIGTERM
+
+
+def test_during_the_shutdown_delay_health_fails_and_requests_are_still_served(serve):
+    server = serve("--shutdown-delay", 3600)
+    assert server.get("/health")[0] == 200
+    server.process.terminate()
+    wait_for(lambda: "taking more" in server.log())
+    status, reply = server.get("/health")
+    assert (status, reply["error"]["code"]) == (503, "stopping")
+    with contextlib.closing(server.send(COMPLETIONS, {"prompt": "Hi"})) as call:
+        response = call.connection.getresponse()
+        assert (response.status, response.getheader("Connection")) == (200, "close")
+
+
+@pytest.mark.parametrize(("number", "delay"), [(signal.SIGTERM, 1), (signal.SIGINT, 3600)])
+def test_the_shutdown_delay_ends_and_ctrl_c_has_none(start_store, number, delay):
+    start_store("--ram-cache", "16MiB", "--shutdown-delay", delay).stop(number)
+
+
+def test_closing_its_terminal_stops_a_server(start_store):
+    ours, its = pty.openpty()
+    name = os.ttyname(its)
+
+    def take_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        os.open(name, os.O_RDWR)
+
+    store = start_store("--ram-cache", "16MiB", start_new_session=True, preexec_fn=take_terminal)
+    os.close(its)
+    os.close(ours)
+    assert store.process.wait(PATIENCE_S) == 0

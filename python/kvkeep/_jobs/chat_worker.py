@@ -215,7 +215,7 @@ class _Guard:
 
 def main() -> None:
     # A service manager signals every process, and the server needs this one while it drains.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     channel = Channel()
     setup = channel.receive()

@@ -119,7 +119,7 @@ void HttpConnection::Start() {
       socket_.set_option(asio::ip::tcp::no_delay(true), error)) {
     return Close();
   }
-  SetDeadline(context_.limits.idle_timeout);
+  LimitIdleTime();
   // Where no key is asked for, the tenant is known before any request.
   if (!AssignTenant(context_.service.tenant_of({}))) {
     Refuse(ErrorFor(TooManyConnections(context_.limits)));
@@ -165,9 +165,11 @@ void HttpConnection::RunPaced(void (HttpConnection::*step)()) {
   context_.pacer.Post(weak_from_this(), [this, step] { (this->*step)(); });
 }
 
-void HttpConnection::CloseIfIdle() {
-  if (state_ == State::kIdle) ReadInput();  // A request may have arrived just now.
-  if (state_ == State::kIdle) Close();
+void HttpConnection::LimitIdleTime() {
+  if (state_ != State::kIdle) return;
+  const HttpLimits& limits = context_.limits;
+  deadline_ = idle_since_ + (context_.draining ? limits.drain_idle_timeout : limits.idle_timeout);
+  if (deadline_ < timer_.expiry()) AwaitDeadline();
 }
 
 // The socket is watched in every state, which is how a client's leaving is noticed at once.
@@ -253,6 +255,10 @@ bool HttpConnection::AcceptHead() {
 std::optional<HttpResponse> HttpConnection::RouteHead() {
   if (auto cause = context_.origin_policy.Refusal(request_)) return ErrorFor({403, *cause});
   if (IsPreflight(request_)) return PreflightResponse(request_);
+  if (context_.starting) return ErrorResponse(503, "The server is starting.", {}, "starting");
+  if (context_.stopping && (request_.path == "/health" || request_.path == "/ready")) {
+    return ErrorResponse(503, "The server is stopping.", {}, "stopping");
+  }
   auto route =
       context_.service.FindRoute(framing_.head_only ? "GET" : request_.method, request_.path);
   if (!route) return std::move(route.error());
@@ -324,7 +330,7 @@ void HttpConnection::Refuse(HttpResponse response) {
 
 void HttpConnection::Send(HttpResponse response) {
   if (state_ != State::kHandling) return Close();  // A stream has no way to take a status.
-  if (context_.draining) framing_.keep_alive = false;
+  if (context_.stopping) framing_.keep_alive = false;
   response.headers.insert(response.headers.end(), cors_headers_.begin(), cors_headers_.end());
   Complete(FormatResponse(response, framing_));
 }
@@ -334,7 +340,7 @@ void HttpConnection::BeginStream(int status, HttpHeaders headers, bool is_event_
   is_event_stream_ = is_event_stream;
   stream_tail_.clear();
   headers.insert(headers.end(), cors_headers_.begin(), cors_headers_.end());
-  if (context_.draining || !framing_.http11) framing_.keep_alive = false;
+  if (context_.stopping || !framing_.http11) framing_.keep_alive = false;
   if (status == 204 || status == 304) framing_.head_only = true;  // These never have a body.
   Write(FormatStreamHead(status, headers, framing_));
 }
@@ -405,9 +411,10 @@ void HttpConnection::OnFlushed() {
     return SetDeadline(kLinger);
   }
   if (state_ != State::kAnswered) return;
-  if (!framing_.keep_alive || context_.draining) return Close();
+  if (!framing_.keep_alive) return Close();
   state_ = State::kIdle;
-  SetDeadline(context_.limits.idle_timeout);
+  idle_since_ = Clock::now();
+  LimitIdleTime();
   if (!input_.empty()) RunPaced(&HttpConnection::Parse);
 }
 
@@ -432,6 +439,10 @@ void HttpConnection::OnDeadline() {
   if (state_ == State::kStreaming && writing_.empty()) {
     if (IsBetweenEvents()) SendStreamBytes(": keep-alive\n\n");
     return;
+  }
+  if (state_ == State::kIdle) {
+    ReadInput();  // A request may have arrived just now.
+    if (state_ != State::kIdle) return;
   }
   if (state_ != State::kReading) return Close();
   const Seconds limit = context_.limits.request_timeout;

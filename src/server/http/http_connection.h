@@ -71,7 +71,11 @@ class IoPacer {
 struct HttpContext {
   HttpLimits limits;
   OriginPolicy origin_policy;
-  HttpService service;
+  // Until the real one comes, nobody has a tenant and no request gets as far as a route.
+  HttpService service{
+      .format_error = [](int status,
+                         std::string_view message) { return ErrorResponse(status, message); },
+      .tenant_of = [](const HttpRequest&) { return std::nullopt; }};
   std::optional<TenantShares> connection_shares;
   std::optional<TenantShares> body_shares;  // Jobs release theirs, even as `workers` is destroyed.
   boost::asio::io_context io{1};
@@ -79,13 +83,16 @@ struct HttpContext {
   std::optional<WorkerPool> workers;
   std::unordered_set<std::shared_ptr<HttpConnection>> connections;
   std::list<HttpConnection*> keyless;  // Those that belong to no tenant, the oldest first.
-  bool draining = false;
+  bool starting = true;
+  bool stopping = false;  // A drain has been asked for.
+  bool draining = false;  // Its delay is over.
 
   void Serve(HttpService new_service) {
     service = std::move(new_service);
     connection_shares.emplace(limits.max_connections, service.has_several_tenants);
     body_shares.emplace(limits.max_total_body_bytes, service.has_several_tenants);
     workers.emplace(service.yields_cpu);
+    starting = false;
   }
 
   void StopIfDrained() {
@@ -98,7 +105,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   HttpConnection(HttpContext& context, boost::asio::ip::tcp::socket socket);
 
   void Start();
-  void CloseIfIdle();
+  void LimitIdleTime();  // Sets the deadline of an idle connection, which a drain shortens.
 
  private:
   friend class Responder;
@@ -151,6 +158,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   HttpContext& context_;
   boost::asio::ip::tcp::socket socket_;
   State state_ = State::kIdle;
+  Instant idle_since_ = std::chrono::steady_clock::now();
 
   // While it is open, it has either the tenant of its last request or an entry in `keyless`.
   std::optional<std::string> tenant_;

@@ -4,9 +4,6 @@
 #include <spdlog/spdlog.h>
 
 #include <boost/asio/post.hpp>
-#include <boost/asio/signal_set.hpp>
-#include <csignal>
-#include <cstdlib>
 #include <list>
 #include <set>
 #include <utility>
@@ -37,48 +34,16 @@ class HttpServer::Listener {
       error = BindAddress(address);
       if (error == asio::error::address_in_use) return CannotListen(error);
     }
-    return endpoints_.empty() ? CannotListen(error) : Status{};
-  }
-
-  Status Claim() {
-    for (Endpoint& endpoint : endpoints_) {
-      error_code error;
-      if (endpoint.acceptor.listen(asio::socket_base::max_listen_connections, error)) {
-        return CannotListen(error);
-      }
-    }
-    return {};
-  }
-
-  Status Listen() {
-    if (Status claimed = Claim(); !claimed) return claimed;
+    if (endpoints_.empty()) return CannotListen(error);
     for (Endpoint& endpoint : endpoints_) AwaitClients(endpoint);
     return {};
   }
 
-  void DrainOnSignals() {
-    signals_.add(SIGTERM);
-    signals_.add(SIGINT);
-    signals_.async_wait([this](error_code, int) {
-      spdlog::info("Finishing accepted requests; signal again to stop at once");
-      signals_.async_wait([](error_code, int signal) { std::_Exit(128 + signal); });
-      Drain();
-    });
-  }
-
-  void Drain() {
-    for (Endpoint& endpoint : endpoints_) {
-      // Those in the backlog believe that they are connected.
-      AcceptClients(endpoint, asio::socket_base::max_listen_connections);
-      endpoint.acceptor.close();
-    }
-    context.draining = true;
-    // A copy, since a connection that closes takes itself out.
-    for (const auto& connection :
-         std::set(context.connections.begin(), context.connections.end())) {
-      connection->CloseIfIdle();
-    }
-    context.StopIfDrained();
+  void Drain(std::chrono::milliseconds delay) {
+    if (std::exchange(context.stopping, true)) return;
+    if (delay.count() == 0) return StopAccepting();
+    delay_.expires_after(delay);
+    delay_.async_wait([this](error_code) { StopAccepting(); });
   }
 
   HttpContext context;
@@ -107,7 +72,8 @@ class HttpServer::Listener {
     error_code error;
     if (acceptor.open(local.protocol(), error) ||
         acceptor.set_option(tcp::acceptor::reuse_address(true), error) ||
-        acceptor.non_blocking(true, error) || acceptor.bind(local, error)) {
+        acceptor.non_blocking(true, error) || acceptor.bind(local, error) ||
+        acceptor.listen(asio::socket_base::max_listen_connections, error)) {
       return error;
     }
     port = acceptor.local_endpoint().port();
@@ -140,8 +106,19 @@ class HttpServer::Listener {
     });
   }
 
+  void StopAccepting() {
+    for (Endpoint& endpoint : endpoints_) {
+      // Those in the backlog believe that they are connected.
+      AcceptClients(endpoint, asio::socket_base::max_listen_connections);
+      endpoint.acceptor.close();
+    }
+    context.draining = true;
+    for (const auto& connection : context.connections) connection->LimitIdleTime();
+    context.StopIfDrained();
+  }
+
   std::list<Endpoint> endpoints_;
-  asio::signal_set signals_{context.io};
+  asio::steady_timer delay_{context.io};
   bool warned_ = false;
 };
 
@@ -170,22 +147,21 @@ void HttpServer::set_origin_policy(OriginPolicy policy) {
   listener_->context.origin_policy = std::move(policy);
 }
 
-Status HttpServer::Claim() { return listener_->Claim(); }
-
-Status HttpServer::Listen(HttpService service) {
-  listener_->context.Serve(std::move(service));
-  return listener_->Listen();
-}
-
-void HttpServer::DrainOnSignals() { listener_->DrainOnSignals(); }
-
 void HttpServer::Run() {
   listener_->context.io.run();
-  listener_->context.workers->Stop();
+  if (listener_->context.workers) listener_->context.workers->Stop();
 }
 
-void HttpServer::Drain() {
-  asio::post(listener_->context.io, [this] { listener_->Drain(); });
+void HttpServer::Serve(HttpService service) {
+  asio::post(listener_->context.io, [this, service = std::move(service)]() mutable {
+    listener_->context.Serve(std::move(service));
+  });
 }
+
+void HttpServer::Drain(std::chrono::milliseconds delay) {
+  asio::post(listener_->context.io, [this, delay] { listener_->Drain(delay); });
+}
+
+void HttpServer::Abort() { listener_->context.io.stop(); }
 
 }  // namespace kvkeep

@@ -27,11 +27,15 @@ struct HttpLimits {
   std::chrono::milliseconds request_timeout{60'000};  // From a request's first byte to its last.
   std::chrono::milliseconds write_timeout{60'000};    // While the client accepts no bytes.
   std::chrono::milliseconds heartbeat{5'000};         // The longest silence in a stream.
+  // Takes the place of `idle_timeout` in a drain. A client that has just connected, or had a reply,
+  // may have its next request on the way, and could not tell whether that had been run.
+  std::chrono::milliseconds drain_idle_timeout{1'000};
 };
 
 class HttpServer {
  public:
-  // Takes the port on each address of `host`, but accepts nobody yet. Port 0 picks a free one.
+  // Listens on each address of `host`. Port 0 picks a free one. Clients are answered during Run,
+  // with 503 until there is a service.
   static Result<std::unique_ptr<HttpServer>> Bind(const std::string& host, uint16_t port,
                                                   const HttpLimits& limits = {});
   ~HttpServer();
@@ -40,23 +44,21 @@ class HttpServer {
   std::string url() const;
   bool is_loopback() const;  // Only this machine can connect.
 
-  void set_origin_policy(OriginPolicy policy);  // Before Listen.
-
-  // Two programs can both bind a port that neither listens on yet. This finds that out before
-  // there is a service. Clients can then connect, and wait.
-  Status Claim();
-
-  // From now on clients can connect. They are answered during Run.
-  Status Listen(HttpService service);
-
-  // Makes SIGTERM and SIGINT call Drain, and a second one end the process. Call it before Run.
-  void DrainOnSignals();
+  void set_origin_policy(OriginPolicy policy);  // Before Run.
 
   // Makes this the I/O thread. Returns once a drain is complete and no handler is running.
   void Run();
 
-  // Stops accepting, closes idle connections and lets the others finish. Safe from any thread.
-  void Drain();
+  // The rest are safe from any thread.
+
+  void Serve(HttpService service);  // Once.
+
+  // From now on /health and /ready answer 503, and each reply ends its connection. Requests are
+  // still taken for `delay`, in which a balancer can notice. Then it stops accepting, closes idle
+  // connections and lets the others finish.
+  void Drain(std::chrono::milliseconds delay = {});
+
+  void Abort();  // Makes Run return, whatever is unanswered. For a server that got no service.
 
  private:
   class Listener;

@@ -20,7 +20,7 @@ using testing::Not;
 class GenerationTest : public testing::Test {
  protected:
   GenerationTest() {
-    EXPECT_TRUE(server->Listen(MakeService(served)));
+    server->Serve(MakeService(served));
     io_thread = std::jthread([this] { server->Run(); });
   }
   ~GenerationTest() override {

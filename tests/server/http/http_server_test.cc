@@ -50,17 +50,17 @@ class HttpServerTest : public testing::Test {
       if (has_keys && head.Header("key").empty()) return std::nullopt;
       return std::string(head.Header("key"));
     };
-    ASSERT_TRUE(server->Listen({.routes = {{"GET", "/ping", Route::Thread::kIo, ping},
-                                           {"POST", "/echo", Route::Thread::kWorker, echo},
-                                           {"POST", "/hold", Route::Thread::kWorker, hold},
-                                           {"POST", "/block", Route::Thread::kWorker, block},
-                                           {"POST", "/fail", Route::Thread::kWorker, fail}},
-                                .format_error =
-                                    [](int status, std::string_view message) {
-                                      return HttpResponse{status, "", std::string(message) + "$"};
-                                    },
-                                .tenant_of = tenant_of,
-                                .has_several_tenants = has_keys}));
+    server->Serve({.routes = {{"GET", "/ping", Route::Thread::kIo, ping},
+                              {"POST", "/echo", Route::Thread::kWorker, echo},
+                              {"POST", "/hold", Route::Thread::kWorker, hold},
+                              {"POST", "/block", Route::Thread::kWorker, block},
+                              {"POST", "/fail", Route::Thread::kWorker, fail}},
+                   .format_error =
+                       [](int status, std::string_view message) {
+                         return HttpResponse{status, "", std::string(message) + "$"};
+                       },
+                   .tenant_of = tenant_of,
+                   .has_several_tenants = has_keys});
     io_thread = std::jthread([this] { server->Run(); });
   }
 
@@ -309,7 +309,7 @@ TEST_F(HttpServerTest, AnswersQuickRoutesWhileEveryWorkerIsBusy) {
 }
 
 TEST_F(HttpServerTest, DrainingClosesIdleConnectionsAndFinishesTheRest) {
-  Start();
+  Start({.drain_idle_timeout = 0ms});
   RawClient idle(port);
   RawClient busy(port);
   const Responder responder = Hold(busy);
@@ -318,6 +318,20 @@ TEST_F(HttpServerTest, DrainingClosesIdleConnectionsAndFinishesTheRest) {
   EXPECT_FALSE(RawClient(port).connected());
   responder.Send({.body = "done"});
   EXPECT_THAT(busy.Read(), AllOf(HasSubstr("Connection: close"), EndsWith("done")));
+  io_thread.join();
+}
+
+TEST_F(HttpServerTest, DrainingWaitsForTheRequestOfAClientThatHasJustConnectedOrBeenAnswered) {
+  Start({.drain_idle_timeout = 1h});
+  RawClient answered(port);
+  answered.Send(kPing).Read("pong");
+  RawClient connected(port);
+  server->Drain();
+  while (RawClient(port).connected()) std::this_thread::yield();
+  for (RawClient* client : {&answered, &connected}) {
+    EXPECT_THAT(client->Send(kPing).Read(),
+                AllOf(HasSubstr("Connection: close"), EndsWith("pong")));
+  }
   io_thread.join();
 }
 

@@ -1,0 +1,67 @@
+#include "cli/signals.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <csignal>
+#include <cstdlib>
+#include <tuple>
+#include <utility>
+
+#include "lib/base/check.h"
+#include "lib/base/descriptor.h"
+
+namespace kvkeep {
+namespace {
+
+constexpr int kNoMoreSignals = 0;
+
+// Never closed, since a signal may come at any time. A library's thread that is older than the mask
+// may be the one to get it, so sigwait would not do.
+std::array<int, 2> signal_pipe;
+
+void ForwardSignal(int signal) {
+  const int saved = errno;
+  const auto byte = static_cast<char>(signal);
+  std::ignore = write(signal_pipe[1], &byte, 1);
+  errno = saved;
+}
+
+bool HasTerminal() { return bool(Descriptor(open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC))); }
+
+}  // namespace
+
+SignalThread::SignalThread(std::function<void(int)> handler) {
+  KVKEEP_CHECK(pipe2(signal_pipe.data(), O_CLOEXEC) == 0);
+  const bool ends_with_terminal = std::signal(SIGHUP, ForwardSignal) != SIG_IGN && HasTerminal();
+  std::signal(SIGTERM, ForwardSignal);
+  std::signal(SIGINT, ForwardSignal);
+  thread_ =
+      std::thread([handler = std::move(handler), awaits_hangup = ends_with_terminal]() mutable {
+        for (char signal = 0; read(signal_pipe[0], &signal, 1) == 1 && signal != kNoMoreSignals;) {
+          // The shell and the kernel each send one, and the second must not cut the drain short.
+          const bool hung_up = signal == SIGHUP && awaits_hangup && !HasTerminal();
+          awaits_hangup = awaits_hangup && !hung_up;
+          handler(hung_up ? SIGINT : signal);
+        }
+      });
+  sigset_t blocked;
+  sigemptyset(&blocked);
+  for (const int signal : {SIGTERM, SIGINT, SIGHUP}) sigaddset(&blocked, signal);
+  pthread_sigmask(SIG_BLOCK, &blocked, nullptr);
+}
+
+SignalThread::~SignalThread() {
+  ForwardSignal(kNoMoreSignals);
+  thread_.join();
+}
+
+void DieOf(int signal) {
+  std::signal(signal, SIG_DFL);
+  std::raise(signal);
+  std::_Exit(128 + signal);  // A container's first process is still here.
+}
+
+}  // namespace kvkeep

@@ -1,0 +1,23 @@
+// Hears SIGTERM, SIGINT and SIGHUP on a thread of its own, where a handler may do anything. Threads
+// that its maker starts afterwards are never interrupted by them. One at a time in a process.
+#pragma once
+
+#include <functional>
+#include <thread>
+
+namespace kvkeep {
+
+class SignalThread {
+ public:
+  // SIGHUP from a terminal that has closed is given as SIGINT, unless `nohup` started the process.
+  explicit SignalThread(std::function<void(int signal)> handler);
+  ~SignalThread();
+
+ private:
+  std::thread thread_;
+};
+
+// Ends the process as `signal` would have with no handler.
+[[noreturn]] void DieOf(int signal);
+
+}  // namespace kvkeep
