@@ -2,3 +2,4 @@ kvkeep_library(api
   FOLDERS anthropic cache openai responses
   PUBLIC kvkeep_generation
   PRIVATE kvkeep_page spdlog::spdlog)
+set_property(SOURCE discovery.cc PROPERTY COMPILE_DEFINITIONS KVKEEP_VERSION="${PROJECT_VERSION}")

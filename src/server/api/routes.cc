@@ -8,9 +8,11 @@
 
 #include "server/api/anthropic/anthropic.h"
 #include "server/api/cache/cache_routes.h"
+#include "server/api/discovery.h"
 #include "server/api/generate.h"
 #include "server/api/metrics.h"
 #include "server/api/openai/openai.h"
+#include "server/api/render.h"
 #include "server/api/responses/responses.h"
 #include "server/http/anthropic_error.h"
 #include "server/http/erasure.h"
@@ -29,6 +31,15 @@ Endpoint Generating(Parser parse, const MakeReplyFormat& make_format) {
     const PromptBuilder prompts = PromptsFor(model, call, body);
     return parse(body, model, prompts).and_then([&](ApiRequest request) {
       return Generate(model, call, prompts, std::move(request), make_format);
+    });
+  };
+}
+
+Endpoint Rendering(Parser parse, const char* id_prefix) {
+  return [=](const ServedModel& model, const Call& call, const Field& body) {
+    const PromptBuilder prompts = PromptsFor(model, call, body);
+    return parse(body, model, prompts).and_then([&](ApiRequest request) {
+      return Render(model, call, prompts, std::move(request), id_prefix);
     });
   };
 }
@@ -95,6 +106,9 @@ HttpService MakeService(const ServedModel& model) {
     std::erase_if(of_chats, [](const auto& field) { return field.name == "parallel_tool_calls"; });
     return CheckModel(Refuse(std::move(of_chats), anthropic::kOwnFields, std::move(endpoint)));
   };
+  const auto as_message = [](Endpoint endpoint) {
+    return Refuse(openai::kOwnFields, responses::kOwnFields, std::move(endpoint));
+  };
   HttpService service = ServiceFor(
       model.tenants,
       {
@@ -105,10 +119,16 @@ HttpService MakeService(const ServedModel& model) {
           Post(model, "/v1/responses", as_response(responses::ServeCreate)),
           Post(model, "/v1/responses/input_tokens", as_response(responses::ServeCountTokens)),
           Post(model, "/v1/messages",
-               Refuse(openai::kOwnFields, responses::kOwnFields,
-                      Generating(anthropic::ParseMessages, anthropic::MessageFormat)),
+               as_message(Generating(anthropic::ParseMessages, anthropic::MessageFormat)),
                AsAnthropicError),
           Post(model, "/v1/messages/count_tokens", anthropic::ServeCountTokens, AsAnthropicError),
+          Post(model, "/v1/chat/completions/render",
+               as_openai(Rendering(openai::ParseChat, "chatcmpl-"))),
+          Post(model, "/v1/completions/render",
+               as_openai(Rendering(openai::ParseCompletion, "cmpl-"))),
+          Post(model, "/v1/responses/render", as_response(responses::ServeRender)),
+          Post(model, "/v1/messages/render",
+               as_message(Rendering(anthropic::ParseMessages, "msg_")), AsAnthropicError),
           Post(model, "/tokenize",
                CheckModel(Refuse({}, responses::kOwnFields, openai::ServeTokenize))),
           Post(model, "/detokenize", CheckModel(openai::ServeDetokenize)),
@@ -124,6 +144,7 @@ HttpService MakeService(const ServedModel& model) {
   service.yields_cpu = true;
   for (Route& route : openai::ModelRoutes(model)) service.routes.push_back(std::move(route));
   for (Route& route : responses::StoredRoutes(model)) service.routes.push_back(std::move(route));
+  for (Route& route : DiscoveryRoutes(model)) service.routes.push_back(std::move(route));
   for (Route& route : PageRoutes()) service.routes.push_back(std::move(route));
   return service;
 }

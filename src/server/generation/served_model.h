@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "kvkeep/engine.h"
@@ -20,6 +21,13 @@ class ResponseCache;
 class ResponseStore;
 class WordMemos;
 
+// Where a router subscribes to KV events, as ZeroMQ addresses.
+struct KvEventSource {
+  std::string endpoint;
+  std::string replay_endpoint;  // Empty if there is none.
+  std::string topic;
+};
+
 struct ServedModel {
   std::string name;  // Valid UTF-8.
   const Vocabulary& vocabulary;
@@ -33,6 +41,7 @@ struct ServedModel {
   WordMemos* word_memos = nullptr;
   GenerationDefaults defaults = {};
   ResponseStore* response_store = nullptr;
+  std::optional<KvEventSource> kv_event_source = std::nullopt;
   // Its own, for slow grammars.
   std::shared_ptr<IdleThreads> idle_threads = std::make_shared<IdleThreads>();
 };

@@ -26,6 +26,8 @@ FindStored StoredFor(const ServedModel& model, const Call& call);
 
 // POST /v1/responses
 Status ServeCreate(const ServedModel& model, const Call& call, const Field& body);
+// POST /v1/responses/render
+Status ServeRender(const ServedModel& model, const Call& call, const Field& body);
 // POST /v1/responses/input_tokens
 Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body);
 // GET and DELETE /v1/responses/{id}, and GET /v1/responses/{id}/input_items. They borrow `model`.

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "server/api/generate.h"
+#include "server/api/render.h"
 #include "server/api/responses/items.h"
 #include "server/api/responses/response_format.h"
 #include "server/api/responses/responses.h"
@@ -133,6 +134,15 @@ std::string InputToStore(std::vector<Json> items, const std::string& response_id
   return ToText(Json(std::move(items)));
 }
 
+ApiRequest ReadAllButInput(const Field& body, const ServedModel& model) {
+  ApiRequest request = ReadSharedFields(body, INT32_MAX, /*max_beams=*/1, model.defaults);
+  if (const auto limit = body["max_output_tokens"].Integer(1, INT64_MAX)) {
+    request.options.max_tokens = std::min<int64_t>(*limit, INT32_MAX);
+  }
+  ReadTokenRules(body, model.vocabulary, request.options);
+  return request;
+}
+
 // What makes the prompt knows a chat's texts as its `messages`.
 Error InOwnWords(Error error) {
   if (error.field == "messages") error.field = "input";
@@ -158,11 +168,7 @@ Status ServeCreate(const ServedModel& model, const Call& call, const Field& body
                     call.request.received_at};
   }
   const PromptBuilder prompts = PromptsFor(model, call, body);
-  ApiRequest request = ReadSharedFields(body, INT32_MAX, /*max_beams=*/1, model.defaults);
-  if (const auto limit = body["max_output_tokens"].Integer(1, INT64_MAX)) {
-    request.options.max_tokens = std::min<int64_t>(*limit, INT32_MAX);
-  }
-  ReadTokenRules(body, model.vocabulary, request.options);
+  ApiRequest request = ReadAllButInput(body, model);
   const bool streams = request.delivery.stream;
 
   Result<Conversation> read = ReadConversation(body, StoredFor(model, call));
@@ -196,6 +202,17 @@ Status ServeCreate(const ServedModel& model, const Call& call, const Field& body
     call.responder.EndEvents();
   }
   return status;
+}
+
+Status ServeRender(const ServedModel& model, const Call& call, const Field& body) {
+  const PromptBuilder prompts = PromptsFor(model, call, body);
+  ApiRequest request = ReadAllButInput(body, model);
+  Result<Conversation> read = ReadConversation(body, StoredFor(model, call));
+  if (!read) return Fail(read.error());
+  read->chat.demand = ReadDemand(body, read->tools);
+  request.input = std::move(read->chat);
+  if (!body.status()) return body.status();
+  return Render(model, call, prompts, std::move(request), "resp_").map_error(InOwnWords);
 }
 
 Status ServeCountTokens(const ServedModel& model, const Call& call, const Field& body) {
