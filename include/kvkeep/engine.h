@@ -29,6 +29,8 @@
 
 namespace kvkeep {
 
+class KvEventSink;  // In kvkeep/kv_events.h.
+
 enum class EvictionPolicyKind {
   kDefault,  // Learns from the traffic which blocks are used again.
   kLru,
@@ -62,6 +64,7 @@ struct EngineOptions {
   // logit that a decoder sees depends on it. It is capped at one less than the executor's logit
   // rows, and at 0, which is off, for a model with recurrent layers.
   int32_t num_speculative_tokens = 15;
+  KvEventSink* kv_event_sink = nullptr;  // Optional. It must outlive the engine.
 };
 
 // Of speculative decoding. Totals since the start.

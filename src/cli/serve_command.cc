@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "cli/command.h"
+#include "cli/kv_events_flag.h"
 #include "cli/listener.h"
 #include "cli/resources.h"
 #include "cli/serve_flags.h"
@@ -164,7 +165,8 @@ void SweepServerCaches(const ServedModel& model, const std::stop_token& stop) {
 
 // Returns after a drain, when the tiers have been flushed. Fails if one has an erasure left to do.
 Status Run(const ServeFlags& flags, const ChatOptions& chat, Listener& listener,
-           const RequestLog* log, WarmFile warm, LoadedModel loaded) {
+           const RequestLog* log, const KvEventPublisher* kv_events, WarmFile warm,
+           LoadedModel loaded) {
   const Vocabulary& vocabulary = loaded.model->vocabulary();
   PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
   prompts.set_model_has_state(loaded.engine->layout().has_state());
@@ -188,7 +190,8 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, Listener& listener,
       .max_step_time = flags.max_step_time,
       .word_memos = flags.engine.enable_prefix_caching ? &word_memos : nullptr,
       .defaults = loaded.model->generation_defaults(),
-      .response_store = response_store.get()};
+      .response_store = response_store.get(),
+      .kv_events = kv_events};
   // The engine's last calls reach all of the above, so it must go before them.
   const std::unique_ptr<Engine> engine = std::move(loaded.engine);
 
@@ -212,6 +215,9 @@ Status Serve(const ServeFlags& flags) {
   if (!chat) return Fail(chat.error());
   Result<WarmFile> warm = flags.warm_file.empty() ? WarmFile() : ReadWarmFile(flags.warm_file);
   if (!warm) return Fail(warm.error());
+  const auto events = OpenKvEvents(flags.kv_events_config, flags.listen.host, flags.tiers.ttl);
+  if (!events) return Fail(events.error());
+  options.kv_event_sink = events->get();
   const auto listener =
       Listener::Start(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
   if (!listener) return Fail(listener.error());
@@ -225,9 +231,11 @@ Status Serve(const ServeFlags& flags) {
   for (const Tenant& tenant : (*listener)->tenants().all()) {
     options.cache_quota_bytes[tenant.name] = tenant.cache_quota_bytes;
   }
+  if (*events) SetKvEventTenants(**events, (*listener)->tenants().all());
   return LoadModel(flags, std::move(options)).and_then([&](LoadedModel loaded) {
     LogCapacity(flags, loaded);
-    return Run(flags, *chat, **listener, log->get(), std::move(*warm), std::move(loaded));
+    return Run(flags, *chat, **listener, log->get(), events->get(), std::move(*warm),
+               std::move(loaded));
   });
 }
 

@@ -25,6 +25,8 @@ std::vector<Argument> OperatingArguments(ServeFlags& flags) {
        "A file of request bodies whose prompts are computed, in the background, at the start"},
       {"--request-log", &flags.request_log,
        "A file that gets a line of JSON, with no text, for each request"},
+      {"--kv-events-config", &flags.kv_events_config,
+       "vLLM's JSON for publishing what is cached, with its tokens, to a router (default: off)"},
       {"--max-step-time", DurationValue{&flags.max_step_time},
        "/health fails while one step has taken longer than this"},
   };

@@ -31,6 +31,7 @@ struct ServeFlags {
   std::optional<int64_t> stored_responses_bytes;
   std::string warm_file;
   std::string request_log;
+  std::string kv_events_config;
   std::chrono::milliseconds max_step_time = std::chrono::minutes(5);
   std::optional<int64_t> kv_cache_bytes;
   std::string eviction_policy = "default";

@@ -62,6 +62,7 @@ void BlockPool::Publish(BlockLease& lease, const BlockKey& key, const CacheOwner
   blocks_[Index(id)].key = key;
   classes_[place(id).size_class].keyed_bytes += bytes(id);
   index_.Insert(DigestHash()(key), Index(id));
+  if (key_watcher_) key_watcher_(key, /*present=*/true);
   policy_->Publish(id, key);
 }
 
@@ -226,6 +227,7 @@ void BlockPool::Unpublish(BlockId id, RemovalCause cause) {
     Free(id);
   }
   index_.Remove(Index(id));
+  if (key_watcher_) key_watcher_(key(id), /*present=*/false);
   accounts_.Close(id);
   SetRolling(id, false);
   classes_[place(id).size_class].keyed_bytes -= bytes(id);

@@ -76,6 +76,10 @@ class BlockPool {
 
   void set_listener(UnpublishListener listener) { listener_ = std::move(listener); }
 
+  // Hears of each key that comes or goes. It must not use this pool.
+  using KeyWatcher = std::function<void(const BlockKey& key, bool present)>;
+  void set_key_watcher(KeyWatcher watcher) { key_watcher_ = std::move(watcher); }
+
   // The time with which blocks are stamped as they are released.
   void set_time(Instant time) { time_ = time; }
 
@@ -181,6 +185,7 @@ class BlockPool {
   BlockMemory& memory_;
   std::unique_ptr<EvictionPolicy> policy_;
   UnpublishListener listener_;
+  KeyWatcher key_watcher_;
   Instant time_;
   std::vector<SizeClass> classes_;
   std::vector<Block> blocks_;

@@ -9,17 +9,13 @@
 #include "lib/cache/block_keys.h"
 
 namespace kvkeep {
-namespace {
 
-// The first position whose query no longer sees `position`.
 int32_t FirstBlindTo(const AttentionSpan& span, int32_t position) {
   if (span.kind == AttentionSpan::Kind::kFull) return kNever;
   const int64_t from =
       span.kind == AttentionSpan::Kind::kSliding ? position : span.FirstVisible(position);
   return static_cast<int32_t>(std::min<int64_t>(from + span.tokens, kNever));
 }
-
-}  // namespace
 
 Sequence::Sequence(KvCache& cache, std::optional<CacheScope> scope, std::vector<Token> tokens,
                    const DropSchedule& schedule)

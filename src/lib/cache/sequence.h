@@ -23,6 +23,9 @@
 
 namespace kvkeep {
 
+// The first position whose query no longer sees `position`.
+int32_t FirstBlindTo(const AttentionSpan& span, int32_t position);
+
 // Sequences share blocks only within one scope.
 struct CacheScope {
   Digest root_key{};

@@ -148,6 +148,7 @@ KvManagerOptions ManagerOptionsOf(const EngineOptions& options, const HistoryLim
   manager.max_retained_share = options.max_retained_share;
   manager.evict_by_lru = options.eviction_policy == EvictionPolicyKind::kLru;
   manager.history = limits;
+  manager.kv_event_sink = options.kv_event_sink;
   return manager;
 }
 
@@ -239,6 +240,8 @@ Result<std::unique_ptr<Engine>> EngineFactory::Create(Executor& executor,
 void EngineFactory::CheckInvariants(const Engine& engine) {
   engine.loop_->manager().pool().CheckInvariants();
 }
+
+const KvManager& EngineFactory::ManagerOf(const Engine& engine) { return engine.loop_->manager(); }
 
 Engine::Engine(std::unique_ptr<Loop> loop) : loop_(std::move(loop)) {}
 

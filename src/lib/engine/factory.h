@@ -8,6 +8,8 @@
 
 namespace kvkeep {
 
+class KvManager;
+
 // Histories fill with traffic, so beside a small cache they are small, and its memory levels off
 // early and low. They are whole where pool, RAM and disk hold 512 MiB together, and below that
 // shrink in proportion, down to a 32nd.
@@ -21,6 +23,7 @@ struct EngineFactory {
 
   // Between steps.
   static void CheckInvariants(const Engine& engine);
+  static const KvManager& ManagerOf(const Engine& engine);
 };
 
 }  // namespace kvkeep

@@ -347,6 +347,7 @@ void Engine::Loop::Report() {
   stats_.unfilled_bytes = scheduler_.UnfilledBytes();
   stats_.missed_tokens = manager_.missed_tokens();
   mailbox_.Publish(stats_);
+  manager_.PublishEvents();
   for (const auto& [client, outcome] : std::exchange(endings_, {})) {
     client.ForEachListener([&](RequestListener& listener) { listener.Finish(outcome); });
   }

@@ -1,1 +1,1 @@
-kvkeep_library(manager PUBLIC kvkeep_store)
+kvkeep_library(manager PUBLIC kvkeep_events)

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "lib/base/check.h"
+#include "lib/events/event_feed.h"
 
 namespace kvkeep {
 namespace {
@@ -36,6 +37,15 @@ KvManager::KvManager(const ModelInfo& info, const KvManagerOptions& options, Pag
   cache_.set_rater([this](std::span<const BlockTable> tables) {
     return hooks_.rate_blocks(StepViews().BuildTables(tables, pool(), pages_));
   });
+  if (options.kv_event_sink == nullptr) return;
+  const auto disk = std::ranges::find_if(tiers_.slow(), &SlowTier::is_local);
+  events_ = std::make_unique<EventFeed>(
+      *options.kv_event_sink,
+      EventFeed::Sources{.cache = cache_,
+                         .ram = tiers_.ram() ? &tiers_.ram()->pool() : nullptr,
+                         .disk = disk == tiers_.slow().end() ? nullptr : *disk,
+                         .keyring = tiers_.keyring()},
+      lookups_.model_key());
 }
 
 KvManager::~KvManager() {
@@ -43,6 +53,7 @@ KvManager::~KvManager() {
   while (!groups_.empty()) Free(groups_.begin()->second);
   eraser_.FinishAtExit();
   tiers_.FlushAtExit();
+  events_.reset();
   eraser_.ReportDue(Instant::max());
 }
 
@@ -57,6 +68,11 @@ const SequenceGroup& KvManager::Allocate(uint64_t id, Lookup lookup) {
   KVKEEP_CHECK(is_new);
   SequenceGroup& group = entry->second;
   if (layout().has_state() && group.sequence().scope()) AnnouncePrompt(group);
+  // What is cached in an unconfirmed period soon stops hitting, with no block's removal to say so.
+  if (events_ && !group.tier_state().unconfirmed_period) {
+    events_->Begin(id, group.tier_state().owner, lookup.query.cache_salt);
+    events_->Follow(id, group.branches());
+  }
   // A tier may have lost blocks that the pool still has, or been away when they were computed.
   tiers_.QueueWrites(group.tier_state(), group.sequence().chain_keys(), 0);
   tiers_.Touch(group);
@@ -114,6 +130,7 @@ int32_t KvManager::Commit(const SequenceGroup& group, int32_t count) {
   const int32_t recomputed = own.Commit(count);
   const std::span<const Digest> keys = group.sequence().chain_keys();
   if (keys.empty()) return recomputed;
+  if (events_) events_->Follow(group.id(), group.branches());
   // Of a beam search, only the first branch goes to the tiers.
   const int32_t filled = group.sequence().num_computed_tokens() / layout().block_tokens() - first;
   tiers_.QueueWrites(own.tier_state(), keys.subspan(first, filled), first);
@@ -124,6 +141,7 @@ int32_t KvManager::Commit(const SequenceGroup& group, int32_t count) {
 const SequenceGroup& KvManager::Fork(const SequenceGroup& parent, uint64_t id) {
   const auto [entry, is_new] = groups_.emplace(id, parent.Fork(id));
   KVKEEP_CHECK(is_new);
+  if (events_) events_->Fork(parent.id(), id);
   return entry->second;
 }
 
@@ -166,6 +184,7 @@ void KvManager::Free(const SequenceGroup& group) {
   // A prompt is written from its head, which would otherwise be the first to make room in a quota.
   if (group.tier_state().owner->cache_owner().quota_bytes > 0) lookups_.Renew(group);
   own.sequence().HoldResumePoints();
+  if (events_) events_->End(group.id());
   groups_.erase(group.id());
 }
 
@@ -185,6 +204,7 @@ void KvManager::ResetPrefixCache() {
   score_memo_.ForgetAll();
   if (RamStore* ram = tiers_.ram()) ram->pool().DropAll();
   explainer_.history().Clear();
+  if (events_) events_->NoteReset();
 }
 
 void KvManager::set_time(Instant now) {
@@ -201,6 +221,10 @@ void KvManager::Poll() {
   tiers_.Poll(now_, cutoff);
   explainer_.history().Expire(now_);
   score_memo_.ForgetUnusedSince(cutoff);
+}
+
+void KvManager::PublishEvents() {
+  if (events_) events_->Flush(now_);
 }
 
 Instant KvManager::NextDeadline(Instant now) const {
@@ -274,6 +298,7 @@ void KvManager::DropOwner(const Owner& owner) {
   score_memo_.ForgetOwner(owner_id);
   if (RamStore* ram = tiers_.ram()) ram->pool().DropOwner(owner_id);
   explainer_.history().Forget(owner_id);
+  if (events_) events_->Forget(owner);
   eraser_.DeleteFromStores(owner.tag());
 }
 

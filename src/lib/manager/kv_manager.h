@@ -12,6 +12,7 @@
 //   Restorer   the way back up, for as long as that beats computing
 //   Eraser     tenants' secrets, and erasures that a tier has yet to finish
 //   Explainer  the reasons of misses
+//   EventFeed  KV events, if there is a sink for them (lib/events)
 //
 // It starts no thread: I/O runs on the backends' queues, and no step waits for it. Time is given to
 // it, so the simulator runs this very code. One thread at a time, the owner, calls every method
@@ -37,6 +38,8 @@
 #include "lib/store/eraser.h"
 
 namespace kvkeep {
+
+class EventFeed;
 
 class KvManager {
  public:
@@ -143,6 +146,9 @@ class KvManager {
   // Applies erasures, ends loads that are complete or late, expires blocks, and writes behind.
   void Poll();
 
+  // Gives the sink of KV events, if there is one, what has changed since the last call.
+  void PublishEvents();
+
   // When Poll or ReportErasures next has work, unless `wake` comes first. Instant::max() is never.
   Instant NextDeadline(Instant now) const;
 
@@ -150,6 +156,7 @@ class KvManager {
 
   const Layout& layout() const { return cache_.layout(); }  // For any thread.
   const BlockPool& pool() const { return cache_.pool(); }
+  const Tiers& tiers() const { return tiers_; }
   int64_t swaps() const { return restorer_.swaps(); }
   const std::map<MissReason, int64_t>& missed_tokens() const { return explainer_.missed_tokens(); }
 
@@ -191,6 +198,7 @@ class KvManager {
   Restorer restorer_;
   Explainer explainer_;
   ScoreMemo score_memo_;
+  std::unique_ptr<EventFeed> events_;  // May be null.
   std::map<uint64_t, SequenceGroup> groups_;
   Instant now_;
 };

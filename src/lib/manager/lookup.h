@@ -57,6 +57,8 @@ class Lookups {
   // The rest is for the manager's owner.
   TierState Finish(Lookup& lookup, Instant now);
 
+  const Digest& model_key() const { return model_key_; }
+
   // Nothing if prefix caching is off.
   std::optional<CacheScope> ScopeOf(const TierState& state, std::string_view cache_salt) const;
 

@@ -17,6 +17,8 @@
 
 namespace kvkeep {
 
+class KvEventSink;
+
 // How much is remembered of blocks that may be gone.
 struct HistoryLimits {
   // For the reasons of misses, and as much again for prompts' scores. 0 records nothing.
@@ -39,6 +41,7 @@ struct KvManagerOptions {
   // As in StateOptions.
   CheckpointRule checkpoint_rule = CheckpointRule::kDefault;
   bool steps_can_abort = false;
+  KvEventSink* kv_event_sink = nullptr;
 };
 
 // Takes the fields that EngineOptions and PagedCacheOptions have in common.

@@ -72,6 +72,9 @@ struct BlockStoreStats {
   int64_t damaged_entries = 0;  // Found and dropped by the store itself, since it was opened.
 };
 
+// A block has come, or gone. It is called on any thread, and must not call the store.
+using BlockWatcher = std::function<void(const BlockName& name, WallTime used_at, bool stored)>;
+
 class BlockStore {
  public:
   virtual ~BlockStore() = default;
@@ -142,6 +145,10 @@ class BlockStore {
   virtual Result<std::vector<std::string>> OtherNumericsIds(Deadline deadline) = 0;
 
   virtual BlockStoreStats stats() const = 0;
+
+  // A disk tells the watcher of every block that it has, and then of each change, until another
+  // watcher or null takes its place.
+  virtual void Watch(const BlockWatcher& /*watcher*/) {}
 
   // A store also keeps each tenant's sealed secret: a small record, by name, that is durable, is
   // never evicted and never expires.

@@ -4,6 +4,8 @@
 #include <string>
 #include <utility>
 
+#include "server/publisher/event_publisher.h"
+
 namespace kvkeep {
 namespace {
 
@@ -14,16 +16,28 @@ Route ConstantRoute(std::string path, const Json& body) {
           }};
 }
 
+// For `*`, a router takes the host at which it has found this server.
+Json EndpointJson(const EventEndpoint& endpoint) {
+  const std::string& address = endpoint.address;
+  if (address.starts_with("tcp://0.0.0.0:") || address.starts_with("tcp://[::]:")) {
+    return "tcp://*" + address.substr(address.rfind(':'));
+  }
+  return address.empty() ? Json() : Json(address);
+}
+
 // By data-parallel rank, as in vLLM. vllm-router also wants the format stated.
 Json EventSources(const ServedModel& model) {
-  if (!model.kv_event_source) return Json::object();
-  const auto& [endpoint, replay_endpoint, topic] = *model.kv_event_source;
+  if (model.kv_events == nullptr) return Json::object();
+  const KvEventsConfig& config = model.kv_events->config();
   return {{"0",
            {{"enable_kv_cache_events", true},
             {"publisher", "zmq"},
-            {"endpoint", endpoint},
-            {"replay_endpoint", replay_endpoint.empty() ? Json() : Json(replay_endpoint)},
-            {"topic", topic},
+            {"endpoint", EndpointJson(config.endpoint)},
+            {"replay_endpoint", EndpointJson(config.replay_endpoint)},
+            {"buffer_steps", config.buffer_steps},
+            {"hwm", config.hwm},
+            {"max_queue_size", config.max_queue_size},
+            {"topic", config.topic},
             {"encoding", "msgpack"},
             {"schema_version", 1}}}};
 }

@@ -13,6 +13,7 @@
 #include "server/monitor/metric_families.h"
 #include "server/monitor/request_metrics.h"
 #include "server/monitor/tier_metrics.h"
+#include "server/publisher/event_publisher.h"
 
 namespace kvkeep {
 namespace {
@@ -138,6 +139,23 @@ std::vector<MetricFamily> CollectPool(const EngineStats& stats, const Engine& en
   };
 }
 
+std::vector<MetricFamily> CollectKvEvents(const KvEventPublisher* publisher) {
+  if (publisher == nullptr) return {};
+  const KvEventStats stats = publisher->stats();
+  return {
+      Family("kvkeep_kv_events_blocks", "Blocks that subscribers have been told can hit.",
+             stats.blocks),
+      Family("kvkeep_kv_events_batches_total", "Batches of KV events published.", stats.batches),
+      Family("kvkeep_kv_events_replays_total", "Requests for batches that a subscriber missed.",
+             stats.replays),
+      Family("kvkeep_kv_events_snapshots_total", "Times that all blocks were published again.",
+             stats.snapshots),
+      Family("kvkeep_kv_events_overflows_total",
+             "Times that all subscribers were dropped because one had stopped reading.",
+             stats.overflows),
+  };
+}
+
 }  // namespace
 
 HttpResponse MetricsResponse(const ServedModel& model, bool names_tenants) {
@@ -150,7 +168,7 @@ HttpResponse MetricsResponse(const ServedModel& model, bool names_tenants) {
   for (const std::vector<MetricFamily>& group :
        {CollectScheduling(stats, model.engine.options()), CollectDrafts(stats.drafts),
         CollectPool(stats, model.engine), CollectTiers(stats.tiers),
-        model.metrics.Collect(names_tenants)}) {
+        CollectKvEvents(model.kv_events), model.metrics.Collect(names_tenants)}) {
     families.insert(families.end(), group.begin(), group.end());
   }
   for (MetricFamily& family : families) {

@@ -3,7 +3,6 @@
 
 #include <chrono>
 #include <memory>
-#include <optional>
 #include <string>
 
 #include "kvkeep/engine.h"
@@ -15,18 +14,12 @@
 
 namespace kvkeep {
 
+class KvEventPublisher;
 class RequestLog;
 class RequestMetrics;
 class ResponseCache;
 class ResponseStore;
 class WordMemos;
-
-// Where a router subscribes to KV events, as ZeroMQ addresses.
-struct KvEventSource {
-  std::string endpoint;
-  std::string replay_endpoint;  // Empty if there is none.
-  std::string topic;
-};
 
 struct ServedModel {
   std::string name;  // Valid UTF-8.
@@ -41,7 +34,7 @@ struct ServedModel {
   WordMemos* word_memos = nullptr;
   GenerationDefaults defaults = {};
   ResponseStore* response_store = nullptr;
-  std::optional<KvEventSource> kv_event_source = std::nullopt;
+  const KvEventPublisher* kv_events = nullptr;
   // Its own, for slow grammars.
   std::shared_ptr<IdleThreads> idle_threads = std::make_shared<IdleThreads>();
 };

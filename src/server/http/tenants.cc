@@ -67,6 +67,8 @@ Result<Tenants> Tenants::Load(const std::string& api_key, const std::filesystem:
     }
   }
   if (tenants.tenants_.empty()) tenants.tenants_.push_back(DefaultTenant());
+  // With no file there is one tenant, for whom the operator's flag speaks.
+  if (file.empty()) tenants.tenants_.front().kv_events = true;
   return tenants;
 }
 
@@ -107,10 +109,12 @@ Status Tenants::AddFromJson(std::string_view text) {
   if (count == 0) list.Reject("must not be empty");
   for (size_t i = 0; i < count; ++i) {
     const Field entry = list[i];
-    entry.Required().RejectOtherKeys({"name", "api_key", "cache_quota", "admin", "min_priority"});
+    entry.Required().RejectOtherKeys(
+        {"name", "api_key", "cache_quota", "admin", "min_priority", "kv_events"});
     Tenant tenant{.name = entry["name"].Required().String(kMaxNameBytes).value_or(""),
                   .cache_quota_bytes = ReadQuota(entry["cache_quota"]),
-                  .admin = entry["admin"].Bool().value_or(false)};
+                  .admin = entry["admin"].Bool().value_or(false),
+                  .kv_events = entry["kv_events"].Bool().value_or(false)};
     tenant.min_priority = static_cast<int32_t>(
         entry["min_priority"].Integer(INT32_MIN, INT32_MAX).value_or(tenant.admin ? INT32_MIN : 0));
     if (tenant.name.empty()) entry["name"].Reject("must not be empty");

@@ -22,6 +22,7 @@ struct Tenant {
   int64_t cache_quota_bytes = 0;  // 0 is no quota.
   bool admin = false;
   int32_t min_priority = 0;  // The best that it gets, whatever a request asks for.
+  bool kv_events = false;    // Whether its prompts' tokens may be published.
 };
 
 // Immutable.

@@ -59,6 +59,7 @@ void Catalog::Add(IndexedBlock block) {
   if (ttl_.count() > 0) by_age_.emplace(record.used_at, &entry);
   for (const Extent& extent : record.extents) by_address_.emplace(extent.address, &entry);
   ++blocks_by_numerics_id_[record.numerics_id];
+  if (watcher_) watcher_(record.name, record.used_at, /*stored=*/true);
 }
 
 IndexedBlock Catalog::Take(Block block) {
@@ -78,6 +79,7 @@ IndexedBlock Catalog::Take(Block block) {
     blocks_by_numerics_id_.erase(record.numerics_id);
   }
   touched_.erase(block);
+  if (watcher_) watcher_(record.name, record.used_at, /*stored=*/false);
   // No new reader can find it. Its pages must not be reused under those that are still reading.
   unpinned_.wait(lock, [&] { return entry.readers == 0; });
   return {entry.slot, std::move(entry.record)};
@@ -99,6 +101,13 @@ std::vector<Catalog::Block> Catalog::TakeTouched() {
   touched_.clear();
   for (const Block block : touched) static_cast<const Entry*>(block)->touched = false;
   return touched;
+}
+
+void Catalog::Watch(const BlockWatcher& watcher) {
+  const std::scoped_lock lock(mutex_);
+  watcher_ = watcher;
+  if (!watcher) return;
+  for (const auto& [id, entry] : entries_) watcher(entry.record.name, entry.record.used_at, true);
 }
 
 Catalog::Block Catalog::Find(const Digest& id) const {

@@ -44,6 +44,8 @@ class Catalog {
   // The blocks touched since the last call.
   std::vector<Block> TakeTouched();
 
+  void Watch(const BlockWatcher& watcher);  // As in BlockStore.
+
   // Each is null if there is no such block.
   Block Find(const Digest& id) const;  // Expired or not.
   Block LeastRecent() const;
@@ -78,6 +80,7 @@ class Catalog {
   const std::chrono::milliseconds ttl_;
   mutable std::mutex mutex_;
   std::condition_variable unpinned_;
+  BlockWatcher watcher_;
   std::unordered_map<Digest, Entry, DigestHash> entries_;
   std::list<Block> all_;  // Most recent first.
   std::map<OwnerTag, Owner> owners_;

@@ -176,6 +176,8 @@ class DiskStore final : public BlockStore {
 
   BlockStoreStats stats() const override { return volume_.stats(); }
 
+  void Watch(const BlockWatcher& watcher) override { volume_.catalog().Watch(watcher); }
+
   Result<std::vector<std::string>> GetSecrets(std::span<const Digest> names, Deadline) override {
     std::vector<std::string> records;
     records.reserve(names.size());

@@ -1,0 +1,1 @@
+kvkeep_library(events PUBLIC kvkeep_store)
