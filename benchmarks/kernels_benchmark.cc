@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "lib/attention/attention.h"
+#include "lib/attention/kv_transform.h"
 #include "lib/attention/numerics.h"
 #include "lib/memory/buffer.h"
 #include "lib/team/team.h"
@@ -140,6 +141,47 @@ struct AttentionCase {
   KvType type = KvType::kF16;
 };
 
+// A layer with constants, as a served model's has if it is quantised. Speed depends only on how the
+// channels are paired, which is as in Qwen.
+class CalibratedLayer {
+ public:
+  explicit CalibratedLayer(const AttentionCase& shape)
+      : ones_(int64_t{shape.head_dim} * (shape.context + 16 * kCosSinTiles) / 16, 1),
+        pairs_(shape.head_dim) {
+    const int32_t dim = shape.head_dim;
+    for (int32_t i = 0; i < dim; ++i) pairs_[i] = (i + i % 2 * dim) / 2;
+    const ChannelConstants constants{ones_.data(), ones_.data()};
+    layer_ = {16, 0, shape.kv_heads, dim, dim, false, {shape.type, shape.type}};
+    layer_.transform = {constants, constants, pairs_.data(), ones_.data()};
+  }
+
+  const PagedLayer& view() const { return layer_; }
+
+ private:
+  std::vector<float> ones_;
+  std::vector<int32_t> pairs_;
+  PagedLayer layer_;
+};
+
+// Stores the keys and values of one layer, in pages that stay in a cache.
+void Appends(benchmark::State& state, AttentionCase shape) {
+  const CalibratedLayer layer(shape);
+  const int64_t row_floats = int64_t{shape.kv_heads} * shape.head_dim;
+  const std::vector<float> rows = RandomFloats(row_floats * shape.context);
+  const int64_t block_bytes =
+      int64_t{16} * shape.kv_heads * 2 * VectorBytes(KvType::kF16, shape.head_dim);
+  std::vector<std::byte*> pages(shape.context / 16);
+  const Buffer memory(std::ssize(pages) * block_bytes);
+  for (size_t i = 0; i < pages.size(); ++i) pages[i] = &memory.bytes()[i * block_bytes];
+  const PagedSequence sequence{pages, 0, shape.context};
+  const HeadsView<const float> view{rows.data(), row_floats, shape.head_dim};
+  while (state.KeepRunning()) {
+    AppendKeys(layer.view(), {&sequence, 1}, view, Threads());
+    AppendValues(layer.view(), {&sequence, 1}, view, Threads());
+  }
+  ReportRate(state, "bytes", 2 * std::span(rows).size_bytes());
+}
+
 // Runs one step on each layer of many sequences, whose blocks lie shuffled in Memory().
 void Attentions(benchmark::State& state, AttentionCase shape) {
   constexpr int32_t kLayers = 30;
@@ -153,7 +195,8 @@ void Attentions(benchmark::State& state, AttentionCase shape) {
   const int64_t row_floats = int64_t{heads} * dim;
   const std::vector<float> queries = RandomFloats(row_floats * tokens * sequences);
   std::vector<float> outputs(queries.size());
-  const Attention common{.layer = {16, 0, kv_heads, dim, dim, false, {type, type}},
+  const CalibratedLayer layer(shape);
+  const Attention common{.layer = layer.view(),
                          .heads = heads,
                          .scale = 0.125F,
                          .queries = {queries.data(), row_floats, dim},
@@ -284,6 +327,10 @@ void AddBenchmarks() {
     const std::string name = KvFormatName({type, type});
     Add("DecodeKvType/" + name + "/context:8000", Attentions,
         AttentionCase{9, 3, 64, 8000, 1, 1, type});
+    Add("AppendKvType/" + name + "/tokens:512", Appends,
+        AttentionCase{9, 3, 64, 512, 512, 1, type});
+    Add("PrefillKvType/" + name + "/context:512", Attentions,
+        AttentionCase{9, 3, 64, 512, 512, 1, type});
     Add("PrefillKvType/" + name + "/context:4096", Attentions,
         AttentionCase{9, 3, 64, 4096, 512, 1, type});
   }

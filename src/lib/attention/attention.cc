@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <optional>
 
 #include "lib/attention/attention_plan.h"
 
@@ -14,12 +15,24 @@
 #include "lib/attention/pairs-inl.h"
 #include "lib/attention/segment-inl.h"
 #include "lib/attention/softmax-inl.h"
+#include "lib/attention/transform-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
 namespace {
 
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
+
+// Queries and outputs are prefetched this many ahead.
+constexpr int32_t kLeadQueries = 6;
+
+HWY_INLINE void ScaleRow(const float* from, int64_t count, float factor, float* to) {
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    hn::StoreU(hn::Mul(hn::LoadU(kFloats, from + i), hn::Set(kFloats, factor)), kFloats, to + i);
+  }
+  for (; i < count; ++i) to[i] = from[i] * factor;
+}
 
 // Slopes fall geometrically over the largest power of two of heads; further heads go in between.
 float AlibiSlope(const Attention& attention, int32_t head) {
@@ -111,6 +124,16 @@ class TaskRunner {
             Visible(segment, readers.first, readers.end - readers.first)};
   }
 
+  // For a loop over the queries' rows of `view`, which is at `query`.
+  template <typename T>
+  HWY_INLINE void PrefetchAhead(HeadsView<T> view, int64_t dim, int32_t query) const {
+    const int32_t end = std::min(query + kLeadQueries + 1, task_.queries);
+    for (int32_t i = query == 0 ? 0 : query + kLeadQueries; i < end; ++i) {
+      const float* row = view.at(queries_[i].row, queries_[i].head);
+      for (int64_t d = 0; d < dim; d += kTileWidth) hwy::Prefetch(row + d);
+    }
+  }
+
   // Scores come out in units of log 2, or of the soft cap, since the queries are scaled here.
   void PackQueries() {
     const PagedLayer& layer = attention_.layer;
@@ -119,23 +142,20 @@ class TaskRunner {
                                                  : attention_.scale / attention_.soft_cap;
     auto* query = reinterpret_cast<float*>(scratch_.unpacked);
     std::fill(query + dim, query + PaddedKeyDim(layer), 0.0F);
-    for (int32_t i = 0; i < task_.queries; ++i) {  // Another core may have computed them.
-      const float* from = attention_.queries.at(queries_[i].row, queries_[i].head);
-      for (int64_t d = 0; d < dim; d += kTileWidth) hwy::Prefetch(from + d);
+    const HeadTransform transform(layer, KvSide::kKeys, task_.kv_head);
+    std::optional<MeanTermsOfHead> mean_terms;
+    if (HasTurningMeans(layer)) {
+      mean_terms.emplace(layer, task_.kv_head, reinterpret_cast<float*>(scratch_.padded));
     }
     for (int32_t i = 0; i < task_.queries; ++i) {
+      PrefetchAhead(attention_.queries, dim, i);  // Another core may have computed them.
       const float* from = attention_.queries.at(queries_[i].row, queries_[i].head);
-      int64_t d = 0;
-      for (; d + kLanes <= dim; d += kLanes) {
-        hn::StoreU(hn::Mul(hn::LoadU(kFloats, from + d), hn::Set(kFloats, scale)), kFloats,
-                   query + d);
+      if (IsQuantised(layer, KvSide::kKeys)) {
+        transform.TransformQuery(from, scale, query);
+        if (mean_terms) mean_terms->Make(from, scale, scratch_.mean_terms + i * dim);
+      } else {
+        ScaleRow(from, dim, scale, query);
       }
-      for (; d < dim; ++d) query[d] = from[d] * scale;
-      if (HasTurningMeans(layer)) {
-        MeanTerms(layer, task_.kv_head, query, scratch_.mean_terms + InterleavedIndex(i, dim),
-                  kTileRows);
-      }
-      if (IsQuantised(layer, KvSide::kKeys)) TransformQuery(layer, task_.kv_head, query);
       queries_[i].unit = RoundQuery(query, PaddedKeyDim(layer), scratch_.queries + i * kRowStride);
     }
   }
@@ -155,7 +175,7 @@ class TaskRunner {
     const bool many = readers.end - readers.first > std::min(kTileRows, 6);
     Segment segment(finder, stretch, many, ahead, scratch_);
     if (segment.all_holes()) return;
-    ForEachTileFrom(readers.first, readers.end, [&](auto rows, int64_t first) HWY_ATTR {
+    ForEachTile(readers.first, readers.end, [&](auto rows, int64_t first) HWY_ATTR {
       constexpr int kRows = decltype(rows)::value;
       AttendWithTile(segment, index, {first, kRows, MultiplyPairs<kRows>, ScoreMeans<kRows>});
     });
@@ -186,7 +206,7 @@ class TaskRunner {
     float biases[kTileRows * kSegmentTiles];
     if (biased) {
       tile.score_means(
-          scratch_.mean_terms + InterleavedIndex(tile.first, layer.key_dim),
+          scratch_.mean_terms + tile.first * layer.key_dim,
           layer.transform.cos_sin + CosSinIndex(layer.key_dim, index * kSegmentTokens, 0),
           layer.key_dim, biases);
     }
@@ -263,20 +283,19 @@ class TaskRunner {
   }
 
   void WriteOutputs() {
+    const HeadTransform transform(attention_.layer, KvSide::kValues, task_.kv_head);
     for (int32_t i = 0; i < task_.queries; ++i) {
       float* merged = scratch_.merged + i * partial_floats_;
       const Normalizer total = NormalizerOf(merged, padded_dim_);
-      const Floats scale = hn::Set(kFloats, 1 / total.sum);
-      for (int64_t d = 0; d < padded_dim_; d += kLanes) {
-        hn::StoreU(hn::Mul(hn::LoadU(kFloats, merged + d), scale), kFloats, merged + d);
-      }
+      float* output = attention_.outputs.at(queries_[i].row, queries_[i].head);
+      PrefetchAhead(attention_.outputs, attention_.layer.value_dim, i);
       if (IsQuantised(attention_.layer, KvSide::kValues)) {
         // The values' mean counts only for the weight that the sink did not take.
-        const float weight = 1 - Exp2(SinkOf(i).max - total.max) / total.sum;
-        FromStored(attention_.layer, KvSide::kValues, task_.kv_head, 0, weight, merged);
+        const float weight = attention_.sinks ? 1 - Exp2(SinkOf(i).max - total.max) / total.sum : 1;
+        transform.Restore(merged, 1 / total.sum, weight, output);
+      } else {
+        ScaleRow(merged, attention_.layer.value_dim, 1 / total.sum, output);
       }
-      std::copy_n(merged, attention_.layer.value_dim,
-                  attention_.outputs.at(queries_[i].row, queries_[i].head));
     }
   }
 

@@ -71,7 +71,7 @@ inline int64_t PartialFloats(const PagedLayer& layer) { return PaddedValueDim(la
 
 struct ThreadScratch {
   Pair* queries;      // [part of 256 dimensions][kTaskQueries][kRowStride]
-  float* mean_terms;  // [kTaskQueries * key_dim]
+  float* mean_terms;  // [kTaskQueries][key_dim]
   float* scores;      // [kTileQueries][kScoreStride]
   Pair* weights;      // [kTileQueries][kRowStride]
   float* fresh;       // [kTileQueries] partials of the current segment.

@@ -48,9 +48,12 @@ KVKEEP_HOST_DEVICE inline float DecodeScale(ScaleBits bits) {
   return std::bit_cast<float>(uint32_t{bits} << 16);
 }
 
-// Rounds up, and to no less than 2^-40, so that a softmax weight times a scale never underflows.
+// So that a softmax weight times a scale never underflows.
+inline constexpr float kLeastScale = 0x1p-40F;
+
+// Rounds up, and to no less than kLeastScale.
 KVKEEP_HOST_DEVICE inline ScaleBits EncodeScale(float scale) {
-  return (std::bit_cast<uint32_t>(scale > 0x1p-40F ? scale : 0x1p-40F) + 0xFFFF) >> 16;
+  return (std::bit_cast<uint32_t>(scale > kLeastScale ? scale : kLeastScale) + 0xFFFF) >> 16;
 }
 
 // E4M3, to the nearest. It saturates, so the code for NaN is never made.
@@ -80,11 +83,15 @@ KVKEEP_HOST_DEVICE constexpr int32_t Int4Level(int32_t rank) {
   return static_cast<int32_t>(kLevels >> (8 * rank) & 0xFF);
 }
 
+// Midway between a rank's level and the one below.
+KVKEEP_HOST_DEVICE constexpr float Int4Threshold(int32_t rank) {
+  return 0.5F * static_cast<float>(Int4Level(rank - 1) + Int4Level(rank));
+}
+
 // All ones if `magnitude` is nearer to `rank` than to the rank below, or else 0. It subtracts the
 // bits, because a compiler turns a series of comparisons into branches.
 KVKEEP_HOST_DEVICE inline int32_t ReachesInt4Rank(float magnitude, int32_t rank) {
-  const float threshold = 0.5F * static_cast<float>(Int4Level(rank - 1) + Int4Level(rank));
-  return (std::bit_cast<int32_t>(threshold) - std::bit_cast<int32_t>(magnitude)) >> 31;
+  return (std::bit_cast<int32_t>(Int4Threshold(rank)) - std::bit_cast<int32_t>(magnitude)) >> 31;
 }
 
 KVKEEP_HOST_DEVICE inline uint8_t EncodeInt4(float x) {
@@ -172,20 +179,33 @@ KVKEEP_HOST_DEVICE inline Int4Fit FitInt4(const float* vector, int32_t dim, floa
   return {scale, scale * products.Total()};
 }
 
-// Tries a few scales around the one that a Gaussian would call for.
-KVKEEP_HOST_DEVICE inline float Int4Scale(const float* vector, int32_t dim) {
+KVKEEP_HOST_DEVICE inline float DeviationOf(const float* vector, int32_t dim) {
   LaneSum squares;
   for (int32_t first = 0; first < dim; first += kQuantisedDimMultiple) {
     for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
       squares.lanes[i] += vector[first + i] * vector[first + i];
     }
   }
-  const float deviation = sqrtf(squares.Total() / static_cast<float>(dim));
-  if (deviation < 0x1p-40F) return 0;
+  return sqrtf(squares.Total() / static_cast<float>(dim));
+}
+
+// A few scales are tried, around the one that a Gaussian would call for.
+inline constexpr int32_t kInt4Tries = 8;
+
+KVKEEP_HOST_DEVICE constexpr float Int4Stretch(int32_t attempt) {
+  return 1 + 0.0625F * static_cast<float>(attempt - 3);
+}
+
+KVKEEP_HOST_DEVICE inline float Int4InverseScale(float deviation, int32_t attempt) {
+  return kInt4Deviation / (deviation * Int4Stretch(attempt));
+}
+
+KVKEEP_HOST_DEVICE inline float Int4Scale(const float* vector, int32_t dim) {
+  const float deviation = DeviationOf(vector, dim);
+  if (deviation < kLeastScale) return 0;
   Int4Fit best{0, -1};
-  for (int32_t step = -3; step <= 4; ++step) {
-    const float stretch = 1 + 0.0625F * static_cast<float>(step);
-    const Int4Fit fit = FitInt4(vector, dim, kInt4Deviation / (deviation * stretch));
+  for (int32_t attempt = 0; attempt < kInt4Tries; ++attempt) {
+    const Int4Fit fit = FitInt4(vector, dim, Int4InverseScale(deviation, attempt));
     if (fit.explained > best.explained) best = fit;
   }
   return best.scale;

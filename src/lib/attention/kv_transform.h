@@ -119,15 +119,6 @@ KVKEEP_HOST_DEVICE inline void FromStored(const PagedLayer& layer, KvSide side, 
   }
 }
 
-// In place, so that query . key = transformed query . stored key + query . mean.
-KVKEEP_HOST_DEVICE inline void TransformQuery(const PagedLayer& layer, int32_t kv_head,
-                                              float* query) {
-  if (const float* scales = HeadConstants(layer, KvSide::kKeys, kv_head).scales) {
-    for (int32_t i = 0; i < layer.key_dim; ++i) query[i] *= scales[i];
-  }
-  Rotate(query, layer.key_dim, RotationSize(layer, KvSide::kKeys));
-}
-
 KVKEEP_HOST_DEVICE inline bool HasTurningMeans(const PagedLayer& layer) {
   return IsQuantised(layer, KvSide::kKeys) && layer.transform.cos_sin != nullptr;
 }

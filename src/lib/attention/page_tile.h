@@ -82,9 +82,9 @@ KVKEEP_HOST_DEVICE inline NibblePlace NibbleOf(KvSide side, int32_t dim, int32_t
 }
 
 // Quantises one token's transformed vector into a part that is not 16-bit.
-KVKEEP_HOST_DEVICE inline void StoreCodes(const float* vector, KvSide side, int32_t dim,
-                                          int32_t token, const TilePart& part, std::byte* block) {
-  const ScaleBits scale = ChooseScale(part.type, vector, dim);
+KVKEEP_HOST_DEVICE inline void StoreCodes(const float* vector, ScaleBits scale, KvSide side,
+                                          int32_t dim, int32_t token, const TilePart& part,
+                                          std::byte* block) {
   reinterpret_cast<ScaleBits*>(block + part.scales_offset)[token] = scale;
   const float inverse = 1 / DecodeScale(scale);
   auto* codes = reinterpret_cast<uint8_t*>(block + part.codes_offset);
@@ -92,16 +92,31 @@ KVKEEP_HOST_DEVICE inline void StoreCodes(const float* vector, KvSide side, int3
   for (int32_t first = 0; first < dim; first += kQuantisedDimMultiple) {
     uint8_t run[kQuantisedDimMultiple];
     EncodeRun(type, vector + first, inverse, run);
-    for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) {
-      const int32_t element = ElementIndex(side, dim, token, first + i);
-      if (type != KvType::kInt4) {
-        codes[element] = run[i];
-        continue;
+    const int32_t start = ElementIndex(side, dim, token, first);
+    const int32_t stride = ElementIndex(side, dim, 0, 1);
+    if (type != KvType::kInt4) {
+      KVKEEP_UNROLL
+      for (int32_t i = 0; i < kQuantisedDimMultiple; ++i) codes[start + i * stride] = run[i];
+    } else if (side == KvSide::kValues) {
+      uint8_t* bytes = codes + NibbleOf(side, dim, start).byte;
+      for (int32_t i = 0; i < kQuantisedDimMultiple; i += 2) *bytes++ = run[i] | run[i + 1] << 4;
+    } else {
+      // Each half of a run is in one half of the key.
+      for (int32_t half = 0; half < kQuantisedDimMultiple; half += kQuantisedDimMultiple / 2) {
+        const NibblePlace place = NibbleOf(side, dim, start + half * stride);
+        uint8_t* byte = codes + place.byte;
+        KVKEEP_UNROLL
+        for (int32_t i = 0; i < kQuantisedDimMultiple / 2; ++i, byte += stride) {
+          *byte = place.shift == 0 ? run[half + i] : *byte | run[half + i] << 4;
+        }
       }
-      const NibblePlace place = NibbleOf(side, dim, element);
-      codes[place.byte] = place.shift == 0 ? run[i] : codes[place.byte] | run[i] << 4;
     }
   }
+}
+
+KVKEEP_HOST_DEVICE inline void StoreCodes(const float* vector, KvSide side, int32_t dim,
+                                          int32_t token, const TilePart& part, std::byte* block) {
+  StoreCodes(vector, ChooseScale(part.type, vector, dim), side, dim, token, part, block);
 }
 
 // The reverse.

@@ -14,6 +14,7 @@
 #include <hwy/foreach_target.h>
 
 #include "lib/attention/tile-inl.h"
+#include "lib/attention/transform-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace kvkeep::kernels::HWY_NAMESPACE {
@@ -56,14 +57,16 @@ HWY_FLATTEN void AppendToTile(const PagedLayer& layer, const PagedSequence& sequ
   const bool quantised = IsQuantised(layer, side);
   KVKEEP_CHECK(page != nullptr && (!quantised || dim <= kMaxQuantisedDim));
   const TilePart part = PartOf(layer, side, kv_head, first);
+  const HeadTransform transform(layer, side, kv_head);
+  float offsets[kMaxQuantisedDim];
   float transformed[kMaxQuantisedDim];
+  if (quantised) transform.FindOffsets(first, offsets);
   for (int32_t position = first; position < end; ++position) {
     const int32_t index = sequence.first_row + position - sequence.first_position;
     const float* row = rows.at(index, kv_head);
     bool overflows = false;
     if (quantised) {
-      std::copy_n(row, dim, transformed);
-      overflows = ToStored(layer, side, kv_head, position, transformed);
+      overflows = transform.Store(row, position, offsets, transformed);
       row = transformed;
     }
     const int32_t token = position % kTileTokens;
@@ -72,7 +75,7 @@ HWY_FLATTEN void AppendToTile(const PagedLayer& layer, const PagedSequence& sequ
       overflows |= StoreHalves(row, dim, halves + ElementIndex(side, dim, token, 0),
                                ElementIndex(side, dim, 0, 1));
     } else {
-      StoreCodes(row, side, dim, token, part, page);
+      StoreCodes(row, FindScale(part.type, row, dim), side, dim, token, part, page);
     }
     if (overflows && !overflowed.empty()) {  // Other threads have the row's other heads.
       std::atomic_ref(overflowed[index]).store(1, std::memory_order_relaxed);

@@ -41,7 +41,10 @@ template <int kRows>
 HWY_NOINLINE void ScoreMeans(const float* mean_terms, const float* cos_sin, int64_t dim,
                              float* biases) {
   Tile<kRows> sums;
-  sums.template Accumulate<1, kTileRows>(mean_terms, cos_sin, kCosSinTiles, dim, cos_sin);
+  HWY_UNROLL(2)
+  for (int64_t step = 0; step < dim; ++step) {
+    sums.Step(mean_terms + step, dim, cos_sin + step * kCosSinTiles);
+  }
   sums.Store(biases, kSegmentTiles);
 }
 

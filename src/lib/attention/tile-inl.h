@@ -59,28 +59,11 @@ HWY_INLINE Vector InOrder(Vector sum) {
   return sum;
 }
 
-// Covers rows [first, end) with calls of `body(std::integral_constant<int, rows>, first_row)`. If
-// `first` is a multiple of kTileRows, no call straddles another.
+// Covers rows [first, end) with calls of `body(std::integral_constant<int, rows>, first_row)`.
 template <int kRows = kTileRows, typename Body>
 HWY_INLINE void ForEachTile(int64_t first, int64_t end, const Body& body) {
   for (; first + kRows <= end; first += kRows) body(std::integral_constant<int, kRows>(), first);
   if constexpr (kRows > 1) ForEachTile<(kRows > 6 ? 6 : kRows - 1)>(first, end, body);
-}
-
-// A tile's left operand is stored [row / kTileRows][step][row % kTileRows], so that one pointer
-// walks all its rows. This is the index of a row's first step.
-HWY_INLINE int64_t InterleavedIndex(int64_t row, int64_t steps) {
-  return row / kTileRows * kTileRows * steps + row % kTileRows;
-}
-
-// The same, for any `first`.
-template <typename Body>
-HWY_INLINE void ForEachTileFrom(int64_t first, int64_t end, const Body& body) {
-  while (first < end) {
-    const int64_t stop = std::min(end, (first / kTileRows + 1) * kTileRows);
-    ForEachTile(first, stop, body);
-    first = stop;
-  }
 }
 
 template <int kBytes>
@@ -152,24 +135,23 @@ class Tile {
     HWY_UNROLL(1)
     for (; steps >= 2; steps -= 2) {
       PrefetchBytes<sizeof(T) * kTileWidth * 2>(ahead);
-      Step<kLeftRowStride>(left, right);
-      Step<kLeftRowStride>(left + kLeftStepStride, right + right_stride);
+      Step(left, kLeftRowStride, right);
+      Step(left + kLeftStepStride, kLeftRowStride, right + right_stride);
       left += ptrdiff_t{2} * kLeftStepStride;
       right += 2 * right_stride;
       ahead += ptrdiff_t{2} * kTileWidth;
     }
-    if (steps == 1) Step<kLeftRowStride>(left, right);
+    if (steps == 1) Step(left, kLeftRowStride, right);
   }
 
- private:
-  template <int kLeftRowStride, typename T>
-  HWY_INLINE void Step(const float* left, const T* right) {
+  template <typename T>
+  HWY_INLINE void Step(const float* left, int64_t left_row_stride, const T* right) {
     Floats columns[kVectors];
     HWY_UNROLL(4)
     for (ptrdiff_t v = 0; v < kVectors; ++v) columns[v] = LoadAsFloats(right + v * kLanes);
     HWY_UNROLL(12)
     for (ptrdiff_t row = 0; row < kRows; ++row) {
-      const Floats factor = hn::Set(kFloats, left[row * kLeftRowStride]);
+      const Floats factor = hn::Set(kFloats, left[row * left_row_stride]);
       HWY_UNROLL(4)
       for (int v = 0; v < kVectors; ++v) {
         sums_[row * kVectors + v] = hn::MulAdd(factor, columns[v], sums_[row * kVectors + v]);
@@ -177,6 +159,7 @@ class Tile {
     }
   }
 
+ private:
   Floats sums_[kRows * kVectors];
 };
 

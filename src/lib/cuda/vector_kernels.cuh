@@ -58,7 +58,7 @@ __device__ inline float AlibiSlope(const Attention& attention, int head) {
   return ptx::Exp2(-attention.max_alibi_bias * rank / whole) * kLog2E;
 }
 
-// Takes a query into the stored keys' basis, as kernels::TransformQuery does, and rounds it to
+// Takes a query into the stored keys' basis, as the CPU kernels do, and rounds it to
 // halves. A power of two is taken out first, so that it fits them whatever its size.
 __global__ static void __launch_bounds__(kVectorWarps* kLanes)
     QueriesKernel(const __grid_constant__ AttentionArguments arguments) {
