@@ -63,8 +63,9 @@ class TaskRunner {
   }
 
   // Merges as it goes, unless the sequence is split: its partials are then left for Merge.
-  // `afterwards` is what the thread will probably read next.
-  void Attend(const TileFinder& finder, Lookahead& ahead, const Stretch& afterwards) {
+  // Before its last stretch it calls `afterwards` for what the thread will read next.
+  template <typename Afterwards>
+  void Attend(const TileFinder& finder, Lookahead& ahead, const Afterwards& afterwards) {
     PackQueries();
     if (!task_.partials) StartMerging();
     const int32_t end = task_.first_segment + task_.segments;
@@ -73,7 +74,7 @@ class TaskRunner {
     for (int32_t segment = task_.first_segment; segment < end;) {
       if (readers.end == task_.queries) ++segment;
       const Range next_readers = ReadersFrom(segment, readers.end % task_.queries);
-      const Stretch next = segment < end ? StretchOf(segment, next_readers) : afterwards;
+      const Stretch next = segment < end ? StretchOf(segment, next_readers) : afterwards();
       ahead.Follow(stretch, next);
       AttendTo(stretch, readers, finder, ahead);
       readers = next_readers;
@@ -83,6 +84,10 @@ class TaskRunner {
   }
 
   void Merge() {
+    for (int32_t i = 0; i < task_.segments; ++i) {  // Other cores have made some.
+      const float* partial = task_.partials + i * task_.segment_stride;
+      for (int64_t d = 0; d < partial_floats_; d += kTileWidth) hwy::Prefetch(partial + d);
+    }
     StartMerging();
     for (int32_t i = 0; i < task_.segments; ++i) {
       MergeIn(task_.partials + i * task_.segment_stride, 0, task_.queries);
@@ -172,12 +177,15 @@ class TaskRunner {
       NormalizerOf(PartialOf(index, i), padded_dim_) = kNoScores;
     }
     if (stretch.range.empty()) return;
-    const bool many = readers.end - readers.first > std::min(kTileRows, 6);
+    const bool many = readers.end - readers.first > kFewRows;
     Segment segment(finder, stretch, many, ahead, scratch_);
     if (segment.all_holes()) return;
     ForEachTile(readers.first, readers.end, [&](auto rows, int64_t first) HWY_ATTR {
       constexpr int kRows = decltype(rows)::value;
-      AttendWithTile(segment, index, {first, kRows, MultiplyPairs<kRows>, ScoreMeans<kRows>});
+      constexpr int kFew = std::min(kRows, kFewRows);
+      AttendWithTile(segment, index,
+                     {first, kRows, MultiplyPairs<kRows>, ScoreMeans<kRows>, ScoreDirectly<kFew>,
+                      SumDirectly<kFew>});
     });
   }
 
@@ -323,11 +331,15 @@ void RunAttention(const Attention& attention, std::span<std::byte> scratch, Team
     AttentionPlan own = plan;
     const ThreadScratch own_scratch = plan.ScratchOf(worker.index());
     Lookahead ahead(finder);
-    while (const auto index = worker.Next()) {
-      TaskRunner runner(attention, own_scratch, own.Task(*index));
-      const bool goes_on = plan.sharing() == Sharing::kNear && *index + 1 < plan.tasks();
-      runner.Attend(finder, ahead,
-                    goes_on ? FirstStretch(attention, own.Task(*index + 1)) : Stretch());
+    // A thread takes its next task early, to prefetch for it, unless another may be left without.
+    const bool takes_early = plan.sharing() == Sharing::kNear && plan.tasks() >= 2 * team.threads();
+    for (std::optional<int64_t> index = worker.Next(); index;) {
+      TaskRunner(attention, own_scratch, own.Task(*index)).Attend(finder, ahead, [&]() HWY_ATTR {
+        if (!takes_early) return Stretch();
+        index = worker.Next();
+        return index ? FirstStretch(attention, own.Task(*index)) : Stretch();
+      });
+      if (!takes_early) index = worker.Next();
     }
   });
   const int64_t runs = plan.merge_runs();

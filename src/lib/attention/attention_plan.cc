@@ -150,6 +150,8 @@ AttentionPlan::Share AttentionPlan::ShareAt(const Cursor& cursor) const {
   if (task.segments > 1 && work > max_task_work_ && end <= partials_.size()) {
     share.whole.partials = &partials_[cursor.partial];
     share.parts = std::min<int64_t>(task.segments, hwy::DivCeil(work, max_task_work_));
+    // Few queries are quickly packed again, and a thread then reads a block's heads in a row.
+    if (task.queries <= kFewQueries) share.parts = task.segments;
     share.end.merge += int64_t{layer.kv_heads} * task.queries;
     share.end.partial = end;
   }

@@ -27,6 +27,8 @@ inline constexpr int32_t kSegmentTokens = 256;
 // multiple of the first number, up to the second.
 inline constexpr int32_t kFewestTaskQueries = 48;
 inline constexpr int32_t kTaskQueries = 192;
+// With no more than these, a task's time goes to reading and rounding.
+inline constexpr int32_t kFewQueries = 6;
 // A multiple of every instruction set's tile height.
 inline constexpr int32_t kTileQueries = 12;
 

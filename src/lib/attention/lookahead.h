@@ -90,6 +90,18 @@ struct Prefetches {
     for (const std::byte* tile : tiles) __builtin_prefetch(tile + offset, 0, 2);
     offset += stride;
   }
+
+  // One tile's part of a step, for a loop that can outrun memory. Prefetches that find no room are
+  // dropped, and each then costs a whole miss. So this also waits for one of a few steps ago, and
+  // the tiles must be readable even if there is nothing to fetch.
+  HWY_INLINE void StepPaced(int tile) {
+    constexpr int64_t kLagBytes = 640;
+    __builtin_prefetch(tiles[tile] + offset);
+    if (tile + 1 < kFetchedTiles) return;
+    const volatile std::byte* earlier = tiles[tile] + std::max<int64_t>(offset - kLagBytes, 0);
+    [[maybe_unused]] const std::byte arrived = *earlier;
+    offset += stride;
+  }
 };
 
 // Tiles lie a block apart, where no hardware prefetcher follows. This queues those that a thread
@@ -112,13 +124,21 @@ class Lookahead {
       Queue(now);
     }
     slices_ = std::max(slices_, 2 * read_);
-    while (slices_ < std::min(2 * read_ + kSlices, 2 * queued_)) {
-      Prefetches ahead = Take(64);
-      for (int64_t i = 0; i < part_bytes_; i += 64) ahead.Step();
-    }
+    CatchUp(kFetchedTiles);
     expected_ = next;
     expected_start_ = queued_;
     Queue(next);
+  }
+
+  // Fetches at once whatever is missing of the next `lead` tiles.
+  HWY_INLINE void CatchUp(int64_t lead) {
+    while (slices_ < 2 * std::min(read_ + lead, queued_)) {
+      Prefetches ahead = Take(64, lead);
+      for (int64_t i = 0; i < part_bytes_; i += 64) {
+        HWY_UNROLL(4)
+        for (int tile = 0; tile < kFetchedTiles; ++tile) ahead.StepPaced(tile);
+      }
+    }
   }
 
   void CountTileRead() { ++read_; }
@@ -139,6 +159,12 @@ class Lookahead {
     ahead.stride = slices_ < 2 * std::min(read_ + lead, queued_) ? stride : 0;
     slices_ += ahead.stride != 0 ? 1 : 0;
     return ahead;
+  }
+
+  // The same for Prefetches::StepPaced, a line at a time. `idle` is any readable address.
+  HWY_INLINE Prefetches TakePaced(const std::byte* idle) {
+    const Prefetches ahead = Take(64, kSegmentTiles);
+    return ahead.stride != 0 ? ahead : Prefetches{{idle, idle, idle, idle}, 0, 0};
   }
 
  private:

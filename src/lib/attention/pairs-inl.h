@@ -289,12 +289,17 @@ class PairTile {
         right[c] = InOrder(hn::BitCast(PairTag(), hn::LoadU(kInts, columns[c])));
         columns[c] += kTileWidth;
       }
-      HWY_UNROLL(12)
-      for (int row = 0; row < kRows; ++row) {
-        const auto factor = hn::BitCast(PairTag(), hn::Set(kInts, left[row * kRowStride + step]));
-        HWY_UNROLL(4)
-        for (int c = 0; c < kColumns; ++c) sums_[row * kColumns + c].Add(factor, right[c]);
-      }
+      Add(left + step, right);
+    }
+  }
+
+  // Takes one step.
+  HWY_INLINE void Add(const Pair* left, const hn::Vec<PairTag> (&right)[kColumns]) {
+    HWY_UNROLL(12)
+    for (int row = 0; row < kRows; ++row) {
+      const auto factor = hn::BitCast(PairTag(), hn::Set(kInts, left[row * kRowStride]));
+      HWY_UNROLL(4)
+      for (int c = 0; c < kColumns; ++c) sums_[row * kColumns + c].Add(factor, right[c]);
     }
   }
 

@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "lib/attention/attention_plan.h"
+#include "lib/attention/direct-inl.h"
 #include "lib/attention/kv_transform.h"
 #include "lib/attention/lookahead.h"
 #include "lib/attention/page_tile.h"
@@ -34,7 +35,13 @@ struct QueryTile {
   int64_t rows;
   void (*multiply)(const PairProduct& product, const Prefetches& prefetches);
   void (*score_means)(const float* mean_terms, const float* cos_sin, int64_t dim, float* biases);
+  // For up to kFewRows.
+  void (*score_directly)(const DirectProduct& product, const Prefetches& prefetches,
+                         TileMagnitudes& largest);
+  void (*sum_directly)(const DirectProduct& product, const Prefetches& prefetches);
 };
+
+inline constexpr int kFewRows = std::min(kTileRows, kFewQueries);
 
 // biases[row][tile] = the query's product with the tile's mean key.
 template <int kRows>
@@ -52,7 +59,7 @@ class Segment {
  public:
   // The stretch is not empty, and all of it that is not in a hole is written. For `many` tiles of
   // queries it is rounded at once. For one, it is rounded as it is scored, which keeps the keys in
-  // the first-level cache and memory busy.
+  // the first-level cache and memory busy; or in registers, if it can be read directly.
   Segment(const TileFinder& finder, const Stretch& stretch, bool many, Lookahead& ahead,
           const ThreadScratch& scratch)
       : finder_(finder),
@@ -65,7 +72,8 @@ class Segment {
         value_stride_(ahead.StrideFor(value_dim_ / kTilePairs)),
         start_(stretch.segment * kSegmentTokens),
         range_(stretch.range),
-        many_(many) {
+        many_(many),
+        direct_(!many && CanReadDirectly(layer_)) {
     for (int64_t tile = range_.first_tile(); tile < range_.end_tile(); ++tile) {
       stored_[tile] = finder.Find(stretch, tile);
       if (stored_[tile] == nullptr) {
@@ -87,6 +95,7 @@ class Segment {
   // Fills whole tiles of the scratch's scores with integer sums. Those of holes and unwritten
   // positions are arbitrary.
   HWY_NOINLINE void Score(const QueryTile& queries, Range range) {
+    if (direct_) return ScoreDirectly(queries, range);
     const int64_t steps = key_dim_ / 2;
     const int64_t end = range.end_tile();
     const int64_t group = many_ ? kSegmentTiles : kKeyGroupTiles;
@@ -113,6 +122,7 @@ class Segment {
   // partials[row] = sum of weights[row][position] * values[position], over whole tiles. A weight of
   // 0 adds nothing, whatever bytes stand for its value.
   HWY_NOINLINE void SumValues(const QueryTile& queries, Range range, float* partials) {
+    if (direct_) return SumDirectly(queries, range, partials);
     const int64_t end = range.end_tile();
     const int64_t group = many_ ? kSegmentTiles : kValueGroupTiles;
     for (int64_t first = range.first_tile(); first < end; first += group) {
@@ -182,9 +192,65 @@ class Segment {
       RoundValues(from, value_dim_, factors, scratch_.values + tile * kTilePairs * kTileWidth,
                   ahead_.Take(value_stride_), ahead_.Upcoming());
     });
-    // An unwritten scale may be NaN, which a weight of 0 would not cancel.
+    ClearUnwritten(first);
+  }
+
+  // In the tile that starts at `first`. An unwritten scale may be NaN, which a weight of 0 would
+  // not cancel.
+  HWY_INLINE void ClearUnwritten(int64_t first) {
     for (int64_t i = first; i < range_.first; ++i) value_units_[i] = 0;
     for (int64_t i = range_.end; i < first + kTileTokens; ++i) value_units_[i] = 0;
+  }
+
+  // The first tile from `tile` on that is no hole, or the range's end.
+  int64_t SkipHoles(int64_t tile, Range range) const {
+    while (tile < range.end_tile() && stored_[tile] == nullptr) ++tile;
+    return tile;
+  }
+
+  const Half* KeysOf(int64_t tile) const { return reinterpret_cast<const Half*>(stored_[tile]); }
+  const Half* ValuesOf(int64_t tile) const { return KeysOf(tile) + key_dim_ * kTileTokens; }
+
+  HWY_INLINE void ScoreDirectly(const QueryTile& queries, Range range) {
+    const int64_t end = range.end_tile();
+    int64_t tile = SkipHoles(range.first_tile(), range);
+    if (tile == end) return;
+    TileMagnitudes largest;
+    FindKeyExponents(KeysOf(tile), key_dim_, largest.key_exponents);
+    while (tile < end) {
+      const int64_t next = SkipHoles(tile + 1, range);
+      const int64_t first = tile * kTileTokens;
+      ahead_.CatchUp(kFetchedTiles + 1);  // It reads the next tile's keys too.
+      ahead_.CountTileRead();
+      float factors[kTileTokens];
+      StoreFactors(largest.key_exponents, kKeyBits, factors, key_units_ + first);
+      queries.score_directly(
+          {scratch_.queries + queries.first * kRowStride, KeysOf(tile), key_dim_, factors,
+           scratch_.scores + first, kScoreStride, KeysOf(next < end ? next : tile)},
+          ahead_.TakePaced(stored_[tile]), largest);
+      Exponents exponents;
+      FindValueExponents(largest.values, kTileWidth, exponents);
+      StoreFactors(exponents, kValueBits, value_factors_ + first, value_units_ + first);
+      ClearUnwritten(first);
+      tile = next;
+    }
+  }
+
+  HWY_INLINE void SumDirectly(const QueryTile& queries, Range range, float* partials) {
+    const int64_t stride = PartialFloats(layer_);
+    for (int64_t row = 0; row < queries.rows; ++row) {
+      std::fill_n(partials + row * stride, value_dim_, 0.0F);  // Which is the integer 0 too.
+    }
+    const int64_t end = range.end_tile();
+    for (int64_t tile = SkipHoles(range.first_tile(), range); tile < end;) {
+      const int64_t next = SkipHoles(tile + 1, range);
+      queries.sum_directly(
+          {scratch_.weights + tile * kTilePairs, ValuesOf(tile), value_dim_,
+           value_factors_ + tile * kTileTokens, partials, stride,
+           next < end ? ValuesOf(next) : reinterpret_cast<const Half*>(ahead_.Upcoming())},
+          ahead_.TakePaced(stored_[tile]));
+      tile = next;
+    }
   }
 
   const TileFinder& finder_;
@@ -198,10 +264,12 @@ class Segment {
   int32_t start_;
   Range range_;
   bool many_;
+  bool direct_;
   int64_t holes_ = 0;
   const std::byte* stored_[kSegmentTiles];  // Null for a hole.
   alignas(64) float key_units_[kSegmentTokens];
   alignas(64) float value_units_[kSegmentTokens];
+  alignas(64) float value_factors_[kSegmentTokens];  // Only if `direct_`.
 };
 
 }  // namespace kvkeep::kernels::HWY_NAMESPACE

@@ -82,6 +82,8 @@ class Worker {
   // Below Team::threads(), and no other thread's: it picks this one's scratch. The leader's is 0.
   int32_t index() const { return index_; }
 
+  // A body may take a task before it has finished the last. It must not ask again once there is
+  // none.
   std::optional<int64_t> Next() {
     if (left_ == 0 && (pool_ == nullptr || !Continue())) return std::nullopt;
     --left_;

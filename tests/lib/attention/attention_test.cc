@@ -42,6 +42,16 @@ constexpr LayerOptions kLayers[] = {
     {.name = "MultiQuery", .heads = 53, .kv_heads = 1, .key_dim = 16},
     {.name = "Head128", .heads = 2, .kv_heads = 1, .key_dim = 128},
     {.name = "Head256", .heads = 1, .kv_heads = 1, .key_dim = 256},
+    {.name = "Head192Chunked",
+     .heads = 5,
+     .kv_heads = 1,
+     .key_dim = 192,
+     .span = {Kind::kChunked, 100}},
+    {.name = "Head64Sliding",
+     .heads = 4,
+     .kv_heads = 1,
+     .key_dim = 64,
+     .span = {Kind::kSliding, 270}},
     {.name = "UnequalDims", .key_dim = 96, .value_dim = 48},
     {.name = "OddDims", .key_dim = 21, .value_dim = 7},
     {.name = "Latent",
@@ -182,6 +192,9 @@ TEST(Attention, SkipsHolesAndSegmentsOfThem) {
     ExpectReference({.format = format, .hole_first = 16, .hole_end = 512}, {{512, 19}, {530, 1}});
     ExpectReference({.sinks = true, .format = format, .hole_end = 272}, {{272, 1}, {500, 31}});
   }
+  // Heads of 64 are read directly.
+  ExpectReference({.key_dim = 64, .hole_first = 16, .hole_end = 288}, {{288, 1}, {530, 1}});
+  ExpectReference({.key_dim = 64, .hole_first = 32, .hole_end = 80}, {{80, 3}, {530, 1}});
 }
 
 TEST(Attention, HugeKeyChannelsDoNotAddToTheError) {
