@@ -13,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LIBRARIES = ["fmt", "libcurl", "libhiredis", "libhwy", "libsodium", "llama.cpp", "prometheus-cpp"]
-LIBRARIES += ["icu", "spdlog", "xxhash", "zeromq"]
+LIBRARIES += ["icu", "openssl", "spdlog", "xxhash", "zeromq"]
 HELPERS = ["python", "filelock", "gguf", "httpx", "huggingface_hub", "jinja2", "numpy", "tqdm"]
 RUNTIMES = ["libgcc >=14", "libstdcxx >=14"]
 LAUNCHER = """#!/bin/sh

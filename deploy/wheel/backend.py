@@ -79,6 +79,10 @@ def _pack(build: Path, toolchain: Toolchain, scratch: Path) -> Path:
     repair: list[str | Path] = ["--ldpaths", toolchain.prefix / "lib", "-w", scratch / "repaired"]
     _run_module("auditwheel", "repair", *repair, sources, toolchain=toolchain)
     [wheel] = (scratch / "repaired").iterdir()
+    _run_module("wheel", "unpack", wheel, "--dest", scratch / "final", toolchain=toolchain)
+    [tree] = (scratch / "final").iterdir()
+    bundle.forget_toolchain(tree, toolchain)
+    _run_module("wheel", "pack", tree, "--dest-dir", wheel.parent, toolchain=toolchain)
     return wheel
 
 

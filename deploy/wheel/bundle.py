@@ -57,16 +57,24 @@ def _replace(content: bytes, replacements: dict[bytes, bytes]) -> bytes:
     return content
 
 
+def _without_prefix(toolchain: Toolchain) -> dict[bytes, bytes]:
+    """Whoever made a folder of the toolchain's name could have OpenSSL load code from it."""
+    prefix = bytes(toolchain.prefix) + b"/"
+    return {prefix: b"/nonexistent".ljust(len(prefix), b"/")[: len(prefix)]}
+
+
+def forget_toolchain(tree: Path, toolchain: Toolchain) -> None:
+    """For the libraries that auditwheel has added."""
+    for file in tree.glob("kvkeep.libs/*"):
+        file.write_bytes(_replace(file.read_bytes(), _without_prefix(toolchain)))
+
+
 def _add_program(program: Path, folder: Path, toolchain: Toolchain) -> list[str]:
     """Returns the names of the libraries that came with it."""
     _copy_with_libraries(program, folder, toolchain)
     # Unlike a RUNPATH, it comes before LD_LIBRARY_PATH. conda's libraries have the same.
     toolchain.run("patchelf", "--force-rpath", "--set-rpath", "$ORIGIN", folder / program.name)
-    # Whoever made a folder of the toolchain's name could have OpenSSL load code from it.
-    prefix = bytes(toolchain.prefix) + b"/"
-    replacements = _PRIVATE_NAMES | {
-        prefix: b"/nonexistent".ljust(len(prefix), b"/")[: len(prefix)]
-    }
+    replacements = _PRIVATE_NAMES | _without_prefix(toolchain)
     files = list(folder.iterdir())
     for file in files:
         content = file.read_bytes()

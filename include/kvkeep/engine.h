@@ -161,6 +161,10 @@ class Engine {
   // The same, but it first asks the remote tier, which may take the tiers' timeout.
   uint64_t RecheckErasureEpoch(std::string_view tenant);
 
+  // Changes a tenant's entry of `cache_quota_bytes`, but not in options(). 0 or less is no quota.
+  // It holds from the next blocks that the tenant caches.
+  void SetCacheQuota(std::string_view tenant, int64_t bytes);
+
   // Forgets every block in the pool and the RAM tier, and then calls `done` on the engine's thread.
   void ResetPrefixCache(std::function<void()> done);
 

@@ -18,7 +18,10 @@ struct TierOptions {
   int64_t disk_bytes = 0;                   // A hard limit on everything in the folder.
   int64_t disk_write_bytes_per_second = 0;  // 0 is no limit.
 
-  std::string remote_url;  // redis://[[user]:password@]host[:port][/db]. Needs `key_file`.
+  // redis://[[user]:password@]host[:port][/db]. Needs `key_file`. For TLS it is rediss://, and may
+  // end in ?ssl_ca_certs=FILE&ssl_certfile=FILE&ssl_keyfile=FILE. Those are read for each
+  // connection.
+  std::string remote_url;
 
   // At least 32 secret bytes. If empty, a key is made once in `state_directory`.
   std::filesystem::path key_file;

@@ -12,7 +12,8 @@ class Tiers:
     disk_directory: str | PathLike[str] | None = None
     disk_bytes: int | str = 0  # A hard limit on everything in the folder.
     disk_write_bytes_per_second: int | str = 0  # 0 is no limit.
-    # redis://[[user]:password@]host[:port][/db]. Needs `key_file`.
+    # redis://[[user]:password@]host[:port][/db]. Needs `key_file`. For TLS it is rediss://, and may
+    # end in ?ssl_ca_certs=FILE&ssl_certfile=FILE&ssl_keyfile=FILE.
     remote_url: str = field(default="", repr=False)
     # At least 32 secret bytes. By default, a key is made once in `state_directory`.
     key_file: str | PathLike[str] | None = None

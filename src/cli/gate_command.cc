@@ -18,6 +18,7 @@ namespace {
 
 struct GateFlags {
   UpstreamOptions upstream;
+  TlsFiles upstream_tls;
   GateOptions gate;
   std::string key_file;
   std::string store_socket;
@@ -32,15 +33,16 @@ Result<Digest> ReadSaltKey(const std::string& key_file) {
       .and_then(ReadOrMakeCacheKey);
 }
 
+void WarnOfIdleQuotas(const GateParts& parts) {
+  const auto has_quota = [](const Tenant& each) { return each.cache_quota_bytes > 0; };
+  if (parts.store == nullptr && std::ranges::any_of(parts.tenants.all(), has_quota)) {
+    spdlog::warn("No tenant's cache_quota holds in a gate without --store-socket");
+  }
+}
+
 // Null with no socket.
 Result<std::unique_ptr<StoreLink>> LinkToStore(const std::string& socket, const Tenants& tenants) {
-  if (socket.empty()) {
-    const auto has_quota = [](const Tenant& each) { return each.cache_quota_bytes > 0; };
-    if (std::ranges::any_of(tenants.all(), has_quota)) {
-      spdlog::warn("No tenant's cache_quota holds in a gate without --store-socket");
-    }
-    return nullptr;
-  }
+  if (socket.empty()) return nullptr;
   StoreOptions options;
   options.tiers.store_socket = socket;
   return Store::Open(options).map([&](std::unique_ptr<Store> store) {
@@ -59,7 +61,13 @@ Status RunGate(const GateFlags& flags) {
       Listener::Start(flags.listen, options.max_num_seqs + options.admission.max_waiting_requests);
   if (!listener) return Fail(listener.error());
   const Tenants& tenants = (*listener)->tenants();
-  const Result<Upstream> upstream = Upstream::Create(flags.upstream, tenants.needs_key());
+  const Result<std::shared_ptr<TlsContext>> tls = LoadClientTls(flags.upstream_tls);
+  if (!tls) return Fail(tls.error());
+  (*listener)->KeepRenewed(*tls);
+  UpstreamOptions upstream_options = flags.upstream;
+  upstream_options.tls = *tls;
+  const Result<Upstream> upstream =
+      Upstream::Create(std::move(upstream_options), tenants.needs_key());
   if (!upstream) return Fail(upstream.error());
   const Result<Digest> salt_key = ReadSaltKey(flags.key_file);
   if (!salt_key) return Fail(salt_key.error());
@@ -69,8 +77,10 @@ Status RunGate(const GateFlags& flags) {
 
   Gate gate(options, *upstream);
   const GateParts parts{gate, *upstream, tenants, *salt_key, store->get()};
+  WarnOfIdleQuotas(parts);
   const std::jthread gate_thread([&](const std::stop_token& stop) { gate.Run(stop); });
-  (*listener)->Serve(MakeGateService(parts), "a gate to " + upstream->url());
+  (*listener)->Serve(MakeGateService(parts), "a gate to " + upstream->url(),
+                     [&] { WarnOfIdleQuotas(parts); });
   return {};
 }
 
@@ -79,7 +89,9 @@ std::vector<Argument> UpstreamArguments(GateFlags& flags) {
       {"--upstream", &flags.upstream.url, "The engine's URL, with or without /v1 (required)"},
       {"--upstream-api-key", &flags.upstream.api_key, "The key that the engine asks for",
        "KVKEEP_UPSTREAM_API_KEY"},
-      {"--ca-file", &flags.upstream.ca_file, "Certificates to trust instead of the default ones"},
+      {"--ca-file", &flags.upstream_tls.ca, "Certificates to trust instead of the default ones"},
+      {"--cert-file", &flags.upstream_tls.certificate, "A client certificate to show the engine"},
+      {"--key-file", &flags.upstream_tls.key, "Its private key (default: in the same file)"},
       {"--metrics-url", &flags.upstream.metrics_url,
        "The engine's Prometheus page (default: its /metrics or /v1/metrics)"},
       {"--metrics-interval", DurationValue{&flags.gate.metrics_interval},

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cli/command.h"
+#include "lib/tls/tls_context.h"
 
 namespace kvkeep {
 
@@ -17,6 +18,7 @@ struct ListenFlags {
   bool allow_unauthenticated = false;
   std::vector<std::string> allowed_origins;
   std::vector<std::string> allowed_hosts;
+  TlsFiles tls;
   int32_t shutdown_delay_seconds = -1;  // Below 0 if it is not given.
 };
 

@@ -33,11 +33,22 @@ std::chrono::seconds ShutdownDelay(const ListenFlags& flags, bool is_loopback) {
                                                                : flags.shutdown_delay_seconds);
 }
 
+// Null for plain HTTP.
+Result<std::shared_ptr<TlsContext>> LoadServerTls(const TlsFiles& files) {
+  if (files == TlsFiles()) return nullptr;
+  if (files.certificate.empty()) {
+    return UsageError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile");
+  }
+  return TlsContext::Load(TlsContext::Role::kServer, files);
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Listener>> Listener::Start(const ListenFlags& flags, int32_t max_requests) {
   Result<Tenants> tenants = Tenants::Load(flags.api_key, flags.tenants_file);
   if (!tenants) return Fail(tenants.error());
+  const Result<std::shared_ptr<TlsContext>> tls = LoadServerTls(flags.tls);
+  if (!tls) return Fail(tls.error());
   RaiseOpenFileLimit();
   auto server = HttpServer::Bind(flags.host, flags.port, LimitsFor(*tenants, max_requests));
   if (!server) return Fail(server.error());
@@ -53,14 +64,19 @@ Result<std::unique_ptr<Listener>> Listener::Start(const ListenFlags& flags, int3
                                                       .allowed_hosts = flags.allowed_hosts,
                                                       .listen_host = flags.host,
                                                       .is_loopback = is_loopback,
-                                                      .needs_key = tenants->needs_key()});
+                                                      .needs_key = tenants->needs_key(),
+                                                      .has_tls = *tls != nullptr});
   if (!policy) return Fail(policy.error());
   (*server)->set_origin_policy(std::move(*policy));
-  return std::unique_ptr<Listener>(new Listener(flags, std::move(*tenants), std::move(*server)));
+  if (*tls) (*server)->set_tls(*tls);
+  std::unique_ptr<Listener> listener(new Listener(flags, std::move(*tenants), std::move(*server)));
+  listener->KeepRenewed(*tls);
+  return listener;
 }
 
 Listener::Listener(const ListenFlags& flags, Tenants tenants, std::unique_ptr<HttpServer> server)
     : tenants_(std::move(tenants)),
+      has_tenants_file_(!flags.tenants_file.empty()),
       server_(std::move(server)),
       shutdown_delay_(ShutdownDelay(flags, server_->is_loopback())),
       signals_([this](int signal) { OnSignal(signal); }),
@@ -68,15 +84,56 @@ Listener::Listener(const ListenFlags& flags, Tenants tenants, std::unique_ptr<Ht
 
 Listener::~Listener() { server_->Abort(); }
 
-void Listener::Serve(HttpService service, const std::string& description) {
+void Listener::KeepRenewed(std::shared_ptr<TlsContext> tls) {
+  const std::scoped_lock lock(mutex_);
+  if (tls) renewed_.push_back({std::move(tls)});
+}
+
+void Listener::Serve(HttpService service, const std::string& description,
+                     std::function<void()> on_reload) {
+  std::unique_lock lock(mutex_);
+  on_reload_ = std::move(on_reload);
+  if (has_reloaded_) on_reload_();
+  service.has_several_tenants = tenants_.all().size() > 1;
   phase_ = Phase::kServing;
   server_->Serve(std::move(service));
+  lock.unlock();
   spdlog::info("Serving {} at {}", description, server_->url());
   io_thread_.join();
+  lock.lock();
+  on_reload_ = nullptr;
+}
+
+void Listener::Reload() {
+  RenewCertificates(/*was_asked=*/true);
+  const std::scoped_lock lock(mutex_);
+  const Status reloaded = tenants_.Reload();
+  has_reloaded_ = true;
+  if (on_reload_) on_reload_();
+  if (!reloaded) return spdlog::error("Keeping the old tenants: {}", reloaded.error().message);
+  const size_t count = tenants_.all().size();
+  server_->RecheckCallers(count > 1);
+  spdlog::info("Reloaded{}", has_tenants_file_ ? fmt::format("; tenants: {}", count) : "");
+}
+
+// Unasked too, since whatever renews a certificate in Kubernetes sends no signal.
+void Listener::RenewCertificates(bool was_asked) {
+  const std::scoped_lock lock(mutex_);
+  for (auto& [tls, last_fault] : renewed_) {
+    const Result<bool> changed = tls->Reload();
+    const char* whose = tls->role() == TlsContext::Role::kServer ? "port's" : "upstream's";
+    if (changed.value_or(false)) spdlog::info("Renewed the {} certificates", whose);
+    const std::string fault = changed ? "" : changed.error().message;
+    if (!changed && (was_asked || fault != last_fault)) {
+      spdlog::error("Keeping the {} old certificates: {}", whose, fault);
+    }
+    last_fault = fault;
+  }
 }
 
 void Listener::OnSignal(int signal) {
-  if (signal == SIGHUP) return;
+  if (signal == SignalThread::kTick) return RenewCertificates(/*was_asked=*/false);
+  if (signal == SIGHUP) return Reload();
   const Phase phase = phase_.exchange(Phase::kStopping);
   if (phase == Phase::kStarting) DieOf(signal);
   if (phase == Phase::kStopping) std::_Exit(128 + signal);

@@ -5,9 +5,12 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "cli/listen_flags.h"
 #include "cli/signals.h"
@@ -26,20 +29,36 @@ class Listener {
 
   const Tenants& tenants() const { return tenants_; }
 
+  // From now on it is renewed as the port's own certificates are. Null is ignored.
+  void KeepRenewed(std::shared_ptr<TlsContext> tls);
+
   // Logs `description` with the URL, and returns once a signal has drained the server. Before this
   // call a signal ends the process. So does a second one, even while the caller flushes its tiers.
-  void Serve(HttpService service, const std::string& description);
+  // `on_reload` runs on another thread after each SIGHUP, and at once if there has been one.
+  void Serve(HttpService service, const std::string& description, std::function<void()> on_reload);
 
  private:
   enum class Phase { kStarting, kServing, kStopping };
 
+  struct Renewed {
+    std::shared_ptr<TlsContext> tls;
+    std::string last_fault;  // So that a fault that lasts is logged once.
+  };
+
   Listener(const ListenFlags& flags, Tenants tenants, std::unique_ptr<HttpServer> server);
   void OnSignal(int signal);
+  void Reload();
+  void RenewCertificates(bool was_asked);
 
-  const Tenants tenants_;
+  Tenants tenants_;
+  const bool has_tenants_file_;
   const std::unique_ptr<HttpServer> server_;
   const std::chrono::seconds shutdown_delay_;
   std::atomic<Phase> phase_ = Phase::kStarting;
+  std::mutex mutex_;  // For the next three.
+  std::vector<Renewed> renewed_;
+  std::function<void()> on_reload_;
+  bool has_reloaded_ = false;
   const SignalThread signals_;
   std::jthread io_thread_;
 };

@@ -8,6 +8,7 @@
 #include <condition_variable>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <thread>
 
 #include "cli/command.h"
@@ -137,15 +138,31 @@ std::unique_ptr<ResponseCache> MakeResponseCache(const ServeFlags& flags) {
       flags.tiers.ttl.count() > 0 ? std::min(ttl, flags.tiers.ttl) : ttl);
 }
 
-std::unique_ptr<ResponseStore> MakeResponseStore(const ServeFlags& flags, const Tenants& tenants,
-                                                 const Engine& engine) {
+int64_t StoredResponsesBytes(const ServeFlags& flags) {
   constexpr int64_t kDefaultBytes = int64_t{256} << 20;
   // With prefix caching off, nothing of a prompt outlives its request unless a flag asks for it.
-  const int64_t bytes =
-      flags.stored_responses_bytes.value_or(flags.engine.enable_prefix_caching ? kDefaultBytes : 0);
-  if (bytes == 0) return nullptr;
-  return std::make_unique<ResponseStore>(bytes / std::ssize(tenants.all()), flags.tiers.ttl,
+  return flags.stored_responses_bytes.value_or(flags.engine.enable_prefix_caching ? kDefaultBytes
+                                                                                  : 0);
+}
+
+// ApplyTenants gives it its size.
+std::unique_ptr<ResponseStore> MakeResponseStore(const ServeFlags& flags, const Engine& engine) {
+  if (StoredResponsesBytes(flags) == 0) return nullptr;
+  return std::make_unique<ResponseStore>(0, flags.tiers.ttl,
                                          std::bind_front(&Engine::ErasureEpoch, &engine));
+}
+
+// For the parts that do not look a tenant up with each request.
+void ApplyTenants(const ServeFlags& flags, const ServedModel& model) {
+  std::set<std::string> names;
+  for (const Tenant& tenant : model.tenants.all()) {
+    model.engine.SetCacheQuota(tenant.name, tenant.cache_quota_bytes);
+    names.insert(tenant.name);
+  }
+  model.metrics.AddTenants(model.tenants);
+  if (model.response_store == nullptr) return;
+  model.response_store->Repartition(names, StoredResponsesBytes(flags) / std::ssize(names),
+                                    Engine::Clock::now());
 }
 
 // Frees the replies, responses and words that have expired, or that another server has erased,
@@ -165,8 +182,7 @@ void SweepServerCaches(const ServedModel& model, const std::stop_token& stop) {
 
 // Returns after a drain, when the tiers have been flushed. Fails if one has an erasure left to do.
 Status Run(const ServeFlags& flags, const ChatOptions& chat, Listener& listener,
-           const RequestLog* log, const KvEventPublisher* kv_events, WarmFile warm,
-           LoadedModel loaded) {
+           const RequestLog* log, KvEventPublisher* kv_events, WarmFile warm, LoadedModel loaded) {
   const Vocabulary& vocabulary = loaded.model->vocabulary();
   PromptBuilder prompts(vocabulary, loaded.engine->max_model_len(), chat);
   prompts.set_model_has_state(loaded.engine->layout().has_state());
@@ -176,7 +192,7 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, Listener& listener,
   }
   RequestMetrics metrics(listener.tenants(), loaded.engine->max_model_len());
   const std::unique_ptr<ResponseCache> response_cache = MakeResponseCache(flags);
-  const auto response_store = MakeResponseStore(flags, listener.tenants(), *loaded.engine);
+  const auto response_store = MakeResponseStore(flags, *loaded.engine);
   WordMemos word_memos(flags.tiers.ttl);
   const ServedModel model{
       .name = ToValidUtf8(flags.served_model_name.empty() ? flags.model : flags.served_model_name),
@@ -195,10 +211,15 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, Listener& listener,
   // The engine's last calls reach all of the above, so it must go before them.
   const std::unique_ptr<Engine> engine = std::move(loaded.engine);
 
+  ApplyTenants(flags, model);
   if (Status warming = StartWarming(model, std::move(warm)); !warming) return warming;
   std::jthread engine_thread([&](const std::stop_token& stop) { engine->Run(stop); });
   const std::jthread sweeper([&](const std::stop_token& stop) { SweepServerCaches(model, stop); });
-  listener.Serve(MakeService(model), model.name);
+  listener.Serve(MakeService(model), model.name, [&] {
+    ApplyTenants(flags, model);
+    if (kv_events != nullptr) SetKvEventTenants(*kv_events, model.tenants.all());
+    RecheckRemoteCertificates(flags.tiers);
+  });
   engine_thread.request_stop();
   engine_thread.join();
   return engine->FinishErasures();

@@ -1,6 +1,7 @@
 #include "cli/signals.h"
 
 #include <fcntl.h>
+#include <poll.h>
 #include <unistd.h>
 
 #include <array>
@@ -29,6 +30,16 @@ void ForwardSignal(int signal) {
   errno = saved;
 }
 
+int NextSignal() {
+  constexpr int kTickMilliseconds = 10'000;
+  pollfd readable{.fd = signal_pipe[0], .events = POLLIN};
+  // If a signal interrupts the wait, its byte is there to be read.
+  if (poll(&readable, 1, kTickMilliseconds) == 0) return SignalThread::kTick;
+  unsigned char signal = kNoMoreSignals;
+  std::ignore = read(signal_pipe[0], &signal, 1);
+  return signal;
+}
+
 bool HasTerminal() { return bool(Descriptor(open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC))); }
 
 }  // namespace
@@ -40,7 +51,7 @@ SignalThread::SignalThread(std::function<void(int)> handler) {
   std::signal(SIGINT, ForwardSignal);
   thread_ =
       std::thread([handler = std::move(handler), awaits_hangup = ends_with_terminal]() mutable {
-        for (char signal = 0; read(signal_pipe[0], &signal, 1) == 1 && signal != kNoMoreSignals;) {
+        for (int signal = NextSignal(); signal != kNoMoreSignals; signal = NextSignal()) {
           // The shell and the kernel each send one, and the second must not cut the drain short.
           const bool hung_up = signal == SIGHUP && awaits_hangup && !HasTerminal();
           awaits_hangup = awaits_hangup && !hung_up;

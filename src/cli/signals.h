@@ -9,6 +9,9 @@ namespace kvkeep {
 
 class SignalThread {
  public:
+  // What the handler gets after ten seconds with no signal.
+  static constexpr int kTick = -1;
+
   // SIGHUP from a terminal that has closed is given as SIGINT, unless `nohup` started the process.
   explicit SignalThread(std::function<void(int signal)> handler);
   ~SignalThread();

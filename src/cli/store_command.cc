@@ -77,15 +77,22 @@ Result<std::unique_ptr<Listener>> ClaimPort(ListenFlags flags) {
 }
 
 // Returns after a signal, with the socket closed.
-Status ServeTiers(HostTiers& tiers, SocketServerOptions options, Listener& listener) {
+Status ServeTiers(HostTiers& tiers, const TierFlags& flags, SocketServerOptions options,
+                  Listener& listener) {
   StoreMetrics metrics;
   const std::filesystem::path path = options.path;
   options.on_call = [&metrics](const ServedCall& call) { metrics.Observe(call); };
   const auto socket = SocketServer::Start(tiers, std::move(options));
   if (!socket) return Fail(socket.error());
   const StoreParts parts{tiers, **socket, path, metrics, listener.tenants()};
+  const auto on_reload = [&] {
+    for (const Tenant& tenant : parts.tenants.all()) {
+      tiers.SetQuota(tenant.name, tenant.cache_quota_bytes);
+    }
+    RecheckRemoteCertificates(flags);
+  };
   listener.Serve(MakeStoreService(parts),
-                 fmt::format("a store on {}, with its page and metrics", path.string()));
+                 fmt::format("a store on {}, with its page and metrics", path.string()), on_reload);
   return {};
 }
 
@@ -103,9 +110,8 @@ Status RunStore(const StoreFlags& flags) {
   const auto tiers = HostTiers::Open(*options, KeyUse::kAlways);
   if (!tiers) return Fail(tiers.error());
   LogTiers(options->tiers);
-  return ServeTiers(**tiers, {.path = flags.socket, .group = *group}, **listener).and_then([&] {
-    return (*tiers)->FinishErasures();
-  });
+  return ServeTiers(**tiers, flags.tiers, {.path = flags.socket, .group = *group}, **listener)
+      .and_then([&] { return (*tiers)->FinishErasures(); });
 }
 
 std::vector<Argument> SocketArguments(StoreFlags& flags) {

@@ -33,7 +33,7 @@ Status CheckCombination(const TierFlags& flags) {
         "--remote-cache needs --cache-key-file, with the same key on every server; "
         "`openssl rand -hex 32` prints one");
   }
-  return remote ? DescribeRemoteUrl(flags.remote_url).map([](const std::string&) {}) : Status();
+  return remote ? CheckRemoteUrl(flags.remote_url) : Status();
 }
 
 std::vector<Argument> CommonTierArguments(TierFlags& flags, std::string ram_help,
@@ -46,7 +46,10 @@ std::vector<Argument> CommonTierArguments(TierFlags& flags, std::string ram_help
       {"--disk-cache-write-rate", ByteSizeValue{&flags.disk_write_bytes_per_second},
        "The most bytes written to it in a second (default: no limit)"},
       {"--remote-cache", &flags.remote_url,
-       "Valkey or Redis, as redis://[[user]:password@]host[:port][/db]", "KVKEEP_REMOTE_CACHE"},
+       "Valkey or Redis, as redis://[[user]:password@]host[:port][/db], or rediss:// for TLS, "
+       "which "
+       "takes ?ssl_ca_certs=FILE&ssl_certfile=FILE&ssl_keyfile=FILE",
+       "KVKEEP_REMOTE_CACHE"},
       {"--cache-key-file", &flags.key_file,
        "The key that encrypts disk and remote blocks (default: one made in kvkeep's state folder)"},
       {"--cache-timeout", DurationValue{&flags.timeout}, std::move(timeout_help)},
@@ -107,6 +110,13 @@ Status ApplyTierFlags(const TierFlags& flags, EngineOptions& options) {
   options.tiers = std::move(*tiers);
   options.on_notice = [](std::string_view notice) { spdlog::warn("{}", notice); };
   return {};
+}
+
+void RecheckRemoteCertificates(const TierFlags& flags) {
+  if (flags.remote_url.empty()) return;
+  if (const Status checked = CheckRemoteUrl(flags.remote_url); !checked) {
+    spdlog::error("Keeping the remote cache's old certificates: {}", checked.error().message);
+  }
 }
 
 std::string DescribeRoom(const Layout& layout, int64_t bytes, std::string_view qualifier) {

@@ -37,6 +37,9 @@ Result<TierOptions> ReadTierFlags(const TierFlags& flags);
 // The same for an engine, whose options it sets.
 Status ApplyTierFlags(const TierFlags& flags, EngineOptions& options);
 
+// The tier takes up renewed files by itself. This tells the operator if it will not.
+void RecheckRemoteCertificates(const TierFlags& flags);
+
 // What fits in `bytes`: "4096 tokens", or for a model with no attention layer "20 states".
 std::string DescribeRoom(const Layout& layout, int64_t bytes, std::string_view qualifier = "");
 

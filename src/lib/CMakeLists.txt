@@ -1,5 +1,6 @@
 add_subdirectory(base)
 add_subdirectory(json)
+add_subdirectory(tls)
 add_subdirectory(layout)
 add_subdirectory(memory)
 add_subdirectory(cache)

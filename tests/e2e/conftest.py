@@ -8,6 +8,7 @@ import gguf
 import make_models
 import pytest
 from agent_logs import TOOL_TEMPLATE
+from certificates import Authority
 from harness import Daemon, Server
 
 # The second counts for a test that unsets the first.
@@ -36,6 +37,17 @@ def key_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("key") / "cache.key"
     path.write_text("a key for tests, which is long enough to be one\n")
     return path
+
+
+@pytest.fixture(scope="session")
+def authority(tmp_path_factory):
+    return Authority(tmp_path_factory.mktemp("certificates"), "ours")
+
+
+@pytest.fixture(scope="session")
+def stranger(authority):
+    """An authority that nobody is told to trust."""
+    return Authority(authority.folder, "theirs")
 
 
 @pytest.fixture

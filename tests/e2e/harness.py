@@ -80,8 +80,12 @@ def run(*arguments):
 class Call:
     """A request that has been sent. Closing it closes its socket."""
 
-    def __init__(self, address, method, path, body, headers=()):
-        self.connection = http.client.HTTPConnection(*address, timeout=PATIENCE_S)
+    def __init__(self, address, method, path, body, headers=(), tls=None):
+        self.connection = (
+            http.client.HTTPSConnection(*address, timeout=PATIENCE_S, context=tls)
+            if tls
+            else http.client.HTTPConnection(*address, timeout=PATIENCE_S)
+        )
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         self.connection.request(method, path, data, dict(headers))
 
@@ -122,6 +126,7 @@ class Server:
 
     def __init__(self, *flags, model=LLAMA, defaults=DEFAULTS, home=None, environment=(), **popen):
         self.headers = {}
+        self.tls = None  # The context of a client that speaks HTTPS.
         popen.setdefault("env", os.environ | dict(environment))
         if home:
             # It is the state folder too, so that a server with a new one remembers nothing.
@@ -141,7 +146,7 @@ class Server:
 
     def _find_url(self):
         assert self.process.poll() is None, self.log()
-        return re.search(r" at (http://\[?(\S+?)]?:(\d+))\n", self.log())
+        return re.search(r" at (https?://\[?(\S+?)]?:(\d+))\n", self.log())
 
     def __enter__(self):
         return self
@@ -163,6 +168,13 @@ class Server:
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
         assert self.process.wait(PATIENCE_S) == 0
+
+    def reload(self):
+        """Sends SIGHUP, and returns what is logged until the tenants have been dealt with."""
+        before = len(self.log())
+        self.process.send_signal(signal.SIGHUP)
+        wait_for(lambda: re.search("(Reloaded|old tenants).*\n", self.log()[before:]))
+        return self.log()[before:]
 
     def kill(self):
         """Ends it as a crash would, which is then no failure of the test."""
@@ -197,7 +209,7 @@ class Server:
         return socket.create_connection(self.address, timeout=PATIENCE_S)
 
     def call(self, method, path, body=None):
-        return Call(self.address, method, path, body, self.headers)
+        return Call(self.address, method, path, body, self.headers, self.tls)
 
     def send(self, path, body):
         return self.call("POST", path, body)

@@ -33,9 +33,9 @@ def _free_port():
         return listener.getsockname()[1]
 
 
-def _url(port, password):
+def _url(port, password, tls=None):
     login = f":{quote(password, safe='')}@" if password else ""
-    return f"redis://{login}{HOST}:{port}"
+    return f"{'rediss' if tls else 'redis'}://{login}{HOST}:{port}"
 
 
 def _wait_until(condition):
@@ -47,15 +47,23 @@ def _wait_until(condition):
 
 
 class Valkey(contextlib.AbstractContextManager):
-    """One valkey-server, started with `flags`. Over a restart it keeps only what it saved."""
+    """One valkey-server, started with `flags`. Over a restart it keeps only what it saved.
 
-    def __init__(self, *flags, password=None):
+    With `tls`, the files of its certificate, its key and its CA, it speaks only TLS, and requires a
+    certificate of each client.
+    """
+
+    def __init__(self, *flags, password=None, tls=None):
         self.password = password
         self.port = _free_port()
-        self.url = _url(self.port, password)
+        self.url = _url(self.port, password, tls)
         self._folder = tempfile.TemporaryDirectory(prefix="kvkeep-valkey-")
         self._socket = Path(self._folder.name, "socket")
         self._flags = [*flags, *(["--requirepass", password] if password else [])]
+        if tls:
+            self._flags += ["--port", 0, "--tls-port", self.port, "--tls-cert-file", tls[0]]
+            self._flags += ["--tls-key-file", tls[1], "--tls-ca-cert-file", tls[2]]
+            self._flags += ["--tls-cluster", "yes", "--tls-replication", "yes"]
         self._process = None
         self.restart()
 
@@ -107,13 +115,15 @@ class Valkey(contextlib.AbstractContextManager):
 class Cluster(contextlib.AbstractContextManager):
     """Three primaries in `nodes`, each with a third of the slots. `url` names the first."""
 
-    def __init__(self, password=None):
+    def __init__(self, password=None, tls=None):
         flags = ["--cluster-enabled", "yes", "--cluster-require-full-coverage", "no"]
         flags += ["--cluster-allow-replica-migration", "no", "--cluster-ping-interval", 100]
         bus_ports = [_free_port() for _ in range(3)]
         with contextlib.ExitStack() as stack:
             self.nodes = [
-                stack.enter_context(Valkey(*flags, "--cluster-port", port, password=password))
+                stack.enter_context(
+                    Valkey(*flags, "--cluster-port", port, password=password, tls=tls)
+                )
                 for port in bus_ports
             ]
             self._join(bus_ports)

@@ -59,7 +59,7 @@ void CheckTenants(const std::filesystem::path& file, const Json& input) {
   KVKEEP_CHECK(tenants->Authenticate({}) == nullptr);
   for (const Json& listed : input.at("tenants")) {
     const std::string key = listed.at("api_key");
-    const Tenant* tenant = tenants->Authenticate({.headers = {{"authorization", "Bearer " + key}}});
+    const auto tenant = tenants->Authenticate({.headers = {{"authorization", "Bearer " + key}}});
     KVKEEP_CHECK(tenant != nullptr && listed.at("name") == tenant->name);
     KVKEEP_CHECK(tenant->admin == (listed.value("admin", Json()) == true));
   }

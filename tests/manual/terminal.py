@@ -27,7 +27,7 @@ SERVE_FLAGS = "--threads 1 --cache-timeout 60s"
 PATIENCE_S = 120
 
 SERVER = re.compile(r"kvkeep (serve|gate|store) |valkey-server ")
-SERVER_IS_READY = re.compile(r" at http://\S+\n|Ready to accept connections")
+SERVER_IS_READY = re.compile(r" at https?://\S+\n|Ready to accept connections")
 
 
 def link(path, target):

@@ -83,8 +83,9 @@ def test_every_library_is_the_wheels_or_one_that_every_system_has(bare):
         assert any(name.startswith("libsodium") for name in loaded)
 
 
-def test_openssl_looks_in_no_folder_of_the_build(bare):
-    [library] = bare.find("kvkeep/libexec/libcrypto.so*")
+@pytest.mark.parametrize("folder", ["kvkeep/libexec", "kvkeep.libs"])
+def test_openssl_looks_in_no_folder_of_the_build(bare, folder):
+    [library] = bare.find(f"{folder}/libcrypto*")
     folders = re.findall(rb'(?:OPENSSL|ENGINES|MODULES)DIR: "/([^/]*)', library.read_bytes())
     assert set(folders) == {b"nonexistent"}
 

@@ -299,6 +299,10 @@ uint64_t Engine::RecheckErasureEpoch(std::string_view tenant) {
   return ErasureEpoch(tenant);
 }
 
+void Engine::SetCacheQuota(std::string_view tenant, int64_t bytes) {
+  loop_->manager().SetQuota(tenant, std::max<int64_t>(bytes, 0));
+}
+
 void Engine::ResetPrefixCache(std::function<void()> done) {
   loop_->mailbox().Post(std::bind_front(&Loop::ResetPrefixCache, loop_.get(), std::move(done)));
 }

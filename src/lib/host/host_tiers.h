@@ -89,6 +89,8 @@ class HostTiers final : public SealedTiers {
   // As Engine::FinishErasures, for a daemon that is stopping.
   Status FinishErasures();
 
+  void SetQuota(std::string_view owner, int64_t bytes) { context().keyring.SetQuota(owner, bytes); }
+
   Owners& owners() { return owners_; }
   const Arena& arena() const { return *arena_; }
   Digest key_id() const { return context().keyring.KeyId(); }

@@ -61,7 +61,7 @@ Result<std::optional<OwnerGrant>> Owners::Authorize(Credential credential, Deadl
   if (!token) return std::nullopt;
   if (Status known = Confirm({&token->name, 1}, deadline); !known) return Fail(known.error());
   const int64_t quota_bytes = LowerQuota(token->quota_bytes, keyring_.QuotaOf(token->name));
-  const TenantSecret secret = HandOut(token->name, quota_bytes);
+  const TenantSecret secret = HandOut(token->name, token->quota_bytes);
   if (credential.is_token && token->epoch != EpochOf(secret)) return std::nullopt;
   return OwnerGrant{secret.value, quota_bytes, EpochOf(secret)};
 }
@@ -116,10 +116,9 @@ std::optional<Owners::Current> Owners::Find(const OwnerTag& tag, int64_t quota_b
   const auto found = current_.find(tag);
   if (found == current_.end() || found->second.owner->retired()) return std::nullopt;
   Current& current = found->second;
-  if (quota_bytes > 0) {
-    current.quota_bytes = LowerQuota(quota_bytes, current.owner->cache_owner().quota_bytes);
-  }
-  return current;
+  if (quota_bytes > 0) current.quota_bytes = quota_bytes;
+  return Current{current.owner,
+                 LowerQuota(current.quota_bytes, current.owner->cache_owner().quota_bytes)};
 }
 
 void Owners::Forget(const OwnerTag& tag) {
@@ -143,7 +142,7 @@ TenantSecret Owners::HandOut(const Digest& name, std::optional<int64_t> quota_by
   const auto [owner, secret] = keyring_.CurrentWithSecret(name);
   const std::scoped_lock lock(mutex_);
   Current& current = current_[owner->tag()];
-  if (!current.owner) current = {owner, owner->cache_owner().quota_bytes};
+  if (!current.owner) current.owner = owner;
   current.quota_bytes = quota_bytes.value_or(current.quota_bytes);
   return secret;
 }

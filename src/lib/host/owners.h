@@ -52,7 +52,7 @@ class Owners {
   StoreTier* const shared_;
   std::mutex swap_mutex_;
   std::mutex mutex_;
-  std::map<OwnerTag, Current> current_;
+  std::map<OwnerTag, Current> current_;  // With callers' quotas only, since ours may change.
 };
 
 }  // namespace kvkeep

@@ -125,6 +125,11 @@ class KvManager {
   // Destroys the group. Its full blocks stay cached, with a checkpoint at the last of them.
   void Free(const SequenceGroup& group);
 
+  // From any thread.
+  void SetQuota(std::string_view tenant, int64_t bytes) {
+    tiers_.keyring().SetQuota(tenant, bytes);
+  }
+
   // Erasure.
 
   // From any thread. Erases a tenant, or with no name all. On return its secret is replaced, so no

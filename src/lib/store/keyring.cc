@@ -67,11 +67,24 @@ std::optional<TenantSecret> Keyring::Open(const Digest& name, std::string_view r
 }
 
 int64_t Keyring::QuotaOf(const Digest& name) const {
+  const std::scoped_lock lock(mutex_);
+  return QuotaLocked(name);
+}
+
+void Keyring::SetQuota(std::string_view tenant, int64_t bytes) {
+  const Digest name = NameOf(tenant);
+  const std::scoped_lock lock(mutex_);
+  quota_bytes_[name] = bytes;
+  if (entries_.contains(name)) entries_.at(name).owner->set_quota_bytes(bytes);
+}
+
+int64_t Keyring::QuotaLocked(const Digest& name) const {
   const auto quota = quota_bytes_.find(name);
   return quota == quota_bytes_.end() ? 0 : quota->second;
 }
 
 bool Keyring::has_quotas() const {
+  const std::scoped_lock lock(mutex_);
   return std::ranges::any_of(quota_bytes_, [](const auto& quota) { return quota.second > 0; });
 }
 
@@ -190,7 +203,7 @@ TenantSecret Keyring::Merge(const Digest& name, const std::optional<TenantSecret
 
 // Returns the owner that this retires. The secret may be of any age, so it has no lease yet.
 std::shared_ptr<Owner> Keyring::Install(const Digest& name, const TenantSecret& secret) {
-  const CacheOwner cache_owner{next_owner_id_++, QuotaOf(name)};
+  const CacheOwner cache_owner{next_owner_id_++, QuotaLocked(name)};
   Entry& entry = entries_[name];
   if (entry.owner) {
     entry.owner->Retire();

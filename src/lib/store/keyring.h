@@ -62,6 +62,7 @@ class Keyring {
 
   int64_t QuotaOf(const Digest& name) const;  // 0 is none.
   bool has_quotas() const;
+  void SetQuota(std::string_view tenant, int64_t bytes);
 
   // Of each tenant that has a secret here, by name.
   std::map<Digest, int64_t> Generations() const;
@@ -113,15 +114,16 @@ class Keyring {
   // The caller holds the lock.
   std::shared_ptr<Owner> Install(const Digest& name, const TenantSecret& secret);
   std::shared_ptr<Owner> Erase(const Digest& name, int64_t past_generation);
+  int64_t QuotaLocked(const Digest& name) const;
   Entry& EntryOf(const Digest& name);
   std::optional<int64_t> PeriodOf(const Entry& entry, Instant time) const;
 
   const Digest cache_key_;
-  std::map<Digest, int64_t> quota_bytes_;
   const Reach reach_;
   const std::function<Instant()> now_;
   const RetireListener on_retire_;
   mutable std::mutex mutex_;
+  std::map<Digest, int64_t> quota_bytes_;
   std::map<Digest, Entry> entries_;
   uint32_t next_owner_id_ = 0;
   bool erasing_all_ = false;

@@ -28,7 +28,8 @@ Digest SealContext(const BlockKey& key, WallTime used_at) {
 
 Owner::Owner(const Digest& tenant_name, const Digest& secret, const CacheOwner& cache_owner)
     : tenant_name_(tenant_name),
-      cache_owner_(cache_owner),
+      id_(cache_owner.id),
+      quota_bytes_(cache_owner.quota_bytes),
       tag_(TagOf(secret)),
       keys_{Derive(secret, "tenant"), Derive(secret, "naming"), Derive(secret, "cipher")} {}
 

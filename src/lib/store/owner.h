@@ -22,7 +22,8 @@ class Owner {
   static OwnerTag TagOf(const Digest& secret);
 
   const Digest& tenant_name() const { return tenant_name_; }
-  const CacheOwner& cache_owner() const { return cache_owner_; }
+  CacheOwner cache_owner() const { return {id_, quota_bytes_}; }
+  void set_quota_bytes(int64_t bytes) { quota_bytes_ = bytes; }
   const OwnerTag& tag() const { return tag_; }
 
   // For RootKey.
@@ -51,7 +52,8 @@ class Owner {
   };
 
   const Digest tenant_name_;
-  const CacheOwner cache_owner_;
+  const uint32_t id_;
+  std::atomic<int64_t> quota_bytes_;
   const OwnerTag tag_;
   Keys keys_;
   std::atomic<bool> retired_ = false;

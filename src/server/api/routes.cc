@@ -90,7 +90,7 @@ Route HealthRoute(const ServedModel& model) {
 Route MetricsRoute(const ServedModel& model) {
   return {"GET", "/metrics", Route::Thread::kIoPaced,
           [&model](const HttpRequest& request, const Responder& responder) {
-            const Tenant* caller = model.tenants.Authenticate(request);
+            const auto caller = model.tenants.Authenticate(request);
             responder.Send(MetricsResponse(model, caller != nullptr && caller->admin));
           }};
 }

@@ -62,6 +62,16 @@ void ResponseStore::Sweep(Instant now) {
   for (const auto& [tenant, own] : partitions_) PartitionOf(tenant, now);
 }
 
+void ResponseStore::Repartition(const std::set<std::string>& tenants, int64_t bytes_per_tenant,
+                                Instant now) {
+  const std::scoped_lock lock(mutex_);
+  bytes_per_tenant_ = bytes_per_tenant;
+  for (auto& [tenant, own] : partitions_) {
+    if (!tenants.contains(tenant)) own = {.erased_at = now};
+    while (own.bytes > bytes_per_tenant) own.Remove(own.by_use.begin());
+  }
+}
+
 int64_t ResponseStore::bytes() const {
   const std::scoped_lock lock(mutex_);
   int64_t total = 0;

@@ -3,6 +3,7 @@
 // length. Each tenant has a fixed part of the memory. Thread-safe.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -10,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -53,6 +55,9 @@ class ResponseStore {
   // Frees what has expired, and what another server has erased.
   void Sweep(Instant now);
 
+  // For when the tenants have changed. Those that are not among `tenants` lose their responses.
+  void Repartition(const std::set<std::string>& tenants, int64_t bytes_per_tenant, Instant now);
+
   int64_t bytes() const;
 
  private:
@@ -76,7 +81,7 @@ class ResponseStore {
   // Needs the lock. It has nothing that is erased or expired.
   Partition& PartitionOf(const std::string& tenant, Instant now);
 
-  const int64_t bytes_per_tenant_;
+  std::atomic<int64_t> bytes_per_tenant_;
   const std::chrono::milliseconds ttl_;
   const std::function<uint64_t(std::string_view)> epoch_of_;
   mutable std::mutex mutex_;

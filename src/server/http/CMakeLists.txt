@@ -1,1 +1,1 @@
-kvkeep_library(http PUBLIC kvkeep_json PRIVATE Boost::headers spdlog::spdlog Threads::Threads)
+kvkeep_library(http PUBLIC kvkeep_json kvkeep_tls PRIVATE Boost::headers spdlog::spdlog Threads::Threads)

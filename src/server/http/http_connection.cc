@@ -1,6 +1,7 @@
 #include "server/http/http_connection.h"
 
 #include <fmt/format.h>
+#include <poll.h>
 
 #include <algorithm>
 #include <array>
@@ -19,12 +20,17 @@ using Clock = std::chrono::steady_clock;
 constexpr std::chrono::seconds kLinger{5};
 // Enough for a head to arrive, and show its key, however many others have none.
 constexpr int64_t kUnpacedSteps = 4;
+constexpr size_t kReadBytes = 64 << 10;
 
 namespace {
 
 HttpRefusal TooManyConnections(const HttpLimits& limits) {
   return {503, fmt::format("This caller is at its share of the server's limit of {} connections.",
                            limits.max_connections)};
+}
+
+bool IsProbe(const HttpRequest& request) {
+  return request.path == "/health" || request.path == "/ready";
 }
 
 // Enough of `bytes` to show whether they end in an empty line.
@@ -120,8 +126,8 @@ void HttpConnection::Start() {
     return Close();
   }
   LimitIdleTime();
-  // Where no key is asked for, the tenant is known before any request.
-  if (!AssignTenant(context_.service.tenant_of({}))) {
+  // Where no key is asked for, the tenant is known before any request, unless TLS comes first.
+  if (!AssignTenant(context_.tls ? std::nullopt : context_.service.tenant_of({}))) {
     Refuse(ErrorFor(TooManyConnections(context_.limits)));
   }
   AwaitInput();
@@ -174,6 +180,7 @@ void HttpConnection::LimitIdleTime() {
 
 // The socket is watched in every state, which is how a client's leaving is noticed at once.
 void HttpConnection::AwaitInput() {
+  if (state_ == State::kClosed || handshake_job_ || std::exchange(awaits_input_, true)) return;
   socket_.async_wait(asio::socket_base::wait_read, [self = shared_from_this()](error_code error) {
     if (error) return self->Close();
     self->RunPaced(&HttpConnection::OnInput);
@@ -181,21 +188,28 @@ void HttpConnection::AwaitInput() {
 }
 
 void HttpConnection::OnInput() {
+  awaits_input_ = false;
   ReadInput();
-  if (state_ != State::kClosed) AwaitInput();
+  AwaitInput();
 }
 
 void HttpConnection::ReadInput() {
-  std::array<char, 64 << 10> buffer;
+  if (handshake_job_) return;
+  std::array<char, kReadBytes> buffer;
   error_code error;
   const size_t size = socket_.read_some(asio::buffer(buffer), error);
   if (error == asio::error::would_block) return;
   if (error) return Close();
   if (state_ == State::kRefused) return;
-  input_.append(buffer.data(), size);
+  if (context_.tls) return Decrypt({buffer.data(), size});
+  TakeInput({buffer.data(), size});
+}
+
+void HttpConnection::TakeInput(std::string_view bytes) {
+  input_ += bytes;
   Parse();
   // Pipelined requests wait here, up to a bound.
-  if (input_.size() > buffer.size()) Close();
+  if (input_.size() > kReadBytes) Close();
 }
 
 void HttpConnection::Parse() {
@@ -233,7 +247,13 @@ bool HttpConnection::AcceptHead() {
   request_ = parser_->Head();
   request_.received_at = received_at_;
   cors_headers_ = context_.origin_policy.CorsHeaders(request_);
-  if (!AssignTenant(context_.service.tenant_of(request_))) {
+  // A probe has no certificate to show, and a browser shows none in a preflight.
+  const bool lacks_certificate = LacksCertificate();
+  if (lacks_certificate && !IsProbe(request_) && !IsPreflight(request_)) {
+    Refuse(ErrorResponse(403, "This server needs a client certificate from a CA that it trusts.",
+                         {}, "client_certificate_required"));
+  } else if (!AssignTenant(lacks_certificate ? std::nullopt
+                                             : context_.service.tenant_of(request_))) {
     Refuse(ErrorFor(TooManyConnections(context_.limits)));
   } else if (std::optional<HttpResponse> answer = RouteHead(); answer && parser_->done()) {
     parser_.reset();
@@ -256,7 +276,7 @@ std::optional<HttpResponse> HttpConnection::RouteHead() {
   if (auto cause = context_.origin_policy.Refusal(request_)) return ErrorFor({403, *cause});
   if (IsPreflight(request_)) return PreflightResponse(request_);
   if (context_.starting) return ErrorResponse(503, "The server is starting.", {}, "starting");
-  if (context_.stopping && (request_.path == "/health" || request_.path == "/ready")) {
+  if (context_.stopping && IsProbe(request_)) {
     return ErrorResponse(503, "The server is stopping.", {}, "stopping");
   }
   auto route =
@@ -280,7 +300,7 @@ void HttpConnection::ReleaseBody() {
 }
 
 void HttpConnection::Dispatch() {
-  HttpRequest request = std::move(request_);
+  HttpRequest request = request_;
   request.body = parser_->ReleaseBody();
   parser_.reset();
   state_ = State::kHandling;
@@ -296,12 +316,8 @@ void HttpConnection::Dispatch() {
 
 void HttpConnection::RunOnWorker(HttpRequest request, const Responder& responder) {
   // A handler cannot be stopped, so a large body's is not begun if its client has gone already.
-  if (body_bytes_ > context_.limits.small_body_bytes) {
-    std::array<char, 1> next{};
-    error_code error;
-    socket_.receive(asio::buffer(next), asio::socket_base::message_peek, error);
-    if (error && error != asio::error::would_block) return Close();
-  }
+  pollfd hangup{.fd = socket_.native_handle(), .events = POLLRDHUP};
+  if (body_bytes_ > context_.limits.small_body_bytes && poll(&hangup, 1, 0) > 0) return Close();
   const auto lane = WorkerPool::Lane::ForRequest(exchange_->tenant, request.body.size());
   // The body counts against the limit for as long as the job holds it.
   std::shared_ptr<const HttpRequest> held(new HttpRequest(std::move(request)),
@@ -315,6 +331,15 @@ void HttpConnection::RunOnWorker(HttpRequest request, const Responder& responder
   }));
 }
 
+// One whose body is still coming is checked again as it is handled.
+void HttpConnection::RecheckCaller() {
+  if (!exchange_ || !route_->check_head) return;
+  std::optional<HttpResponse> refusal = route_->check_head(request_);
+  if (!refusal) return;
+  Abandon();
+  Send(std::move(*refusal));
+}
+
 HttpResponse HttpConnection::ErrorFor(const HttpRefusal& refusal) const {
   return context_.service.format_error(refusal.status, refusal.message);
 }
@@ -325,7 +350,7 @@ void HttpConnection::Refuse(HttpResponse response) {
   input_.clear();
   ReleaseBody();
   response.headers.insert(response.headers.end(), cors_headers_.begin(), cors_headers_.end());
-  Write(FormatResponse(response, {}));
+  Write(FormatResponse(response, {}), /*is_last=*/true);
 }
 
 void HttpConnection::Send(HttpResponse response) {
@@ -359,7 +384,7 @@ void HttpConnection::EndStream(bool is_whole) {
   if (!framing_.http11 && socket_.set_option(asio::socket_base::linger(true, 0), error)) {
     return Close();
   }
-  Complete("");
+  Complete("", /*is_whole=*/false);
 }
 
 bool HttpConnection::IsBetweenEvents() const {
@@ -367,17 +392,25 @@ bool HttpConnection::IsBetweenEvents() const {
          (stream_tail_.empty() || stream_tail_.ends_with("\n\n") || stream_tail_ == "\n\r\n");
 }
 
-void HttpConnection::Complete(std::string last_bytes) {
+void HttpConnection::Complete(std::string last_bytes, bool is_whole) {
   state_ = State::kAnswered;
   if (exchange_) std::exchange(exchange_, nullptr)->connection.reset();
   on_abandoned_ = nullptr;
   on_flushed_ = nullptr;
   job_.reset();
   ReleaseBody();
-  Write(std::move(last_bytes));
+  Write(std::move(last_bytes), /*is_last=*/is_whole && !framing_.keep_alive);
 }
 
-void HttpConnection::Write(std::string bytes) {
+void HttpConnection::Write(std::string bytes, bool is_last) {
+  if (!tls_) return WriteWire(std::move(bytes));
+  std::string wire;
+  if (!tls_->Send(bytes, wire)) return Close();
+  if (is_last) tls_->Finish(wire);
+  WriteWire(std::move(wire));
+}
+
+void HttpConnection::WriteWire(std::string bytes) {
   if (unsent_.empty()) {
     unsent_ = std::move(bytes);
   } else {
@@ -392,7 +425,10 @@ void HttpConnection::WriteSome() {
     written_bytes_ = 0;
     if (writing_.empty()) return OnFlushed();
   }
-  if (state_ != State::kReading) SetDeadline(context_.limits.write_timeout);
+  // While a request is awaited, that deadline stands.
+  if (state_ != State::kIdle && state_ != State::kHandshaking && state_ != State::kReading) {
+    SetDeadline(context_.limits.write_timeout);
+  }
   socket_.async_write_some(asio::buffer(writing_) + written_bytes_,
                            [self = shared_from_this()](error_code error, size_t size) {
                              if (error || self->state_ == State::kClosed) return self->Close();
@@ -443,6 +479,7 @@ void HttpConnection::OnDeadline() {
   if (state_ == State::kIdle) {
     ReadInput();  // A request may have arrived just now.
     if (state_ != State::kIdle) return;
+    FinishTls();
   }
   if (state_ != State::kReading) return Close();
   const Seconds limit = context_.limits.request_timeout;
@@ -450,19 +487,23 @@ void HttpConnection::OnDeadline() {
       ErrorFor({408, fmt::format("The request did not arrive within {} seconds.", limit.count())}));
 }
 
+void HttpConnection::Abandon() {
+  if (job_) context_.workers->Cancel(job_->first, job_->second);
+  if (!exchange_) return;
+  exchange_->connection.reset();
+  exchange_->abandoned = true;
+  if (on_abandoned_) std::exchange(on_abandoned_, nullptr)();
+}
+
 void HttpConnection::Close() {
   if (std::exchange(state_, State::kClosed) == State::kClosed) return;
-  if (job_) context_.workers->Cancel(job_->first, job_->second);
+  if (handshake_job_) context_.handshakes->Cancel({}, *handshake_job_);
   error_code error;
   std::ignore = socket_.close(error);  // The descriptor is released even on failure.
   timer_.cancel();
   ReleaseBody();
   ReleaseTenant();
-  if (exchange_) {
-    exchange_->connection.reset();
-    exchange_->abandoned = true;
-    if (on_abandoned_) std::exchange(on_abandoned_, nullptr)();
-  }
+  Abandon();
   context_.connections.erase(shared_from_this());
   context_.StopIfDrained();
 }

@@ -16,6 +16,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "lib/tls/tls_session.h"
 #include "server/http/http.h"
 #include "server/http/http_codec.h"
 #include "server/http/http_server.h"
@@ -71,6 +72,7 @@ class IoPacer {
 struct HttpContext {
   HttpLimits limits;
   OriginPolicy origin_policy;
+  std::shared_ptr<const TlsContext> tls;  // Null for plain HTTP.
   // Until the real one comes, nobody has a tenant and no request gets as far as a route.
   HttpService service{
       .format_error = [](int status,
@@ -81,6 +83,9 @@ struct HttpContext {
   boost::asio::io_context io{1};
   IoPacer pacer{io};
   std::optional<WorkerPool> workers;
+  // A handshake takes a millisecond or more, which on the I/O thread would be a gap in each stream.
+  std::optional<WorkerPool> handshakes;
+  Instant next_tls_warning_at;
   std::unordered_set<std::shared_ptr<HttpConnection>> connections;
   std::list<HttpConnection*> keyless;  // Those that belong to no tenant, the oldest first.
   bool starting = true;
@@ -106,17 +111,19 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
 
   void Start();
   void LimitIdleTime();  // Sets the deadline of an idle connection, which a drain shortens.
+  void RecheckCaller();
 
  private:
   friend class Responder;
 
   enum class State {
-    kIdle,       // No byte of the next request has come.
-    kReading,    // Some have.
-    kHandling,   // A handler has the request.
-    kStreaming,  // It has begun a stream.
-    kAnswered,   // The answer is whole, and is being written.
-    kRefused,    // Likewise, but the request was not read to its end. The rest is discarded.
+    kIdle,         // No byte of the next request has come.
+    kHandshaking,  // The first bytes have, and begin TLS.
+    kReading,      // Some of a request have.
+    kHandling,     // A handler has the request.
+    kStreaming,    // It has begun a stream.
+    kAnswered,     // The answer is whole, and is being written.
+    kRefused,      // Likewise, but the request was not read to its end. The rest is discarded.
     kClosed,
   };
 
@@ -128,6 +135,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   void AwaitInput();
   void OnInput();
   void ReadInput();
+  void TakeInput(std::string_view bytes);
   void Parse();
   bool AcceptHead();
   std::optional<HttpResponse> RouteHead();
@@ -138,14 +146,24 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   HttpResponse ErrorFor(const HttpRefusal& refusal) const;
   void Refuse(HttpResponse response);
 
+  // In http_tls.cc.
+  void Decrypt(std::string_view received);
+  void BeginHandshake(std::string_view received);
+  void ContinueHandshake(std::string received);
+  void OnDecrypted(const Status& status, std::string_view plain, std::string wire);
+  void ReportHandshake(const Error& error);
+  bool LacksCertificate();
+  void FinishTls();
+
   void Send(HttpResponse response);
   void BeginStream(int status, HttpHeaders headers, bool is_event_stream);
   void SendStreamBytes(std::string_view bytes);
   void EndStream(bool is_whole);
   bool IsBetweenEvents() const;
-  void Complete(std::string last_bytes);
+  void Complete(std::string last_bytes, bool is_whole = true);
 
-  void Write(std::string bytes);
+  void Write(std::string bytes, bool is_last = false);
+  void WriteWire(std::string bytes);
   void WriteSome();
   void OnFlushed();
 
@@ -153,12 +171,18 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   void AwaitDeadline();
   void OnDeadline();
 
+  void Abandon();
   void Close();
 
   HttpContext& context_;
   boost::asio::ip::tcp::socket socket_;
   State state_ = State::kIdle;
   Instant idle_since_ = std::chrono::steady_clock::now();
+  bool awaits_input_ = false;
+
+  std::shared_ptr<TlsSession> tls_;  // From the first byte.
+  // While there is one, the session is a worker's, and nothing is read.
+  std::optional<uint64_t> handshake_job_;
 
   // While it is open, it has either the tenant of its last request or an entry in `keyless`.
   std::optional<std::string> tenant_;
@@ -167,7 +191,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
 
   std::string input_;
   std::optional<RequestParser> parser_;
-  HttpRequest request_;           // Until it is dispatched.
+  HttpRequest request_;           // Without its body.
   const Route* route_ = nullptr;  // Set once its head is accepted.
   int64_t body_bytes_ = 0;        // This connection's part of `body_shares`.
   Instant received_at_;

@@ -7,6 +7,7 @@
 #include <list>
 #include <set>
 #include <utility>
+#include <vector>
 
 #include "server/http/http_connection.h"
 
@@ -140,11 +141,17 @@ bool HttpServer::is_loopback() const { return listener_->loopback; }
 std::string HttpServer::url() const {
   const std::string& host = listener_->host;
   const bool ipv6 = host.find(':') != std::string::npos;
-  return fmt::format("http://{}:{}", ipv6 ? "[" + host + "]" : host, port());
+  return fmt::format("{}://{}:{}", listener_->context.tls ? "https" : "http",
+                     ipv6 ? "[" + host + "]" : host, port());
 }
 
 void HttpServer::set_origin_policy(OriginPolicy policy) {
   listener_->context.origin_policy = std::move(policy);
+}
+
+void HttpServer::set_tls(std::shared_ptr<const TlsContext> tls) {
+  listener_->context.tls = std::move(tls);
+  listener_->context.handshakes.emplace(/*lowers_slow_jobs=*/true);
 }
 
 void HttpServer::Run() {
@@ -155,6 +162,18 @@ void HttpServer::Run() {
 void HttpServer::Serve(HttpService service) {
   asio::post(listener_->context.io, [this, service = std::move(service)]() mutable {
     listener_->context.Serve(std::move(service));
+  });
+}
+
+void HttpServer::RecheckCallers(bool has_several_tenants) {
+  asio::post(listener_->context.io, [&context = listener_->context, has_several_tenants] {
+    if (context.starting) return;
+    context.connection_shares->set_has_several_tenants(has_several_tenants);
+    context.body_shares->set_has_several_tenants(has_several_tenants);
+    // A copy, since a connection that closes takes itself out.
+    for (const auto& each : std::vector(context.connections.begin(), context.connections.end())) {
+      each->RecheckCaller();
+    }
   });
 }
 

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "kvkeep/result.h"
+#include "lib/tls/tls_context.h"
 #include "server/http/http.h"
 #include "server/http/origin_policy.h"
 
@@ -24,7 +25,7 @@ struct HttpLimits {
   int64_t small_body_bytes = 32 << 10;
   int64_t max_unsent_event_bytes = 4 << 20;           // For one stream.
   std::chrono::milliseconds idle_timeout{75'000};     // Between requests.
-  std::chrono::milliseconds request_timeout{60'000};  // From a request's first byte to its last.
+  std::chrono::milliseconds request_timeout{60'000};  // For a request, or a handshake, to arrive.
   std::chrono::milliseconds write_timeout{60'000};    // While the client accepts no bytes.
   std::chrono::milliseconds heartbeat{5'000};         // The longest silence in a stream.
   // Takes the place of `idle_timeout` in a drain. A client that has just connected, or had a reply,
@@ -44,7 +45,10 @@ class HttpServer {
   std::string url() const;
   bool is_loopback() const;  // Only this machine can connect.
 
-  void set_origin_policy(OriginPolicy policy);  // Before Run.
+  // These two come before Run. If `tls` has CAs, a client that shows no certificate of theirs is
+  // answered only at /health and /ready.
+  void set_origin_policy(OriginPolicy policy);
+  void set_tls(std::shared_ptr<const TlsContext> tls);
 
   // Makes this the I/O thread. Returns once a drain is complete and no handler is running.
   void Run();
@@ -52,6 +56,10 @@ class HttpServer {
   // The rest are safe from any thread.
 
   void Serve(HttpService service);  // Once.
+
+  // For when keys have changed: ends each unanswered request that its route's `check_head` now
+  // refuses, as if its client had gone.
+  void RecheckCallers(bool has_several_tenants);
 
   // From now on /health and /ready answer 503, and each reply ends its connection. Requests are
   // still taken for `delay`, in which a balancer can notice. Then it stops accepting, closes idle

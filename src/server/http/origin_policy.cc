@@ -48,10 +48,10 @@ std::string NormalOrigin(std::string_view text) {
 
 // Behind a proxy that rewrites `Host`, only the browser knows that the page is the server's own.
 // No script can set the header in which it says so.
-bool IsOwnOrigin(std::string_view origin, const HttpRequest& request) {
+bool IsOwnOrigin(std::string_view origin, const HttpRequest& request, bool has_tls) {
   const std::string host = ToLower(request.Header("host"));
   const std::string lower = ToLower(origin);
-  return lower == "http://" + host || lower == "https://" + host ||
+  return (!has_tls && lower == "http://" + host) || lower == "https://" + host ||
          request.Header("sec-fetch-site") == "same-origin";
 }
 
@@ -94,6 +94,7 @@ Result<OriginPolicy> OriginPolicy::Create(const OriginOptions& options) {
   policy.hosts_.insert(HostOfAuthority(options.listen_host));
   policy.is_loopback_ = options.is_loopback;
   policy.needs_key_ = options.needs_key;
+  policy.has_tls_ = options.has_tls;
   return policy;
 }
 
@@ -107,7 +108,7 @@ std::optional<std::string> OriginPolicy::Refusal(const HttpRequest& request) con
           "with that name in --allowed-hosts.",
           value);
     }
-    if (name == "origin" && !IsOwnOrigin(value, request) && !ListsOrigin(value)) {
+    if (name == "origin" && !IsOwnOrigin(value, request, has_tls_) && !ListsOrigin(value)) {
       return fmt::format(
           "A web page at {:?} may call this server only if --allowed-origins lists it.", value);
     }

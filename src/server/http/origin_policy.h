@@ -21,6 +21,7 @@ struct OriginOptions {
   std::string listen_host;
   bool is_loopback = true;
   bool needs_key = false;
+  bool has_tls = false;
 };
 
 class OriginPolicy {
@@ -42,6 +43,7 @@ class OriginPolicy {
   std::set<std::string> hosts_;
   bool is_loopback_ = true;
   bool needs_key_ = false;
+  bool has_tls_ = false;
 };
 
 // A browser's question whether a page may send a request. It never has a key.

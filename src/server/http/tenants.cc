@@ -8,6 +8,7 @@
 #include <memory>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <system_error>
 #include <utility>
 
 #include "lib/base/files.h"
@@ -52,34 +53,63 @@ HttpResponse BadKeyResponse() {
   return response;
 }
 
+std::optional<HttpResponse> RefusalFor(const Tenant* tenant, Access access) {
+  if (tenant == nullptr) return BadKeyResponse();
+  if (access == Access::kAdmin && !tenant->admin) return AdminOnlyResponse();
+  return std::nullopt;
+}
+
 }  // namespace
 
 Result<Tenants> Tenants::Load(const std::string& api_key, const std::filesystem::path& file) {
   Tenants tenants;
-  if (!api_key.empty()) {
-    if (Status added = tenants.Add(DefaultTenant(), api_key); !added) return Fail(added.error());
-  }
-  if (!file.empty()) {
-    const Result<std::string> text = ReadSmallFile(file, kMaxFileBytes);
-    if (!text) return Fail(text.error());
-    if (const Status added = tenants.AddFromJson(*text); !added) {
-      return Fail(ErrorCode::kInvalidArgument, file.string() + ": " + added.error().message);
-    }
-  }
-  if (tenants.tenants_.empty()) tenants.tenants_.push_back(DefaultTenant());
-  // With no file there is one tenant, for whom the operator's flag speaks.
-  if (file.empty()) tenants.tenants_.front().kv_events = true;
-  return tenants;
+  tenants.api_key_ = api_key;
+  tenants.file_ = file;
+  return tenants.Read().map([&] { return std::move(tenants); });
 }
 
-const Tenant* Tenants::Authenticate(const HttpRequest& request) const {
-  if (!needs_key()) return &tenants_.front();
-  const auto found = by_key_.find(KeyDigest(SentKey(request)));
-  return found == by_key_.end() ? nullptr : &tenants_[found->second];
+Status Tenants::Reload() {
+  std::error_code ignored;  // Reading reports it.
+  if (!std::filesystem::is_other(file_, ignored)) return Read();
+  return Fail(ErrorCode::kInvalidArgument,
+              file_.string() + " is not a regular file, so it cannot be read again");
+}
+
+Status Tenants::Read() {
+  auto table = std::make_shared<Table>();
+  if (!api_key_.empty()) {
+    if (Status added = table->Add(DefaultTenant(), api_key_); !added) return added;
+  }
+  if (!file_.empty()) {
+    const Result<std::string> text = ReadSmallFile(file_, kMaxFileBytes);
+    if (!text) return Fail(text.error());
+    if (const Status added = table->AddFromJson(*text); !added) {
+      return Fail(ErrorCode::kInvalidArgument, file_.string() + ": " + added.error().message);
+    }
+  }
+  if (!needs_key()) table->tenants.push_back(DefaultTenant());
+  // With no file there is one tenant, for whom the operator's flag speaks.
+  if (file_.empty()) table->tenants.front().kv_events = true;
+  const std::scoped_lock lock(*mutex_);
+  table_ = std::move(table);
+  return {};
+}
+
+std::shared_ptr<const Tenants::Table> Tenants::table() const {
+  const std::scoped_lock lock(*mutex_);
+  return table_;
+}
+
+std::shared_ptr<const Tenant> Tenants::Authenticate(const HttpRequest& request) const {
+  const std::shared_ptr<const Table> now = table();
+  if (!needs_key()) return {now, &now->tenants.front()};
+  const auto found = now->by_key.find(KeyDigest(SentKey(request)));
+  if (found == now->by_key.end()) return nullptr;
+  return {now, &now->tenants[found->second]};
 }
 
 // No message holds a key.
-Status Tenants::Add(Tenant tenant, std::string_view api_key) {
+Status Tenants::Table::Add(Tenant tenant, std::string_view api_key) {
   const auto refuse = [&](std::string_view problem) {
     return Fail(ErrorCode::kInvalidArgument,
                 fmt::format("The tenant {:?} {}.", tenant.name, problem));
@@ -88,17 +118,17 @@ Status Tenants::Add(Tenant tenant, std::string_view api_key) {
   if (api_key.empty() || !std::ranges::all_of(api_key, visible)) {
     return refuse("needs an API key of ASCII characters with no spaces");
   }
-  if (std::ranges::count(tenants_, tenant.name, &Tenant::name) > 0) {
+  if (std::ranges::count(tenants, tenant.name, &Tenant::name) > 0) {
     return refuse("is defined twice");
   }
-  if (!by_key_.emplace(KeyDigest(api_key), tenants_.size()).second) {
+  if (!by_key.emplace(KeyDigest(api_key), tenants.size()).second) {
     return refuse("has the same API key as another");
   }
-  tenants_.push_back(std::move(tenant));
+  tenants.push_back(std::move(tenant));
   return {};
 }
 
-Status Tenants::AddFromJson(std::string_view text) {
+Status Tenants::Table::AddFromJson(std::string_view text) {
   const Result<Json> document = ParseJson(text, "The file");
   if (!document) return Fail(document.error());
   const Field root(*document, "The file");
@@ -130,18 +160,21 @@ Route GuardedRoute(std::string method, std::string path, Route::Thread thread,
                    const Tenants& tenants, Access access,
                    std::function<Status(const Call&)> handler,
                    std::function<HttpResponse(HttpResponse)> reword_error) {
-  auto check_head = [&tenants, access,
-                     reword_error](const HttpRequest& head) -> std::optional<HttpResponse> {
-    const Tenant* tenant = tenants.Authenticate(head);
-    if (tenant == nullptr) return reword_error(BadKeyResponse());
-    if (access == Access::kAdmin && !tenant->admin) return reword_error(AdminOnlyResponse());
-    return std::nullopt;
+  auto check_head = [&tenants, access, reword_error](const HttpRequest& head) {
+    std::optional<HttpResponse> refusal = RefusalFor(tenants.Authenticate(head).get(), access);
+    if (refusal) refusal = reword_error(std::move(*refusal));
+    return refusal;
   };
   const auto log = std::make_shared<RefusalLog>(method + " " + path);
   return {std::move(method), std::move(path), thread,
-          [&tenants, log, handler = std::move(handler), reword = std::move(reword_error)](
+          [&tenants, access, log, handler = std::move(handler), reword = std::move(reword_error)](
               const HttpRequest& request, const Responder& responder) {
-            const Status handled = handler({*tenants.Authenticate(request), request, responder});
+            // The key may have been revoked since the head came.
+            const std::shared_ptr<const Tenant> tenant = tenants.Authenticate(request);
+            if (auto refusal = RefusalFor(tenant.get(), access)) {
+              return responder.Send(reword(std::move(*refusal)));
+            }
+            const Status handled = handler({*tenant, request, responder});
             if (handled) return;
             HttpResponse response = ErrorResponse(handled.error());
             if (response.status == 400) {
@@ -159,7 +192,7 @@ HttpService ServiceFor(const Tenants& tenants, std::vector<Route> routes) {
                              std::string_view message) { return ErrorResponse(status, message); },
           .tenant_of =
               [&tenants](const HttpRequest& head) {
-                const Tenant* tenant = tenants.Authenticate(head);
+                const auto tenant = tenants.Authenticate(head);
                 return tenant == nullptr ? std::nullopt : std::optional(tenant->name);
               },
           .has_several_tenants = tenants.all().size() > 1};

@@ -1,10 +1,12 @@
 // Who may call a server, whose cache a call uses, and how callers share the server.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -25,26 +27,40 @@ struct Tenant {
   bool kv_events = false;    // Whether its prompts' tokens may be published.
 };
 
-// Immutable.
+// Thread-safe.
 class Tenants {
  public:
   // `api_key` is the key of an admin called "default". With neither it nor a file, every caller is
   // that admin.
   static Result<Tenants> Load(const std::string& api_key, const std::filesystem::path& file);
 
-  bool needs_key() const { return !by_key_.empty(); }
-  const std::vector<Tenant>& all() const { return tenants_; }
+  // Reads the file again. A failure changes nothing, and a success never changes needs_key().
+  Status Reload();
+
+  bool needs_key() const { return !api_key_.empty() || !file_.empty(); }
+  std::vector<Tenant> all() const { return table()->tenants; }
 
   // Null if the request has no valid key.
-  const Tenant* Authenticate(const HttpRequest& request) const;
+  std::shared_ptr<const Tenant> Authenticate(const HttpRequest& request) const;
 
  private:
-  Status Add(Tenant tenant, std::string_view api_key);
-  Status AddFromJson(std::string_view text);
+  // What the file said at one time.
+  struct Table {
+    Status Add(Tenant tenant, std::string_view api_key);
+    Status AddFromJson(std::string_view text);
 
-  std::vector<Tenant> tenants_;
-  // By digest, so that the time that a look-up takes says nothing about any key.
-  std::map<Digest, size_t> by_key_;
+    std::vector<Tenant> tenants;
+    // By digest, so that the time that a look-up takes says nothing about any key.
+    std::map<Digest, size_t> by_key;
+  };
+
+  Status Read();
+  std::shared_ptr<const Table> table() const;
+
+  std::string api_key_;
+  std::filesystem::path file_;
+  std::unique_ptr<std::mutex> mutex_ = std::make_unique<std::mutex>();  // For the next.
+  std::shared_ptr<const Table> table_;
 };
 
 // An authenticated request. It borrows its parts for as long as its handler runs.
@@ -80,21 +96,23 @@ std::string ReadCacheSalt(const Field& body);  // Empty if there is none.
 class TenantShares {
  public:
   TenantShares(int64_t limit, bool has_several_tenants)
-      : limit_(limit), quarters_(has_several_tenants ? 3 : 4) {}
+      : limit_(limit), has_several_tenants_(has_several_tenants) {}
+
+  void set_has_several_tenants(bool has) { has_several_tenants_ = has; }
 
   // Counts `amount` either way, and returns whether the tenant is still within its share.
   bool Take(const std::string& tenant, int64_t amount) {
     const std::scoped_lock lock(mutex_);
     const int64_t held = held_[tenant] += amount;
     total_ += amount;
-    return 4 * held <= quarters_ * (limit_ - (total_ - held));
+    return 4 * held <= (has_several_tenants_ ? 3 : 4) * (limit_ - (total_ - held));
   }
 
   void Release(const std::string& tenant, int64_t amount) { Take(tenant, -amount); }
 
  private:
   const int64_t limit_;
-  const int64_t quarters_;
+  std::atomic<bool> has_several_tenants_;
   std::mutex mutex_;
   std::map<std::string, int64_t> held_;
   int64_t total_ = 0;

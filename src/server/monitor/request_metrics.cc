@@ -48,7 +48,12 @@ RequestMetrics::RequestMetrics(const Tenants& tenants, int32_t max_model_len)
        {kStop, kLength, kCancelled, kFailed, kQueueFull, kQueueTimeout}) {
     endings_[reason] = 0;
   }
-  for (const Tenant& tenant : tenants.all()) tenants_[tenant.name] = {};
+  AddTenants(tenants);
+}
+
+void RequestMetrics::AddTenants(const Tenants& tenants) {
+  const std::scoped_lock lock(mutex_);
+  for (const Tenant& tenant : tenants.all()) tenants_.try_emplace(tenant.name);
 }
 
 void RequestMetrics::ObserveFirstToken(Seconds wait, bool background) {

@@ -20,6 +20,8 @@ class RequestMetrics {
  public:
   RequestMetrics(const Tenants& tenants, int32_t max_model_len);
 
+  void AddTenants(const Tenants& tenants);  // Starts the series of those that are new.
+
   // These three come at once, so that a long reply does not hide a slow start.
   void ObserveAdmission(Seconds wait, bool background) {
     by_class_.ObserveQueueTime(wait, background);

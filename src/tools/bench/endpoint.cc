@@ -77,7 +77,9 @@ Result<Endpoint> Endpoint::Open(EndpointOptions options, HttpClient& client,
     return Fail(ErrorCode::kInvalidArgument,
                 "--extra-body must be a JSON object, with at most 1,000 objects and arrays");
   }
-  Endpoint endpoint(std::move(options));
+  Result<std::shared_ptr<TlsContext>> tls = LoadClientTls(options.tls);
+  if (!tls) return Fail(tls.error());
+  Endpoint endpoint(std::move(options), std::move(*tls));
   return endpoint.FindModel(client, stop)
       .and_then([&] { return endpoint.Probe(client, stop); })
       .map([&] { return std::move(endpoint); });
@@ -119,7 +121,7 @@ HttpCall Endpoint::Call(std::string_view route, std::string body) const {
                    .headers = {"Content-Type: application/json"},
                    .body = std::move(body),
                    .timeout = std::chrono::milliseconds(std::llround(options_.timeout_s * 1000)),
-                   .ca_file = options_.ca_file};
+                   .tls = tls_};
   if (!options_.api_key.empty())
     call.headers.push_back("Authorization: Bearer " + options_.api_key);
   return call;

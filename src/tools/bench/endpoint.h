@@ -17,7 +17,7 @@ namespace kvkeep::bench {
 struct EndpointOptions {
   std::string url;
   std::string api_key;
-  std::string ca_file;
+  TlsFiles tls;
   std::string model;       // If empty, the first that the server lists.
   std::string extra_body;  // A JSON merge patch for every request, or empty.
   bool uses_completions = false;
@@ -41,7 +41,8 @@ class Endpoint {
   const EndpointOptions& options() const { return options_; }
 
  private:
-  explicit Endpoint(EndpointOptions options) : options_(std::move(options)) {}
+  Endpoint(EndpointOptions options, std::shared_ptr<const TlsContext> tls)
+      : options_(std::move(options)), tls_(std::move(tls)) {}
 
   HttpCall Call(std::string_view route, std::string body) const;
   Status FindModel(HttpClient& client, const std::atomic<bool>& stop);
@@ -49,6 +50,7 @@ class Endpoint {
   Error Explain(const HttpCall& call, const Failure& failure, std::string_view advice) const;
 
   EndpointOptions options_;
+  std::shared_ptr<const TlsContext> tls_;
 };
 
 }  // namespace kvkeep::bench

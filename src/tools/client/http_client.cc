@@ -16,6 +16,9 @@ namespace {
 // libcurl's default shrinks with the number of active requests, and so closes idle connections
 // that the next burst would have used.
 constexpr long kMaxKeptConnections = 4096;
+// libcurl parses a text for each connection, and keeps only what it has parsed from a file.
+constexpr size_t kMaxCaTextBytes = 32 << 10;
+constexpr long kCaCacheSeconds = 60;
 
 // libcurl's own reading of the host, which makes 127.0.0.1 of such spellings as 127.1.
 bool IsOnLoopback(const std::string& url) {
@@ -60,10 +63,7 @@ class Transfer {
     curl_easy_setopt(easy_, CURLOPT_ERRORBUFFER, error_.data());
     curl_easy_setopt(easy_, CURLOPT_WRITEFUNCTION, &Transfer::Write);
     curl_easy_setopt(easy_, CURLOPT_WRITEDATA, this);
-    // libcurl does not read OpenSSL's variable, and its own default is where it was built.
-    const char* ca_file =
-        call_.ca_file.empty() ? std::getenv("SSL_CERT_FILE") : call_.ca_file.c_str();
-    if (ca_file != nullptr && *ca_file != '\0') curl_easy_setopt(easy_, CURLOPT_CAINFO, ca_file);
+    SetCertificates();
     if (!call_.body.empty()) {
       curl_easy_setopt(easy_, CURLOPT_POSTFIELDSIZE_LARGE,
                        static_cast<curl_off_t>(call_.body.size()));
@@ -96,6 +96,26 @@ class Transfer {
   }
 
  private:
+  // libcurl gets the texts that were checked, so a file that is being replaced does no harm.
+  void SetCertificates() {
+    // libcurl does not read OpenSSL's variable, and its own default is where it was built.
+    if (const char* file = std::getenv("SSL_CERT_FILE"); file != nullptr && *file != '\0') {
+      curl_easy_setopt(easy_, CURLOPT_CAINFO, file);
+    }
+    if (!call_.tls) return;
+    const auto set = [&](CURLoption option, const std::string& pem) {
+      curl_blob blob{const_cast<char*>(pem.data()), pem.size(), CURL_BLOB_COPY};
+      if (!pem.empty()) curl_easy_setopt(easy_, option, &blob);
+    };
+    const std::shared_ptr<const TlsCredentials> current = call_.tls->current();
+    const TlsFiles& pem = current->pem;
+    set(CURLOPT_SSLCERT_BLOB, pem.certificate);
+    set(CURLOPT_SSLKEY_BLOB, pem.key.empty() ? pem.certificate : pem.key);
+    if (pem.ca.size() <= kMaxCaTextBytes) return set(CURLOPT_CAINFO_BLOB, pem.ca);
+    curl_easy_setopt(easy_, CURLOPT_CAINFO, call_.tls->paths().ca.c_str());
+    curl_easy_setopt(easy_, CURLOPT_CA_CACHE_TIMEOUT, kCaCacheSeconds);
+  }
+
   // An empty line ends the head, and also an interim response such as 100.
   static size_t WriteHeader(char* line, size_t /*one*/, size_t size, void* self) {
     auto& transfer = *static_cast<Transfer*>(self);
@@ -146,6 +166,11 @@ class Transfer {
 };
 
 }  // namespace
+
+Result<std::shared_ptr<TlsContext>> LoadClientTls(const TlsFiles& files) {
+  if (files == TlsFiles()) return nullptr;
+  return TlsContext::Load(TlsContext::Role::kClient, files);
+}
 
 struct HttpClient::State {
   CURLM* multi = nullptr;

@@ -12,17 +12,22 @@
 #include <utility>
 #include <vector>
 
+#include "lib/tls/tls_context.h"
+
 namespace kvkeep {
 
 struct HttpCall {
   // Redirects are not followed. The proxy variables apply, except to a host on loopback.
   std::string url;
-  std::vector<std::string> headers;      // `Name: value`, with no line breaks.
-  std::string body;                      // A POST, or a GET if this is empty.
-  std::chrono::milliseconds timeout{0};  // For the whole exchange; 0 for none.
-  std::string ca_file;                   // Certificates to trust instead of the default ones.
+  std::vector<std::string> headers;       // `Name: value`, with no line breaks.
+  std::string body;                       // A POST, or a GET if this is empty.
+  std::chrono::milliseconds timeout{0};   // For the whole exchange; 0 for none.
+  std::shared_ptr<const TlsContext> tls;  // Null to trust the default CAs, and show no certificate.
   std::chrono::milliseconds connect_timeout{0};  // 0 for libcurl's default.
 };
+
+// Null if no file is named.
+Result<std::shared_ptr<TlsContext>> LoadClientTls(const TlsFiles& files);
 
 enum class HttpCallId : uint64_t {};
 

@@ -18,12 +18,9 @@ constexpr int64_t kMaxWaitingErasures = 64;
 }  // namespace
 
 StoreLink::StoreLink(std::unique_ptr<Store> store, const Tenants& tenants)
-    : store_(std::move(store)), waiting_erasures_(kMaxWaitingErasures, tenants.all().size() > 1) {
-  for (const Tenant& tenant : tenants.all()) {
-    Owner& owner = owners_[tenant.name];
-    owner = {.tenant = &tenant, .random_epoch = ToHex(RandomSecret())};
-    unknown_.push_back(&owner);
-  }
+    : store_(std::move(store)),
+      waiting_erasures_(kMaxWaitingErasures, /*has_several_tenants=*/false) {
+  for (const Tenant& tenant : tenants.all()) unknown_.push_back(&OwnerOf(tenant));
   refresher_ = std::jthread([this](const std::stop_token& stop) { Run(stop); });
   std::unique_lock lock(mutex_);
   changed_.wait_for(lock, kStartPatience, [this] { return is_failing_ || unknown_.empty(); });
@@ -31,7 +28,7 @@ StoreLink::StoreLink(std::unique_ptr<Store> store, const Tenants& tenants)
 
 TenantScope StoreLink::ScopeOf(const Tenant& tenant, const Digest& key) {
   std::unique_lock lock(mutex_);
-  Owner& owner = owners_.at(tenant.name);
+  Owner& owner = OwnerOf(tenant);
   const uint64_t question = ++owner.asked;
   if (!std::exchange(owner.is_queued, true)) wanted_.push_back(&owner);
   changed_.notify_all();
@@ -85,6 +82,15 @@ void StoreLink::Run(const std::stop_token& stop) {
   }
 }
 
+// A tenant may be new, or have a new quota, since its file was read again.
+StoreLink::Owner& StoreLink::OwnerOf(const Tenant& tenant) {
+  const auto [entry, is_new] = owners_.try_emplace(tenant.name);
+  if (is_new) entry->second = {.name = tenant.name, .random_epoch = ToHex(RandomSecret())};
+  entry->second.quota_bytes = tenant.cache_quota_bytes;
+  waiting_erasures_.set_has_several_tenants(owners_.size() > 1);
+  return entry->second;
+}
+
 StoreLink::Owner& StoreLink::NextToRefresh() {
   if (wanted_.empty()) return unknown_.empty() ? owners_.begin()->second : *unknown_.front();
   Owner& owner = *wanted_.front();
@@ -96,9 +102,9 @@ StoreLink::Owner& StoreLink::NextToRefresh() {
 void StoreLink::Refresh(Owner& owner, std::unique_lock<std::mutex>& lock) {
   const uint64_t question = owner.asked;
   const int64_t least_epoch = owner.least_epoch;
+  const int64_t quota_bytes = owner.quota_bytes;
   lock.unlock();
-  Result<OwnerToken> token =
-      store_->IssueToken(owner.tenant->name, owner.tenant->cache_quota_bytes);
+  Result<OwnerToken> token = store_->IssueToken(owner.name, quota_bytes);
   lock.lock();
   if (!token && !is_failing_) {
     spdlog::warn("The store does not answer, and requests go on: {}", token.error().message);
@@ -115,14 +121,14 @@ void StoreLink::Refresh(Owner& owner, std::unique_lock<std::mutex>& lock) {
 }
 
 Result<ErasureReport> StoreLink::EraseNow(const std::string& tenant) {
-  const auto found = owners_.find(tenant);
-  if (found == owners_.end()) return store_->Erase(tenant);  // It has left, and has no salt here.
-  Owner& owner = found->second;
   std::unique_lock lock(mutex_);
-  const int64_t erased_epoch = owner.least_epoch;
+  const auto found = owners_.find(tenant);
+  Owner* known = found == owners_.end() ? nullptr : &found->second;
+  const int64_t erased_epoch = known != nullptr ? known->least_epoch : 0;
   lock.unlock();
   Result<ErasureReport> report = store_->Erase(tenant);
-  if (!report) return report;
+  if (!report || known == nullptr) return report;  // One that has never been here has no salt here.
+  Owner& owner = *known;
   lock.lock();
   owner.token.reset();
   owner.least_epoch = std::max(owner.least_epoch, erased_epoch + 1);

@@ -31,7 +31,7 @@ class StoreLink {
   // The longest that a request waits for the store. None waits for a store that is known to fail.
   static constexpr std::chrono::milliseconds kPatience{100};
 
-  // Waits a few seconds at most for the store's first answers. It borrows `tenants`.
+  // Waits a few seconds at most for the store's first answers.
   StoreLink(std::unique_ptr<Store> store, const Tenants& tenants);
 
   TenantScope ScopeOf(const Tenant& tenant, const Digest& key);
@@ -43,7 +43,8 @@ class StoreLink {
 
  private:
   struct Owner {
-    const Tenant* tenant = nullptr;
+    std::string name;
+    int64_t quota_bytes = 0;
     std::optional<OwnerToken> token;
     int64_t least_epoch = 0;  // One below it has been erased, even if the store forgets that.
     std::string random_epoch;
@@ -54,6 +55,7 @@ class StoreLink {
   };
 
   void Run(const std::stop_token& stop);
+  Owner& OwnerOf(const Tenant& tenant);
   Owner& NextToRefresh();
   void Refresh(Owner& owner, std::unique_lock<std::mutex>& lock);
   Result<ErasureReport> EraseNow(const std::string& tenant);
@@ -63,7 +65,7 @@ class StoreLink {
 
   mutable std::mutex mutex_;  // Guards all down to the threads.
   std::condition_variable_any changed_;
-  std::map<std::string, Owner> owners_;  // Its keys never change.
+  std::map<std::string, Owner> owners_;  // None is ever taken out.
   std::deque<Owner*> wanted_;            // By a request.
   std::deque<Owner*> unknown_;           // Not yet asked for since the start.
   std::optional<Instant> asking_since_;

@@ -85,8 +85,7 @@ std::vector<HttpCall> Upstream::MetricsPages() const {
 }
 
 HttpCall Upstream::CallTo(std::string url) const {
-  HttpCall call{
-      .url = std::move(url), .ca_file = options_.ca_file, .connect_timeout = kConnectTimeout};
+  HttpCall call{.url = std::move(url), .tls = options_.tls, .connect_timeout = kConnectTimeout};
   if (!options_.api_key.empty() && OriginOf(call.url) == OriginOf(options_.url)) {
     call.headers.push_back("Authorization: Bearer " + options_.api_key);
   }

@@ -2,6 +2,7 @@
 // Immutable.
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,7 +17,7 @@ struct UpstreamOptions {
   std::string url;
   std::string api_key;
   std::string metrics_url;  // Empty to look in the usual places.
-  std::string ca_file;
+  std::shared_ptr<const TlsContext> tls;
 };
 
 class Upstream {

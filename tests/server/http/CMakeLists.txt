@@ -1,1 +1,1 @@
-kvkeep_test(http LIBRARIES kvkeep_http)
+kvkeep_test(http LIBRARIES kvkeep_http OpenSSL::Crypto)

@@ -33,15 +33,21 @@ class RawClient {
 
   void StopSending() { shutdown(fd_, SHUT_WR); }
 
+  // Empty once the server has closed the connection.
+  std::string ReadSome() {
+    std::array<char, 4096> buffer{};
+    const ssize_t size = recv(fd_, buffer.data(), buffer.size(), 0);
+    EXPECT_FALSE(size < 0 && errno == EAGAIN) << "timed out";
+    return size > 0 ? std::string(buffer.data(), size) : "";
+  }
+
   // With no marker, until the server closes the connection.
   std::string Read(std::string_view marker = {}) {
     std::string text;
-    std::array<char, 4096> buffer{};
     while (marker.empty() || text.find(marker) == std::string::npos) {
-      const ssize_t size = recv(fd_, buffer.data(), buffer.size(), 0);
-      EXPECT_FALSE(size < 0 && errno == EAGAIN) << "timed out after: " << text;
-      if (size <= 0) break;
-      text.append(buffer.data(), size);
+      const std::string more = ReadSome();
+      if (more.empty()) break;
+      text += more;
     }
     return text;
   }

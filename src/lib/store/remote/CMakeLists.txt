@@ -1,3 +1,3 @@
 kvkeep_library(remote_store
-  PUBLIC kvkeep_base
+  PUBLIC kvkeep_base kvkeep_tls
   PRIVATE kvkeep::hiredis Threads::Threads)

@@ -278,13 +278,14 @@ class Batch {
     const bool any_answered =
         std::ranges::any_of(pipelines_, [](const auto& entry) { return entry.second.answered; });
     const Error late{ErrorCode::kUnavailable, "did not answer by the deadline"};
+    const Error late_handshake{late.code, late.message + " (is that its TLS port?)"};
     for (auto& [node, pipeline] : pipelines_) {
       if (pipeline.awaited.empty()) {
         if (unfinished && !pipeline.failure.message.empty()) Note(node, pipeline.failure);
         if (pipeline.connection && pipeline.reusable)
           pool_.Return(node, std::move(pipeline.connection));
       } else if (unfinished) {
-        Note(node, late);
+        Note(node, pipeline.connection->is_handshaking() ? late_handshake : late);
         if (pipeline.answered) continue;
         pool_.DropIdle(node);
         // That others answered shows that the fault is this node's, and not the deadline's.

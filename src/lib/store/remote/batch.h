@@ -5,8 +5,10 @@
 
 #include <cstddef>
 #include <functional>
+#include <memory>
 #include <set>
 #include <span>
+#include <utility>
 
 #include "kvkeep/result.h"
 #include "lib/store/block_store.h"
@@ -19,7 +21,8 @@ namespace kvkeep::remote {
 
 // What batches share.
 struct Servers {
-  explicit Servers(const Url& url) : pool(url), slots(url.endpoint) {}
+  Servers(const Url& url, std::shared_ptr<TlsContext> tls)
+      : pool(url, std::move(tls)), slots(url.endpoint) {}
 
   ConnectionPool pool;
   SlotMap slots;

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <climits>
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "lib/store/remote/protocol.h"
@@ -18,6 +19,7 @@ namespace kvkeep::remote {
 namespace {
 
 constexpr size_t kReceiveBytes = 128 << 10;
+constexpr size_t kEncryptBytes = 128 << 10;
 
 tl::unexpected<Error> SystemFailure(std::string_view action, int error) {
   return Fail(ErrorCode::kUnavailable,
@@ -39,12 +41,29 @@ std::string_view WhyLoginFailed(const Reply& reply) {
   return "the server did not accept AUTH";
 }
 
+void DropFront(std::deque<std::string_view>& queue, size_t bytes) {
+  while (bytes > 0) {
+    const size_t size = std::min(bytes, queue.front().size());
+    queue.front().remove_prefix(size);
+    if (queue.front().empty()) queue.pop_front();
+    bytes -= size;
+  }
+}
+
 constexpr size_t kMaxIdleConnections = 256;
 
 }  // namespace
 
-Connection::Connection(Resolver::Lookup lookup, const Url& login)
+Connection::Connection(const Endpoint& node, Resolver::Lookup lookup, const Url& login,
+                       const TlsContext* tls)
     : lookup_(std::move(lookup)), login_(login), receive_buffer_(kReceiveBytes) {
+  if (tls != nullptr) {
+    // Nodes announce addresses, and often share a certificate for the URL's name. Whoever has that
+    // one is trusted with the password and the list of nodes already.
+    std::vector<std::string> hosts = {node.host};
+    if (login.endpoint.host != node.host) hosts.push_back(login.endpoint.host);
+    tls_.emplace(*tls, std::move(hosts));
+  }
   if (!login.user.empty() || !login.password.empty()) {
     login_bytes_ = login.user.empty() ? Encode({"AUTH", login.password})
                                       : Encode({"AUTH", login.user, login.password});
@@ -66,8 +85,9 @@ void Connection::Send(std::string_view bytes) {
 }
 
 pollfd Connection::interest() const {
+  const bool has_commands = !(unanswered_login_.empty() ? unsent_ : unsent_login_).empty();
   const bool writing =
-      state_ != State::kOpen || !(unanswered_login_.empty() ? unsent_ : unsent_login_).empty();
+      state_ != State::kOpen || !wire_.empty() || (has_commands && !is_handshaking());
   return {.fd = socket_, .events = static_cast<short>(writing ? POLLIN | POLLOUT : POLLIN)};
 }
 
@@ -86,7 +106,7 @@ Status Connection::Advance(short events, const ReplyParser::Handler& handler) {
 
 bool Connection::IsQuiet() const {
   pollfd readable{.fd = socket_, .events = POLLIN};
-  return state_ == State::kOpen && unanswered_login_.empty() && unsent_.empty() &&
+  return state_ == State::kOpen && unanswered_login_.empty() && unsent_.empty() && wire_.empty() &&
          parser_.between_replies() && poll(&readable, 1, 0) == 0;
 }
 
@@ -119,14 +139,31 @@ Status Connection::FinishConnecting() {
   setsockopt(socket_, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
   setsockopt(socket_, IPPROTO_TCP, TCP_KEEPIDLE, &idle_seconds, sizeof idle_seconds);
   state_ = State::kOpen;
-  return {};
+  return tls_ ? tls_->Receive({}, plain_, wire_) : Status();
 }
 
 Status Connection::Receive(const ReplyParser::Handler& handler) {
   const ssize_t size = recv(socket_, receive_buffer_.data(), receive_buffer_.size(), 0);
-  if (size < 0) return ShouldWait(errno) ? Status() : SystemFailure("receive", errno);
-  if (size == 0) return Fail(ErrorCode::kUnavailable, "closed the connection");
+  if (size < 0 && ShouldWait(errno)) return {};
+  if (size < 0) return Fail(WithHint(SystemFailure("receive", errno).value()));
+  if (size == 0) return Fail(WithHint({ErrorCode::kUnavailable, "closed the connection"}));
   const std::string_view bytes(receive_buffer_.data(), size);
+  plain_.clear();
+  if (Status decrypted = tls_ ? tls_->Receive(bytes, plain_, wire_) : Status(); !decrypted) {
+    return Fail(WithHint(decrypted.error()));
+  }
+  has_received_ = true;
+  return Feed(tls_ ? plain_ : bytes, handler);
+}
+
+// A wrong scheme shows only as a failure before the first good bytes.
+Error Connection::WithHint(Error error) const {
+  if (has_received_ || error.message.find("certificate") != std::string::npos) return error;
+  error.message += tls_ ? " (is that its TLS port?)" : " (a TLS port needs rediss://)";
+  return error;
+}
+
+Status Connection::Feed(std::string_view bytes, const ReplyParser::Handler& handler) {
   if (unanswered_login_.empty()) return parser_.Feed(bytes, handler);
 
   Status login;
@@ -149,6 +186,29 @@ Status Connection::FinishLoginStep(const Reply& reply) {
 }
 
 Status Connection::Transmit(std::deque<std::string_view>& queue) {
+  if (!tls_) return SendSome(queue);
+  if (wire_.empty() && tls_->is_established()) {
+    if (Status encrypted = Encrypt(queue); !encrypted) return encrypted;
+  }
+  if (wire_.empty()) return {};
+  std::deque<std::string_view> rest = {wire_};
+  Status sent = SendSome(rest);
+  wire_.erase(0, wire_.size() - (rest.empty() ? 0 : rest.front().size()));
+  return sent;
+}
+
+// Commands are gathered, since each record has a cost of its own.
+Status Connection::Encrypt(std::deque<std::string_view>& queue) {
+  plain_.clear();
+  while (!queue.empty() && plain_.size() < kEncryptBytes) {
+    const std::string_view piece = queue.front().substr(0, kEncryptBytes - plain_.size());
+    plain_ += piece;
+    DropFront(queue, piece.size());
+  }
+  return tls_->Send(plain_, wire_);
+}
+
+Status Connection::SendSome(std::deque<std::string_view>& queue) {
   if (queue.empty()) return {};
   std::vector<iovec> pieces(std::min<size_t>(queue.size(), IOV_MAX));
   for (size_t i = 0; i < pieces.size(); ++i) {
@@ -157,12 +217,7 @@ Status Connection::Transmit(std::deque<std::string_view>& queue) {
   const msghdr message{.msg_iov = pieces.data(), .msg_iovlen = pieces.size()};
   const ssize_t sent = sendmsg(socket_, &message, MSG_NOSIGNAL);
   if (sent < 0) return ShouldWait(errno) ? Status() : SystemFailure("send", errno);
-  for (size_t left = sent; left > 0;) {
-    const size_t size = std::min(left, queue.front().size());
-    queue.front().remove_prefix(size);
-    if (queue.front().empty()) queue.pop_front();
-    left -= size;
-  }
+  DropFront(queue, sent);
   return {};
 }
 
@@ -204,7 +259,9 @@ std::unique_ptr<Connection> ConnectionPool::TakeIdle(const Endpoint& endpoint) {
 }
 
 std::unique_ptr<Connection> ConnectionPool::Connect(const Endpoint& endpoint) {
-  return std::make_unique<Connection>(resolver_.Resolve(endpoint), url_);
+  // A library hears no signal, so this is how renewed files take effect. Bad ones change nothing.
+  if (tls_) std::ignore = tls_->Reload();
+  return std::make_unique<Connection>(endpoint, resolver_.Resolve(endpoint), url_, tls_.get());
 }
 
 void ConnectionPool::Return(const Endpoint& endpoint, std::unique_ptr<Connection> connection) {

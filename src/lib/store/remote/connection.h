@@ -8,6 +8,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -18,6 +19,7 @@
 #include "lib/store/remote/protocol.h"
 #include "lib/store/remote/resolver.h"
 #include "lib/store/remote/url.h"
+#include "lib/tls/tls_session.h"
 
 namespace kvkeep::remote {
 
@@ -26,8 +28,9 @@ namespace kvkeep::remote {
 // at a time.
 class Connection {
  public:
-  // `login` must outlive the connection; its endpoint is not used.
-  Connection(Resolver::Lookup lookup, const Url& login);
+  // `login` and `tls`, which is null for none, must outlive the connection.
+  Connection(const Endpoint& node, Resolver::Lookup lookup, const Url& login,
+             const TlsContext* tls);
   ~Connection();
 
   // `bytes` must stay valid until they are sent or the connection is destroyed.
@@ -42,6 +45,8 @@ class Connection {
   // True if nothing is half sent or half received, and the server has neither spoken nor hung up.
   bool IsQuiet() const;
 
+  bool is_handshaking() const { return state_ == State::kOpen && tls_ && !tls_->is_established(); }
+
  private:
   enum class State { kResolving, kConnecting, kOpen };
   enum class LoginStep { kAuthenticate, kSelect };
@@ -50,7 +55,11 @@ class Connection {
   Status FinishConnecting();
   Status Receive(const ReplyParser::Handler& handler);
   Status FinishLoginStep(const Reply& reply);
+  Status Feed(std::string_view bytes, const ReplyParser::Handler& handler);
   Status Transmit(std::deque<std::string_view>& queue);
+  Status Encrypt(std::deque<std::string_view>& queue);
+  Status SendSome(std::deque<std::string_view>& queue);
+  Error WithHint(Error error) const;
 
   const Resolver::Lookup lookup_;
   const Url& login_;
@@ -67,6 +76,11 @@ class Connection {
   std::deque<std::string_view> unsent_;
   std::vector<char> receive_buffer_;
   ReplyParser parser_;
+  bool has_received_ = false;
+
+  std::optional<TlsSession> tls_;
+  std::string plain_;  // Scratch, in either direction.
+  std::string wire_;   // Encrypted, and not yet sent.
 };
 
 // The error for a server's error reply, or for a reply of an unexpected kind.
@@ -78,7 +92,9 @@ class ConnectionPool {
  public:
   static constexpr int kMaxCalls = 32;
 
-  explicit ConnectionPool(Url url) : url_(std::move(url)) {}
+  // `tls` is null for none.
+  ConnectionPool(Url url, std::shared_ptr<TlsContext> tls)
+      : url_(std::move(url)), tls_(std::move(tls)) {}
 
   // False if the deadline came first. Otherwise EndCall must follow.
   bool BeginCall(Deadline deadline);
@@ -96,6 +112,7 @@ class ConnectionPool {
 
  private:
   const Url url_;
+  const std::shared_ptr<TlsContext> tls_;
   Resolver resolver_;
 
   std::mutex mutex_;

@@ -45,10 +45,10 @@ bool IsNotOurKind(const Reply& reply) {
 
 class RemoteStore final : public BlockStore {
  public:
-  RemoteStore(const Url& url, const RemoteStoreOptions& options)
+  RemoteStore(const Url& url, std::shared_ptr<TlsContext> tls, const RemoteStoreOptions& options)
       : options_(options.store),
         owners_key_(options.group ? OwnersKey(*options.group) : ""),
-        servers_(url) {}
+        servers_(url, std::move(tls)) {}
 
   Result<std::vector<std::string>> GetSecrets(std::span<const Digest> names,
                                               Deadline deadline) override {
@@ -324,13 +324,25 @@ class RemoteStore final : public BlockStore {
   std::atomic<int64_t> damaged_entries_ = 0;
 };
 
+// Null for a URL with no TLS.
+Result<std::shared_ptr<TlsContext>> LoadTls(const Url& url) {
+  if (!url.tls) return nullptr;
+  return TlsContext::Load(TlsContext::Role::kClient, *url.tls);
+}
+
 }  // namespace
 }  // namespace remote
 
 Result<std::unique_ptr<BlockStore>> OpenRemoteStore(const RemoteStoreOptions& options) {
   const Result<remote::Url> url = remote::ParseUrl(options.url);
   if (!url) return Fail(url.error());
-  return std::make_unique<remote::RemoteStore>(*url, options);
+  Result<std::shared_ptr<TlsContext>> tls = remote::LoadTls(*url);
+  if (!tls) return Fail(tls.error());
+  return std::make_unique<remote::RemoteStore>(*url, std::move(*tls), options);
+}
+
+Status CheckRemoteUrl(std::string_view url) {
+  return remote::ParseUrl(url).and_then(remote::LoadTls).map([](const auto&) {});
 }
 
 Result<std::string> DescribeRemoteUrl(std::string_view url) {

@@ -17,14 +17,17 @@
 namespace kvkeep {
 
 struct RemoteStoreOptions {
-  std::string url;  // redis://[[user]:password@]host[:port][/db], or valkey://
+  std::string url;  // redis[s]://[[user]:password@]host[:port][/db][?query], or valkey[s]://
   BlockStoreOptions store;
   // The same for all that have one cache key. Without it, no list of owners is kept.
   std::optional<Digest> group;
 };
 
-// Fails only for a bad URL. Connections are made when they are needed.
+// Fails only as CheckRemoteUrl does. Connections are made when they are needed.
 Result<std::unique_ptr<BlockStore>> OpenRemoteStore(const RemoteStoreOptions& options);
+
+// Also reads the certificates that it names.
+Status CheckRemoteUrl(std::string_view url);
 
 // Validates `url`, and gives it without the password, for logs.
 Result<std::string> DescribeRemoteUrl(std::string_view url);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cctype>
 #include <charconv>
+#include <map>
+#include <ranges>
 
 #include "lib/base/strings.h"
 
@@ -14,24 +16,21 @@ namespace {
 constexpr size_t kNone = std::string_view::npos;
 
 tl::unexpected<Error> Malformed(std::string_view cause) {
-  return Fail(ErrorCode::kInvalidArgument, fmt::format("the remote cache's URL {}; the form is "
-                                                       "redis://[[user]:password@]host[:port][/db]",
-                                                       cause));
+  return Fail(ErrorCode::kInvalidArgument,
+              fmt::format("the remote cache's URL {}; the form is "
+                          "redis[s]://[[user]:password@]host[:port][/db]",
+                          cause));
 }
 
 Status ParseScheme(std::string_view text, Url& url) {
   url.scheme = ToLower(text);
-  if (url.scheme == "redis" || url.scheme == "valkey") return {};
-  if (url.scheme == "rediss" || url.scheme == "valkeys") {
-    return Fail(ErrorCode::kUnsupported,
-                fmt::format("TLS ({}://) is not supported for the remote cache; use redis://, "
-                            "through a TLS tunnel if need be",
-                            url.scheme));
-  }
-  return Malformed("must start with redis:// or valkey://");
+  if (url.scheme == "rediss" || url.scheme == "valkeys") url.tls.emplace();
+  if (url.tls || url.scheme == "redis" || url.scheme == "valkey") return {};
+  return Malformed("must start with redis://, rediss://, valkey:// or valkeys://");
 }
 
 Status ParseLogin(std::string_view text, Url& url) {
+  if (text.find("?ssl_") != kNone) return Malformed("has an @ in its query (write it as %40)");
   const size_t colon = text.find(':');
   if (colon == kNone) return Malformed("needs a colon before the password");
   const auto user = PercentDecode(text.substr(0, colon));
@@ -59,9 +58,34 @@ Status ParseEndpoint(std::string_view text, Url& url) {
   return {};
 }
 
-// `text` is host[:port][/db].
+// The names are redis-py's, so one URL serves both.
+Status ParseQuery(std::string_view text, Url& url) {
+  if (!url.tls) return Malformed("takes a query only with rediss:// or valkeys://");
+  const std::map<std::string_view, std::string*> files = {{"ssl_ca_certs", &url.tls->ca},
+                                                          {"ssl_certfile", &url.tls->certificate},
+                                                          {"ssl_keyfile", &url.tls->key}};
+  for (const auto part : std::views::split(text, '&')) {
+    const std::string_view pair(part.begin(), part.end());
+    const size_t equals = pair.find('=');
+    const auto file = files.find(pair.substr(0, equals));
+    if (equals == kNone || file == files.end()) {
+      return Malformed("takes only ssl_ca_certs=, ssl_certfile= and ssl_keyfile= in its query");
+    }
+    *file->second = PercentDecode(pair.substr(equals + 1)).value_or("");
+    if (file->second->empty() || file->second->find('\0') != kNone) {
+      return Malformed(fmt::format("needs a percent-encoded path after {}=", file->first));
+    }
+  }
+  return {};
+}
+
+// `text` is host[:port][/db][?query].
 Status ParseLocation(std::string_view text, Url& url) {
-  if (text.find_first_of("?#") != kNone) return Malformed("takes no query or fragment");
+  if (text.find('#') != kNone) return Malformed("takes no fragment");
+  if (const size_t query = text.find('?'); query != kNone) {
+    if (Status parsed = ParseQuery(text.substr(query + 1), url); !parsed) return parsed;
+    text = text.substr(0, query);
+  }
   const size_t slash = text.find('/');
   if (slash != kNone && slash + 1 < text.size()) {
     const std::optional<int> database = ParseNumber(text.substr(slash + 1));

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "kvkeep/result.h"
+#include "lib/tls/tls_context.h"
 
 namespace kvkeep::remote {
 
@@ -24,6 +25,7 @@ struct Url {
   std::string password;
   Endpoint endpoint;
   int database = 0;
+  std::optional<TlsFiles> tls;  // For rediss:// and valkeys://.
 };
 
 // Errors quote nothing of `text`: any part of a malformed URL may be the password.

@@ -58,7 +58,7 @@ HttpResponse WarmingResponse(const Outcome& outcome) {
 }
 
 std::string ReadWarmTenant(const Tenants& tenants, const Field& field) {
-  const std::vector<Tenant>& all = tenants.all();
+  const std::vector<Tenant> all = tenants.all();
   if (all.size() > 1) field.Required();
   std::string name = field.String().value_or(all.front().name);
   if (std::ranges::count(all, name, &Tenant::name) == 0) field.Reject("is not a tenant's name");

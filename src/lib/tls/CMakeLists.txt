@@ -1,0 +1,1 @@
+kvkeep_library(tls PUBLIC kvkeep_base PRIVATE OpenSSL::SSL)

@@ -1,0 +1,61 @@
+// One TLS connection as bytes, with no I/O: its user moves them to and from the socket. Use it from
+// one thread at a time. A failure is final, but may leave an alert in `wire` that is worth sending.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "kvkeep/result.h"
+#include "lib/tls/tls_context.h"
+
+struct ssl_st;
+
+namespace kvkeep {
+
+// Whether a client that has sent these first bytes means to speak TLS.
+inline bool BeginsTlsHandshake(std::string_view bytes) { return bytes.starts_with('\x16'); }
+
+class TlsSession {
+ public:
+  // A client takes a certificate for any of `hosts`, which are names or addresses, and asks for the
+  // first. It begins with a Receive of nothing. `context` must outlive the session.
+  explicit TlsSession(const TlsContext& context, std::vector<std::string> hosts = {});
+  TlsSession(const TlsSession&) = delete;
+  TlsSession& operator=(const TlsSession&) = delete;
+  ~TlsSession();
+
+  // Takes all of `received`. Appends what it decrypts to `plain`, and what must be sent to `wire`.
+  // Before is_established() this may take milliseconds.
+  Status Receive(std::string_view received, std::string& plain, std::string& wire);
+
+  // These are for an established session.
+  Status Send(std::string_view plain, std::string& wire);
+  void Finish(std::string& wire);  // Tells the peer that nothing has been cut off.
+
+  bool is_established() const { return established_; }
+  bool has_peer_finished() const { return peer_finished_; }
+
+  // For a server: whether the client showed a certificate that the context's present CAs vouch for.
+  bool IsClientTrusted();
+
+ private:
+  class Transport;
+
+  Status Handshake();
+  Status Decrypt(std::string& plain);
+  Status Failure() const;
+
+  const TlsContext& context_;
+  const std::vector<std::string> hosts_;
+  std::shared_ptr<const TlsCredentials> verified_by_;
+  ssl_st* const ssl_;
+  // The arguments of the call in progress, where OpenSSL's callbacks find them.
+  std::string_view received_;
+  std::string* wire_ = nullptr;
+  bool established_ = false;
+  bool peer_finished_ = false;
+};
+
+}  // namespace kvkeep
