@@ -26,8 +26,11 @@ double Nanoseconds(const Work& work) {
 
 class Chats {
  public:
-  Chats(int64_t blocks, std::unique_ptr<EvictionPolicy> policy)
-      : pool_({1}, blocks, memory_, std::move(policy)) {}
+  // With no policy, it is LRU.
+  Chats(int64_t blocks, std::shared_ptr<TierPolicy> policy)
+      : policy_(std::move(policy)),
+        pool_({1}, blocks, memory_,
+              policy_ ? MakeLearnedPolicy(policy_, CacheTier::kPool) : MakeLruPolicy()) {}
 
   int64_t evictions() const { return pool_.evictions(); }
 
@@ -39,19 +42,27 @@ class Chats {
 
  private:
   void Serve(uint64_t chat, uint64_t blocks) {
-    pool_.set_time(Instant(std::chrono::milliseconds(chats_)));
+    const Instant now{std::chrono::milliseconds(chats_)};
+    pool_.set_time(now);
+    numbers_.clear();
     for (uint64_t index = 0; index < blocks; ++index) {
-      const uint64_t number = (chat * 2 * kTurnBlocks + index) * 0xD6E8FEB86659FD93;
+      numbers_.push_back((chat * 2 * kTurnBlocks + index) * 0xD6E8FEB86659FD93);
+    }
+    if (policy_) policy_->Use(numbers_, KeySpan::kWhole, now);
+    for (const uint64_t number : numbers_) {
       BlockKey key{};
       std::memcpy(key.data(), &number, sizeof number);
       const std::optional<BlockId> id = pool_.Find(key);
       table_.push_back(id ? pool_.Acquire(*id) : pool_.Allocate(0));
       if (!id) pool_.Publish(table_.back(), key, {});
     }
+    if (policy_) policy_->Renew(numbers_, now);
     const BlockPool::ChainRelease chain(pool_);
     while (!table_.empty()) table_.pop_back();
   }
 
+  const std::shared_ptr<TierPolicy> policy_;
+  std::vector<uint64_t> numbers_;
   NoBlockMemory memory_;
   BlockPool pool_;
   std::vector<BlockLease> table_;
@@ -59,7 +70,7 @@ class Chats {
   uint64_t chats_ = 0;
 };
 
-double PoolNanoseconds(int64_t blocks, std::unique_ptr<EvictionPolicy> policy) {
+double PoolNanoseconds(int64_t blocks, std::shared_ptr<TierPolicy> policy) {
   Chats chats(blocks, std::move(policy));
   while (chats.evictions() < 2 * blocks + 200'000) chats.Next();
   return Nanoseconds([&] {
@@ -87,9 +98,9 @@ double ReadNanoseconds(int64_t blocks) {
 int main() {
   fmt::print("Nanoseconds to find a block, hit or evict for it, and release it\n");
   fmt::print("{:>10} {:>8} {:>8} {:>16}\n", "blocks", "lru", "default", "one random read");
-  for (int64_t blocks = 10'000; blocks <= 10'000'000; blocks *= 10) {
-    const double lru = kvkeep::PoolNanoseconds(blocks, kvkeep::MakeLruPolicy());
-    const double learned = kvkeep::PoolNanoseconds(blocks, kvkeep::MakeLearnedPolicy());
+  for (int64_t blocks = 10'000; blocks <= 1'000'000; blocks *= 10) {
+    const double lru = kvkeep::PoolNanoseconds(blocks, nullptr);
+    const double learned = kvkeep::PoolNanoseconds(blocks, std::make_shared<kvkeep::TierPolicy>());
     fmt::print("{:>10} {:>8.0f} {:>8.0f} {:>16.0f}\n", blocks, lru, learned,
                kvkeep::ReadNanoseconds(blocks));
     std::fflush(stdout);

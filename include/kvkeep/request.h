@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "kvkeep/context_bound.h"
+#include "kvkeep/reply_ending.h"
 #include "kvkeep/token.h"
 
 namespace kvkeep {
@@ -91,6 +92,9 @@ class Decoder : public RequestListener {
   // If so, Next and NextBy may be called through Executor::ParallelFor: on another thread, and at
   // the same time as those of other concurrent decoders. Calls to one decoder never overlap.
   virtual bool is_concurrent() const { return false; }
+
+  // Asked once it has chosen to stop, before Finish.
+  virtual ReplyEnding ending() const { return ReplyEnding::kUnknown; }
 };
 
 // A continuation of one of the branches that a search had a step earlier.

@@ -1,6 +1,7 @@
 add_subdirectory(base)
 add_subdirectory(json)
 add_subdirectory(layout)
+add_subdirectory(policy)
 add_subdirectory(cache)
 add_subdirectory(store)
 add_subdirectory(host)

@@ -1,1 +1,1 @@
-kvkeep_library(cache PUBLIC kvkeep_layout)
+kvkeep_library(cache PUBLIC kvkeep_layout kvkeep_policy)

@@ -8,9 +8,9 @@
 #include <optional>
 #include <vector>
 
+#include "lib/base/id_list.h"
 #include "lib/base/instant.h"
 #include "lib/cache/block.h"
-#include "lib/cache/id_list.h"
 
 namespace kvkeep {
 

@@ -12,12 +12,12 @@
 #include <utility>
 #include <vector>
 
+#include "lib/base/id_list.h"
 #include "lib/base/instant.h"
 #include "lib/cache/accounts.h"
 #include "lib/cache/block.h"
 #include "lib/cache/block_memory.h"
 #include "lib/cache/eviction_policy.h"
-#include "lib/cache/id_list.h"
 
 namespace kvkeep {
 
@@ -81,7 +81,14 @@ class BlockPool {
   void set_key_watcher(KeyWatcher watcher) { key_watcher_ = std::move(watcher); }
 
   // The time with which blocks are stamped as they are released.
-  void set_time(Instant time) { time_ = time; }
+  void set_time(Instant time) {
+    time_ = time;
+    policy_->set_time(time);
+  }
+
+  // Only while no block has a key.
+  void set_policy(std::unique_ptr<EvictionPolicy> policy) { policy_ = std::move(policy); }
+  EvictionPolicy& policy() { return *policy_; }
 
   int64_t capacity_bytes() const { return capacity_bytes_; }
   int64_t held_bytes() const { return held_bytes_; }

@@ -21,8 +21,10 @@ enum class CheckpointKind : uint8_t {
 
 // The requests that led up to one, each of which went on from a checkpoint of the one before.
 struct Lineage {
-  int64_t turns = 0;
-  int64_t gap = 0;  // Between the last two, on the eviction policy's clock.
+  int32_t turns = 0;
+  // As in RunTraits.
+  float gap = 0;
+  float mean_gap = 0;
 };
 
 // What eviction knows of a checkpoint.

@@ -7,17 +7,12 @@
 #include <vector>
 
 #include "lib/base/check.h"
+#include "lib/base/id_list.h"
 #include "lib/cache/eviction_policy.h"
-#include "lib/cache/id_list.h"
-#include "lib/cache/runs.h"
+#include "lib/policy/runs.h"
 
 namespace kvkeep {
 namespace {
-
-// A request leaves about two checkpoints, and is one observation.
-constexpr float kCheckpointWeight = 0.5F;
-// The model knows what a request added by its doublings from here.
-constexpr int64_t kTokensPerSize = 512;
 
 bool IsEnd(CheckpointKind kind) {
   return kind == CheckpointKind::kPromptEnd || kind == CheckpointKind::kReplyEnd;
@@ -25,12 +20,19 @@ bool IsEnd(CheckpointKind kind) {
 
 class CheckpointPolicy final : public EvictionPolicy {
  public:
-  CheckpointPolicy(double state_bytes, double token_bytes, size_t max_ghosts)
-      : state_bytes_(state_bytes), token_bytes_(token_bytes), max_ghosts_(max_ghosts) {}
+  CheckpointPolicy(const Layout& layout, std::shared_ptr<TierPolicy> policy, size_t max_ghosts)
+      : state_bytes_(static_cast<double>(layout.StateBytes())),
+        token_bytes_(static_cast<double>(layout.RowBytes()) / layout.block_tokens()),
+        tier_policy_(std::move(policy)),
+        max_ghosts_(max_ghosts) {}
+
+  void set_time(Instant now) override { now_ = now; }
+  ReuseModel* model() override { return &runs_.model(); }
 
   void Publish(BlockId id, const BlockKey& key) override {
     Block& block = GrowTo(blocks_, Index(id));
     block.hash = DigestHash()(key);
+    block.held = tier_policy_->Hold(CacheTier::kPool, block.hash);
     block.record = nullptr;
   }
 
@@ -51,11 +53,17 @@ class CheckpointPolicy final : public EvictionPolicy {
     const auto entry = records_.find(DigestHash()(key));
     if (entry == records_.end()) return std::nullopt;
     Record& record = entry->second;
+    runs_.Advance(now_);
     EndWait(record, /*used=*/true);
-    record.gap = record.run == kNoId ? 0 : runs_.now() - runs_[record.run].born;
+    if (record.run != kNoId) {
+      const RunTraits next = runs_.NextTurn(record.run);
+      record.gap = next.gap;
+      record.mean_gap = next.mean_gap;
+    }
     // The first to come back is a conversation's next turn. Later ones only branch from it.
     if (++record.uses > 1 || record.traits.kind == CheckpointKind::kParted) return Lineage();
-    return Lineage{record.traits.lineage.turns + 1, record.gap};
+    if (record.run != kNoId) runs_.model().ObserveGap(record.gap);
+    return Lineage{record.traits.lineage.turns + 1, record.gap, record.mean_gap};
   }
 
   void Add(std::span<const BlockId> chain, std::optional<BlockId> parent) override {
@@ -74,7 +82,7 @@ class CheckpointPolicy final : public EvictionPolicy {
       } else if (record->traits.kind == CheckpointKind::kRolling) {
         Move(Index(id), Queue::kRolling);
       } else {
-        OpenRun(*record);
+        OpenRun(*record, id);
         Move(Index(id), Queue::kRun);
       }
     }
@@ -83,7 +91,7 @@ class CheckpointPolicy final : public EvictionPolicy {
   void Remove(BlockId id, bool used) override {
     const Block& block = blocks_[Index(id)];
     Move(Index(id), Queue::kNone);
-    if (block.record != nullptr) EndWait(*block.record, used);
+    if (block.record != nullptr && used) EndWait(*block.record, used);
     if (block.parent != kNoId) ChangeChildren(block.parent, -1);
   }
 
@@ -91,11 +99,10 @@ class CheckpointPolicy final : public EvictionPolicy {
   // kept. An erased one must leave no trace.
   void Unpublish(BlockId id, RemovalCause cause) override {
     Block& block = blocks_[Index(id)];
+    tier_policy_->Release(CacheTier::kPool, block.held);
     Record* record = std::exchange(block.record, nullptr);
     if (record == nullptr) return;
     if (!IsEviction(cause) || record->run == kNoId) return Forget(block.hash);
-    runs_.StartWait(record->run);
-    record->waiting = true;
     record->evicted_at = ++evictions_;
     ghosts_.push_back(block.hash);
     if (ghosts_.size() <= max_ghosts_) return;
@@ -107,7 +114,11 @@ class CheckpointPolicy final : public EvictionPolicy {
   }
 
   BlockId Victim() override {
-    uint32_t id = useless_.empty() ? runs_.LeastWorth() : useless_.front();
+    uint32_t id = useless_.front();
+    if (id == kNoId && !queue_.empty()) {
+      id = Index(
+          candidates_[queue_.Search([this](uint32_t run) { return Rank(run); }).front().run].id);
+    }
     if (id == kNoId) id = rolling_.empty() ? needed_.front() : rolling_.front();
     KVKEEP_CHECK(id != kNoId);
     return BlockId{id};
@@ -120,14 +131,15 @@ class CheckpointPolicy final : public EvictionPolicy {
   struct Record {
     CheckpointTraits traits;
     uint32_t run = kNoId;  // That of its last release.
-    bool waiting = false;  // In that run, for a use.
-    int64_t uses = 0;
-    int64_t gap = 0;          // Its age at the last of them.
+    int32_t uses = 0;
+    float gap = 0;  // As in RunTraits, at the last of them.
+    float mean_gap = 0;
     uint64_t evicted_at = 0;  // A ghost's number.
   };
 
   struct Block {
     uint64_t hash = 0;
+    KeyId held = kNoId;
     Record* record = nullptr;  // Null unless it is a checkpoint's last block.
     // Only candidates count as children. The count outlasts the key, so a parent that is erased
     // leaves a link that is wrong but harmless.
@@ -136,39 +148,49 @@ class CheckpointPolicy final : public EvictionPolicy {
     Queue queue = Queue::kNone;
   };
 
+  struct Candidate {
+    BlockId id{};
+    float saving = 0;  // The compute that a use saves, for each byte, in any one unit.
+  };
+
   static RunTraits TraitsOf(const Record& record) {
     const CheckpointTraits& traits = record.traits;
     // The conversation has moved on from there.
     if (IsEnd(traits.kind) && record.uses == 1) return {.kind = RunKind::kAbandoned};
-    if (record.uses > 0) return {.kind = RunKind::kShared, .turns = record.uses, .gap = record.gap};
+    if (record.uses > 0) {
+      return {.kind = RunKind::kShared,
+              .turns = record.uses,
+              .gap = record.gap,
+              .mean_gap = record.mean_gap};
+    }
     const int first = static_cast<int>(RunKind::kSparseCheckpoint);
     const int offset = static_cast<int>(traits.kind) - static_cast<int>(CheckpointKind::kSparse);
     return {.kind = static_cast<RunKind>(first + offset),
             .turns = traits.lineage.turns,
+            .added_blocks = traits.added_tokens + 1,  // The model takes any unit.
             .gap = traits.lineage.gap,
-            .new_blocks = traits.added_tokens / kTokensPerSize};
+            .mean_gap = traits.lineage.mean_gap};
   }
 
-  void OpenRun(Record& record) {
-    RunTraits traits = TraitsOf(record);
+  void OpenRun(Record& record, BlockId id) {
+    const RunTraits traits = TraitsOf(record);
+    runs_.Advance(now_);
+    if (record.run == kNoId) record.run = runs_.Open(traits);
+    runs_.StartWait(record.run, traits, 1);
     // The attention blocks of the tokens that it saves are kept for its sake, so they count too.
     const double tokens = record.traits.saved_tokens;
-    traits.saving =
-        static_cast<float>(tokens * state_bytes_ / (state_bytes_ + tokens * token_bytes_));
-    if (record.run != kNoId) runs_.RemoveMember(record.run);
-    runs_.Advance(0, kCheckpointWeight);
-    record.run = runs_.Open(traits, 1, 0);
-    record.waiting = true;
+    GrowTo(candidates_, record.run) = {
+        id, static_cast<float>(tokens * state_bytes_ / (state_bytes_ + tokens * token_bytes_))};
   }
 
-  void EndWait(Record& record, bool used) {
-    if (std::exchange(record.waiting, false)) runs_.EndWait(record.run, used);
+  float Rank(uint32_t run) { return runs_.Worth(run) * candidates_[run].saving; }
+
+  void EndWait(const Record& record, bool used) {
+    if (record.run != kNoId) runs_.EndWait(record.run, 1, used);
   }
 
   void Forget(uint64_t hash) {
-    Record& record = records_.at(hash);
-    EndWait(record, /*used=*/false);
-    if (record.run != kNoId) runs_.RemoveMember(record.run);
+    if (const uint32_t run = records_.at(hash).run; run != kNoId) runs_.Close(run);
     records_.erase(hash);
   }
 
@@ -189,12 +211,12 @@ class CheckpointPolicy final : public EvictionPolicy {
     Block& block = blocks_[id];
     const Queue from = std::exchange(block.queue, to);
     if (from == Queue::kRun) {
-      runs_.RemoveCandidate(block.record->run, links_, id);
+      queue_.Remove(block.record->run);
     } else if (from != Queue::kNone) {
       ListOf(from).Remove(links_, id);
     }
     if (to == Queue::kRun) {
-      runs_.AddCandidate(block.record->run, links_, id);
+      queue_.Insert(block.record->run);
     } else if (to != Queue::kNone) {
       ListOf(to).PushBack(links_, id);
     }
@@ -202,13 +224,17 @@ class CheckpointPolicy final : public EvictionPolicy {
 
   const double state_bytes_;
   const double token_bytes_;
+  const std::shared_ptr<TierPolicy> tier_policy_;
   const size_t max_ghosts_;
+  Instant now_;
   Runs runs_;  // Of one checkpoint each.
+  RunQueue queue_;
+  std::vector<Candidate> candidates_;  // [run]
   std::vector<Block> blocks_;
   std::unordered_map<uint64_t, Record> records_;  // By the hash of the key.
   std::deque<uint64_t> ghosts_;  // The latest evictions. Some have been computed again since.
   uint64_t evictions_ = 0;
-  std::vector<IdList::Link> links_;  // A candidate is in one list: one of these, or its run's.
+  std::vector<IdList::Link> links_;  // A candidate is in one list: one of these, or the queue.
   IdList useless_;
   IdList needed_;
   IdList rolling_;  // Of replies that are about to end, and so the last to go.
@@ -216,12 +242,13 @@ class CheckpointPolicy final : public EvictionPolicy {
 
 }  // namespace
 
-std::unique_ptr<EvictionPolicy> MakeCheckpointPolicy(const Layout& layout, size_t evicted_keys) {
+std::unique_ptr<EvictionPolicy> MakeCheckpointPolicy(const Layout& layout,
+                                                     std::shared_ptr<TierPolicy> policy,
+                                                     size_t evicted_keys) {
   // A record is as large as several of another policy's keys, and stands for many blocks.
   constexpr size_t kKeysPerGhost = 8;
-  return std::make_unique<CheckpointPolicy>(
-      layout.StateBytes(), static_cast<double>(layout.RowBytes()) / layout.block_tokens(),
-      evicted_keys / kKeysPerGhost);
+  return std::make_unique<CheckpointPolicy>(layout, std::move(policy),
+                                            evicted_keys / kKeysPerGhost);
 }
 
 }  // namespace kvkeep

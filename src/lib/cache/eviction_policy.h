@@ -10,12 +10,18 @@
 #include "kvkeep/layout.h"
 #include "lib/cache/block.h"
 #include "lib/cache/checkpoint.h"
+#include "lib/policy/tier_policy.h"
 
 namespace kvkeep {
 
 class EvictionPolicy {
  public:
   virtual ~EvictionPolicy() = default;
+
+  virtual void set_time(Instant /*now*/) {}
+
+  // What it learns by itself, if anything.
+  virtual ReuseModel* model() { return nullptr; }
 
   // A held block has got its key.
   virtual void Publish(BlockId /*id*/, const BlockKey& /*key*/) {}
@@ -47,14 +53,14 @@ class EvictionPolicy {
 // Least recently released first, which takes a prefix's tail before its head.
 std::unique_ptr<EvictionPolicy> MakeLruPolicy();
 
-inline constexpr size_t kDefaultEvictedKeys = size_t{1} << 17;
+// Makes the pool a tier of `policy`, which must also hear of the requests.
+std::unique_ptr<EvictionPolicy> MakeLearnedPolicy(std::shared_ptr<TierPolicy> policy,
+                                                  CacheTier tier);
 
-// Learns from the traffic how soon each kind of block is used again. It starts out much like LRU.
-// It remembers `evicted_keys` keys, or twice the pool's blocks if that is more.
-std::unique_ptr<EvictionPolicy> MakeLearnedPolicy(size_t evicted_keys = kDefaultEvictedKeys);
-
-// The same for a layout with recurrent state. It weighs what a checkpoint saves against its bytes.
+// For a pool with recurrent state. It weighs what a checkpoint saves against its bytes, and only
+// tells `policy` what the pool holds. It remembers about `evicted_keys` keys.
 std::unique_ptr<EvictionPolicy> MakeCheckpointPolicy(const Layout& layout,
+                                                     std::shared_ptr<TierPolicy> policy,
                                                      size_t evicted_keys = kDefaultEvictedKeys);
 
 }  // namespace kvkeep

@@ -57,7 +57,7 @@ class KvCache {
   using Rater = std::function<std::vector<float>(std::span<const BlockTable>)>;
 
   KvCache(Layout layout, int64_t capacity_bytes, BlockMemory& memory,
-          std::unique_ptr<EvictionPolicy> policy = MakeLearnedPolicy(), StateOptions options = {})
+          std::unique_ptr<EvictionPolicy> policy = MakeLruPolicy(), StateOptions options = {})
       : layout_(std::move(layout)),
         options_(options),
         pool_(SizeClassBytes(layout_), capacity_bytes, memory, std::move(policy)) {}

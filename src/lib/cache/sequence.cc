@@ -126,6 +126,22 @@ std::vector<BlockKey> Sequence::BlockKeys() const {
   return keys;
 }
 
+std::vector<std::pair<int32_t, BlockKey>> Sequence::UsefulKeys(int32_t hit_blocks) const {
+  std::vector<std::pair<int32_t, BlockKey>> keys;
+  const auto blocks = static_cast<int32_t>(chain_keys_.size());
+  for (int32_t index = 0; index < blocks; ++index) {
+    const int32_t next_end = PrefixTokens(index < hit_blocks ? hit_blocks : blocks);
+    for (int32_t group = 0; group < cache_->layout().num_groups(); ++group) {
+      const bool is_useful =
+          group < num_tables()
+              ? ViewOf(group, index).end > next_end || out_of_window_.IsWanted(ViewOf(group, index))
+              : index + 1 == hit_blocks || checkpoints_.contains(index + 1);
+      if (is_useful) keys.emplace_back(index, GroupKey(chain_keys_[index], group));
+    }
+  }
+  return keys;
+}
+
 void Sequence::AdoptCachedPrefix() {
   RecallDrops();
   if (num_computed_tokens_ == 0) NoteSharedPrefix();

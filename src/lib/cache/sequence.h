@@ -12,6 +12,7 @@
 #include <optional>
 #include <set>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kvkeep/token.h"
@@ -104,6 +105,10 @@ class Sequence {
 
   // The keys of its blocks and checkpoints, in order.
   std::vector<BlockKey> BlockKeys() const;
+
+  // Those that it or a later prompt has a use for, with their blocks' indices: what is in view at
+  // its end, at a resume point, or after `hit_blocks`.
+  std::vector<std::pair<int32_t, BlockKey>> UsefulKeys(int32_t hit_blocks = 0) const;
 
   // Jumps to LongestCachedPrefix() for as long as there is one.
   void AdoptCachedPrefix();

@@ -313,7 +313,10 @@ void Engine::Loop::DecodeBeams(Job& job, Logits logits) {
 
 // The listeners hear of it at the next Report.
 void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
-  const int32_t retained_tokens = manager_.Retain(job.kv, clients_.at(job.id()).retention);
+  const Client& client = clients_.at(job.id());
+  const int32_t retained_tokens = manager_.Retain(job.kv, client.retention);
+  const bool is_whole = reason == FinishReason::kStop && client.decoder;
+  const ReplyEnding ending = is_whole ? client.decoder->ending() : ReplyEnding::kUnknown;
   endings_.emplace_back(std::move(clients_.extract(job.id()).mapped()),
                         Outcome{.reason = reason,
                                 .prompt_tokens = job.kv.prompt_tokens(),
@@ -328,7 +331,7 @@ void Engine::Loop::End(Job& job, FinishReason reason, std::string error) {
                                                                        : std::vector<uint64_t>()});
   choices_.Remove(job.id());
   scoring_.erase(job.id());
-  scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength);
+  scheduler_.Remove(job, reason == FinishReason::kStop || reason == FinishReason::kLength, ending);
 }
 
 // Statistics go first, so that a client that has its answer also sees its blocks released.

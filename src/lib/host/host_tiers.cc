@@ -85,7 +85,9 @@ HostTiers::HostTiers(const StoreOptions& options, TierBackends backends,
       ttl_(options.cache_ttl),
       has_write_rate_(options.tiers.disk_write_bytes_per_second > 0),
       arena_(std::move(arena)),
-      ram_(*arena_, options.tiers.ram_bytes, ttl_),
+      learned_(backends.state_directory, "store " + options.tiers.disk_directory.native(),
+               *policy_),
+      ram_(*arena_, options.tiers.ram_bytes, ttl_, *policy_),
       stats_{.tiers = std::vector<TierStats>(backends.stores.size() + 1)},
       secrets_(backends, {.quota_bytes = options.cache_quota_bytes,
                           .wake = [this] { Wake(); },
@@ -127,6 +129,7 @@ std::vector<StoreTier*> HostTiers::OpenStoreTiers(TierBackends& backends) {
   for (StoreBackend& backend : backends.stores) {
     // A backlog is mostly of blocks that RAM has anyway, so it can take a burst at RAM's speed.
     backend.staging_bytes = std::max(kMinBacklogBytes, ram_.capacity_bytes() / 4);
+    backend.store->EvictBy(policy_);
     tiers.push_back(&owned_.emplace_back(backend, backends, context()));
     tiers.back()->writer.LimitRate(backend.write_bytes_per_second);
   }
@@ -235,6 +238,7 @@ void HostTiers::DoUpkeep(const std::stop_token& stop) {
     if (now >= next_pass) {
       next_pass = now + kUpkeepInterval;
       ram_.Expire();
+      learned_.Poll(now);
       // Each store's pass reads the record of others' erasures, and RAM alone has no pass.
       if (tiers_.empty() && context().ledger != nullptr) std::ignore = context().ledger->Sync();
       for (StoreTier* tier : tiers_) tier->writer.RequestUpkeep();

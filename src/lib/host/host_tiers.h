@@ -1,6 +1,7 @@
 // A host's RAM, disk and Valkey, for sealed blocks of any size. They serve a Store in this process,
-// or through a SocketServer any number of others. A write goes to every tier, and a read from below
-// leaves a copy in RAM. Thread-safe; a thread of its own does the upkeep.
+// or through a SocketServer any number of others. A write goes to every tier but a full disk that
+// it is not worth, and a read from below leaves a copy in RAM. Thread-safe; a thread of its own
+// does the upkeep.
 #pragma once
 
 #include <atomic>
@@ -21,6 +22,7 @@
 #include "lib/host/ram_tier.h"
 #include "lib/host/waiting_line.h"
 #include "lib/store/eraser.h"
+#include "lib/store/learned_state.h"
 
 namespace kvkeep {
 
@@ -111,6 +113,7 @@ class HostTiers final : public SealedTiers {
 
   bool FetchFrom(size_t tier, std::span<const BlockName> names, Deadline deadline,
                  std::span<RamTier::Block> blocks);
+  size_t BeginWrite(std::span<const BlockName> names, int64_t block_bytes);
   bool Keep(RamTier::Block block, const Owners::Current& current);
   bool Queue(StoreTier& tier, const RamTier::Block& block, const Owners::Current& current,
              const WaitingLine::Place* place, Deadline deadline);
@@ -125,6 +128,8 @@ class HostTiers final : public SealedTiers {
   const std::chrono::milliseconds ttl_;
   const bool has_write_rate_;
   const std::unique_ptr<Arena> arena_;  // Before all that holds its blocks.
+  const std::shared_ptr<TierPolicy> policy_ = std::make_shared<TierPolicy>();
+  LearnedState learned_;
   RamTier ram_;
 
   mutable std::mutex stats_mutex_;

@@ -26,6 +26,13 @@ bool IsStaged(StoreTier& tier, const BlockName& name) {
   return tier.link.staging().Find(name.id) != nullptr;
 }
 
+std::vector<uint64_t> PolicyKeys(std::span<const BlockName> names) {
+  std::vector<uint64_t> keys;
+  keys.reserve(names.size());
+  for (const BlockName& name : names) keys.push_back(DigestHash()(name.id));
+  return keys;
+}
+
 bool IsPayloadSize(int64_t bytes) {
   return bytes > 0 && bytes <= kMaxStoreValueBytes && bytes % kBlockAlignmentBytes == 0;
 }
@@ -41,6 +48,8 @@ Result<std::vector<bool>> HostTiers::Contains(std::span<const BlockName> names, 
                                               Deadline deadline) {
   std::vector<bool> present(names.size());
   if (IsCurrent(names)) {
+    if (recency == Recency::kRenew)
+      policy_->Use(PolicyKeys(names), KeySpan::kPart, context().now());
     present = ram_.Contains(names, recency);
     const bool all_in_ram = std::find(present.begin(), present.end(), false) == present.end();
     // Each tier hears of all of them, or it would evict what is most used above it.
@@ -76,6 +85,7 @@ Status HostTiers::Fetch(std::span<const BlockName> names, Deadline deadline,
   bool complete = true;
   if (IsCurrent(names)) {
     const Instant start = context().now();
+    policy_->UseUnannounced(PolicyKeys(names), start);
     std::ranges::move(ram_.Find(names), blocks.begin());
     CountLoad(0, blocks, start);
     for (size_t tier = 0; tier < tiers_.size() && missing() > 0; ++tier) {
@@ -131,6 +141,17 @@ bool HostTiers::FetchFrom(size_t tier, std::span<const BlockName> names, Deadlin
   return answered && had_room;
 }
 
+// Returns how many of the blocks, from the first, the disk should have.
+size_t HostTiers::BeginWrite(std::span<const BlockName> names, int64_t block_bytes) {
+  // A store is not told how many tokens a value has. This is what one takes in an 8B model.
+  constexpr double kTokenBytes = 128 << 10;
+  policy_->set_doubling_depth(kDoublingDepthTokens * kTokenBytes /
+                              static_cast<double>(std::max<int64_t>(block_bytes, 1)));
+  const std::vector<uint64_t> keys = PolicyKeys(names);
+  policy_->Renew(keys, context().now());
+  return policy_->CountWorthWriting(keys);
+}
+
 bool HostTiers::Keep(RamTier::Block block, const Owners::Current& current) {
   const BlockName name = block->name;
   const bool kept = ram_.Put(std::move(block), current.quota_bytes);
@@ -175,11 +196,18 @@ std::vector<HostTiers::Reservation> HostTiers::Reserve(std::span<const NewBlock>
   if (!IsCurrent(names)) return {blocks.size(), {.outcome = StoreOutcome::kRefused}};
   std::vector<Reservation> reservations(blocks.size());
   std::vector<bool> stored(blocks.size());
+  std::vector<bool> declined(blocks.size());  // By the disk.
+  const size_t worth_writing = BeginWrite(names, blocks.front().bytes);
   for (StoreTier* tier : tiers_) {
     const std::vector<bool> present = tier->reader.Contains(names, Soon(deadline), Recency::kRenew);
     for (size_t i = 0; i < blocks.size(); ++i) {
       stored[i] = stored[i] || present[i];
-      if (!present[i] && CanHold(*tier, blocks[i].bytes)) reservations[i].lacking.push_back(tier);
+      if (present[i] || !CanHold(*tier, blocks[i].bytes)) continue;
+      if (tier->is_local() && i >= worth_writing) {
+        declined[i] = true;
+      } else {
+        reservations[i].lacking.push_back(tier);
+      }
     }
   }
   std::vector<RamTier::Block> in_ram = ram_.Find(names);
@@ -189,6 +217,8 @@ std::vector<HostTiers::Reservation> HostTiers::Reserve(std::span<const NewBlock>
     const auto& [name, used_at, bytes] = blocks[i];
     reservation.filled = std::move(in_ram[i]);
     if (reservation.filled || (stored[i] && reservation.lacking.empty())) continue;
+    // With no other tier for it, it is as if the disk had taken it and evicted it at once.
+    if (declined[i] && reservation.lacking.empty() && bytes > ram_.capacity_bytes()) continue;
     if (!IsPayloadSize(bytes) || (reservation.lacking.empty() && bytes > ram_.capacity_bytes())) {
       reservation.outcome = StoreOutcome::kRefused;
       continue;
@@ -257,6 +287,7 @@ bool HostTiers::Queue(StoreTier& tier, const RamTier::Block& block, const Owners
     }
     progress_.wait_until(lock, deadline);
   }
+  if (tier.is_local()) policy_->NoteLostWrite();
   const std::scoped_lock stats_lock(stats_mutex_);
   ++stats_.tiers[index + 1].unwritten_blocks;
   return false;
@@ -276,6 +307,7 @@ bool HostTiers::IsStalled(size_t tier) {
 
 Status HostTiers::Renew(std::span<const BlockName> names, Deadline deadline) {
   if (!IsCurrent(names)) return {};
+  policy_->Renew(PolicyKeys(names), context().now());
   ram_.Contains(names, Recency::kRenew);
   for (StoreTier* tier : tiers_) {
     if (IsStaged(*tier, names.back())) {

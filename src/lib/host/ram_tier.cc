@@ -31,11 +31,13 @@ bool RamTier::Put(Block block, int64_t quota_bytes) {
     if (owned == owners_.end() || owned->second.bytes + bytes <= quota_bytes) break;
     Evict(*owned->second.order.back());
   }
-  while (bytes_ + bytes > capacity_bytes_) Evict(*all_.back());
+  while (bytes_ + bytes > capacity_bytes_) Evict(Victim());
 
   Entry& entry = entries_[name.id];
   entry.owned = &owners_[name.owner];
-  entry.in_all = all_.insert(all_.begin(), &entry);
+  entry.key_id = policy_.Hold(CacheTier::kRam, DigestHash()(name.id));
+  GrowTo(by_key_id_, entry.key_id) = &entry;
+  policy_.AddCandidates(CacheTier::kRam, {&entry.key_id, 1});
   entry.in_owner = entry.owned->order.insert(entry.owned->order.begin(), &entry);
   by_offset_.emplace(arena_.OffsetOf(*block), &entry);
   if (ttl_.count() > 0) by_age_.emplace(block->used_at, &entry);
@@ -103,7 +105,6 @@ RamTier::Entry* RamTier::FindVisible(const BlockName& name, WallTime cutoff, Rec
   Entry& entry = found->second;
   if (entry.block->name.owner != name.owner || entry.block->used_at < cutoff) return nullptr;
   if (recency == Recency::kRenew) {
-    all_.splice(all_.begin(), all_, entry.in_all);
     entry.owned->order.splice(entry.owned->order.begin(), entry.owned->order, entry.in_owner);
   }
   return &entry;
@@ -111,10 +112,13 @@ RamTier::Entry* RamTier::FindVisible(const BlockName& name, WallTime cutoff, Rec
 
 WallTime RamTier::Cutoff() const { return ttl_.count() > 0 ? WallNow() - ttl_ : WallTime::min(); }
 
+RamTier::Entry& RamTier::Victim() { return *by_key_id_[policy_.Victim(CacheTier::kRam)]; }
+
 // Whoever is still reading the block keeps its bytes until they are done.
 void RamTier::Drop(const Entry& entry) {
   const Block block = entry.block;
-  all_.erase(entry.in_all);
+  policy_.RemoveCandidate(CacheTier::kRam, entry.key_id);
+  policy_.Release(CacheTier::kRam, entry.key_id);
   entry.owned->order.erase(entry.in_owner);
   entry.owned->bytes -= std::ssize(block->payload);
   if (entry.owned->order.empty()) owners_.erase(block->name.owner);
@@ -129,17 +133,18 @@ void RamTier::Evict(const Entry& entry) {
   ++evicted_blocks_;
 }
 
-// The least recent block and its neighbours, or the next run that can be had. By recency alone,
+// The policy's victim and its neighbours, or the next run that can be had. By the policy alone,
 // room for a large block among small ones would take nearly all of them. False if it evicts
 // nothing.
 bool RamTier::EvictRun(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
   // A crowd of blocks in transit may take up to half of the tier. After that, they take turns.
-  if (all_.empty() || (bytes_ <= capacity_bytes_ / 2 && arena_.free_bytes() < bytes)) return false;
+  if (entries_.empty() || (bytes_ <= capacity_bytes_ / 2 && arena_.free_bytes() < bytes))
+    return false;
   const int64_t last = arena_.size_bytes() - bytes;
-  const int64_t oldest = std::min(arena_.OffsetOf(*all_.back()->block), last);
-  std::optional<int64_t> begin = FindIdleRun(oldest, last, bytes);
-  if (!begin) begin = FindIdleRun(0, oldest, bytes);
+  const int64_t victim = std::min(arena_.OffsetOf(*Victim().block), last);
+  std::optional<int64_t> begin = FindIdleRun(victim, last, bytes);
+  if (!begin) begin = FindIdleRun(0, victim, bytes);
   if (!begin) return false;
   const int64_t bytes_before = bytes_;
   for (auto after = by_offset_.lower_bound(*begin + bytes); after != by_offset_.begin();) {

@@ -1,6 +1,6 @@
 // A host's RAM tier: sealed blocks of any size, which stay in the arena after they have passed
-// through it, least recently used first out. An engine's RamStore cannot serve here, since its
-// blocks are of fixed sizes, in the clear, and one thread's. Thread-safe.
+// through it, until a TierPolicy has them evicted. An engine's RamStore cannot serve here, since
+// its blocks are of fixed sizes, in the clear, and one thread's. Thread-safe.
 #pragma once
 
 #include <chrono>
@@ -19,6 +19,7 @@
 #include "kvkeep/tiers.h"
 #include "lib/host/arena.h"
 #include "lib/host/waiting_line.h"
+#include "lib/policy/tier_policy.h"
 
 namespace kvkeep {
 
@@ -26,9 +27,9 @@ class RamTier {
  public:
   using Block = std::shared_ptr<const StoredBlock>;
 
-  // Borrows the arena, which has room besides `capacity_bytes`. That may be 0.
-  RamTier(Arena& arena, int64_t capacity_bytes, std::chrono::milliseconds ttl)
-      : arena_(arena), capacity_bytes_(capacity_bytes), ttl_(ttl) {}
+  // Borrows the policy, and the arena, which has room besides `capacity_bytes`. That may be 0.
+  RamTier(Arena& arena, int64_t capacity_bytes, std::chrono::milliseconds ttl, TierPolicy& policy)
+      : arena_(arena), policy_(policy), capacity_bytes_(capacity_bytes), ttl_(ttl) {}
 
   int64_t capacity_bytes() const { return capacity_bytes_; }
 
@@ -52,7 +53,7 @@ class RamTier {
 
  private:
   struct Entry;
-  using Order = std::list<Entry*>;  // Most recent first.
+  using Order = std::list<Entry*>;  // Most recent first. It decides within a quota.
   struct Owned {
     Order order;
     int64_t bytes = 0;
@@ -60,7 +61,7 @@ class RamTier {
   struct Entry {
     Block block;
     Owned* owned = nullptr;
-    Order::iterator in_all;
+    KeyId key_id = kNoId;
     Order::iterator in_owner;
   };
 
@@ -70,18 +71,20 @@ class RamTier {
   // The caller holds the lock.
   Entry* FindVisible(const BlockName& name, WallTime cutoff, Recency recency);
   WallTime Cutoff() const;
+  Entry& Victim();
   void Drop(const Entry& entry);
   void Evict(const Entry& entry);
   std::optional<int64_t> FindIdleRun(int64_t from, int64_t to, int64_t bytes) const;
   int64_t IdleSince(int64_t begin, int64_t end) const;
 
   Arena& arena_;
+  TierPolicy& policy_;
   const int64_t capacity_bytes_;
   const std::chrono::milliseconds ttl_;
   WaitingLine line_;
   mutable std::mutex mutex_;
   std::unordered_map<Digest, Entry, DigestHash> entries_;
-  Order all_;
+  std::vector<Entry*> by_key_id_;
   std::map<OwnerTag, Owned> owners_;
   std::map<int64_t, Entry*> by_offset_;
   std::set<std::pair<WallTime, const Entry*>> by_age_;  // Empty without a TTL.

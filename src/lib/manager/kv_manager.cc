@@ -7,26 +7,17 @@
 #include "lib/events/event_feed.h"
 
 namespace kvkeep {
-namespace {
-
-std::unique_ptr<EvictionPolicy> MakePolicy(const Layout& layout, const KvManagerOptions& options) {
-  if (options.evict_by_lru) return MakeLruPolicy();
-  const size_t evicted_keys = options.history.evicted_keys;
-  return layout.has_state() ? MakeCheckpointPolicy(layout, evicted_keys)
-                            : MakeLearnedPolicy(evicted_keys);
-}
-
-}  // namespace
 
 KvManager::KvManager(const ModelInfo& info, const KvManagerOptions& options, Pages& pages,
                      TierBackends backends, Hooks hooks)
     : hooks_(std::move(hooks)),
       ttl_(options.cache_ttl),
       pages_(pages),
-      cache_(info.layout, options.kv_cache_bytes, pages, MakePolicy(info.layout, options),
+      cache_(info.layout, options.kv_cache_bytes, pages, MakeLruPolicy(),
              {options.checkpoint_rule, options.steps_can_abort}),
       tiers_(options, backends, cache_, pages, hooks_.wake,
              [this](std::shared_ptr<const Owner> owner) { PostErasure({{std::move(owner)}}); }),
+      eviction_(info, options, backends, cache_, tiers_),
       eraser_(tiers_.context(), {tiers_.slow().begin(), tiers_.slow().end()},
               tiers_.ram() ? std::vector<std::string>{"pool", "ram"}
                            : std::vector<std::string>{"pool"}),
@@ -38,12 +29,11 @@ KvManager::KvManager(const ModelInfo& info, const KvManagerOptions& options, Pag
     return hooks_.rate_blocks(StepViews().BuildTables(tables, pool(), pages_));
   });
   if (options.kv_event_sink == nullptr) return;
-  const auto disk = std::ranges::find_if(tiers_.slow(), &SlowTier::is_local);
   events_ = std::make_unique<EventFeed>(
       *options.kv_event_sink,
       EventFeed::Sources{.cache = cache_,
                          .ram = tiers_.ram() ? &tiers_.ram()->pool() : nullptr,
-                         .disk = disk == tiers_.slow().end() ? nullptr : *disk,
+                         .disk = tiers_.disk(),
                          .keyring = tiers_.keyring()},
       lookups_.model_key());
 }
@@ -73,6 +63,7 @@ const SequenceGroup& KvManager::Allocate(uint64_t id, Lookup lookup) {
     events_->Begin(id, group.tier_state().owner, lookup.query.cache_salt);
     events_->Follow(id, group.branches());
   }
+  eviction_.Begin(group, now_);
   // A tier may have lost blocks that the pool still has, or been away when they were computed.
   tiers_.QueueWrites(group.tier_state(), group.sequence().chain_keys(), 0);
   tiers_.Touch(group);
@@ -166,6 +157,7 @@ void KvManager::SwapOut(const SequenceGroup& group) {
   if (const std::optional<Digest>& tail = group.sequence().tail_key()) {
     tiers_.QueueWrites(state, {&*tail, 1}, std::ssize(keys));
   }
+  eviction_.End(own, ReplyEnding::kPreempted, now_);
 }
 
 int32_t KvManager::Retain(const SequenceGroup& group, const CacheRetention& retention) {
@@ -175,11 +167,12 @@ int32_t KvManager::Retain(const SequenceGroup& group, const CacheRetention& rete
                                                 now_ + std::min(retention.time, kMaxDuration));
 }
 
-void KvManager::Free(const SequenceGroup& group) {
+void KvManager::Free(const SequenceGroup& group, ReplyEnding ending) {
   SequenceGroup& own = Mutable(group);
   CheckpointEnd(own);
   explainer_.Record(group, now_);
   restorer_.Abandon(own);
+  eviction_.End(own, ending, now_);
   tiers_.Touch(group);
   // A prompt is written from its head, which would otherwise be the first to make room in a quota.
   if (group.tier_state().owner->cache_owner().quota_bytes > 0) lookups_.Renew(group);
@@ -219,6 +212,7 @@ void KvManager::Poll() {
   cache_.pool().Trim(cutoff);
   pages_.Flush();
   tiers_.Poll(now_, cutoff);
+  eviction_.Poll(now_);
   explainer_.history().Expire(now_);
   score_memo_.ForgetUnusedSince(cutoff);
 }

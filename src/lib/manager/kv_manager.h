@@ -8,6 +8,7 @@
 //
 //   KvCache    the pool, and the sequences' block tables (lib/cache)
 //   Tiers      where a block is, and its way down to RAM, disk and Valkey
+//   Eviction   which blocks the pool, RAM and the disk keep
 //   Lookups    whose blocks a prompt may use, and which of them the remote tier has
 //   Restorer   the way back up, for as long as that beats computing
 //   Eraser     tenants' secrets, and erasures that a tier has yet to finish
@@ -31,6 +32,7 @@
 #include <vector>
 
 #include "lib/cache/score_memo.h"
+#include "lib/manager/eviction.h"
 #include "lib/manager/explainer.h"
 #include "lib/manager/lookup.h"
 #include "lib/manager/restorer.h"
@@ -123,7 +125,7 @@ class KvManager {
   int32_t Retain(const SequenceGroup& group, const CacheRetention& retention);
 
   // Destroys the group. Its full blocks stay cached, with a checkpoint at the last of them.
-  void Free(const SequenceGroup& group);
+  void Free(const SequenceGroup& group, ReplyEnding ending = ReplyEnding::kUnknown);
 
   // From any thread.
   void SetQuota(std::string_view tenant, int64_t bytes) {
@@ -198,6 +200,7 @@ class KvManager {
   std::vector<PendingErasure> erasures_;
   KvCache cache_;
   Tiers tiers_;
+  Eviction eviction_;
   Eraser eraser_;
   Lookups lookups_;
   Restorer restorer_;

@@ -115,20 +115,28 @@ std::optional<BlockSource> Tiers::Locate(const BlockKey& key, const TierState& s
 }
 
 void Tiers::QueueWrite(TierState& state, const BlockKey& key, int32_t index) {
+  for (SlowTier* tier : slow_) {
+    if (tier->is_short) {
+      state.awaits_disk = true;
+    } else {
+      QueueWriteTo(*tier, state, key, index);
+    }
+  }
+}
+
+void Tiers::QueueWriteTo(SlowTier& tier, TierState& state, const BlockKey& key, int32_t index) {
   const std::optional<BlockId> id = cache_.pool().Find(key);
   if (!id || cache_.pool().is_rolling(*id) || state.unconfirmed_period) return;
   const Layout& layout = cache_.layout();
   const int64_t quota_bytes = state.owner->cache_owner().quota_bytes;
-  for (SlowTier* tier : slow_) {
-    // A block past the quota would evict one before it, without which it is of no use.
-    const int64_t row_bytes =
-        layout.RowBytes() + std::ssize(layout.groups()) * tier->block_header_bytes;
-    const int64_t prefix_bytes = (index + 1) * row_bytes + layout.StateBytes() +
-                                 std::ssize(layout.state_groups()) * tier->block_header_bytes;
-    if ((quota_bytes > 0 && prefix_bytes > quota_bytes) || tier->Has(state, key)) continue;
-    if (!tier->is_local()) state.remote_keys.insert(key);
-    tier->write_behind.Add(*id, state.owner);
-  }
+  // A block past the quota would evict one before it, without which it is of no use.
+  const int64_t row_bytes =
+      layout.RowBytes() + std::ssize(layout.groups()) * tier.block_header_bytes;
+  const int64_t prefix_bytes = (index + 1) * row_bytes + layout.StateBytes() +
+                               std::ssize(layout.state_groups()) * tier.block_header_bytes;
+  if ((quota_bytes > 0 && prefix_bytes > quota_bytes) || tier.Has(state, key)) return;
+  if (!tier.is_local()) state.remote_keys.insert(key);
+  tier.write_behind.Add(*id, state.owner);
 }
 
 void Tiers::QueueWrites(TierState& state, std::span<const Digest> chain_keys, int32_t index) {

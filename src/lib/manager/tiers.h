@@ -1,5 +1,5 @@
 // Everything below the pool: says where a block is, and takes blocks down. RAM gets what the pool
-// evicts, and slow tiers get every full block soon after it is computed. For the manager's owner;
+// evicts, and slow tiers get full blocks soon after they are computed. For the manager's owner;
 // the keyring, and a slow tier's link and reader, are thread-safe.
 #pragma once
 
@@ -73,6 +73,7 @@ struct SlowTier : StoreTier {
   WriteBehind write_behind;
   TierStats stats;  // Only the figures of loads.
   const int64_t block_header_bytes;
+  bool is_short = false;  // As TierPolicy::IsDiskShort, when the last request came.
   // The pace of the last load that was slow enough to matter, and until when it is believed.
   double seconds_per_byte = 0;
   Instant pace_known_until;
@@ -103,6 +104,7 @@ class Tiers {
   RamStore* ram() const { return ram_.get(); }  // May be null.
   TierStats& ram_stats() { return ram_stats_; }
   const std::vector<SlowTier*>& slow() const { return slow_; }  // The fastest first.
+  SlowTier* disk() const { return !slow_.empty() && slow_[0]->is_local() ? slow_[0] : nullptr; }
   const TierContext& context() const { return secrets_.context(); }
   Keyring& keyring() const { return context().keyring; }
   std::chrono::milliseconds timeout() const { return timeout_; }
@@ -111,9 +113,11 @@ class Tiers {
   std::optional<BlockSource> Locate(const BlockKey& key, const TierState& state,
                                     std::span<SlowTier* const> among, Recency recency) const;
 
-  // Queues a block of the pool for each slow tier that lacks it. `index` is its place in its
-  // sequence.
+  // Queues a block of the pool for each slow tier that lacks it, unless that is short. `index` is
+  // its place in its sequence.
   void QueueWrite(TierState& state, const BlockKey& key, int32_t index);
+  // The same for one tier, short or not.
+  void QueueWriteTo(SlowTier& tier, TierState& state, const BlockKey& key, int32_t index);
   // The same for every layer group's blocks of `chain_keys`, the first of which is at `index`.
   void QueueWrites(TierState& state, std::span<const Digest> chain_keys, int32_t index);
 

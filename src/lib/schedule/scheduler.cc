@@ -41,12 +41,12 @@ Job& Scheduler::Fork(Job& parent, RequestId id, bool has_slot) {
   return *running_.emplace_back(&fork);
 }
 
-void Scheduler::Remove(Job& job, bool complete) {
+void Scheduler::Remove(Job& job, bool complete, ReplyEnding ending) {
   if (complete) demand_.Learn(job);
   std::erase(running_, &job);
   waiting_.Remove(job);
   aging_.Remove(job);
-  manager_.Free(job.kv);
+  manager_.Free(job.kv, ending);
   jobs_.erase(job.id());
 }
 

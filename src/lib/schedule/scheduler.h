@@ -60,7 +60,7 @@ class Scheduler {
   Job& Fork(Job& parent, RequestId id, bool has_slot);
 
   // Destroys the job, and frees its group. A reply that is `complete` teaches how long replies are.
-  void Remove(Job& job, bool complete);
+  void Remove(Job& job, bool complete, ReplyEnding ending = ReplyEnding::kUnknown);
 
   // Null if there is no such job.
   Job* Find(RequestId id);

@@ -58,6 +58,7 @@ Status LoadState(const TierOptions& options, KeyUse key_use, TierBackends& backe
   const Result<fs::path> state =
       is_default ? OpenStateDirectory(notify) : Resolved(options.state_directory);
   if (!state && state.error().code != ErrorCode::kUnavailable) return Fail(state.error());
+  if (state) backends.state_directory = *state;
   if (!state && options.key_file.empty()) return has_store ? Fail(state.error()) : Status();
   fs::path key_file = options.key_file;
   if (key_file.empty()) {

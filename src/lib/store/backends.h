@@ -40,6 +40,7 @@ struct TierBackends {
   std::vector<StoreBackend> stores;  // The fastest first.
   Digest cache_key{};
   std::filesystem::path ledger_directory;  // Empty is no ledger.
+  std::filesystem::path state_directory;   // Empty keeps nothing of what eviction learns.
   std::vector<std::string> notices;        // For the operator, from opening these.
   // Large enough to keep a disk busy, and small enough that little is left to decrypt when it is
   // done.

@@ -13,6 +13,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <span>
@@ -74,6 +75,8 @@ struct BlockStoreStats {
 
 // A block has come, or gone. It is called on any thread, and must not call the store.
 using BlockWatcher = std::function<void(const BlockName& name, WallTime used_at, bool stored)>;
+
+class TierPolicy;
 
 class BlockStore {
  public:
@@ -149,6 +152,11 @@ class BlockStore {
   // A disk tells the watcher of every block that it has, and then of each change, until another
   // watcher or null takes its place.
   virtual void Watch(const BlockWatcher& /*watcher*/) {}
+
+  // From now on a disk evicts as the policy says, and not the least recently used. Once at most.
+  // The policy knows a block by its id's hash, unless it is given the block's own key.
+  virtual void EvictBy(const std::shared_ptr<TierPolicy>& /*policy*/) {}
+  virtual void SetKeys(std::span<const BlockName> /*names*/, std::span<const Digest> /*keys*/) {}
 
   // A store also keeps each tenant's sealed secret: a small record, by name, that is durable, is
   // never evicted and never expires.

@@ -35,6 +35,7 @@ std::vector<bool> TierReader::Contains(const Owner& owner, std::span<const Block
     names.push_back(owner.NameOf(keys[i]));
   }
   AddStored(names, deadline, recency, found);
+  if (recency == Recency::kRenew) link_.store().SetKeys(names, keys);
   return found;
 }
 

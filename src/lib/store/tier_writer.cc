@@ -152,14 +152,20 @@ Status TierWriter::WriteBatch(const Staging::Batch& batch) {
   std::span<std::byte> free = sealed_.bytes();
   std::vector<StoredBlock> blocks;
   blocks.reserve(batch.size());
+  std::vector<BlockName> names;  // Of an engine's blocks.
+  std::vector<BlockKey> keys;
   for (const auto& staged : batch) {
     const size_t size = staged->bytes.size();
     blocks.push_back(staged->sealed ? *staged->sealed
                                     : owner->SealBlock(staged->key, staged->used_at, staged->bytes,
                                                        free.first(size)));
     free = free.subspan(size);
+    if (staged->sealed) continue;
+    names.push_back(blocks.back().name);
+    keys.push_back(staged->key);
   }
   return link_.store().Write(blocks, batch.back()->quota_bytes, deadline).and_then([&] {
+    link_.store().SetKeys(names, keys);
     return link_.constants() != nullptr ? link_.constants()->Keep(link_.store(), deadline)
                                         : Status();
   });

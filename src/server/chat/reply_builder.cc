@@ -52,6 +52,10 @@ ReplyPart ReplyBuilder::Add(Sample sample) {
   const bool was_reasoning = parser_.is_reasoning();
   part.spans = hidden ? parser_.AppendHidden(piece) : parser_.Append(text_.Append(piece));
   if (was_reasoning || parser_.is_reasoning()) part.reasoning_tokens = 1;
+  for (const ReplySpan& span : part.spans) {
+    is_in_call_ = span.kind != ReplySpan::Kind::kRetraction &&
+                  (is_in_call_ || span.kind == ReplySpan::Kind::kCall);
+  }
   if (parser_.too_deep()) CutShort();
   return part;
 }

@@ -66,6 +66,9 @@ class ReplyBuilder {
   // The reply cannot go on, though it is not whole.
   void CutShort() { cut_short_ = true; }
   bool ended() const;
+  bool is_in_call() const {
+    return is_in_call_;
+  }  // Its last call has begun, and not been retracted.
   bool CanEndReasoning() const { return parser_.is_reasoning() && text_.is_whole(); }
   ReplyPart Finish(Outcome outcome);
 
@@ -81,6 +84,7 @@ class ReplyBuilder {
   int64_t tokens_before_stops_;
   bool saw_end_token_ = false;
   bool cut_short_ = false;
+  bool is_in_call_ = false;
 };
 
 }  // namespace kvkeep

@@ -71,6 +71,7 @@ class CheckpointPlayer {
   int64_t HitTokens() {
     int64_t tokens = 0;
     for (const TraceRequest& request : trace_.requests) {
+      latest_seconds_ = std::max(latest_seconds_, request.arrival_seconds);
       const PlayedLengths lengths = LengthsOf(trace_, request);
       if (FitsPool(lengths, pool_)) tokens += Play(request, lengths);
     }
@@ -80,6 +81,7 @@ class CheckpointPlayer {
  private:
   // Returns the tokens that hit.
   int32_t Play(const TraceRequest& request, PlayedLengths lengths) {
+    manager_.set_time(Instant(std::chrono::round<Instant::duration>(Seconds(latest_seconds_))));
     PrefixQuery query{.tokens = FirstTokens(trace_, request, lengths.prompt)};
     for (int32_t block = 1; asks_at_each_block_ && block <= lengths.prompt / trace_.block_tokens;
          ++block) {
@@ -94,7 +96,7 @@ class CheckpointPlayer {
       manager_.Append(group, TokenAt(trace_, request, position));
       Compute(group);
     }
-    manager_.Free(group);
+    manager_.Free(group, request.ending);
     return hit_tokens;
   }
 
@@ -113,6 +115,7 @@ class CheckpointPlayer {
   const Trace& trace_;
   const sim::Pool& pool_;
   const bool asks_at_each_block_;
+  double latest_seconds_ = 0;
   NoDeviceMemory memory_;
   Pages pages_{memory_};
   KvManager manager_;

@@ -9,9 +9,9 @@
 #include <utility>
 
 #include "lib/base/check.h"
+#include "lib/base/id_list.h"
 #include "lib/cache/block_pool.h"
 #include "lib/cache/eviction_policy.h"
-#include "lib/cache/id_list.h"
 
 namespace kvkeep {
 namespace {
@@ -53,9 +53,10 @@ class OptimalPolicy final : public EvictionPolicy {
   std::vector<Order::iterator> entries_;  // [block]
 };
 
-std::unique_ptr<EvictionPolicy> MakeReplayPolicy(ReplayPolicy policy, const Trace& trace) {
+std::unique_ptr<EvictionPolicy> MakeReplayPolicy(ReplayPolicy policy, const Trace& trace,
+                                                 const std::shared_ptr<TierPolicy>& learned) {
   if (policy == ReplayPolicy::kOptimal) return std::make_unique<OptimalPolicy>(trace);
-  return policy == ReplayPolicy::kLru ? MakeLruPolicy() : MakeLearnedPolicy();
+  return learned ? MakeLearnedPolicy(learned, CacheTier::kPool) : MakeLruPolicy();
 }
 
 // A block's number stands for its whole prefix already, so it needs no hashing.
@@ -81,14 +82,23 @@ int64_t HitTokensOf(const Trace& trace, const TraceRequest& request, const Has& 
 int64_t ReplayHitTokens(const Trace& trace, ReplayPolicy policy, int64_t capacity_blocks) {
   // The pool has room for every block, so a request always fits; the capacity is applied after it.
   NoBlockMemory memory;
+  const auto learned = policy == ReplayPolicy::kDefault ? std::make_shared<TierPolicy>() : nullptr;
+  if (learned)
+    learned->set_doubling_depth(static_cast<double>(kDoublingDepthTokens) / trace.block_tokens);
   BlockPool pool({1}, static_cast<int64_t>(trace.num_blocks), memory,
-                 MakeReplayPolicy(policy, trace));
+                 MakeReplayPolicy(policy, trace, learned));
   int64_t hit_tokens = 0;
   std::vector<BlockLease> table;
   for (const TraceRequest& request : trace.requests) {
     hit_tokens += HitTokensOf(trace, request, [&](TraceBlock block) {
       return pool.Find(KeyOfTraceBlock(block)).has_value();
     });
+    if (learned) {
+      const std::vector<uint64_t> keys(request.blocks.begin(), request.blocks.end());
+      const Instant now(std::chrono::round<Instant::duration>(Seconds(request.arrival_seconds)));
+      learned->Use(keys, KeySpan::kWhole, now);
+      learned->Renew(keys, now, {request.ending, request.output_tokens});
+    }
     for (const TraceBlock block : request.blocks) {
       const BlockKey key = KeyOfTraceBlock(block);
       if (const std::optional<BlockId> id = pool.Find(key)) {

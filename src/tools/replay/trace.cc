@@ -94,6 +94,7 @@ class TraceBuilder {
                                  .input_tokens = prompt.input_tokens,
                                  .output_tokens = prompt.output_tokens,
                                  .blocks = Number(prompt.ids),
+                                 .ending = line.ending,
                                  .priority = line.priority,
                                  .recorded_ttft_seconds = line.ttft_seconds});
     }

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kvkeep/reply_ending.h"
 #include "kvkeep/result.h"
 #include "kvkeep/token.h"
 
@@ -27,6 +28,8 @@ struct TraceRequest {
   // Block i is positions [i, i + 1) * block_tokens. In Mooncake's format they end with the prompt's
   // part-filled block. A request log has only full blocks, and goes on into the reply.
   std::vector<TraceBlock> blocks;
+
+  ReplyEnding ending = ReplyEnding::kUnknown;
 
   // Only a request log has these.
   int32_t priority = 0;

@@ -147,6 +147,8 @@ Result<TraceLine> ParseTraceLine(std::string_view text) {
   const bool from_log = json->contains("received_at") && !json->contains("hash_ids");
   TraceLine line = from_log ? ReadLogLine(*json, members) : ReadMooncakeLine(*json, members);
   if (!members.status()) return Fail(members.status().error());
+  const auto reason = json->find("finish_reason");
+  if (reason != json->end() && *reason == "tool_calls") line.ending = ReplyEnding::kToolCall;
   return line;
 }
 

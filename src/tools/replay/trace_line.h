@@ -21,6 +21,7 @@ struct TraceLine {
   double seconds = 0;
   std::vector<Prompt> prompts;  // None if there is nothing to replay.
   int32_t block_tokens = 0;     // 0 if the line does not say.
+  ReplyEnding ending = ReplyEnding::kUnknown;
   int32_t priority = 0;
   std::optional<double> ttft_seconds;
 };

@@ -18,7 +18,8 @@ constexpr int64_t kStateBytes = 64 * kBlockAlignmentBytes;  // As much as 1,024 
 class CheckpointsTest : public testing::Test {
  protected:
   void MakeCache(int64_t bytes, const Layout& layout = HybridFakeLayout({kStateBytes})) {
-    cache.emplace(layout, bytes, memory, MakeCheckpointPolicy(layout));
+    cache.emplace(layout, bytes, memory,
+                  MakeCheckpointPolicy(layout, std::make_shared<TierPolicy>()));
   }
 
   Sequence Start(const std::vector<Token>& tokens) {

@@ -30,7 +30,8 @@ class RamTierTest : public testing::Test {
   }
 
   const std::unique_ptr<Arena> arena = Arena::Create(4 * kMiB).value();
-  RamTier ram{*arena, 4 * kMiB, {}};
+  TierPolicy policy;
+  RamTier ram{*arena, 4 * kMiB, {}, policy};
 };
 
 TEST_F(RamTierTest, ALargeBlockAmongSmallOnesEvictsAboutItsOwnSize) {

@@ -1,3 +1,3 @@
 kvkeep_library(disk_store
-  PUBLIC kvkeep_base
+  PUBLIC kvkeep_policy
   PRIVATE kvkeep_memory kvkeep::xxhash)

@@ -59,6 +59,10 @@ void Catalog::Add(IndexedBlock block) {
   if (ttl_.count() > 0) by_age_.emplace(record.used_at, &entry);
   for (const Extent& extent : record.extents) by_address_.emplace(extent.address, &entry);
   ++blocks_by_numerics_id_[record.numerics_id];
+  if (policy_) {
+    Enrol(entry, DigestHash()(id));
+    policy_->NoteWrite();
+  }
   if (watcher_) watcher_(record.name, record.used_at, /*stored=*/true);
 }
 
@@ -79,6 +83,7 @@ IndexedBlock Catalog::Take(Block block) {
     blocks_by_numerics_id_.erase(record.numerics_id);
   }
   touched_.erase(block);
+  if (policy_) Withdraw(entry);
   if (watcher_) watcher_(record.name, record.used_at, /*stored=*/false);
   // No new reader can find it. Its pages must not be reused under those that are still reading.
   unpinned_.wait(lock, [&] { return entry.readers == 0; });
@@ -110,10 +115,33 @@ void Catalog::Watch(const BlockWatcher& watcher) {
   for (const auto& [id, entry] : entries_) watcher(entry.record.name, entry.record.used_at, true);
 }
 
+void Catalog::EvictBy(const std::shared_ptr<TierPolicy>& policy) {
+  const std::scoped_lock lock(mutex_);
+  policy_ = policy;
+  for (auto& [id, entry] : entries_) Enrol(entry, DigestHash()(id));
+}
+
+void Catalog::SetKeys(std::span<const BlockName> names, std::span<const Digest> keys) {
+  const std::scoped_lock lock(mutex_);
+  for (size_t i = 0; policy_ && i < names.size(); ++i) {
+    Entry* entry = FindVisible(names[i]);
+    if (entry == nullptr || entry->key == DigestHash()(keys[i])) continue;
+    Withdraw(*entry);
+    Enrol(*entry, DigestHash()(keys[i]));
+  }
+}
+
 Catalog::Block Catalog::Find(const Digest& id) const {
   const std::scoped_lock lock(mutex_);
   const auto entry = entries_.find(id);
   return entry == entries_.end() ? nullptr : &entry->second;
+}
+
+Catalog::Block Catalog::Victim() {
+  const std::scoped_lock lock(mutex_);
+  if (all_.empty()) return nullptr;
+  const auto* least_recent = static_cast<const Entry*>(all_.back());
+  return policy_ ? by_key_id_[policy_->DiskVictim(least_recent->key_id)] : least_recent;
 }
 
 Catalog::Block Catalog::LeastRecent() const {
@@ -203,6 +231,18 @@ Catalog::Entry* Catalog::FindVisible(const BlockName& name) {
   if (entry == entries_.end()) return nullptr;
   const BlockRecord& record = entry->second.record;
   return record.name.owner == name.owner && !IsExpired(record.used_at) ? &entry->second : nullptr;
+}
+
+void Catalog::Enrol(Entry& entry, uint64_t key) {
+  entry.key = key;
+  entry.key_id = policy_->Hold(CacheTier::kDisk, key);
+  GrowTo(by_key_id_, entry.key_id) = &entry;
+  policy_->AddCandidates(CacheTier::kDisk, {&entry.key_id, 1});
+}
+
+void Catalog::Withdraw(const Entry& entry) {
+  policy_->RemoveCandidate(CacheTier::kDisk, entry.key_id);
+  policy_->Release(CacheTier::kDisk, entry.key_id);
 }
 
 }  // namespace kvkeep::disk

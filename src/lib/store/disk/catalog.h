@@ -16,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "lib/policy/tier_policy.h"
 #include "lib/store/disk/index_file.h"
 
 namespace kvkeep::disk {
@@ -44,10 +45,14 @@ class Catalog {
   // The blocks touched since the last call.
   std::vector<Block> TakeTouched();
 
-  void Watch(const BlockWatcher& watcher);  // As in BlockStore.
+  // As in BlockStore.
+  void Watch(const BlockWatcher& watcher);
+  void EvictBy(const std::shared_ptr<TierPolicy>& policy);
+  void SetKeys(std::span<const BlockName> names, std::span<const Digest> keys);
 
   // Each is null if there is no such block.
   Block Find(const Digest& id) const;  // Expired or not.
+  Block Victim();
   Block LeastRecent() const;
   Block LeastRecentOf(const OwnerTag& owner) const;
   Block AnyExpired() const;
@@ -67,6 +72,8 @@ class Catalog {
     std::list<Block>::iterator in_all;
     std::list<Block>::iterator in_owner;
     std::list<Block>* owned = nullptr;  // Its owner's.
+    uint64_t key = 0;                   // These two are the policy's.
+    KeyId key_id = kNoId;
     mutable int readers = 0;
     mutable bool touched = false;  // Whether it is in touched_.
   };
@@ -76,11 +83,15 @@ class Catalog {
   };
 
   Entry* FindVisible(const BlockName& name);
+  void Enrol(Entry& entry, uint64_t key);
+  void Withdraw(const Entry& entry);
 
   const std::chrono::milliseconds ttl_;
   mutable std::mutex mutex_;
   std::condition_variable unpinned_;
   BlockWatcher watcher_;
+  std::shared_ptr<TierPolicy> policy_;  // May be null.
+  std::vector<Block> by_key_id_;
   std::unordered_map<Digest, Entry, DigestHash> entries_;
   std::list<Block> all_;  // Most recent first.
   std::map<OwnerTag, Owner> owners_;

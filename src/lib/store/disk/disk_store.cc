@@ -176,6 +176,14 @@ class DiskStore final : public BlockStore {
 
   BlockStoreStats stats() const override { return volume_.stats(); }
 
+  void EvictBy(const std::shared_ptr<TierPolicy>& policy) override {
+    volume_.catalog().EvictBy(policy);
+  }
+
+  void SetKeys(std::span<const BlockName> names, std::span<const Digest> keys) override {
+    volume_.catalog().SetKeys(names, keys);
+  }
+
   void Watch(const BlockWatcher& watcher) override { volume_.catalog().Watch(watcher); }
 
   Result<std::vector<std::string>> GetSecrets(std::span<const Digest> names, Deadline) override {

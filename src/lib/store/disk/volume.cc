@@ -72,7 +72,7 @@ Status Volume::Write(std::span<const StoredBlock> blocks, int64_t quota_bytes) {
   const auto next_victim = [&]() -> Catalog::Block {
     if (catalog_.pages() <= kept_pages) return nullptr;
     ++evicted_blocks_;
-    return catalog_.LeastRecent();
+    return catalog_.Victim();
   };
   return Destroy(next_victim).and_then([&] { return Store(*batch); });
 }
@@ -110,8 +110,7 @@ Status Volume::Store(const Batch& batch) {
   // Evicting for the whole batch first lets it lie in one run.
   const int64_t pages = PagesOf(batch);
   const auto index_pages = [&] { return index_.PagesLacking(std::ssize(batch)); };
-  while (space_.free_pages() + spare_pages() < pages + index_pages() &&
-         Evict(catalog_.LeastRecent())) {
+  while (space_.free_pages() + spare_pages() < pages + index_pages() && Evict(catalog_.Victim())) {
   }
   Status indexed = MakeSpare(index_pages()).and_then([&] { return index_.Grow(index_pages()); });
   if (!indexed) return indexed;
@@ -140,7 +139,7 @@ std::vector<IndexedBlock> Volume::Allocate(const Batch& batch) {
     while ((extents = space_.Allocate(pages, spare_pages())).empty()) {
       const bool scattered = space_.free_pages() + spare_pages() > pages + pages / 4;
       if (pages >= kLargeBlockPages && scattered && WidenLongestHoles()) continue;
-      if (Evict(catalog_.LeastRecent())) continue;
+      if (Evict(catalog_.Victim())) continue;
       // All blocks are gone, yet the free pages lie in too many files.
       if (space_.free_pages() == 0 || !placed.empty() || !TrimFiles()) return placed;
     }

@@ -63,6 +63,8 @@ class IdIndex {
     return id;
   }
 
+  void Prefetch(uint64_t hash) const { __builtin_prefetch(&buckets_[BucketOf(Mix(hash))]); }
+
   void Insert(uint64_t hash, uint32_t id) {
     GrowTo(nodes_, id).hash = Mix(hash);
     Link(id);

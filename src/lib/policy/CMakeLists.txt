@@ -1,0 +1,1 @@
+kvkeep_library(policy PUBLIC kvkeep_base)

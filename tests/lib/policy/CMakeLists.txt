@@ -1,0 +1,1 @@
+kvkeep_test(policy LIBRARIES kvkeep_policy)
