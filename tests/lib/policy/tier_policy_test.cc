@@ -251,6 +251,7 @@ TEST(TierPolicy, PrefersTheDeeperOfTwoConversationsThatAreAlike) {
 TEST(TierPolicy, WritesEverythingUntilTheDiskIsShort) {
   enum class Disk { kRoomy, kFull, kEmptied, kBehind };
   for (const Disk disk : {Disk::kRoomy, Disk::kFull, Disk::kEmptied, Disk::kBehind}) {
+    SCOPED_TRACE(static_cast<int>(disk));
     KeyTiers tiers;
     const auto count_written = [&](ReplyEnding ending) {
       const PolicyKeys prompt = tiers.Extend({}, 4);
@@ -271,6 +272,7 @@ TEST(TierPolicy, WritesEverythingUntilTheDiskIsShort) {
         tiers.Drop(CacheTier::kDisk, tiers.held(CacheTier::kDisk).begin()->first);
       }
     }
+    if (disk == Disk::kBehind) tiers.policy.NoteLostWrite();
     const bool is_short = disk == Disk::kFull || disk == Disk::kBehind;
     EXPECT_EQ(count_written(ReplyEnding::kUnknown), is_short ? 0 : 4);
     EXPECT_GE(count_written(ReplyEnding::kToolCall), 3);
