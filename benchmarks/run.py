@@ -24,6 +24,7 @@ import pressure
 import serving
 import simulation
 import tiering
+import tls
 from setting import BUILD, MIB, MODEL, Setting, pull
 
 NEED_TEXT = [*kv_quality.SCENARIOS, bounded.planted]
@@ -46,6 +47,7 @@ SCENARIOS = {
         tiering.disk,
         tiering.cliff,
         tiering.restart,
+        tls.tls,
         pressure.classes,
         pressure.beams,
         pressure.streams,

@@ -9,6 +9,7 @@ import random
 import re
 import signal
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
@@ -68,12 +69,16 @@ class Server:
     port: int
     log_file: Path
     key: str | None = None
+    tls: ssl.SSLContext | None = None
 
     def log(self) -> str:
         return self.log_file.read_text(errors="replace")
 
     def send(self, path: str, body: object) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection(HOST, self.port, timeout=PATIENCE_S)
+        if self.tls:
+            connection.connect()
+            connection.sock = self.tls.wrap_socket(connection.sock, server_hostname=HOST)
         data = body if body is None or isinstance(body, bytes) else json.dumps(body)
         headers = {"Content-Type": "application/json"}
         if self.key:
@@ -193,7 +198,9 @@ def wait_until(condition: Callable[[], bool]) -> None:
 
 
 @contextlib.contextmanager
-def running(command: Sequence[object], warm_up: bool = True) -> Iterator[Server]:
+def running(
+    command: Sequence[object], warm_up: bool = True, tls: ssl.SSLContext | None = None
+) -> Iterator[Server]:
     """The command must take --host and --port."""
     port = free_port()
     words = [*map(str, command), "--host", HOST, "--port", str(port)]
@@ -202,7 +209,7 @@ def running(command: Sequence[object], warm_up: bool = True) -> Iterator[Server]
         subprocess.Popen(words, stdout=log, stderr=log) as process,
     ):
         try:
-            server = Server(process, port, Path(log.name))
+            server = Server(process, port, Path(log.name), tls=tls)
             wait_until(server.is_ready)
             if warm_up:
                 server.complete(prompt("warm-up", 64), 4)

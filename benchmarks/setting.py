@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import ssl
 import subprocess
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -39,7 +40,12 @@ class Setting:
         return [f"--instruction-set={self.instruction_set}"] if self.instruction_set else []
 
     def kvkeep(
-        self, pool_tokens: int, *flags: object, warm_up: bool = True, drafts: bool = False
+        self,
+        pool_tokens: int,
+        *flags: object,
+        warm_up: bool = True,
+        drafts: bool = False,
+        tls: ssl.SSLContext | None = None,
     ) -> AbstractContextManager[Server]:
         """Greedy replies to random tokens repeat themselves, so drafts would flatter them."""
         command = [BUILD / "kvkeep", "serve", self.model, "--threads", self.threads]
@@ -48,7 +54,7 @@ class Setting:
             pool_tokens * self.kv_bytes_per_token + self.state_room_bytes,
         ]
         command += [] if drafts else ["--spec-tokens", 0]
-        return running([*command, *self.instruction_flags(), *flags], warm_up)
+        return running([*command, *self.instruction_flags(), *flags], warm_up, tls)
 
     def limits(self, name: str) -> dict[str, Any]:
         """What the kernels' benchmark of that name measures now, on as many threads."""

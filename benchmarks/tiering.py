@@ -126,9 +126,9 @@ def cliff(setting: Setting) -> None:
 
 
 @contextlib.contextmanager
-def valkey() -> Iterator[str]:
+def valkey(*flags: object) -> Iterator[str]:
     port = str(free_port())
-    command = ["valkey-server", "--bind", HOST, "--port", port, "--save", ""]
+    command = ["valkey-server", "--bind", HOST, "--port", port, "--save", "", *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             ping = ["valkey-cli", "-h", HOST, "-p", port, "PING"]
