@@ -16,6 +16,7 @@ import bounded
 import drafts
 import hybrids
 import isolation
+import kv_events
 import kv_quality
 import models
 import overheads
@@ -42,6 +43,7 @@ SCENARIOS = {
         serving.waste,
         serving.memory,
         overheads.overheads,
+        kv_events.events,
         prefixes.warm,
         prefixes.prepare,
         tiering.disk,

@@ -1,5 +1,5 @@
 add_library(simulation OBJECT
-  engine_simulation.cc paged_simulation.cc simulation.cc simulator_test.cc)
+  engine_simulation.cc event_check.cc paged_simulation.cc simulation.cc simulator_test.cc)
 kvkeep_set_flags(simulation)
 kvkeep_use_precompiled(simulation product_headers)
 target_link_libraries(simulation PUBLIC kvkeep_fakes kvkeep_paged GTest::gmock_main)

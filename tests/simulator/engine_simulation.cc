@@ -8,6 +8,7 @@
 
 #include "lib/cache/drop_schedule.h"
 #include "lib/engine/factory.h"
+#include "simulator/event_check.h"
 #include "simulator/simulation.h"
 #include "support/checked_decoders.h"
 #include "support/checked_scorer.h"
@@ -26,6 +27,7 @@ struct Asked {
   std::vector<Token> prompt;
   int32_t max_tokens = 0;
   std::string tenant;
+  std::string salt;
   std::string scope;
   bool is_beam_search = false;
   CheckedReplies replies;
@@ -39,7 +41,14 @@ class EngineSimulation final : public Simulation {
   EngineSimulation(uint32_t seed, Coverage& coverage) : Simulation(seed, coverage) {
     ChooseOptions();
     ChooseBounds();
-    fake_.emplace(options_, tiers_, model_);
+    if (seed % 4 == 0) {
+      std::set<std::string> tenants = {"a", "b"};
+      if (seed % 16 == 0) tenants.erase("b");
+      if (seed % 8 == 4) salt_ = std::string(kKvEventsSaltPrefix) + salt_;
+      events_.emplace(model_.info(), std::move(tenants), tiers_.disk.get(), coverage);
+      options_.kv_event_sink = &events_->sink();
+    }
+    Start();
   }
 
   void Run() {
@@ -79,6 +88,23 @@ class EngineSimulation final : public Simulation {
                 .cache_quota_bytes = {{"b", AnyQuotaBytes()}}};
   }
 
+  void Start() {
+    fake_.emplace(options_, tiers_, model_);
+    if (events_) fake_->before_io = [this] { CheckEvents(); };
+  }
+
+  void CheckEvents() {
+    for (const Asked& asked : asked_) {
+      if (asked.checked) continue;
+      for (const auto& reply : asked.replies) {
+        for (const auto& path : reply->paths) events_->Learn(asked.tenant, asked.salt, path);
+      }
+    }
+    if (!testing::Test::HasFailure()) {
+      events_->Check(EngineFactory::ManagerOf(fake_->engine()), fake_->io().now);
+    }
+  }
+
   // Few, so that requests often have the same one. Recurrent layers allow none.
   void ChooseBounds() {
     if (layout().has_state()) return;
@@ -96,7 +122,7 @@ class EngineSimulation final : public Simulation {
     Request request{.max_tokens = 1 + Below(80),
                     .priority = Below(2) == 0 ? 0 : Below(4) - 1,
                     .tenant = AnyTenant(),
-                    .cache_salt = Below(6) == 0 ? "salt" : "",
+                    .cache_salt = Below(6) == 0 ? salt_ : "",
                     .context_bound = bounds_[Below(bounds_.size())],
                     .resume_points = {Below(kContext)}};
     std::vector<Token>& prompt = request.prompt;
@@ -126,6 +152,7 @@ class EngineSimulation final : public Simulation {
                 .max_tokens = std::min<int32_t>(request.max_tokens,
                                                 max_model_len - std::ssize(request.prompt)),
                 .tenant = request.tenant,
+                .salt = request.cache_salt,
                 .scope = ScopeOf(request.tenant, request.cache_salt),
                 .is_beam_search = Below(8) == 0};
     const int32_t width =
@@ -160,6 +187,12 @@ class EngineSimulation final : public Simulation {
     if (fault == 0) Erase(AnyTenant());
     if (fault == 1) fake_->engine().ResetPrefixCache([] {});
     DisturbTiers(fault, fake_->io());
+    if (!events_ || !tiers_.disk) return;
+    may_be_damaged_ = may_be_damaged_ || fault == 5;
+    // In no order at all: heads before their tails, and tokens before their blocks.
+    const int32_t part = Below(4);
+    if (fault == 6)
+      tiers_.disk->RemoveIf([&](const auto& entry) { return entry.serial % 4 == part; });
   }
 
   // The whole step, or only the sequences that compute what a recent request has as its last token.
@@ -205,7 +238,9 @@ class EngineSimulation final : public Simulation {
     MaybeFillStores();
     NoteCoverage();
     for (Asked& asked : asked_) asked.cancelled = true;
-    fake_.emplace(options_, tiers_, model_);
+    fake_.reset();
+    if (events_) events_->Restart(may_be_damaged_ || (tiers_.disk && tiers_.disk->full));
+    Start();
     Note("restarts");
   }
 
@@ -311,6 +346,9 @@ class EngineSimulation final : public Simulation {
   EngineOptions options_;
   std::vector<ContextBound> bounds_{1};
   std::vector<Asked> asked_;
+  std::string salt_ = "salt";
+  bool may_be_damaged_ = false;       // The disk.
+  std::optional<EventCheck> events_;  // For a quarter of the seeds.
   std::optional<FakeEngine> fake_;
 };
 

@@ -33,7 +33,7 @@ void RunSeeds(void (*simulate)(uint32_t, Coverage&), uint32_t default_seeds,
   }
 }
 
-TEST(Simulator, EngineKeepsEveryPromise) { RunSeeds(SimulateEngine, 400, 47); }
+TEST(Simulator, EngineKeepsEveryPromise) { RunSeeds(SimulateEngine, 400, 51); }
 
 TEST(Simulator, PagedCacheKeepsEveryPromise) { RunSeeds(SimulatePagedCache, 100, 29); }
 

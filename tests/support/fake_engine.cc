@@ -65,6 +65,7 @@ std::shared_ptr<Reply> FakeEngine::Submit(std::vector<Token> prompt, int32_t max
 bool FakeEngine::Step() {
   const int64_t computed_before = stats().computed_tokens;
   const bool computed = engine_->Step(io_.now);
+  if (before_io) before_io();
   io_.now += std::chrono::milliseconds(1);
   io_.Run();
   io_.now += token_time * (stats().computed_tokens - computed_before);

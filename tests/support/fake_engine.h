@@ -4,6 +4,7 @@
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -64,6 +65,7 @@ class FakeEngine {
   ErasureReport Erase(const std::string& tenant);
 
   Instant::duration token_time = std::chrono::milliseconds(1);
+  std::function<void()> before_io;  // If set, it is called after each step.
 
  private:
   FakeExecutor executor_;

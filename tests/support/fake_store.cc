@@ -73,6 +73,9 @@ class FakeStore final : public BlockStore {
     return Up().map([&] {
       for (const StoredBlock& block : blocks) {
         ++storage_->blocks_offered;
+        if (storage_->watcher && !storage_->blocks.contains(block.name.id)) {
+          storage_->watcher(block.name, block.used_at, /*stored=*/true);
+        }
         storage_->blocks.insert({block.name.id,
                                  {block.name.owner,
                                   block.used_at,
@@ -87,14 +90,16 @@ class FakeStore final : public BlockStore {
   Status Flush() override { return Up(); }
 
   Status Remove(const BlockName& name, Deadline /*deadline*/) override {
-    return Up().map([&] { storage_->blocks.erase(name.id); });
+    return Up().map([&] {
+      if (storage_->blocks.erase(name.id) > 0 && storage_->watcher)
+        storage_->watcher(name, {}, /*stored=*/false);
+    });
   }
 
   Status EraseOwners(const std::set<OwnerTag>& owners, Deadline /*deadline*/) override {
     if (storage_->erasure_fails) return Fail(ErrorCode::kUnavailable, "out of time");
     return Up().map([&] {
-      std::erase_if(storage_->blocks,
-                    [&](const auto& entry) { return owners.contains(entry.second.owner); });
+      storage_->RemoveIf([&](const auto& entry) { return owners.contains(entry.owner); });
     });
   }
 
@@ -111,6 +116,13 @@ class FakeStore final : public BlockStore {
 
   BlockStoreStats stats() const override { return {}; }
 
+  void Watch(const BlockWatcher& watcher) override {
+    storage_->watcher = watcher;
+    if (!watcher) return;
+    for (const auto& [id, entry] : storage_->blocks)
+      watcher({entry.owner, id}, entry.used_at, true);
+  }
+
  private:
   Status Up() const { return storage_->down ? Fail(ErrorCode::kUnavailable, "down") : Status(); }
 
@@ -119,6 +131,15 @@ class FakeStore final : public BlockStore {
 };
 
 }  // namespace
+
+void FakeStorage::RemoveIf(const std::function<bool(const Entry&)>& condition) {
+  std::erase_if(blocks, [&](const auto& block) {
+    const auto& [id, entry] = block;
+    if (!condition(entry)) return false;
+    if (watcher) watcher({entry.owner, id}, entry.used_at, /*stored=*/false);
+    return true;
+  });
+}
 
 std::unique_ptr<BlockStore> OpenFakeStore(std::shared_ptr<FakeStorage> storage,
                                           std::string numerics_id) {

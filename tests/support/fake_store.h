@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <string>
@@ -23,8 +24,12 @@ struct FakeStorage {
     int64_t serial;  // In the order of writing.
   };
 
+  // Unlike a change to `blocks`, it tells the watcher.
+  void RemoveIf(const std::function<bool(const Entry&)>& condition);
+
   std::map<Digest, Entry> blocks;
   std::map<Digest, std::string> secrets;
+  BlockWatcher watcher;
 
   bool down = false;                // Every call fails.
   bool full = false;                // Writes of blocks fail.

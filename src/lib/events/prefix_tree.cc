@@ -60,8 +60,10 @@ PrefixNode* PrefixTree::Find(const Digest& key) {
 
 PrefixNode* PrefixTree::FindOrAddRoot(const Digest& key, const std::shared_ptr<const Owner>& owner,
                                       bool hidden) {
-  if (PrefixNode* root = Find(key)) return root;
-  return Insert({.key = key, .owner = owner, .past_misses = hidden ? kNever : 0});
+  if (PrefixNode* known = Find(key)) return known;
+  PrefixNode* root = Insert({.key = key, .owner = owner, .past_misses = hidden ? kNever : 0});
+  if (root != nullptr) roots_[owner.get()].insert(root);
+  return root;
 }
 
 PrefixNode* PrefixTree::Add(PrefixNode& parent, const Digest& key, std::span<const Token> tokens) {
@@ -99,10 +101,9 @@ void PrefixTree::Set(PrefixNode& node, int32_t group, KvMedium medium, bool pres
 }
 
 void PrefixTree::SetHidden(const Owner& owner, bool hidden) {
-  for (auto& [hash, node] : nodes_) {
-    if (node.depth > 0 || node.owner.get() != &owner) continue;
-    node.past_misses = hidden ? kNever : 0;
-    changed_.insert(changed_.end(), node.children.begin(), node.children.end());
+  for (PrefixNode* root : roots_[&owner]) {
+    root->past_misses = hidden ? kNever : 0;
+    changed_.insert(changed_.end(), root->children.begin(), root->children.end());
   }
 }
 
@@ -206,16 +207,19 @@ void PrefixTree::Prune(int64_t ticket, int64_t done) {
 }
 
 void PrefixTree::Remove(const Owner& owner) {
-  std::vector<PrefixNode*> owned;
-  for (auto& [hash, node] : nodes_) {
-    if (node.owner.get() == &owner) owned.push_back(&node);
+  std::vector<PrefixNode*> owned(roots_[&owner].begin(), roots_[&owner].end());
+  for (size_t next = 0; next < owned.size(); ++next) {
+    const std::vector<PrefixNode*>& children = owned[next]->children;
+    owned.insert(owned.end(), children.begin(), children.end());
   }
-  SortByDepth(owned);
   for (PrefixNode* node : std::views::reverse(owned)) RemoveLeaf(*node);
+  roots_.erase(&owner);
 }
 
 void PrefixTree::RemoveLeaf(PrefixNode& node) {
-  if (node.parent != nullptr) {
+  if (node.parent == nullptr) {
+    roots_[node.owner.get()].erase(&node);
+  } else {
     on_remove_(node);
     std::vector<PrefixNode*>& siblings = node.parent->children;
     siblings[node.child_index] = siblings.back();

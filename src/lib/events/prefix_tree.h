@@ -10,8 +10,10 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <unordered_map>
 #include <utility>
@@ -75,7 +77,7 @@ class PrefixTree {
   void Set(const BlockKey& key, KvMedium medium, bool present);
   void Set(PrefixNode& node, int32_t group, KvMedium medium, bool present);
 
-  // Nothing of a hidden owner's can hit. It takes time for every node.
+  // Nothing of a hidden owner's can hit.
   void SetHidden(const Owner& owner, bool hidden);
 
   // A pinned node stays though it has no blocks, as do those above it.
@@ -106,6 +108,7 @@ class PrefixTree {
   const std::function<void(const PrefixNode&)> on_remove_;
   std::optional<int32_t> full_group_;  // The one that sees every token.
   std::unordered_map<uint64_t, PrefixNode> nodes_;
+  std::map<const Owner*, std::set<PrefixNode*>> roots_;
   std::vector<PrefixNode*> changed_;  // Since Announce. It and the next may have repeats.
   std::vector<PrefixNode*> affected_;
   std::vector<uint64_t> released_;                    // Since Prune.

@@ -4,7 +4,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <array>
 #include <cstring>
 #include <iterator>
 #include <utility>
@@ -61,7 +60,12 @@ Status Attach(zmq::socket_t& socket, EventEndpoint& endpoint, int send_limit) {
 
 Status EventSockets::Open() {
   open_.reset();  // It returns once the ports are free.
-  auto opened = std::make_unique<Opened>();
+  std::unique_ptr<Opened> opened;
+  try {
+    opened = std::make_unique<Opened>();
+  } catch (const zmq::error_t& error) {
+    return Fail(ErrorCode::kIo, fmt::format("cannot make sockets for KV events: {}", error.what()));
+  }
   // Subscribers cannot tell an XPUB socket from a PUB, and it tells us of each one that comes.
   opened->publisher.set(zmq::sockopt::xpub_verbose, 1);
   Status attached = Attach(opened->publisher, config_.endpoint, config_.hwm);

@@ -1,0 +1,1 @@
+kvkeep_test(events LIBRARIES kvkeep_fakes)

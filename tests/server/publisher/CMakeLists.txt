@@ -1,0 +1,3 @@
+find_package(cppzmq REQUIRED)
+
+kvkeep_test(publisher LIBRARIES kvkeep_publisher cppzmq)
