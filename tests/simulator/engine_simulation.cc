@@ -188,7 +188,6 @@ class EngineSimulation final : public Simulation {
     if (fault == 1) fake_->engine().ResetPrefixCache([] {});
     DisturbTiers(fault, fake_->io());
     if (!events_ || !tiers_.disk) return;
-    may_be_damaged_ = may_be_damaged_ || fault == 5;
     // In no order at all: heads before their tails, and tokens before their blocks.
     const int32_t part = Below(4);
     if (fault == 6)
@@ -235,11 +234,11 @@ class EngineSimulation final : public Simulation {
     Heal(fake_->io());
     fake_->io().now += std::chrono::seconds(3);
     for (int step = 0; step < 3; ++step) Step();
-    MaybeFillStores();
+    if (!events_ || Below(3) == 0) MaybeFillStores();  // Or few restarts would find all tokens.
     NoteCoverage();
     for (Asked& asked : asked_) asked.cancelled = true;
     fake_.reset();
-    if (events_) events_->Restart(may_be_damaged_ || (tiers_.disk && tiers_.disk->full));
+    if (events_) events_->Restart(disk_was_damaged_ || (tiers_.disk && tiers_.disk->full));
     Start();
     Note("restarts");
   }
@@ -347,7 +346,6 @@ class EngineSimulation final : public Simulation {
   std::vector<ContextBound> bounds_{1};
   std::vector<Asked> asked_;
   std::string salt_ = "salt";
-  bool may_be_damaged_ = false;       // The disk.
   std::optional<EventCheck> events_;  // For a quarter of the seeds.
   std::optional<FakeEngine> fake_;
 };

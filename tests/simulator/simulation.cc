@@ -71,6 +71,7 @@ void Simulation::DisturbTiers(int32_t fault, FakeIo& io) {
   if (fault > 9) io.read_delay = TierOptions().timeout + milliseconds(20 + Below(100));
   const std::shared_ptr<FakeStorage>& storage = Below(2) == 0 ? tiers_.disk : tiers_.remote;
   if (!storage) return;
+  disk_was_damaged_ = disk_was_damaged_ || (fault == 5 && storage == tiers_.disk);
   storage->down = fault == 2;
   storage->full = fault == 3;
   storage->reads_find_nothing = fault == 4;

@@ -76,6 +76,7 @@ class Simulation {
   FakeExecutor model_;
   FakeTiers tiers_;
   std::map<std::string, int32_t> erasures_;
+  bool disk_was_damaged_ = false;
 
  private:
   Layout ChooseLayout();

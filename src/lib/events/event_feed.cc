@@ -46,9 +46,8 @@ void EventFeed::Begin(uint64_t id, const std::shared_ptr<const Owner>& owner,
 void EventFeed::Fork(uint64_t parent_id, uint64_t id) {
   const auto parent = followed_.find(parent_id);
   if (parent == followed_.end()) return;
-  const Followed fork = parent->second;
-  if (fork.pinned != nullptr) PrefixTree::Pin(*fork.pinned);
-  followed_[id] = fork;
+  for (PrefixNode* node : parent->second.pinned) PrefixTree::Pin(*node);
+  followed_.emplace(id, parent->second);
 }
 
 void EventFeed::Follow(uint64_t id, std::span<const Sequence> branches) {
@@ -56,15 +55,19 @@ void EventFeed::Follow(uint64_t id, std::span<const Sequence> branches) {
   if (entry == followed_.end()) return;
   Followed& followed = entry->second;
   const OptedOwner& opted = owners_.at(followed.owner->cache_owner().id);
-  for (const Sequence& branch : branches.subspan(1)) AddNodes(branch, opted);
-  PrefixNode* last = AddNodes(branches.front(), opted);
-  if (last != nullptr) PrefixTree::Pin(*last);
-  if (PrefixNode* before = std::exchange(followed.pinned, last)) tree_.Unpin(*before);
+  const int64_t before = std::ssize(followed.pinned);
+  for (const Sequence& branch : branches) {
+    if (PrefixNode* last = AddNodes(branch, opted))
+      PrefixTree::Pin(*followed.pinned.emplace_back(last));
+  }
+  for (PrefixNode* node : std::span(followed.pinned).first(before)) tree_.Unpin(*node);
+  followed.pinned.erase(followed.pinned.begin(), followed.pinned.begin() + before);
 }
 
 void EventFeed::End(uint64_t id) {
   const auto entry = followed_.extract(id);
-  if (entry && entry.mapped().pinned != nullptr) tree_.Unpin(*entry.mapped().pinned);
+  if (!entry) return;
+  for (PrefixNode* node : entry.mapped().pinned) tree_.Unpin(*node);
 }
 
 // Returns the last. Blocks after a bound's first drop are left out: they hit only under that bound,
@@ -101,9 +104,7 @@ void EventFeed::Forget(const Owner& owner) {
   const auto entry = owners_.extract(owner.cache_owner().id);
   if (!entry) return;
   std::erase_if(followed_, [&](const auto& each) { return each.second.owner.get() == &owner; });
-  tree_.SetHidden(owner, true);
-  tree_.Announce(batch_.events);
-  tree_.Remove(owner);
+  tree_.Remove(owner, batch_.events);
   batch_.erases = true;
 }
 

@@ -38,7 +38,7 @@ class EventFeed {
   ~EventFeed();
 
   // A request's life. Unless it has opted in, its tokens are never looked at. Follow is due after
-  // Begin, and whenever its branches have computed more.
+  // Begin, and before each commit.
   void Begin(uint64_t id, const std::shared_ptr<const Owner>& owner, std::string_view cache_salt);
   void Fork(uint64_t parent_id, uint64_t id);
   void Follow(uint64_t id, std::span<const Sequence> branches);
@@ -59,7 +59,8 @@ class EventFeed {
 
   struct Followed {
     std::shared_ptr<const Owner> owner;
-    PrefixNode* pinned = nullptr;  // Its last node, so that a block that is loaded finds its own.
+    // Each branch's last node, so that a block that is loaded, or a checkpoint, finds its own.
+    std::vector<PrefixNode*> pinned;
   };
 
   void ReadTenants();

@@ -29,6 +29,23 @@ void SortByDepth(std::vector<PrefixNode*>& nodes) {
   nodes.erase(std::ranges::unique(nodes).begin(), nodes.end());
 }
 
+// `nodes` are in the order of their depth, and each stays in the media that `kept` gives for it.
+void AppendRemovals(std::span<PrefixNode* const> nodes,
+                    const std::function<MediaSet(const PrefixNode&)>& kept,
+                    std::vector<KvEvent>& events) {
+  std::array<std::vector<uint64_t>, kKvMedia.size()> hashes;
+  for (const PrefixNode* node : std::views::reverse(nodes)) {
+    const MediaSet left = node->announced & ~kept(*node);
+    for (const KvMedium medium : kKvMedia) {
+      if ((left & BitOf(medium)) != 0) hashes[static_cast<size_t>(medium)].push_back(node->hash());
+    }
+  }
+  for (const KvMedium medium : kKvMedia) {
+    std::vector<uint64_t>& removed = hashes[static_cast<size_t>(medium)];
+    if (!removed.empty()) events.push_back({KvEvent::Kind::kRemoved, medium, std::move(removed)});
+  }
+}
+
 }  // namespace
 
 uint64_t EventHashOf(const BlockKey& key) {
@@ -123,14 +140,8 @@ void PrefixTree::Announce(std::vector<KvEvent>& events) {
     const auto parent_hash = node->depth > 1 ? std::optional(node->parent->hash()) : std::nullopt;
     runs.Add(MediaToAnnounce(*node) & ~node->announced, node->hash(), parent_hash, node->tokens);
   }
-  for (const KvMedium medium : kKvMedia) {
-    KvEvent removed{.kind = KvEvent::Kind::kRemoved, .medium = medium};
-    for (const PrefixNode* node : std::views::reverse(affected_)) {
-      const bool is_gone = (node->announced & ~MediaToAnnounce(*node) & BitOf(medium)) != 0;
-      if (is_gone) removed.block_hashes.push_back(node->hash());
-    }
-    if (!removed.block_hashes.empty()) events.push_back(std::move(removed));
-  }
+  AppendRemovals(
+      affected_, [this](const PrefixNode& node) { return MediaToAnnounce(node); }, events);
   for (PrefixNode* node : affected_) node->announced = MediaToAnnounce(*node);
   affected_.clear();
 }
@@ -206,12 +217,14 @@ void PrefixTree::Prune(int64_t ticket, int64_t done) {
   }
 }
 
-void PrefixTree::Remove(const Owner& owner) {
+void PrefixTree::Remove(const Owner& owner, std::vector<KvEvent>& events) {
+  std::erase_if(changed_, [&](const PrefixNode* node) { return node->owner.get() == &owner; });
   std::vector<PrefixNode*> owned(roots_[&owner].begin(), roots_[&owner].end());
   for (size_t next = 0; next < owned.size(); ++next) {
     const std::vector<PrefixNode*>& children = owned[next]->children;
     owned.insert(owned.end(), children.begin(), children.end());
   }
+  AppendRemovals(owned, [](const PrefixNode&) { return MediaSet{0}; }, events);
   for (PrefixNode* node : std::views::reverse(owned)) RemoveLeaf(*node);
   roots_.erase(&owner);
 }

@@ -88,13 +88,13 @@ class PrefixTree {
   // never in no medium.
   void Announce(std::vector<KvEvent>& events);
 
-  // The next two come right after Announce.
+  // Removes all the nodes of an owner, pinned or not, and appends the events for that.
+  void Remove(const Owner& owner, std::vector<KvEvent>& events);
 
-  // Removes nodes that have no blocks, pins or children. A block may be on its way to the disk, so
-  // a node that lost one waits until `done` has reached the `ticket` of the call after that.
+  // Right after Announce: removes nodes that have no blocks, pins or children. A block may be on
+  // its way to the disk, so a node that lost one waits until `done` has reached the `ticket` of the
+  // call after that.
   void Prune(int64_t ticket, int64_t done);
-  // Removes all the nodes of a hidden owner, pinned or not.
-  void Remove(const Owner& owner);
 
  private:
   PrefixNode* Insert(PrefixNode node);

@@ -118,10 +118,11 @@ std::span<const StepSequence> KvManager::MapPages(std::span<const GroupChunk> ch
 int32_t KvManager::Commit(const SequenceGroup& group, int32_t count) {
   SequenceGroup& own = Mutable(group);
   const int32_t first = group.sequence().num_computed_tokens() / layout().block_tokens();
+  // First: a beam search that resumes gives up some branches as soon as they are committed.
+  if (events_) events_->Follow(group.id(), group.branches());
   const int32_t recomputed = own.Commit(count);
   const std::span<const Digest> keys = group.sequence().chain_keys();
   if (keys.empty()) return recomputed;
-  if (events_) events_->Follow(group.id(), group.branches());
   // Of a beam search, only the first branch goes to the tiers.
   const int32_t filled = group.sequence().num_computed_tokens() / layout().block_tokens() - first;
   tiers_.QueueWrites(own.tier_state(), keys.subspan(first, filled), first);
