@@ -217,7 +217,11 @@ Status Run(const ServeFlags& flags, const ChatOptions& chat, Listener& listener,
   const std::jthread sweeper([&](const std::stop_token& stop) { SweepServerCaches(model, stop); });
   listener.Serve(MakeService(model), model.name, [&] {
     ApplyTenants(flags, model);
-    if (kv_events != nullptr) SetKvEventTenants(*kv_events, model.tenants.all());
+    if (kv_events != nullptr) {
+      SetKvEventTenants(*kv_events, model.tenants.all());
+      // No request has this id. It wakes an idle engine, whose step withdraws those that opted out.
+      engine->Cancel(RequestId{UINT64_MAX});
+    }
     RecheckRemoteCertificates(flags.tiers);
   });
   engine_thread.request_stop();

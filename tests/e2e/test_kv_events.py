@@ -60,6 +60,12 @@ def test_only_those_that_opt_in_are_published_and_an_erasure_empties_the_replay(
         assert b"token_ids" not in b"".join(router.replay(0).values())
         router.wait_for(lambda: not router.blocks)
 
+        a.complete(tokens(6, 20), 1)
+        router.wait_for(lambda: router.blocks)
+        (tmp_path / "tenants.json").write_text(json.dumps({"tenants": tenants[1:]}))
+        server.reload()
+        router.wait_for(lambda: not router.blocks)  # With no request to wake the engine.
+
 
 def test_a_gap_that_is_older_than_the_buffer_is_healed_by_a_snapshot(serve):
     server = serve(*events_flag(buffer_steps=2))
