@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstdio>
 #include <filesystem>
 #include <functional>
@@ -30,9 +31,11 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kRounds = 5;
+constexpr int kRounds = 9;
 constexpr int32_t kPromptTokens = 2048;
 constexpr int32_t kPromptBlocks = kPromptTokens / kDefaultBlockTokens;
+// Between the start of a server and its first request. The pool is made resident meanwhile.
+constexpr std::chrono::milliseconds kPause{100};
 constexpr int64_t kMebibyte = int64_t{1} << 20;
 
 struct Shape {
@@ -71,19 +74,26 @@ class IdleExecutor final : public Executor {
 
 class OutcomeDecoder final : public Decoder {
  public:
-  std::future<Outcome> outcome() { return outcome_.get_future(); }
+  struct Answer {
+    Instant first_token_at;
+    Outcome outcome;
+  };
 
-  Choice Next(std::span<const float> /*logits*/) override { return {.stop = true}; }
-  void Finish(const Outcome& outcome) override { outcome_.set_value(outcome); }
+  std::future<Answer> answer() { return answer_.get_future(); }
+
+  Choice Next(std::span<const float> /*logits*/) override {
+    first_token_at_ = Engine::Clock::now();
+    return {.stop = true};
+  }
+  void Finish(const Outcome& outcome) override { answer_.set_value({first_token_at_, outcome}); }
 
  private:
-  std::promise<Outcome> outcome_;
+  Instant first_token_at_;
+  std::promise<Answer> answer_;
 };
 
-double GigabytesPerSecond(int64_t bytes, const std::function<void()>& work) {
-  const Instant start = Engine::Clock::now();
-  work();
-  return 1e-9 * static_cast<double>(bytes) / Seconds(Engine::Clock::now() - start).count();
+double GigabytesPerSecond(int64_t bytes, Seconds time) {
+  return 1e-9 * static_cast<double>(bytes) / time.count();
 }
 
 // Shares out the tasks from 0 to `count`. Each thread has `buffer_bytes` of huge pages, in memory
@@ -96,7 +106,8 @@ double RateOfTasks(int threads, int64_t count, int64_t task_bytes, int64_t buffe
     std::ranges::fill(buffers.emplace_back(whole_pages * 2 * kMebibyte).bytes(), std::byte{0});
   }
   std::atomic<int64_t> next = 0;
-  return GigabytesPerSecond(count * task_bytes, [&] {
+  const Instant start = Engine::Clock::now();
+  {
     std::vector<std::jthread> workers;
     workers.reserve(buffers.size());
     for (const kernels::Buffer& buffer : buffers) {
@@ -104,7 +115,8 @@ double RateOfTasks(int threads, int64_t count, int64_t task_bytes, int64_t buffe
         for (int64_t i = next++; i < count; i = next++) task(i, buffer.bytes().first(buffer_bytes));
       });
     }
-  });
+  }
+  return GigabytesPerSecond(count * task_bytes, Engine::Clock::now() - start);
 }
 
 class Workload {
@@ -124,18 +136,24 @@ class Workload {
 
   int64_t block_bytes() const { return block_bytes_; }
 
-  // The first prompt of a new engine, whose pool has no memory behind it yet, and then the others,
-  // each of which evicts the one before.
-  std::pair<double, double> RestoreRates() {
+  int64_t prompt_bytes() const { return block_bytes_ * kPromptBlocks; }
+
+  // The first prompt of a new engine, whose pool is empty, and then the others, each of which
+  // evicts the one before.
+  std::pair<double, double> RestoreRates(Seconds pause) {
     std::pair<double, double> rates;
     WithEngine([&](Engine& engine) {
       const auto restore = [&](Token first, Token end) {
-        return GigabytesPerSecond(block_bytes_ * kPromptBlocks * (end - first), [&] {
-          for (Token prompt = first; prompt < end; ++prompt) {
-            KVKEEP_CHECK(Ask(engine, prompt).restored_tokens["disk"] == kPromptTokens);
-          }
-        });
+        Seconds time{0};
+        for (Token prompt = first; prompt < end; ++prompt) {
+          const Instant start = Engine::Clock::now();
+          OutcomeDecoder::Answer answer = Ask(engine, prompt);
+          KVKEEP_CHECK(answer.outcome.restored_tokens["disk"] == kPromptTokens);
+          time += answer.first_token_at - start;
+        }
+        return GigabytesPerSecond(prompt_bytes() * (end - first), time);
       };
+      std::this_thread::sleep_for(pause);
       rates.first = restore(0, 1);
       rates.second = restore(1, shape_.prompts);
     });
@@ -143,14 +161,14 @@ class Workload {
   }
 
   // Of the tier's largest file, which has all the blocks, into buffers that are used again.
-  double DirectReadRate(int threads, int64_t read_bytes) const {
+  double DirectReadRate(int threads, int64_t read_bytes, int32_t prompts) const {
     const fs::path path = std::ranges::max(
         std::vector<fs::path>(fs::directory_iterator(options_.tiers.disk_directory), {}), {},
         [](const fs::path& each) { return fs::file_size(each); });
     disk::File file;
     KVKEEP_CHECK(file.Open(AT_FDCWD, path, O_RDONLY));
     file.BypassPageCache();
-    return RateOfTasks(threads, file.size_bytes() / read_bytes, read_bytes, read_bytes,
+    return RateOfTasks(threads, prompts * prompt_bytes() / read_bytes, read_bytes, read_bytes,
                        [&](int64_t i, std::span<std::byte> buffer) {
                          KVKEEP_CHECK(file.Read(i * read_bytes, buffer));
                        });
@@ -178,12 +196,12 @@ class Workload {
     use(*engine);
   }
 
-  static Outcome Ask(Engine& engine, Token prompt) {
+  static OutcomeDecoder::Answer Ask(Engine& engine, Token prompt) {
     auto decoder = std::make_unique<OutcomeDecoder>();
-    std::future<Outcome> outcome = decoder->outcome();
+    std::future<OutcomeDecoder::Answer> answer = decoder->answer();
     KVKEEP_CHECK(engine.Submit(
         {.prompt = std::vector<Token>(kPromptTokens + 1, prompt), .decoder = std::move(decoder)}));
-    return outcome.get();
+    return answer.get();
   }
 
   const Shape shape_;
@@ -206,15 +224,20 @@ void Measure(const Shape& shape, const fs::path& folder) {
   Workload workload(shape, folder);
   std::map<std::pair<int, int>, std::vector<double>> reads;
   std::vector<double> cipher;
+  std::vector<double> burst;
+  std::vector<double> at_once;
   std::vector<double> into_new_pool;
   std::vector<double> into_full_pool;
   for (int round = 0; round < kRounds; ++round) {
     for (const auto& [threads, mebibytes] : kReadSettings) {
       reads[{threads, mebibytes}].push_back(
-          workload.DirectReadRate(threads, mebibytes * kMebibyte));
+          workload.DirectReadRate(threads, mebibytes * kMebibyte, shape.prompts));
     }
     cipher.push_back(workload.CipherRate());
-    const auto [first, others] = workload.RestoreRates();
+    std::this_thread::sleep_for(kPause);
+    burst.push_back(workload.DirectReadRate(4, kMebibyte, 1));
+    at_once.push_back(workload.RestoreRates(Seconds(0)).first);
+    const auto [first, others] = workload.RestoreRates(kPause);
     into_new_pool.push_back(first);
     into_full_pool.push_back(others);
   }
@@ -227,11 +250,13 @@ void Measure(const Shape& shape, const fs::path& folder) {
         fmt::format("Direct reads, {} threads of {} MiB", setting.first, setting.second);
     best_reads = std::max(best_reads, PrintRates(name, rates));
   }
+  PrintRates("Direct reads of one prompt, after a pause", burst);
   const double limit = std::min(best_reads, PrintRates("The cipher, on every core", cipher));
-  const double first = PrintRates("Restores into a new pool", into_new_pool);
-  const double others = PrintRates("Restores into a full pool", into_full_pool);
-  fmt::print("\nOf the lower limit: {:.0f}% into a new pool, and {:.0f}% into a full one.\n\n",
-             100 * first / limit, 100 * others / limit);
+  const double full = PrintRates("Restores into a full pool", into_full_pool);
+  const double first = PrintRates("Restores into a new pool, after a pause", into_new_pool);
+  const double early = PrintRates("Restores into a new pool, as the engine starts", at_once);
+  fmt::print("\nThe restores have {:.0f}%, {:.0f}% and {:.0f}% of the lower limit.\n\n",
+             100 * full / limit, 100 * first / limit, 100 * early / limit);
 }
 
 }  // namespace

@@ -39,6 +39,7 @@ SCENARIOS = {
         beside_peers.load,
         drafts.drafts,
         hybrids.hybrids,
+        serving.kv_prefill,
         serving.kv_types,
         serving.waste,
         serving.memory,

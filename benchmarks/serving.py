@@ -1,8 +1,11 @@
 """The machine's limits, and the KV types and memory of a server with no tiers."""
 
 import contextlib
+import operator
 import random
 import threading
+from collections.abc import Iterator
+from statistics import median
 
 from beside_peers import speeds
 from servers import Server, concurrently, prompt
@@ -20,13 +23,34 @@ def machine(setting: Setting) -> None:
     print_table("Machine", ["Memory reads, GB/s", "FP32 peak, GFLOP/s"], [row])
 
 
-def kv_types(setting: Setting) -> None:
-    """Decode after 8,000 tokens with each KV type. The servers take turns, best of eight."""
+@contextlib.contextmanager
+def _each_kv_type(setting: Setting) -> Iterator[dict[str, Server]]:
     with contextlib.ExitStack() as stack:
-        servers = {
+        yield {
             name: stack.enter_context(setting.kvkeep(CONTEXT_TOKENS, "--kv-cache-dtype", name))
             for name in ("f16", "fp8", "int8", "int4")
         }
+
+
+def kv_prefill(setting: Setting) -> None:
+    """Whole prefills with each KV type. A ratio is the median of those within each round."""
+    with _each_kv_type(setting) as servers:
+        for length in (512, 4096):
+            rates: dict[str, list[float]] = {name: [] for name in servers}
+            for turn in range(setting.rounds):
+                for name in reversed(servers) if turn % 2 else servers:
+                    reply = servers[name].complete(prompt(f"{length} {turn}", length), 1)
+                    rates[name].append(length / reply.ttft)
+            rows = [
+                [name, median(own), median(map(operator.truediv, own, rates["f16"]))]
+                for name, own in rates.items()
+            ]
+            print_table(f"Prefill of {length:,}", ["Tokens a second", "Over f16"], rows)
+
+
+def kv_types(setting: Setting) -> None:
+    """Decode after 8,000 tokens with each KV type. The servers take turns, best of eight."""
+    with _each_kv_type(setting) as servers:
         runs: dict[str, list[list[float]]] = {name: [] for name in servers}
         for _ in range(8):
             for name, server in servers.items():

@@ -1,7 +1,6 @@
 """What the RAM, disk and remote tiers give, and what they cost."""
 
 import contextlib
-import mmap
 import os
 import re
 import secrets
@@ -9,16 +8,14 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from servers import HOST, Server, concurrently, free_port, percentile, prompt, wait_until
-from setting import MIB, Setting, print_table
+from setting import Setting, print_table
 
 DOCUMENT_TOKENS = 2048
 DOCUMENTS = 12
 POOL_TOKENS = 2304  # The documents take 10.7 times this.
 WARM_ROUNDS = 5
-READ_BYTES = 4 * MIB
 
 
 def disk_flags(setting: Setting, name: str) -> list[object]:
@@ -38,29 +35,6 @@ def settle(server: Server) -> None:
 def _ask(server: Server, document: int, question: str) -> float:
     tokens = prompt(f"document {document}", DOCUMENT_TOKENS) + prompt(question, 16)
     return server.complete(tokens, 1).ttft
-
-
-def _direct_read_rate(folder: Path, threads: int) -> float:
-    """Bytes a second, reading the cache's own files past the page cache."""
-
-    def read(piece: tuple[Path, int]) -> int:
-        descriptor = os.open(piece[0], os.O_RDONLY | os.O_DIRECT)
-        try:
-            return os.preadv(descriptor, [buffers[piece[1] // READ_BYTES % len(buffers)]], piece[1])
-        finally:
-            os.close(descriptor)
-
-    buffers = [mmap.mmap(-1, READ_BYTES, mmap.MAP_PRIVATE) for _ in range(threads)]
-    for buffer in buffers:
-        buffer.madvise(mmap.MADV_HUGEPAGE)
-    sizes = {path: path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file()}
-    pieces = [
-        (path, offset)
-        for path, size in sizes.items()
-        for offset in range(0, size - READ_BYTES, READ_BYTES)
-    ]
-    start = time.perf_counter()
-    return sum(concurrently(read, pieces, threads)) / (time.perf_counter() - start)
 
 
 def disk(setting: Setting) -> None:
@@ -87,7 +61,6 @@ def disk(setting: Setting) -> None:
     print_table("TTFT, ms", ["Cold p50", "Warm p50", "Warm p95"], rows)
 
     restore = metric("kvkeep_tier_hit_bytes_total") / metric("kvkeep_tier_load_seconds_total")
-    raw = max(_direct_read_rate(setting.scratch / "disk", threads) for threads in (1, 4, 1, 4))
     costs = [ours / base for ours, base in zip(cold[tiered], cold[plain], strict=True)]
     p95 = percentile(warm[tiered], 0.95)
     ratios: list[list[object]] = [
@@ -95,9 +68,9 @@ def disk(setting: Setting) -> None:
         ["Warm p95 over p50, disk", p95 / percentile(warm[tiered], 0.5)],
         ["Cold, disk over no tier: median of pairs", f"{statistics.median(costs):.3f}"],
         ["The same: least and most", f"{min(costs):.3f}, {max(costs):.3f}"],
-        [f"Restores ({restore / 1e9:.2f} GB/s) over direct reads ({raw / 1e9:.2f})", restore / raw],
+        ["Restores, GB/s", restore / 1e9],
     ]
-    print_table("Disk tier", ["Ratio"], ratios)
+    print_table("Disk tier", ["Figure"], ratios)
 
 
 def _revisit(server: Server) -> list[object]:

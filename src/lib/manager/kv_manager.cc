@@ -28,6 +28,7 @@ KvManager::KvManager(const ModelInfo& info, const KvManagerOptions& options, Pag
   cache_.set_rater([this](std::span<const BlockTable> tables) {
     return hooks_.rate_blocks(StepViews().BuildTables(tables, pool(), pages_));
   });
+  restorer_.PrefaultPool();
   if (options.kv_event_sink == nullptr) return;
   events_ = std::make_unique<EventFeed>(
       *options.kv_event_sink,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 #include <span>
 #include <unordered_map>
 #include <utility>
@@ -51,6 +52,21 @@ bool TradeHeldBlocks(const BlockPool& pool, int64_t lacking_bytes, Sequence& seq
 }
 
 }  // namespace
+
+void Restorer::PrefaultPool() {
+  int64_t stored_bytes = 0;
+  for (SlowTier* tier : tiers_.slow()) stored_bytes += tier->link.store().stats().bytes;
+  if (stored_bytes == 0) return;
+  // A prefix has many blocks of each attention group, and only one checkpoint.
+  const int64_t groups =
+      layout_.groups().empty() ? layout_.num_groups() : std::ssize(layout_.groups());
+  std::vector<int64_t> bytes = SizeClassBytes(layout_);
+  std::fill(bytes.begin() + groups, bytes.end(), 0);
+  const int64_t rows =
+      std::min(stored_bytes, pool_.capacity_bytes()) / std::reduce(bytes.begin(), bytes.end());
+  for (int64_t& each : bytes) each *= rows;
+  pages_.Prefault(bytes);
+}
 
 void Restorer::ObserveStep(int32_t tokens, Seconds time) {
   if (tokens < kMinTimedTokens) return;
@@ -258,7 +274,8 @@ void Restorer::OnArrival(TierState& state, const NeededBlock& block) {
   for (int32_t index = block.index - block.skipped_blocks; index <= block.index; ++index) {
     state.restored_from.emplace(index, block.source.name());
   }
-  tiers_.QueueWrite(state, block.key, block.index);  // The other tiers may lack it.
+  const bool has_other_tiers = tiers_.slow().size() > (block.source.tier != nullptr ? 1 : 0);
+  if (has_other_tiers) tiers_.QueueWrite(state, block.key, block.index);  // They may lack it.
 }
 
 }  // namespace kvkeep

@@ -27,6 +27,10 @@ class Restorer {
         tiers_(tiers),
         can_race_(layout_.has_state() && !cache.options().steps_can_abort) {}
 
+  // At the start. What a disk has from an earlier run is likely to be asked for soon, so as much of
+  // the pool as that would fill is made resident in the background.
+  void PrefaultPool();
+
   // A step of `tokens` took this long.
   void ObserveStep(int32_t tokens, Seconds time);
 

@@ -40,6 +40,11 @@ std::span<std::byte> PageArena::Slot(int32_t size_class, int32_t slot) const {
   return {region.data.get() + offset, region.slot_bytes};
 }
 
+std::span<std::byte> PageArena::Slots(int32_t size_class) const {
+  const auto& data = regions_[size_class].data;
+  return {data.get(), data.get_deleter().bytes};
+}
+
 void PageArena::Discard(int32_t size_class, int32_t slot) const {
   // The system would make the slot resident again, to gather its neighbours into a huge page.
   const auto& region = regions_[size_class].data;

@@ -21,6 +21,8 @@ class PageArena {
   static Result<PageArena> Create(const std::vector<int64_t>& slot_bytes, int64_t budget_bytes);
 
   std::span<std::byte> Slot(int32_t size_class, int32_t slot) const;
+  // All of a class's slots, in order. It is as long as the budget.
+  std::span<std::byte> Slots(int32_t size_class) const;
 
   // Returns the slot's memory to the system. A slot of zeros stays one.
   void Discard(int32_t size_class, int32_t slot) const;

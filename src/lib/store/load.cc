@@ -1,7 +1,10 @@
 #include "lib/store/load.h"
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
+
+#include "lib/store/task_queue.h"
 
 namespace kvkeep {
 
@@ -28,13 +31,18 @@ void Load::ClearUnfilled(BlockMemory& memory) {
   }
 }
 
-Load::Batch Load::TakeBatch(size_t max_bytes) {
+Load::Batch Load::TakeBatch(size_t least_bytes, size_t max_bytes) {
   if (abandoned_) return {};
+  const auto thread_share = [&](size_t first) {
+    return (targets_.size() - first) * targets_.back().bytes / kReaderThreads;
+  };
+  if (thread_share(0) <= max_bytes) least_bytes = max_bytes;  // One round of reads does it all.
   // Lock-free: a thread that loses the race cuts its batch again from where the winner's ends.
   Batch batch{.begin = next_};
   do {
+    const size_t limit = std::clamp(thread_share(batch.begin), least_bytes, max_bytes);
     size_t bytes = 0;
-    for (batch.end = batch.begin; batch.end < targets_.size() && bytes < max_bytes; ++batch.end) {
+    for (batch.end = batch.begin; batch.end < targets_.size() && bytes < limit; ++batch.end) {
       bytes += targets_[batch.end].bytes;
     }
   } while (!next_.compare_exchange_weak(batch.begin, batch.end));

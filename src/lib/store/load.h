@@ -48,8 +48,9 @@ class Load {
   // Zeroes the pages that are not filled yet, between two fills. `memory` is theirs.
   void ClearUnfilled(BlockMemory& memory);
 
-  // For I/O threads. The batch is empty when there is no more to do.
-  Batch TakeBatch(size_t max_bytes);
+  // For I/O threads. The batch is empty when there is no more to do. The last batches of a long
+  // load shrink towards `least_bytes`, since the tier rests while they are decrypted.
+  Batch TakeBatch(size_t least_bytes, size_t max_bytes);
   // Unless the load is abandoned, calls `write` with the page. Returns false if that did.
   bool Fill(size_t index, const Pages::Writer& write);
   // Every target of the batch is filled, or never will be. Returns whether that ended the load.

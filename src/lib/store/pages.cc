@@ -38,6 +38,10 @@ bool Pages::Write(BlockPlace place, const Writer& writer) const {
   return device_ ? device_->Write(SlotOf(place), writer) : writer(At(place));
 }
 
+void Pages::Prefault(const std::vector<int64_t>& bytes) {
+  if (arena_) prefaulter_.emplace(*arena_, bytes);
+}
+
 // The pool hands out the block that it freed last, and discards none of the class that it wants.
 BlockLease Pages::AllocateUncleared(BlockPool& pool, int32_t size_class) {
   wanted_class_ = size_class;
@@ -70,10 +74,13 @@ void Pages::Clear(BlockPlace place) {
 
 void Pages::Commit(BlockPlace place) {
   if (device_) device_->Commit(SlotOf(place));
+  if (prefaulter_) prefaulter_->Commit(place);
 }
 
 void Pages::Discard(BlockPlace place) {
   if (device_) return device_->Discard(SlotOf(place));
+  if (prefaulter_) prefaulter_->Finish();
+  prefaulter_.reset();
   arena_->Discard(place.size_class, place.slot);
 }
 

@@ -3,15 +3,18 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <optional>
 #include <span>
 #include <utility>
+#include <vector>
 
 #include "lib/cache/block_memory.h"
 #include "lib/cache/block_pool.h"
 #include "lib/memory/device_memory.h"
 #include "lib/memory/page_arena.h"
+#include "lib/store/prefaulter.h"
 
 namespace kvkeep {
 
@@ -32,6 +35,10 @@ class Pages final : public BlockMemory {
   bool ReadEach(std::span<const BlockPlace> places, const Reader& reader) const;
   bool Write(BlockPlace place, const Writer& writer) const;
 
+  // Before any block is allocated: has the host's first pages made resident in the background, for
+  // loads that are expected. `bytes` are for each size class, and within the budget together.
+  void Prefault(const std::vector<int64_t>& bytes);
+
   // Allocates from `pool`, whose memory this is. A block that is evicted to make room may come
   // back with its bytes, since zeroing it first would hold up both the load and every step.
   // The caller overwrites it whole or lets it go, and clears it if an erasure comes first.
@@ -49,6 +56,7 @@ class Pages final : public BlockMemory {
 
  private:
   std::optional<PageArena> arena_;
+  std::optional<Prefaulter> prefaulter_;  // Until the classes first contend for the budget.
   DeviceMemory* device_ = nullptr;
   // During AllocateUncleared: the class that it wants, and the last block freed in that class.
   std::optional<int32_t> wanted_class_;

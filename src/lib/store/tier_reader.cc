@@ -79,7 +79,10 @@ void TierReader::Post(const std::shared_ptr<Load>& load) {
   ++tasks_;
   queue_->Post([this, load] {
     --tasks_;
-    const Load::Batch batch = load->TakeBatch(batch_bytes_);
+    // Over a network, more round trips would cost more than smaller batches save.
+    const bool is_local = link_.reach() == Keyring::Reach::kLocal;
+    const Load::Batch batch =
+        load->TakeBatch(is_local ? (batch_bytes_ + 3) / 4 : batch_bytes_, batch_bytes_);
     if (batch.begin == batch.end) return;
     ReadBatch(*load, batch);
     if (load->Settle(batch, link_.context().now())) {

@@ -1,23 +1,16 @@
 #include "lib/store/pages.h"
 
 #include <gmock/gmock.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <vector>
+
+#include "support/resident.h"
 
 namespace kvkeep {
 namespace {
 
 constexpr int64_t kSlotBytes = int64_t{128} * 1024;
-
-int64_t ResidentBytes(std::span<std::byte> memory) {
-  const int64_t page_bytes = sysconf(_SC_PAGESIZE);
-  std::vector<unsigned char> pages(memory.size() / page_bytes);
-  EXPECT_EQ(mincore(memory.data(), memory.size(), pages.data()), 0);
-  return page_bytes * std::ranges::count_if(pages, [](unsigned char page) { return page & 1; });
-}
 
 TEST(Pages, DiscardReturnsOneSlotToTheSystem) {
   Pages pages(PageArena::Create({kSlotBytes, 2 * kSlotBytes}, 4 * kSlotBytes).value());
@@ -48,6 +41,35 @@ TEST(Pages, OnlyTheBlockThatIsHandedOutStaysUncleared) {
   EXPECT_EQ(old_bytes({1, 0}), 2 * kSlotBytes);
   large.Reset();
   EXPECT_EQ(old_bytes({1, 0}), 0);
+}
+
+TEST(Pages, PrefaultedPagesYieldTheBudgetToAnotherClassAndNoByteIsLost) {
+  if (!CanPrefault()) GTEST_SKIP() << "it needs Linux 5.14";
+  constexpr int64_t kLarge = int64_t{2} << 20;
+  constexpr int32_t kSlots = 8;
+  Pages pages(PageArena::Create({kLarge, kLarge}, kSlots * kLarge).value());
+  const auto slots = [&](int32_t size_class, int32_t count) {
+    return std::span(pages.At({size_class, 0}).data(), count * kLarge);
+  };
+  BlockPool pool({kLarge, kLarge}, kSlots * kLarge, pages);
+  pages.Prefault({kSlots * kLarge, 0});
+  BlockLease used = pool.Allocate(0);
+  pages.At({0, 0}).back() = std::byte{7};
+  ASSERT_TRUE(BecomesResident(slots(0, kSlots - 1)));
+  EXPECT_EQ(ResidentBytes(slots(1, kSlots)), 0);
+
+  std::vector<BlockLease> others;
+  for (int32_t count = 1; count < kSlots; ++count) {
+    others.push_back(pool.Allocate(1));
+    // Give or take the huge page that straddles the end.
+    const int64_t resident = ResidentBytes(slots(0, kSlots));
+    EXPECT_LT(resident, (kSlots - count + 1) * kLarge);
+    EXPECT_GT(resident, (kSlots - count - 1) * kLarge);
+  }
+  EXPECT_EQ(pages.At({0, 0}).back(), std::byte{7});
+  used.Reset();
+  others.push_back(pool.Allocate(1));
+  EXPECT_LT(ResidentBytes(slots(0, kSlots)), kLarge);
 }
 
 TEST(Pages, AnImpossibleBudgetIsAnError) {

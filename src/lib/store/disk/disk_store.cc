@@ -30,11 +30,11 @@ constexpr int64_t kGroupBytes = int64_t{4} << 20;
 // anyway, and reads that hang must hold up no other.
 constexpr std::chrono::milliseconds kMaxSlotWait{2};
 
-// Keeps read buffers, one for each concurrent reader, as new ones would have to be faulted in. The
-// first read makes them all, so that memory does not rise whenever more reads first overlap.
+// Keeps read buffers, one for each concurrent reader, as new ones would have to be faulted in. They
+// are all made at once, so that memory does not rise whenever more reads first overlap.
 class BufferPool {
  public:
-  kernels::Buffer Take(int64_t size_bytes) {
+  void Reserve(int64_t size_bytes) {
     std::call_once(reserved_, [&] {
       for (int i = 0; i < kReaderThreads; ++i) {
         kernels::Buffer spare(kGroupBytes);
@@ -42,6 +42,10 @@ class BufferPool {
         Return(std::move(spare));
       }
     });
+  }
+
+  kernels::Buffer Take(int64_t size_bytes) {
+    Reserve(size_bytes);
     kernels::Buffer buffer;
     if (const std::scoped_lock lock(mutex_); !idle_.empty()) {
       buffer = std::move(idle_.back());
@@ -79,7 +83,12 @@ class DiskStore final : public BlockStore {
 
   explicit DiskStore(const DiskStoreOptions& options) : volume_(options) {}
 
-  Status Open() { return volume_.EnsureRecovered(); }
+  // With blocks from an earlier run, the first read is likely to come soon and be waited for.
+  Status Open() {
+    return volume_.EnsureRecovered().map([&] {
+      if (volume_.stats().bytes >= kGroupBytes) buffers_.Reserve(kGroupBytes / 2);
+    });
+  }
 
   Result<std::vector<bool>> Contains(std::span<const BlockName> names, Deadline) override {
     return volume_.catalog().Touch(names);
