@@ -2,6 +2,8 @@
 // blocks take no allocation each.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
@@ -48,8 +50,9 @@ class IdList {
   uint32_t back_ = kNoId;
 };
 
-// A hash table, whose keys lie with the caller. It grows by one bucket at a time
-// (linear hashing), so no insertion stalls a step to rehash millions of blocks.
+// A hash table, whose keys lie with the caller. It probes linearly, so a call misses the CPU's
+// caches about once. Its shards grow one at a time, so no insertion stalls a step to rehash
+// millions of ids.
 class IdIndex {
  public:
   size_t size() const { return size_; }
@@ -57,58 +60,106 @@ class IdIndex {
   // The id with this hash that `matches` accepts, or kNoId.
   template <typename Matches>
   uint32_t Find(uint64_t hash, const Matches& matches) const {
-    const uint32_t mixed = Mix(hash);
-    uint32_t id = buckets_[BucketOf(mixed)];
-    while (id != kNoId && (nodes_[id].hash != mixed || !matches(id))) id = nodes_[id].next;
-    return id;
+    const auto [shard, tag] = Split(hash);
+    const Shard& in = shards_[shard];
+    if (in.slots.empty()) return kNoId;
+    size_t at = in.Wrap(tag);
+    while (in.slots[at].id != kNoId &&
+           (in.slots[at].tag != tag || IsLeaving(hash, in.slots[at].id) ||
+            !matches(in.slots[at].id))) {
+      at = in.Wrap(at + 1);
+    }
+    return in.slots[at].id;
   }
 
-  void Prefetch(uint64_t hash) const { __builtin_prefetch(&buckets_[BucketOf(Mix(hash))]); }
+  void Prefetch(uint64_t hash) const {
+    const auto [shard, tag] = Split(hash);
+    const Shard& in = shards_[shard];
+    if (!in.slots.empty()) __builtin_prefetch(&in.slots[in.Wrap(tag)]);
+  }
 
   void Insert(uint64_t hash, uint32_t id) {
-    GrowTo(nodes_, id).hash = Mix(hash);
-    Link(id);
-    if (++size_ * kBucketsPerId > buckets_.size()) {
-      for (size_t i = 0; i < kBucketsPerId; ++i) SplitBucket();
+    ++size_;
+    if (auto* const left = std::ranges::find(leaving_, Leaver{hash, id}); left != leaving_.end()) {
+      *left = {};
+      return;
     }
+    const auto [shard, tag] = Split(hash);
+    Shard& in = shards_[shard];
+    if (2 * ++in.size > in.slots.size()) {
+      for (const Slot slot :
+           std::exchange(in.slots, std::vector<Slot>(std::bit_ceil(2 * in.size)))) {
+        if (slot.id != kNoId) in.Place(slot);
+      }
+    }
+    in.Place({tag, id});
   }
 
-  void Remove(uint32_t id) {
-    uint32_t* link = &buckets_[BucketOf(nodes_[id].hash)];
-    while (*link != id) link = &nodes_[*link].next;
-    *link = nodes_[id].next;
+  // Its slot is cleared a few removals later, by when that has been fetched.
+  void Remove(uint64_t hash, uint32_t id) {
+    Prefetch(hash);
     --size_;
+    const Leaver due = std::exchange(leaving_[removals_++ % leaving_.size()], {hash, id});
+    if (due.id != kNoId) Erase(due.hash, due.id);
   }
 
  private:
-  static constexpr size_t kBucketsPerId = 2;
+  static constexpr int kShardBits = 8;
 
-  struct Node {
-    uint32_t hash = 0;
-    uint32_t next = kNoId;
+  struct Slot {
+    uint32_t tag = 0;
+    uint32_t id = kNoId;
   };
 
-  static uint32_t Mix(uint64_t hash) { return (hash ^ hash >> 32) * 0x9E3779B97F4A7C15 >> 32; }
+  struct Shard {
+    size_t Wrap(size_t at) const { return at & (slots.size() - 1); }
 
-  size_t BucketOf(uint32_t hash) const {
-    const size_t half = std::bit_floor(buckets_.size());
-    const size_t bucket = hash & (2 * half - 1);
-    return bucket < buckets_.size() ? bucket : bucket - half;
+    void Place(Slot slot) {
+      size_t at = Wrap(slot.tag);
+      while (slots[at].id != kNoId) at = Wrap(at + 1);
+      slots[at] = slot;
+    }
+
+    std::vector<Slot> slots;  // None, or a power of two that is at least twice the size.
+    size_t size = 0;
+  };
+
+  struct Leaver {
+    uint64_t hash = 0;
+    uint32_t id = kNoId;
+
+    bool operator==(const Leaver&) const = default;
+  };
+
+  bool IsLeaving(uint64_t hash, uint32_t id) const {
+    return std::ranges::find(leaving_, Leaver{hash, id}) != leaving_.end();
   }
 
-  void Link(uint32_t id) {
-    nodes_[id].next = std::exchange(buckets_[BucketOf(nodes_[id].hash)], id);
+  void Erase(uint64_t hash, uint32_t id) {
+    const auto [shard, tag] = Split(hash);
+    Shard& in = shards_[shard];
+    size_t hole = in.Wrap(tag);
+    while (in.slots[hole].id != id || in.slots[hole].tag != tag) hole = in.Wrap(hole + 1);
+    // A later slot moves into the hole, unless that is before where its search begins.
+    for (size_t at = in.Wrap(hole + 1); in.slots[at].id != kNoId; at = in.Wrap(at + 1)) {
+      if (in.Wrap(at - in.slots[at].tag) >= in.Wrap(at - hole)) {
+        in.slots[hole] = in.slots[at];
+        hole = at;
+      }
+    }
+    in.slots[hole] = {};
+    --in.size;
   }
 
-  void SplitBucket() {
-    uint32_t id = std::exchange(buckets_[buckets_.size() - std::bit_floor(buckets_.size())], kNoId);
-    buckets_.push_back(kNoId);
-    while (id != kNoId) Link(std::exchange(id, nodes_[id].next));
+  static std::pair<size_t, uint32_t> Split(uint64_t hash) {
+    const uint64_t mixed = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15;
+    return {mixed >> (64 - kShardBits), static_cast<uint32_t>(mixed >> (32 - kShardBits))};
   }
 
-  std::vector<uint32_t> buckets_{kNoId};
-  std::vector<Node> nodes_;
+  std::vector<Shard> shards_ = std::vector<Shard>(size_t{1} << kShardBits);
   size_t size_ = 0;
+  std::array<Leaver, 4> leaving_{};
+  size_t removals_ = 0;
 };
 
 }  // namespace kvkeep

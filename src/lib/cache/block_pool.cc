@@ -226,7 +226,7 @@ void BlockPool::Unpublish(BlockId id, RemovalCause cause) {
     Uncache(id, /*used=*/false);
     Free(id);
   }
-  index_.Remove(Index(id));
+  index_.Remove(DigestHash()(key(id)), Index(id));
   if (key_watcher_) key_watcher_(key(id), /*present=*/false);
   accounts_.Close(id);
   SetRolling(id, false);

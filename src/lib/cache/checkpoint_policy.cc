@@ -9,7 +9,7 @@
 #include "lib/base/check.h"
 #include "lib/base/id_list.h"
 #include "lib/cache/eviction_policy.h"
-#include "lib/policy/runs.h"
+#include "lib/policy/run_queue.h"
 
 namespace kvkeep {
 namespace {
@@ -116,8 +116,12 @@ class CheckpointPolicy final : public EvictionPolicy {
   BlockId Victim() override {
     uint32_t id = useless_.front();
     if (id == kNoId && !queue_.empty()) {
-      id = Index(
-          candidates_[queue_.Search([this](uint32_t run) { return Rank(run); }).front().run].id);
+      id = Index(candidates_[queue_
+                                 .Search(runs_, /*is_by_age=*/false,
+                                         [this](uint32_t run) { return Rank(run); })
+                                 .front()
+                                 .run]
+                     .id);
     }
     if (id == kNoId) id = rolling_.empty() ? needed_.front() : rolling_.front();
     KVKEEP_CHECK(id != kNoId);

@@ -40,8 +40,10 @@ constexpr int kBandsInUse = 36;
 constexpr double kPriorRate = 0.2;
 // No weight is ever surer than so many uses would make it, so all follow traffic that changes.
 constexpr float kMemory = 1000;
-// A block's best time in the cache is sought up to 256 times its age, or the pace.
-constexpr int kHorizonBands = 16;
+// A block's best time in the cache is sought up to 16 times its age, or the pace. What a disk may
+// gain from it is counted up to 256 times.
+constexpr int kWorthBands = 8;
+constexpr int kProfitBands = 16;
 // Less than this is soon learned again, and not worth a file.
 constexpr float kMinSavedGaps = 256;
 
@@ -181,10 +183,11 @@ void ReuseModel::Observe(const Features& features, double from_age, double to_ag
 
 // Visits the chance of a use and the expected time in the cache, up to the end of each band.
 template <typename Visit>
-void ReuseModel::ForEachHorizon(const Features& features, double age, const Visit& visit) const {
+void ReuseModel::ForEachHorizon(const Features& features, double age, int bands,
+                                const Visit& visit) const {
   const Line line = LineOf(features);
   const int first = BandOf(age);
-  const int last = std::min(std::max(first, first_band_ + kBandsBeforePace) + kHorizonBands,
+  const int last = std::min(std::max(first, first_band_ + kBandsBeforePace) + bands,
                             first_band_ + kBandsInUse - 1);
   float survival = 1;
   float uses = 0;
@@ -207,14 +210,14 @@ void ReuseModel::ForEachHorizon(const Features& features, double age, const Visi
 
 float ReuseModel::Worth(const Features& features, double age) const {
   float best = 0;
-  ForEachHorizon(features, age,
+  ForEachHorizon(features, age, kWorthBands,
                  [&](float uses, float time) { best = std::max(best, uses / time); });
   return best;
 }
 
 float ReuseModel::Profit(const Features& features, double age, float rent) const {
   float best = 0;
-  ForEachHorizon(features, age,
+  ForEachHorizon(features, age, kProfitBands,
                  [&](float uses, float time) { best = std::max(best, uses - rent * time); });
   return best;
 }

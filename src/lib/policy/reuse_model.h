@@ -102,7 +102,7 @@ class ReuseModel {
   static std::array<int, kAgeTerms> AgeTermsOf(const Features& features, int band);
   float Rate(const Features& features, Line line, int band) const;
   template <typename Visit>
-  void ForEachHorizon(const Features& features, double age, const Visit& visit) const;
+  void ForEachHorizon(const Features& features, double age, int bands, const Visit& visit) const;
 
   std::vector<Weight> weights_;
   std::array<float, kFeatures> means_{};   // Of the traits' logarithms.

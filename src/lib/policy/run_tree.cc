@@ -154,7 +154,7 @@ KeyId RunTree::Add(uint64_t hash, bool is_indexed) {
 
 void RunTree::Forget(KeyId id) {
   Leave(id);
-  if (keys_[id].is_indexed) index_.Remove(id);
+  if (keys_[id].is_indexed) index_.Remove(keys_[id].hash, id);
   free_keys_.push_back(id);
 }
 
@@ -198,7 +198,12 @@ void RunTree::Uncount(size_t tier, KeyId id) {
   KeyId& deepest = node.deepest_candidate[tier];
   if (--node.candidates[tier] == 0) {
     queues_[tier].Remove(run_of(id));
-    if (node.parent != kNoId) --keys_[node.parent].branches[tier];
+    if (node.parent == kNoId) return;
+    Key& parent = keys_[node.parent];
+    if (--parent.branches[tier] == 0 && parent.run != kNoId &&
+        (parent.candidate_in >> tier & 1) != 0) {
+      queues_[tier].Nominate(parent.run);
+    }
   } else if (deepest == id) {
     do {
       deepest = key_links_[deepest].next;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "lib/base/id_list.h"
-#include "lib/policy/runs.h"
+#include "lib/policy/run_queue.h"
 
 namespace kvkeep {
 

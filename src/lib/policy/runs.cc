@@ -10,11 +10,10 @@ namespace kvkeep {
 namespace {
 
 // Waits that go on are observed in turn, so that no step has to visit every run.
-constexpr int kObservedPerWait = 32;
-
-constexpr size_t kShortlistRuns = 12;
-constexpr size_t kMaxNominatedRuns = 64;
-constexpr size_t kRunsPerSearch = 24;
+// Among many runs, each waits long, and can do with fewer visits.
+constexpr size_t kFewRuns = 65536;
+constexpr int kObservedAmongFew = 32;
+constexpr int kObservedAmongMany = 8;
 
 }  // namespace
 
@@ -46,7 +45,8 @@ void Runs::StartWait(uint32_t run, const RunTraits& traits, int32_t blocks) {
                 .block_weight = 1 / static_cast<float>(blocks),
                 .traits = traits,
                 .features = model_.Describe(traits, typical)};
-  for (int i = 0; i < kObservedPerWait; ++i) {
+  for (int left = runs_.size() <= kFewRuns ? kObservedAmongFew : kObservedAmongMany; left > 0;
+       --left) {
     if (++next_to_observe_ >= runs_.size()) next_to_observe_ = 0;
     Run& other = runs_[next_to_observe_];
     if (static_cast<double>(now_ - other.observed_until) > Slack(other) / 4) Observe(other, 0);
@@ -98,48 +98,8 @@ void Runs::Observe(Run& run, int32_t used) {
                  run.block_weight * static_cast<float>(used));
 }
 
-// The time in which its prospects can change much.
 double Runs::Slack(const Run& run) const {
-  return std::max(static_cast<double>(now_ - run.born), model_.pace() / 4);
-}
-
-void RunQueue::Insert(uint32_t run) {
-  GrowTo(slots_, run).index = static_cast<uint32_t>(runs_.size());
-  runs_.push_back(run);
-  Nominate(run);
-}
-
-void RunQueue::Remove(uint32_t run) {
-  const uint32_t index = slots_[run].index;
-  runs_[index] = runs_.back();
-  slots_[runs_.back()].index = index;
-  runs_.pop_back();
-  slots_[run].index = kNoId;
-}
-
-void RunQueue::Nominate(uint32_t run) {
-  if (shortlist_.size() < kMaxNominatedRuns) List(run);
-}
-
-const std::vector<RunQueue::Ranked>& RunQueue::Search(
-    const std::function<float(uint32_t run)>& rank_of) {
-  for (size_t left = std::min<size_t>(kRunsPerSearch, runs_.size()); left > 0; --left) {
-    if (++hand_ >= runs_.size()) hand_ = 0;
-    List(runs_[hand_]);
-  }
-  std::erase_if(shortlist_, [&](Ranked each) {
-    slots_[each.run].listed = false;
-    return slots_[each.run].index == kNoId;
-  });
-  for (Ranked& each : shortlist_) each.rank = rank_of(each.run);
-  std::ranges::sort(shortlist_, {}, [](Ranked each) { return std::pair(each.rank, each.run); });
-  shortlist_.resize(std::min<size_t>(shortlist_.size(), kShortlistRuns));
-  for (const Ranked each : shortlist_) slots_[each.run].listed = true;
-  return shortlist_;
-}
-
-void RunQueue::List(uint32_t run) {
-  if (!std::exchange(slots_[run].listed, true)) shortlist_.push_back({0, run});
+  return static_cast<double>(now_ - run.born) + model_.pace() / 8 + 1;
 }
 
 }  // namespace kvkeep

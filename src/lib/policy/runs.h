@@ -4,7 +4,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "lib/base/instant.h"
@@ -34,7 +33,11 @@ class Runs {
 
   const RunTraits& traits(uint32_t run) const { return runs_[run].traits; }
   bool is_waiting(uint32_t run) const { return runs_[run].waiting > 0; }
+  int64_t now() const { return now_; }
   double age(uint32_t run) const { return static_cast<double>(now_ - runs_[run].born); }
+
+  // The time in which its prospects can change much.
+  double Slack(uint32_t run) const { return Slack(runs_[run]); }
 
   // The traits of what takes the run up now.
   RunTraits NextTurn(uint32_t run) const;
@@ -64,39 +67,6 @@ class Runs {
   size_t next_to_observe_ = 0;
   int64_t now_ = 0;
   Instant latest_ = Instant::max();
-};
-
-// The runs that have blocks to evict in one tier. To rank them all would take too long, so each
-// search looks at the lowest of the last, at those that have changed, and at the next few in turn.
-class RunQueue {
- public:
-  struct Ranked {
-    float rank = 0;
-    uint32_t run = 0;
-  };
-
-  bool empty() const { return runs_.empty(); }
-
-  void Insert(uint32_t run);
-  void Remove(uint32_t run);
-  // Its rank may have fallen.
-  void Nominate(uint32_t run);
-
-  // The lowest that it finds, lowest first. Not empty unless the queue is.
-  const std::vector<Ranked>& Search(const std::function<float(uint32_t run)>& rank_of);
-
- private:
-  struct Slot {
-    uint32_t index = UINT32_MAX;  // In runs_.
-    bool listed = false;
-  };
-
-  void List(uint32_t run);
-
-  std::vector<uint32_t> runs_;
-  std::vector<Slot> slots_;  // [run]
-  std::vector<Ranked> shortlist_;
-  size_t hand_ = 0;
 };
 
 }  // namespace kvkeep

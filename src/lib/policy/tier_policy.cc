@@ -16,6 +16,9 @@ constexpr float kDiskReadCost = 0.125F;
 // gain in hits for hardly any more compute saved.
 constexpr double kDepthWeight = 0.125;
 
+// LRU's ranks are of the size of learned ones, since a queue remembers both.
+constexpr double kLruWorth = 0.05;
+
 // After a write is lost, the disk is short for so many requests.
 constexpr int32_t kBackloggedRequests = 256;
 
@@ -209,7 +212,7 @@ float TierPolicy::Worth(uint32_t run) {
 float TierPolicy::Rank(CacheTier tier, uint32_t run) {
   if (!CanEvict(tier, run)) return kNeverEvicted;
   if (run <= RunTree::kExpectedRun) return kUnranked;
-  if (ActsAsLru()) return static_cast<float>(1 / (tree_.runs().age(run) + 1));
+  if (ActsAsLru()) return static_cast<float>(kLruWorth / tree_.runs().Slack(run));
   const RunTree::Node& node = tree_.node(run);
   const KeyId deepest = node.deepest_candidate[static_cast<size_t>(tier)];
   const double depth = tree_.depth(deepest) - node.candidates[static_cast<size_t>(tier)] / 2.0;
@@ -228,7 +231,8 @@ bool TierPolicy::CanEvict(CacheTier tier, uint32_t run) const {
 }
 
 const std::vector<RunQueue::Ranked>& TierPolicy::Search(CacheTier tier) {
-  return tree_.queue(tier).Search([&](uint32_t run) { return Rank(tier, run); });
+  return tree_.queue(tier).Search(tree_.runs(), ActsAsLru(),
+                                  [&](uint32_t run) { return Rank(tier, run); });
 }
 
 bool TierPolicy::PaysForWrite(uint32_t run) {
