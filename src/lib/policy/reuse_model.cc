@@ -36,7 +36,8 @@ constexpr int kMaxBandsFromGap = 16;
 constexpr int kBandsBeforePace = 10;
 constexpr int kBandsInUse = 36;
 
-// Before any evidence, the rate is this over the sum of the age and the pace.
+// Before any evidence, the rate is this over the sum of the age and the pace. It falls faster after
+// a few paces, so that not every block is expected back in the end.
 constexpr double kPriorRate = 0.2;
 // No weight is ever surer than so many uses would make it, so all follow traffic that changes.
 constexpr float kMemory = 1000;
@@ -267,7 +268,8 @@ void ReuseModel::SetPace() {
   for (int band = first_band_; band < first_band_ + kBandsInUse; ++band) {
     const double width = BandBegin(band + 1) - BandBegin(band);
     const double middle = BandBegin(band) + width / 2;
-    log_prior_[band] = static_cast<float>(std::log(kPriorRate * width / (middle + pace_)));
+    const double rate = kPriorRate / (middle + pace_) / std::sqrt(1 + middle / pace_ / 4);
+    log_prior_[band] = static_cast<float>(std::log(rate * width));
     lateness_[band] = static_cast<float>(std::tanh(std::log2(middle / pace_) / 2));
   }
 }

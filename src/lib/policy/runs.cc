@@ -49,7 +49,7 @@ void Runs::StartWait(uint32_t run, const RunTraits& traits, int32_t blocks) {
        --left) {
     if (++next_to_observe_ >= runs_.size()) next_to_observe_ = 0;
     Run& other = runs_[next_to_observe_];
-    if (static_cast<double>(now_ - other.observed_until) > Slack(other) / 4) Observe(other, 0);
+    if (static_cast<double>(now_ - other.observed_until) > Slack(other) / 8) Observe(other, 0);
   }
 }
 
