@@ -82,7 +82,9 @@ def _pack(build: Path, toolchain: Toolchain, scratch: Path) -> Path:
     _run_module("wheel", "unpack", wheel, "--dest", scratch / "final", toolchain=toolchain)
     [tree] = (scratch / "final").iterdir()
     bundle.forget_toolchain(tree, toolchain)
+    wheel.unlink()
     _run_module("wheel", "pack", tree, "--dest-dir", wheel.parent, toolchain=toolchain)
+    [wheel] = wheel.parent.iterdir()
     return wheel
 
 

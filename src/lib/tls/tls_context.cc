@@ -127,7 +127,7 @@ Status TrustSystem(SSL_CTX* ssl) {
 Result<std::shared_ptr<SSL_CTX>> MakeSsl(TlsContext::Role role, const TlsFiles& paths,
                                          const TlsFiles& pem) {
   ERR_clear_error();
-  const std::shared_ptr<SSL_CTX> owner(SSL_CTX_new(TLS_method()), SSL_CTX_free);
+  std::shared_ptr<SSL_CTX> owner(SSL_CTX_new(TLS_method()), SSL_CTX_free);
   SSL_CTX* ssl = owner.get();
   if (ssl == nullptr) return Fail(ErrorCode::kInternal, "cannot set up TLS: " + TakeTlsError());
   SSL_CTX_set_min_proto_version(ssl, TLS1_2_VERSION);
@@ -158,7 +158,7 @@ Result<std::shared_ptr<SSL_CTX>> MakeSsl(TlsContext::Role role, const TlsFiles& 
   if (status && !paths.ca.empty()) status = Trust(ssl, role, paths.ca, pem.ca);
   if (status && paths.ca.empty() && is_client) status = TrustSystem(ssl);
   ERR_clear_error();
-  return status.map([&] { return owner; });
+  return status.map([&] { return std::move(owner); });
 }
 
 }  // namespace

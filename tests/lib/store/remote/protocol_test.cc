@@ -65,7 +65,7 @@ TEST(RemoteUrl, ABadOneIsRefusedByCauseAndNeverQuoted) {
     const std::string error = ErrorOf(OpenRemoteStore({url}));
     EXPECT_THAT(error.substr(0, error.find("; the form")), HasSubstr(cause)) << url;
     EXPECT_THAT(error, Not(HasSubstr("hunter2")));
-    EXPECT_EQ(ErrorOf(DescribeRemoteUrl(url)), error);
+    EXPECT_EQ(ErrorOf(CheckRemoteUrl(url)), error);
   }
 }
 
