@@ -2,17 +2,15 @@
 
 import contextlib
 import json
-import math
-import statistics
 import threading
-import time
 from collections.abc import Iterator
 
 import zmq
 
-from servers import HOST, Server, concurrently, free_port, prompt
+from pairs import COLUMNS, compare, take_turns
+from servers import HOST, free_port, prompt
 from setting import Setting, print_table
-from tiering import disk_flags, settle
+from tiering import disk_flags
 
 CLIENTS = 8
 PROMPT_TOKENS = 64
@@ -43,14 +41,8 @@ def _subscriber(port: int) -> Iterator[list[int]]:
         thread.join()
 
 
-def _turn(server: Server, number: int) -> tuple[float, float]:
-    """The seconds of one burst of new prompts, and the server's CPU seconds for it."""
-    prompts = [prompt(f"{number} {client}", PROMPT_TOKENS) for client in range(CLIENTS)]
-    cpu_before, start = server.cpu_seconds(), time.perf_counter()
-    concurrently(lambda tokens: server.complete(tokens, REPLY_TOKENS), prompts, CLIENTS)
-    seconds = time.perf_counter() - start
-    settle(server)
-    return seconds, server.cpu_seconds() - cpu_before
+def _new_prompts(turn: int) -> list[list[int]]:
+    return [prompt(f"{turn} {client}", PROMPT_TOKENS) for client in range(CLIENTS)]
 
 
 def events(setting: Setting) -> None:
@@ -64,23 +56,14 @@ def events(setting: Setting) -> None:
         setting.kvkeep(POOL_TOKENS, *ram, *disk_flags(setting, "events"), *flag) as publishing,
         _subscriber(port) as sizes,
     ):
-        without, with_events = [], []
-        for number in range(PAIRS_A_ROUND * setting.rounds):
-            sides = [(plain, without), (publishing, with_events)]
-            for server, turns in sides if number % 2 == 0 else reversed(sides):
-                turns.append(_turn(server, number))
-        if len(sizes) < len(with_events):
+        pairs = PAIRS_A_ROUND * setting.rounds
+        turns = take_turns([plain, publishing], _new_prompts, REPLY_TOKENS, pairs)
+        if len(sizes) < pairs:
             raise RuntimeError("the subscriber got too few events for this to measure them")
 
     tokens = CLIENTS * (PROMPT_TOKENS + REPLY_TOKENS)
-    rows: list[list[object]] = []
-    for index, label in enumerate(["Tokens a second", "Tokens a CPU second of the server"]):
-        off, on = ([tokens / turn[index] for turn in turns] for turns in (without, with_events))
-        ratios = sorted(b / a for a, b in zip(off, on, strict=True))
-        outside = max(0, math.floor(len(ratios) / 2 - math.sqrt(len(ratios))))
-        interval = f"{ratios[outside]:.3f} to {ratios[-1 - outside]:.3f}"
-        ratio = f"{statistics.median(ratios):.3f}"
-        rows.append([label, statistics.median(off), statistics.median(on), ratio, interval])
-    columns = ["Without events", "With", "Median ratio", "Its 95% interval"]
+    labels = "Tokens a second", "Tokens a CPU second of the server"
+    rows = [[label, *compare(turns, figure)] for figure, label in enumerate(labels)]
+    columns = ["Without events", "With", *COLUMNS]
     print_table(f"{CLIENTS} clients, pool, RAM and disk", columns, rows)
-    print(f"The subscriber got {sum(sizes) / len(with_events) / tokens:.1f} bytes a token.\n")
+    print(f"The subscriber got {sum(sizes) / pairs / tokens:.1f} bytes a token.\n")
