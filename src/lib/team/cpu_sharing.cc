@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <cstring>
 #include <ctime>
 
 namespace kvkeep::kernels {
@@ -18,6 +19,18 @@ constexpr nanoseconds kMaxDebt = std::chrono::milliseconds(4);
 constexpr int64_t kRestPerStall = 40;
 constexpr nanoseconds kMaxRest = std::chrono::milliseconds(400);
 constexpr int32_t kMaxWorth = 8;
+
+// Linux holds a thread to the mask that it last asked for, even if its cpuset later grows. So if
+// only the cpuset made `allowed` what it was, this asks for every CPU.
+void RestoreAffinity(const cpu_set_t& allowed) {
+  cpu_set_t mask;
+  std::memset(&mask, 0xFF, sizeof mask);
+  if (sched_setaffinity(0, sizeof mask, &mask) == 0 &&
+      sched_getaffinity(0, sizeof mask, &mask) == 0 && CPU_EQUAL(&mask, &allowed)) {
+    return;
+  }
+  sched_setaffinity(0, sizeof allowed, &allowed);
+}
 
 }  // namespace
 
@@ -60,7 +73,7 @@ bool Placement::MoveApart(int32_t index) {
     }
     NoteAsleep(index);  // It may wait a while for its new CPU.
     if (CPU_COUNT(&unused) == 0 || sched_setaffinity(0, sizeof unused, &unused) != 0) return false;
-    sched_setaffinity(0, sizeof allowed, &allowed);
+    RestoreAffinity(allowed);
   }
   Note(index);
   return true;
