@@ -72,20 +72,6 @@ void MemoryBandwidth(benchmark::State& state) {
   ReportRate(state, "bytes", kMemoryBytes);
 }
 
-// The same in shuffled pieces. One KV head of 64 has 4 KiB in each block and layer.
-void ScatteredBandwidth(benchmark::State& state, int64_t piece_bytes) {
-  std::vector<const std::byte*> pieces(kMemoryBytes / piece_bytes);
-  for (size_t i = 0; i < pieces.size(); ++i) pieces[i] = &Memory()[i * piece_bytes];
-  std::ranges::shuffle(pieces, std::mt19937(piece_bytes));
-  while (state.KeepRunning()) {
-    Threads().ForEachRange(std::ssize(pieces), 1, [&](int64_t first, int64_t end) {
-      benchmark::DoNotOptimize(
-          ReadPieces(std::span(pieces).subspan(first, end - first), piece_bytes));
-    });
-  }
-  ReportRate(state, "bytes", std::ssize(pieces) * piece_bytes);
-}
-
 void Fp32Peak(benchmark::State& state) {
   const int64_t tasks = int64_t{100} * threads;
   std::atomic<int64_t> flops_per_task = 0;
@@ -139,6 +125,7 @@ struct AttentionCase {
   int32_t tokens = 1;     // Of each sequence in the step.
   int32_t sequences = 1;  // In the step. They share all their blocks.
   KvType type = KvType::kF16;
+  bool cached = false;  // All pages are one block, so only the arithmetic takes time.
 };
 
 // A layer with constants, as a served model's has if it is quantised. Speed depends only on how the
@@ -185,12 +172,13 @@ void Appends(benchmark::State& state, AttentionCase shape) {
 // Runs one step on each layer of many sequences, whose blocks lie shuffled in Memory().
 void Attentions(benchmark::State& state, AttentionCase shape) {
   constexpr int32_t kLayers = 30;
-  const auto [heads, kv_heads, dim, context, tokens, sequences, type] = shape;
+  const auto [heads, kv_heads, dim, context, tokens, sequences, type, cached] = shape;
   const int64_t layer_bytes = int64_t{16} * kv_heads * 2 * VectorBytes(type, dim);
   // The spare block is room for a first block, which is larger.
   std::vector<std::byte*> blocks(kMemoryBytes / (kLayers * layer_bytes) - 1);
   for (size_t i = 0; i < blocks.size(); ++i) blocks[i] = &Memory()[i * kLayers * layer_bytes];
   std::ranges::shuffle(blocks, std::mt19937(context));
+  if (cached) std::ranges::fill(blocks, Memory().data());
 
   const int64_t row_floats = int64_t{heads} * dim;
   const std::vector<float> queries = RandomFloats(row_floats * tokens * sequences);
@@ -217,7 +205,7 @@ void Attentions(benchmark::State& state, AttentionCase shape) {
       }
       GroupSharers(batch, 16);
       attention.layer.offset_bytes = attention.layer.first_offset_bytes =
-          step % kLayers * layer_bytes;
+          cached ? 0 : step % kLayers * layer_bytes;
       Attend(attention, scratch.bytes(), Threads());
     }
   }
@@ -294,7 +282,6 @@ void Add(const std::string& name, Arguments&&... arguments) {
 
 void AddBenchmarks() {
   Add("MemoryBandwidth", MemoryBandwidth);
-  Add("ScatteredBandwidth/bytes:4096", ScatteredBandwidth, 4096);
   Add("Fp32Peak", Fp32Peak);
   for (const auto& [name, format] : {std::pair{"Q8_0", WeightFormat::kQ8_0},
                                      {"F16", WeightFormat::kF16},
@@ -319,6 +306,10 @@ void AddBenchmarks() {
   Add("DecodeAttention/head:64/context:512", Attentions, AttentionCase{9, 3, 64, 512});
   Add("DecodeAttention/head:64/context:4096", Attentions, AttentionCase{9, 3, 64, 4096});
   Add("DecodeAttention/head:128/context:4096", Attentions, AttentionCase{16, 8, 128, 4096});
+  Add("DecodeAttention/head:64/cached", Attentions,
+      AttentionCase{9, 3, 64, 4096, 1, 1, KvType::kF16, true});
+  Add("DecodeAttention/head:128/cached", Attentions,
+      AttentionCase{16, 8, 128, 4096, 1, 1, KvType::kF16, true});
   Add("DecodeAttention/one_kv_head/context:4096", Attentions, AttentionCase{4, 1, 128, 4096});
   Add("PrefillAttention/head:64/context:512", Attentions, AttentionCase{9, 3, 64, 512, 512});
   Add("PrefillAttention/head:64/context:4096", Attentions, AttentionCase{9, 3, 64, 4096, 512});

@@ -24,21 +24,6 @@ uint32_t Read(std::span<const std::byte> bytes) {
   return hn::ReduceSum(tag, sum);
 }
 
-uint32_t Gather(std::span<const std::byte* const> pieces, size_t piece_bytes) {
-  constexpr size_t kPiecesAhead = 2;
-  constexpr size_t kLineBytes = 64;
-  const hn::CappedTag<uint32_t, kLineBytes / sizeof(uint32_t)> tag;
-  auto sum = hn::Zero(tag);
-  for (size_t piece = 0; piece < pieces.size(); ++piece) {
-    const std::byte* ahead = pieces[(piece + kPiecesAhead) % pieces.size()];
-    for (size_t i = 0; i < piece_bytes; i += kLineBytes) {  // One load brings a whole line.
-      __builtin_prefetch(ahead + i, 0, 2);
-      sum = hn::Add(sum, hn::Load(tag, reinterpret_cast<const uint32_t*>(pieces[piece] + i)));
-    }
-  }
-  return hn::ReduceSum(tag, sum);
-}
-
 int64_t Spin(int64_t rounds) {
   constexpr int kChains = HWY_REGISTERS * 3 / 4;
   const hn::ScalableTag<float> tag;
@@ -64,14 +49,9 @@ HWY_AFTER_NAMESPACE();
 namespace kvkeep::kernels {
 
 HWY_EXPORT(Read);
-HWY_EXPORT(Gather);
 HWY_EXPORT(Spin);
 
 uint32_t ReadAll(std::span<const std::byte> bytes) { return HWY_DYNAMIC_DISPATCH(Read)(bytes); }
-
-uint32_t ReadPieces(std::span<const std::byte* const> pieces, size_t piece_bytes) {
-  return HWY_DYNAMIC_DISPATCH(Gather)(pieces, piece_bytes);
-}
 
 int64_t SpinMultiplyAdds(int64_t rounds) { return HWY_DYNAMIC_DISPATCH(Spin)(rounds); }
 

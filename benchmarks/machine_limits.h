@@ -11,9 +11,6 @@ namespace kvkeep::kernels {
 // Reads `bytes`, a multiple of 4 KiB, and returns something that depends on all of them.
 uint32_t ReadAll(std::span<const std::byte> bytes);
 
-// The same for pieces that lie anywhere, each of which is prefetched.
-uint32_t ReadPieces(std::span<const std::byte* const> pieces, size_t piece_bytes);
-
 // Does `rounds` rounds of independent multiply-adds, and returns how many operations that was.
 int64_t SpinMultiplyAdds(int64_t rounds);
 

@@ -332,7 +332,8 @@ void RunAttention(const Attention& attention, std::span<std::byte> scratch, Team
     const ThreadScratch own_scratch = plan.ScratchOf(worker.index());
     Lookahead ahead(finder);
     // A thread takes its next task early, to prefetch for it, unless another may be left without.
-    const bool takes_early = plan.sharing() == Sharing::kNear && plan.tasks() >= 2 * team.threads();
+    const bool takes_early =
+        plan.sharing() == Sharing::kNear && plan.tasks() >= 2L * team.threads();
     for (std::optional<int64_t> index = worker.Next(); index;) {
       TaskRunner(attention, own_scratch, own.Task(*index)).Attend(finder, ahead, [&]() HWY_ATTR {
         if (!takes_early) return Stretch();

@@ -1,1 +1,1 @@
-kvkeep_library(team PUBLIC kvkeep_base PRIVATE Threads::Threads)
+kvkeep_library(team PUBLIC kvkeep_base PRIVATE hwy::hwy Threads::Threads)

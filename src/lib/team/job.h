@@ -1,6 +1,8 @@
 // What the threads of a team keep of a job. Private to this folder.
 #pragma once
 
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstdint>
@@ -13,14 +15,6 @@ inline constexpr int64_t kCacheLineBytes = 64;
 inline constexpr int64_t kLinesPerPoll = 8;
 inline constexpr int64_t kMaxReadAheadBytes = int64_t{192}
                                               << 10;  // Well within a second-level cache.
-
-inline void Pause() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("isb");
-#endif
-}
 
 // One Team::Run, in a word that can be read at once. Jobs are told apart by 32 bits of their count.
 class Job {
@@ -56,30 +50,34 @@ struct Walk {
   uint32_t stride = 0;
 };
 
-// Prefetches from one thread's share of the bytes that were last hinted at: the start of each half,
-// since a core reads memory faster in two streams than in one.
+// Prefetches from one thread's share of the bytes that were last hinted at: the start of each
+// quarter, since a core reads memory fastest in four streams.
 class ShareReader {
  public:
   void Aim(uintptr_t start, int64_t bytes, int32_t index, int32_t threads) {
     if (start == start_) return;
     start_ = start;
-    half_ = bytes / threads / 2;
-    next_ = start + 2 * half_ * index;
-    end_ = next_ + std::min(half_, kMaxReadAheadBytes / 2);
+    quarter_ = bytes / threads / kStreams;
+    next_ = start + kStreams * quarter_ * index;
+    end_ = next_ + std::min(quarter_, kMaxReadAheadBytes / kStreams);
   }
 
   // Takes about as long as a pause, whose place it takes.
   void FetchOrPause() {
-    if (next_ >= end_) return Pause();
-    for (int64_t line = 0; line < kLinesPerPoll / 2; ++line, next_ += kCacheLineBytes) {
-      __builtin_prefetch(std::bit_cast<const void*>(next_), /*rw=*/0, /*locality=*/2);
-      __builtin_prefetch(std::bit_cast<const void*>(next_ + half_), /*rw=*/0, /*locality=*/2);
+    if (next_ >= end_) return hwy::Pause();
+    for (int64_t line = 0; line < kLinesPerPoll / kStreams; ++line, next_ += kCacheLineBytes) {
+      for (int64_t stream = 0; stream < kStreams; ++stream) {
+        __builtin_prefetch(std::bit_cast<const void*>(next_ + stream * quarter_), /*rw=*/0,
+                           /*locality=*/2);
+      }
     }
   }
 
  private:
+  static constexpr int64_t kStreams = 4;
+
   uintptr_t start_ = 0;
-  int64_t half_ = 0;
+  int64_t quarter_ = 0;
   uintptr_t next_ = 0;
   uintptr_t end_ = 0;
 };

@@ -164,11 +164,13 @@ Operation Operations::LookUp(const ggml_tensor* node) const {
   };
 }
 
-std::span<const std::byte> Operations::WeightsToReadAhead(const ggml_tensor* node) const {
-  if (node->op != GGML_OP_MUL_MAT || node->ne[1] > kMaxReadAheadRows) return {};
-  const std::span<const kernels::PackedWeights> packed = weights_.Find(node->src[0]);
+std::span<const std::byte> Operations::WeightsToReadAhead(
+    std::span<const ggml_tensor* const> nodes) const {
+  if (nodes[0]->op != GGML_OP_MUL_MAT || nodes[0]->ne[1] > kMaxReadAheadRows) return {};
+  const std::span<const kernels::PackedWeights> packed = weights_.Find(nodes[0]->src[0]);
   if (packed.empty()) return {};
-  return {packed[0].data, static_cast<size_t>(kernels::PackedBytes(packed[0].shape))};
+  const kernels::PackedWeights weights = products_.Join(nodes).value_or(packed[0]);
+  return {weights.data, static_cast<size_t>(kernels::PackedBytes(weights.shape))};
 }
 
 int32_t Operations::LayerOf(const ggml_tensor* cache) const {

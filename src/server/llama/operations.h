@@ -48,8 +48,18 @@ class Operations {
   // The operation is empty for a node that is left to ggml. It borrows this object.
   Result<Operation> For(const ggml_tensor* node);
 
-  // What the operation for `node` will wait for from memory, if that is known before the step.
-  std::span<const std::byte> WeightsToReadAhead(const ggml_tensor* node) const;
+  // Whether one operation can stand for these nodes, as for the products of queries, keys and
+  // values. It would write all their results at once.
+  bool CanJoin(std::span<const ggml_tensor* const> nodes) const {
+    return samples_ == nullptr && products_.Join(nodes).has_value();
+  }
+  Operation ForJoined(std::span<const ggml_tensor* const> nodes) {
+    return products_.PrepareJoined(nodes);
+  }
+
+  // What the operation for one node, or for joined ones, will wait for from memory, if that is
+  // known before the step.
+  std::span<const std::byte> WeightsToReadAhead(std::span<const ggml_tensor* const> nodes) const;
 
   int64_t scratch_bytes() const {
     return products_.scratch_bytes() + std::ssize(attention_scratch_.bytes());

@@ -3,9 +3,11 @@
 #include <ggml-cpu.h>
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <numeric>
 
+#include "lib/base/check.h"
 #include "server/llama/runtime.h"
 #include "server/llama/tensors.h"
 
@@ -63,10 +65,8 @@ Result<Operation> Products::Prepare(const ggml_tensor* node) {
     return Fail(ErrorCode::kUnsupported, "has operands of an unsupported type or layout");
   }
   const std::span<const kernels::PackedWeights> packed = weights_.Find(matrices);
-  const int64_t scratch_bytes = packed.empty()
-                                    ? kTileTokens * ConvertedBytes(matrices->type, matrices->ne[0])
-                                    : kernels::ProductScratchBytes(matrices->ne[0], threads_);
-  if (std::ssize(scratch_.bytes()) < scratch_bytes) scratch_ = kernels::Buffer(scratch_bytes);
+  Reserve(packed.empty() ? kTileTokens * ConvertedBytes(matrices->type, matrices->ne[0])
+                         : kernels::ProductScratchBytes(matrices->ne[0], threads_));
   const Operands operands{.matrices = matrices,
                           .type = matrices->type,
                           .packed = packed,
@@ -80,6 +80,58 @@ Result<Operation> Products::Prepare(const ggml_tensor* node) {
   output_rows_.resize(choices);
   expert_ends_.reserve(matrices->ne[2]);
   return std::bind_front(&Products::MultiplyByExperts, this, operands, TensorView(node->src[2]));
+}
+
+std::optional<kernels::PackedWeights> Products::Join(
+    std::span<const ggml_tensor* const> nodes) const {
+  if (nodes.size() > kMaxJoined) return std::nullopt;
+  std::optional<kernels::PackedWeights> whole;
+  for (const ggml_tensor* node : nodes) {
+    if (node->op != GGML_OP_MUL_MAT) return std::nullopt;
+    const ggml_tensor* inputs = node->src[1];
+    const std::span<const kernels::PackedWeights> packed = weights_.Find(node->src[0]);
+    if (packed.size() != 1 || inputs != nodes[0]->src[1] || !HasFloatRows(inputs) ||
+        !ggml_is_matrix(inputs)) {
+      return std::nullopt;
+    }
+    if (!whole) {
+      whole = packed[0];
+    } else if (packed[0].shape.format == whole->shape.format &&
+               whole->shape.rows % kernels::kJoinedRows == 0 &&
+               packed[0].data == whole->data + kernels::PackedBytes(whole->shape)) {
+      whole->shape.rows += packed[0].shape.rows;
+    } else {
+      return std::nullopt;
+    }
+  }
+  return whole;
+}
+
+Operation Products::PrepareJoined(std::span<const ggml_tensor* const> nodes) {
+  const ggml_tensor* inputs = nodes[0]->src[1];
+  const std::optional<kernels::PackedWeights> weights = Join(nodes);
+  KVKEEP_CHECK(weights.has_value());
+  Reserve(kernels::ProductScratchBytes(inputs->ne[0], threads_));
+  const kernels::Product prepared{.weights = *weights,
+                                  .tokens = inputs->ne[1],
+                                  .inputs = {RowAt<float>(inputs, 0), FloatStride(inputs, 1)},
+                                  .outputs = {nullptr, FloatStride(nodes[0], 1)}};
+  std::array<kernels::JoinedOutputs, kMaxJoined - 1> joined;
+  int64_t rows = 0;
+  for (size_t i = 1; i < nodes.size(); ++i) {
+    rows += nodes[i - 1]->ne[0];
+    joined[i - 1] = {rows, {RowAt<float>(nodes[i], 0), FloatStride(nodes[i], 1)}};
+  }
+  return [this, prepared, joined, count = nodes.size() - 1](float* output, kernels::Team& team) {
+    kernels::Product product = prepared;
+    product.outputs.data = output;
+    product.joined = std::span(joined).first(count);
+    kernels::Multiply(product, scratch_.bytes(), team);
+  };
+}
+
+void Products::Reserve(int64_t scratch_bytes) {
+  if (std::ssize(scratch_.bytes()) < scratch_bytes) scratch_ = kernels::Buffer(scratch_bytes);
 }
 
 // Inputs are [i3][i2][token][column]. Where there are fewer matrices, neighbours share one.

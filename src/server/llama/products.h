@@ -5,6 +5,7 @@
 #include <ggml.h>
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -25,6 +26,15 @@ class Products {
   // Call it while no product runs. The operation borrows this object.
   Result<Operation> Prepare(const ggml_tensor* node);
 
+  // The weights of `nodes` as one matrix, if they are all plain products of one input and their
+  // packed weights follow each other. Up to kMaxJoined nodes.
+  static constexpr size_t kMaxJoined = 3;
+  std::optional<kernels::PackedWeights> Join(std::span<const ggml_tensor* const> nodes) const;
+
+  // As Prepare, for nodes that can be joined. The operation stands for the first, and writes the
+  // others' results in their own places.
+  Operation PrepareJoined(std::span<const ggml_tensor* const> nodes);
+
   int64_t scratch_bytes() const { return std::ssize(scratch_.bytes()); }
 
  private:
@@ -37,6 +47,7 @@ class Products {
     TensorView outputs;
   };
 
+  void Reserve(int64_t scratch_bytes);
   void Multiply(const Operands& operands, float* output, kernels::Team& team);
   // `ids` are [token][choice].
   void MultiplyByExperts(const Operands& operands, const TensorView& ids, float* output,

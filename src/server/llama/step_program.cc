@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <string_view>
 #include <unordered_set>
 #include <utility>
@@ -16,6 +17,8 @@ namespace {
 
 // A closure is prefetched this many instructions before it is called.
 constexpr size_t kPrefetchDistance = 2;
+// A product is joined by others up to this many nodes later: past biases, norms and RoPE.
+constexpr size_t kJoinDistance = 12;
 // M-RoPE has this many positions for a token. For text they are the same, but the last is zero.
 constexpr size_t kRopeSections = 4;
 
@@ -46,6 +49,47 @@ std::vector<const ggml_tensor*> NeededNodes(std::span<const ggml_tensor* const> 
     }
   }
   return needed;
+}
+
+bool Overlap(const ggml_tensor* a, const ggml_tensor* b) {
+  const auto start = [](const ggml_tensor* tensor) {
+    return std::bit_cast<uintptr_t>(tensor->data);
+  };
+  return start(a) < start(b) + ggml_nbytes(b) && start(b) < start(a) + ggml_nbytes(a);
+}
+
+// Whether `node` may run before `earlier`, or with it. libllama gives a result the memory of
+// tensors that are dead by its own turn. Operations on the cache use more than their nodes say.
+bool MayPass(const ggml_tensor* node, const ggml_tensor* earlier) {
+  const auto uses = [](const ggml_tensor* reader, const ggml_tensor* written) {
+    return std::ranges::any_of(reader->src, [&](const ggml_tensor* source) {
+      return source != nullptr && Overlap(source, written);
+    });
+  };
+  return !UsesCache(earlier) && !JoinsState(earlier) && !Overlap(node, earlier) &&
+         !uses(earlier, node) && !uses(node, earlier);
+}
+
+// Takes the next node from `left`, where that is the last, and those that can be joined to it.
+std::vector<const ggml_tensor*> TakeJoined(std::vector<const ggml_tensor*>& left,
+                                           const Operations& operations) {
+  std::vector joined = {left.back()};
+  const size_t reach = IsProduct(joined[0]) ? std::min(kJoinDistance, left.size() - 1) : 0;
+  for (size_t distance = 1; distance <= reach; ++distance) {
+    const ggml_tensor* node = left[left.size() - 1 - distance];
+    if (!IsProduct(node)) continue;
+    joined.push_back(node);
+    const auto may_pass = [&](const ggml_tensor* earlier) { return MayPass(node, earlier); };
+    if (!operations.CanJoin(joined) ||
+        !std::ranges::all_of(std::span(left).last(distance), may_pass)) {
+      joined.pop_back();
+      break;
+    }
+  }
+  for (const ggml_tensor* node : joined) {
+    left.erase(std::ranges::find(left.rbegin(), left.rend(), node).base() - 1);
+  }
+  return joined;
 }
 
 // Which of `rows` the input that `node` reads at `source` stands for. Null if none.
@@ -88,7 +132,7 @@ Result<StepProgram> StepProgram::Compile(std::span<const ggml_tensor* const> nod
     }
   }
 
-  const std::vector<const ggml_tensor*> needed = NeededNodes(nodes, logits);
+  std::vector<const ggml_tensor*> needed = NeededNodes(nodes, logits);
   if (const auto found = std::ranges::count_if(needed, UsesCache); found != expected.cache_nodes) {
     return Fail(ErrorCode::kInternal,
                 fmt::format("llama.cpp's graph has {} of the {} nodes that use the cache", found,
@@ -97,11 +141,13 @@ Result<StepProgram> StepProgram::Compile(std::span<const ggml_tensor* const> nod
   std::vector<Instruction>& instructions = program.instructions_;
   instructions.reserve(needed.size());
   size_t without_next = 0;  // The first instruction whose next product is not known yet.
-  for (auto next = needed.rbegin(); next != needed.rend(); ++next) {
-    const ggml_tensor* node = *next;
-    Result<Operation> operation = operations.For(node);
+  while (!needed.empty()) {
+    const std::vector<const ggml_tensor*> joined = TakeJoined(needed, operations);
+    const ggml_tensor* node = joined[0];
+    Result<Operation> operation =
+        joined.size() > 1 ? operations.ForJoined(joined) : operations.For(node);
     if (!operation) return Fail(operation.error());
-    if (const std::span weights = operations.WeightsToReadAhead(node); !weights.empty()) {
+    if (const std::span weights = operations.WeightsToReadAhead(joined); !weights.empty()) {
       while (without_next < instructions.size())
         instructions[without_next++].next_weights = weights;
     }

@@ -8,6 +8,8 @@
 #endif
 
 #include <algorithm>
+#include <array>
+#include <tuple>
 #include <utility>
 
 #include "server/matmul/product_plan.h"
@@ -18,6 +20,7 @@ namespace kvkeep::kernels::HWY_NAMESPACE {
 namespace {
 
 static_assert(kGroupTokens % kTileRows == 0 && kBatchTokens % kGroupTokens == 0);
+static_assert(kJoinedRows % (kMaxStripPanels * kPanelRows) == 0);
 
 // Each thread encodes all of a few tokens, which is quicker than sharing that out.
 constexpr bool EncodesAlone(int64_t tokens, int64_t threads) {
@@ -43,7 +46,8 @@ class BatchRunner {
 
   // On the leader's runner.
   void Run(std::span<std::byte> scratch, Team& team) const {
-    const ProductPlan plan(shape_, TakesPairs() ? 2 : Panel::kPanels, tokens_, team.threads());
+    const ProductPlan plan(shape_, TakesPairs() ? 2 : Panel::kPanels, tokens_, team.threads(),
+                           TakesFour() ? 2 : 1);
     if (!encodes_alone_) {
       team.ForEachNear(hwy::DivCeil(tokens_, kTokens), [&](int64_t tile) HWY_ATTR {
         Encode(tile * kTokens, std::min(tokens_, (tile + 1) * kTokens));
@@ -68,7 +72,8 @@ class BatchRunner {
     return inputs_ + token / kTokens * kTokens * token_inputs_ + token % kTokens;
   }
 
-  bool TakesPairs() const { return tokens_ <= Panel::kPairTokens; }
+  bool TakesPairs() const { return tokens_ <= Panel::kFarTokens; }
+  bool TakesFour() const { return TakesPairs() && tokens_ == 1; }
 
   const std::byte* PanelAt(int64_t index) const {
     return product_.weights.data + index * panel_bytes_;
@@ -79,10 +84,10 @@ class BatchRunner {
     while (const auto index = worker.Next()) {
       const ProductTask task = plan.Task(*index);
       if (!std::exchange(encoded, true)) {
-        PrefetchStart(plan, task.first_panel);
+        PrefetchStart(plan, task);
         Encode(0, tokens_);
       }
-      if constexpr (Panel::kPairTokens > 0) {
+      if constexpr (Panel::kFarTokens > 0) {
         if (TakesPairs()) {
           MultiplyPairs(plan, task);
           continue;
@@ -92,11 +97,14 @@ class BatchRunner {
     }
   }
 
-  void PrefetchStart(const ProductPlan& plan, int64_t panel) const {
-    if (!TakesPairs()) return PrefetchBytes<kPrefetchBytes>(PanelAt(panel));
-    const auto [first, second] = plan.FarPair(panel);
-    PrefetchBytes<kPrefetchBytes / 2>(PanelAt(first));
-    PrefetchBytes<kPrefetchBytes / 2>(PanelAt(second));
+  void PrefetchStart(const ProductPlan& plan, const ProductTask& task) const {
+    if (!TakesPairs()) return PrefetchBytes<kPrefetchBytes>(PanelAt(task.first_panel));
+    for (int64_t index = task.first_panel; index < std::min(task.end_panel, task.first_panel + 4);
+         index += 2) {
+      const auto [first, second] = plan.FarPair(index);
+      PrefetchBytes<kPrefetchBytes / 4>(PanelAt(first));
+      PrefetchBytes<kPrefetchBytes / 4>(PanelAt(second));
+    }
   }
 
   void Encode(int64_t first, int64_t end) const {
@@ -106,19 +114,30 @@ class BatchRunner {
   }
 
   void MultiplyPairs(const ProductPlan& plan, const ProductTask& task) const {
-    for (int64_t index = task.first_panel; index < task.end_panel; index += 2) {
-      const auto [first, second] = plan.FarPair(index);
-      const bool whole = second * kPanelRows < shape_.rows;
-      HWY_ALIGN float sums[2 * kPanelRows * Panel::kPairTokens];
-      ForEachTile<Panel::kPairTokens>(0, tokens_, [&](auto rows, int64_t /*first*/) HWY_ATTR {
-        Panel::template MultiplyPair<decltype(rows)::value>(
-            PanelAt(first), PanelAt(whole ? second : first), shape_.columns, inputs_, sums);
+    int64_t index = task.first_panel;
+    for (; TakesFour() && index + 2 < task.end_panel; index += 4) MultiplyFar<1, 4>(plan, index);
+    for (; index < task.end_panel; index += 2) {
+      ForEachTile<Panel::kFarTokens>(0, tokens_, [&](auto rows, int64_t /*first*/) HWY_ATTR {
+        MultiplyFar<decltype(rows)::value, 2>(plan, index);
       });
-      for (int64_t token = 0; token < tokens_; ++token) {
-        const float* pair = sums + token * 2 * kPanelRows;
-        WriteOutputs<1>(pair, token, 1, first * kPanelRows);
-        if (whole) WriteOutputs<1>(pair + kPanelRows, token, 1, second * kPanelRows);
-      }
+    }
+  }
+
+  // All tokens times the panels that stand for `kCount` from `index` on.
+  template <int kRows, size_t kCount>
+  HWY_INLINE void MultiplyFar(const ProductPlan& plan, int64_t index) const {
+    std::array<int64_t, kCount> indices;
+    std::array<const std::byte*, kCount> panels;
+    for (size_t i = 0; i < kCount; i += 2) {
+      std::tie(indices[i], indices[i + 1]) = plan.FarPair(index + i);
+    }
+    const int64_t last = (shape_.rows - 1) / kPanelRows;  // It stands in for one that is missing.
+    for (size_t i = 0; i < kCount; ++i) panels[i] = PanelAt(std::min(indices[i], last));
+    HWY_ALIGN float sums[kRows * kCount * kPanelRows];
+    Panel::template MultiplyFar<kRows>(panels, shape_.columns, inputs_, sums);
+    for (size_t i = 0; i < kRows * kCount; ++i) {
+      if (indices[i % kCount] > last) continue;
+      WriteOutputs<1>(sums + i * kPanelRows, i / kCount, 1, indices[i % kCount] * kPanelRows);
     }
   }
 
@@ -138,19 +157,30 @@ class BatchRunner {
     }
   }
 
+  // Those of the matrix that has `row`.
+  HWY_INLINE JoinedOutputs OutputsOf(int64_t row) const {
+    JoinedOutputs found{0, product_.outputs};
+    for (const JoinedOutputs& later : product_.joined) {
+      if (row >= later.first_row) found = later;
+    }
+    return found;
+  }
+
   // A store that missed the cache would hold up all those of the next tile.
   HWY_INLINE void PrefetchOutputs(int64_t first, int64_t tokens, int64_t first_row) const {
+    const auto [start, outputs] = OutputsOf(first_row);
     for (int64_t token = first; token < first + tokens; ++token) {
-      PrefetchBytes<kOutputs * sizeof(float)>(product_.outputs.at(first_token_ + token) +
-                                              first_row);
+      PrefetchBytes<kOutputs * sizeof(float)>(outputs.at(first_token_ + token) +
+                                              (first_row - start));
     }
   }
 
   template <int kPanels>
   HWY_NOINLINE void WriteOutputs(const float* sums, int64_t first, int64_t tokens,
                                  int64_t first_row) const {
+    const auto [start, outputs] = OutputsOf(first_row);
     for (int64_t token = first; token < first + tokens; ++token, sums += kPanels * kPanelRows) {
-      float* to = product_.outputs.at(first_token_ + token) + first_row;
+      float* to = outputs.at(first_token_ + token) + (first_row - start);
       if (first_row + kPanels * kPanelRows <= shape_.rows) {
         Tile<kPanels>(sums, kPanelRows).Store(to, kPanelRows);
       } else {

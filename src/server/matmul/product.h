@@ -23,12 +23,23 @@ struct TokensView {
   T* at(int64_t token) const { return data + (gather ? gather[token] : token) * stride; }
 };
 
+// Matrices that follow each other in memory can be multiplied as one, if all but the last have a
+// multiple of this many rows.
+inline constexpr int64_t kJoinedRows = 32;
+
+// Where the outputs of a later one of them go.
+struct JoinedOutputs {
+  int64_t first_row = 0;
+  TokensView<float> outputs;
+};
+
 // outputs[token][row] = sum over columns of weights[row][column] * inputs[token][column].
 struct Product {
   PackedWeights weights;
   int64_t tokens = 0;
   TokensView<const float> inputs;
-  TokensView<float> outputs;  // Must not overlap `inputs`.
+  TokensView<float> outputs;              // Must not overlap `inputs`.
+  std::span<const JoinedOutputs> joined;  // In rising order.
 };
 
 // Enough for any product with up to these numbers of columns and threads, and any number of tokens.

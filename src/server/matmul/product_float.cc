@@ -18,7 +18,7 @@ class FloatPanel {
  public:
   static constexpr int kPanels = 1;
   static constexpr int kTokens = kTileRows;
-  static constexpr int kPairTokens = 0;
+  static constexpr int kFarTokens = 0;
 
   struct Input {
     float values[kBlockColumns];

@@ -40,7 +40,7 @@ ProductScratch CarveProductScratch(std::span<std::byte> scratch, int64_t columns
 }
 
 ProductPlan::ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t tokens,
-                         int32_t threads)
+                         int32_t threads, int64_t task_strips)
     : panels_(hwy::DivCeil(shape.rows, kPanelRows)),
       strip_panels_(strip_panels),
       strips_(hwy::DivCeil(panels_, strip_panels)),
@@ -52,7 +52,8 @@ ProductPlan::ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t
   // and unpacks all the weights for them.
   token_parts_ = std::max(std::min<int64_t>(threads, tokens / kMinOwnTokens),
                           hwy::DivCeil(tokens, kMaxTaskTokens));
-  panel_parts_ = std::min(strips_, hwy::DivCeil(threads * per_thread, token_parts_));
+  panel_parts_ = std::min({strips_, threads * hwy::DivCeil(strips_, threads * task_strips),
+                           hwy::DivCeil(threads * per_thread, token_parts_)});
   // Tokens are divided further when there are too few panels to go round.
   const int64_t enough = hwy::DivCeil(threads * std::min<int64_t>(per_thread, 4), panel_parts_);
   token_parts_ = std::min(hwy::DivCeil(tokens, kGroupTokens), std::max(token_parts_, enough));
@@ -71,7 +72,13 @@ ProductTask ProductPlan::Task(int64_t index) const {
 std::pair<int64_t, int64_t> ProductPlan::FarPair(int64_t panel) const {
   const int64_t strip = panel / 2;
   const int64_t share = ((strip + 1) * threads_ - 1) / strips_;
-  return {strip + strips_ * share / threads_, strip + strips_ * (share + 1) / threads_};
+  const int64_t first = strips_ * share / threads_;
+  const int64_t strips = strips_ * (share + 1) / threads_ - first;
+  const int64_t place = strip - first;
+  // Strips at even places walk the first two quarters, and the others the last two.
+  const int64_t even = (strips + 1) / 2;
+  const int64_t start = 2 * first + place % 2 * 2 * even + place / 2;
+  return {start, start + (place % 2 == 0 ? even : strips - even)};
 }
 
 }  // namespace kvkeep::kernels

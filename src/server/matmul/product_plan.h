@@ -33,14 +33,16 @@ struct ProductTask {
 
 class ProductPlan {
  public:
-  // Tasks hold whole strips of `strip_panels`. Neighbouring tasks have the same tokens.
-  ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t tokens, int32_t threads);
+  // Tasks hold whole strips of `strip_panels`, and about `task_strips` or more of them.
+  // Neighbouring tasks have the same tokens.
+  ProductPlan(const WeightShape& shape, int64_t strip_panels, int64_t tokens, int32_t threads,
+              int64_t task_strips = 1);
 
   int64_t tasks() const { return panel_parts_ * token_parts_; }
   ProductTask Task(int64_t index) const;
 
-  // The two panels that stand for the strip of two that starts at `panel`, one from each half of a
-  // thread's share of the matrix. The second may be past the last.
+  // The two panels that stand for the strip of two that starts at `panel`. Two neighbouring strips
+  // have one from each quarter of a thread's share of the matrix. The second may be past the last.
   std::pair<int64_t, int64_t> FarPair(int64_t panel) const;
 
  private:

@@ -10,6 +10,7 @@
 #define KVKEEP_KERNELS_QUANT_PANEL_INL_H
 #endif
 
+#include <array>
 #include <bit>
 #include <cstdint>
 
@@ -87,22 +88,25 @@ HWY_INLINE void DotQuads(const Weights& weights, const Input* inputs, int64_t bl
                          Ints* dots) {
   const hn::Repartition<uint8_t, IntTag> unsigned_bytes;
   const hn::Repartition<int8_t, IntTag> signed_bytes;
-  HWY_UNROLL(8)
-  for (int done = 0; done < kQuads; ++done) {
-    const int quad = first_quad + done;
-    hn::Vec<decltype(unsigned_bytes)> quants[kWidth];
+  constexpr int kGroup = kWidth > 4 ? 2 : kWidth;  // As many as have room in registers.
+  HWY_UNROLL(32)
+  for (int done = 0; done < kQuads * kWidth; done += kGroup) {
+    const int quad = first_quad + done / kWidth;
+    const int first = done % kWidth;
+    hn::Vec<decltype(unsigned_bytes)> quants[kGroup];
     HWY_UNROLL(4)
-    for (int v = 0; v < kWidth; ++v) {
-      quants[v] = InOrder(hn::BitCast(unsigned_bytes, weights.Quad(block, quad, v * kLanes)));
+    for (int v = 0; v < kGroup; ++v) {
+      quants[v] =
+          InOrder(hn::BitCast(unsigned_bytes, weights.Quad(block, quad, (first + v) * kLanes)));
     }
     HWY_UNROLL(6)
     for (int row = 0; row < kRows; ++row) {
       const auto input =
           hn::BitCast(signed_bytes, hn::Set(kInts, inputs[block * kStripTokens + row].quads[quad]));
-      Ints* row_dots = dots + ptrdiff_t{row} * kWidth;
-      hn::Vec<decltype(kShorts)> pairs[kWidth];
+      Ints* row_dots = dots + ptrdiff_t{row} * kWidth + first;
+      hn::Vec<decltype(kShorts)> pairs[kGroup];
       HWY_UNROLL(4)
-      for (int v = 0; v < kWidth; ++v) {
+      for (int v = 0; v < kGroup; ++v) {
         if constexpr (kHasVnni) {
           row_dots[v] = InOrder(hn::SumOfMulQuadAccumulate(kInts, quants[v], input, row_dots[v]));
         } else {
@@ -110,7 +114,7 @@ HWY_INLINE void DotQuads(const Weights& weights, const Input* inputs, int64_t bl
         }
       }
       HWY_UNROLL(4)
-      for (int v = 0; v < kWidth && !kHasVnni; ++v) {
+      for (int v = 0; v < kGroup && !kHasVnni; ++v) {
         row_dots[v] =
             InOrder(hn::BitCast(kInts, hn::Add(hn::BitCast(kShorts, row_dots[v]), pairs[v])));
       }
@@ -131,7 +135,7 @@ class QuantPanel : public Arithmetic<Slab> {
 
   static constexpr int kPanels = kStripPanels;
   static constexpr int kTokens = kStripTokens;
-  static constexpr int kPairTokens = kVectors <= 2 ? 2 : 0;  // Their sums must fit the registers.
+  static constexpr int kFarTokens = kVectors <= 2 ? 2 : 0;  // Their sums must fit the registers.
 
   // Weights come from memory at an even pace: each tile prefetches its tokens' share of a strip,
   // from so far ahead that the first tile finds all that it reads.
@@ -168,14 +172,12 @@ class QuantPanel : public Arithmetic<Slab> {
     }
   }
 
-  template <int kRows>
-  static HWY_NOINLINE void MultiplyPair(const std::byte* first, const std::byte* second,
-                                        int64_t columns, const Input* inputs, float* sums) {
-    const auto slab = [&](int64_t i) HWY_ATTR {
-      return SlabPair(reinterpret_cast<const Slab*>(first)[i],
-                      reinterpret_cast<const Slab*>(second)[i]);
-    };
-    AddUp<kRows, 2 * kVectors>(slab, columns / kColumns, inputs, [] {}, sums, 2 * kPanelRows);
+  template <int kRows, size_t kCount>
+  static HWY_NOINLINE void MultiplyFar(const std::array<const std::byte*, kCount>& panels,
+                                       int64_t columns, const Input* inputs, float* sums) {
+    const auto slab = [panels](int64_t i) HWY_ATTR { return FarSlabs<Slab, kCount>(panels, i); };
+    AddUp<kRows, kCount * kVectors>(
+        slab, columns / kColumns, inputs, [] {}, sums, kCount * kPanelRows);
   }
 
  private:

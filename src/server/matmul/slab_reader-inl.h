@@ -9,6 +9,7 @@
 #define KVKEEP_KERNELS_SLAB_READER_INL_H
 #endif
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -102,18 +103,22 @@ class PackedSlab {
   const Slab& slab_;
 };
 
-// The same for a slab of each of two panels, the second of which starts at lane 16. Reading quads
-// prefetches what follows them, a line of each panel in turn: two such streams get a fifth more of
-// a Zen 3's memory bandwidth than one.
-template <typename Slab>
-class SlabPair {
+// The same for a slab of each of `kCount` panels, which have 16 lanes each. Reading quads
+// prefetches what follows them, a line of each panel in turn: one such stream gets three quarters
+// of a Zen 3's memory bandwidth, and it takes four to get all.
+template <typename Slab, size_t kCount>
+class FarSlabs {
  public:
-  SlabPair(const Slab& first, const Slab& second) : first_(first), second_(second) {}
+  HWY_INLINE FarSlabs(const std::array<const std::byte*, kCount>& panels, int64_t index) {
+    HWY_UNROLL(4)
+    for (size_t i = 0; i < kCount; ++i)
+      slabs_[i] = reinterpret_cast<const Slab*>(panels[i]) + index;
+  }
 
   HWY_INLINE Words Quad(int64_t block, int quad, int lane) const {
     constexpr int64_t kLines = hwy::DivCeil(kBlockBytes<Slab>, 64);
-    const auto* ahead = reinterpret_cast<const std::byte*>(&Of(lane)) + block * kBlockBytes<Slab> +
-                        kPairPrefetchBytes;
+    const auto* ahead =
+        reinterpret_cast<const std::byte*>(&Of(lane)) + block * kBlockBytes<Slab> + kAheadBytes;
     if (lane % kPanelRows == 0) {
       HWY_UNROLL(2)
       for (int64_t line = quad * kLines / kBlockQuads; line < (quad + 1) * kLines / kBlockQuads;
@@ -136,12 +141,11 @@ class SlabPair {
 
  private:
   // From the quads, which lie behind a slab's scales.
-  static constexpr int64_t kPairPrefetchBytes = offsetof(Slab, blocks) + 512;
+  static constexpr int64_t kAheadBytes = offsetof(Slab, blocks) + 384;
 
-  HWY_INLINE const Slab& Of(int lane) const { return lane < kPanelRows ? first_ : second_; }
+  HWY_INLINE const Slab& Of(int lane) const { return *slabs_[lane / kPanelRows]; }
 
-  const Slab& first_;
-  const Slab& second_;
+  const Slab* slabs_[kCount];
 };
 
 // The same for a slab of each of a strip's panels.

@@ -6,8 +6,8 @@
 // fills sums[token][panel][16] from inputs[block of 32 columns][kTokens]. Its constructor may
 // prepare the strip in `workspace`, which has 16 bits for each of its weights.
 //
-// Up to `kPairTokens` tokens, which wait for memory, go to `MultiplyPair` instead. That fills
-// sums[token][2][16] from two panels that lie far apart.
+// Up to `kFarTokens` tokens, which wait for memory, go to `MultiplyFar` instead. That fills
+// sums[token][panel][16] from panels that lie far apart: two, or four for one token.
 #if defined(KVKEEP_KERNELS_STRIP_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef KVKEEP_KERNELS_STRIP_INL_H
 #undef KVKEEP_KERNELS_STRIP_INL_H

@@ -56,6 +56,7 @@ enum class Fault {
 
 Fault fault = Fault::kNone;
 std::set<const std::byte*>* multiplied = nullptr;  // If set, gets each matrix of a tuned product.
+std::set<const std::byte*> joined_matrices;  // Those of them that were joined to an earlier one.
 
 std::string ErrorWith(Fault injected, const std::string& name) {
   EXPECT_TRUE(Must(Model::Load(ModelPath(name)))->CreateExecutor(kRoomyOptions));
@@ -113,10 +114,17 @@ size_t MatricesOnTunedKernels(const std::string& name) {
   const auto executor = Must(model->CreateExecutor(kRoomyOptions));
   std::set<const std::byte*> matrices;
   multiplied = &matrices;
+  joined_matrices.clear();
   // Single tokens too, since the last layer's experts see only those whose logits are wanted.
   RunInChunks(*executor, SomeTokens(60, 1), 1);
   multiplied = nullptr;
   return matrices.size();
+}
+
+TEST(TunedKernelsTest, JoinProductsOfOneInput) {
+  EXPECT_EQ(MatricesOnTunedKernels("llama-q8_0"), 1 + 2 * 7);
+  // In each layer, the feed-forward's second matrix, and at least one of attention's.
+  EXPECT_GE(joined_matrices.size(), 2 * 2);
 }
 
 TEST(TunedKernelsTest, RunEveryExpertAndEveryHeadOfLatentAttention) {
@@ -138,7 +146,15 @@ TEST(TunedKernelsTest, RunEveryExpertAndEveryHeadOfLatentAttention) {
 }  // namespace
 
 void FaultyMultiply(const Product& product, std::span<std::byte> scratch, Team& team) {
-  if (multiplied != nullptr) multiplied->insert(product.weights.data);
+  if (multiplied != nullptr) {
+    multiplied->insert(product.weights.data);
+    kernels::WeightShape before = product.weights.shape;
+    for (const kernels::JoinedOutputs& later : product.joined) {
+      before.rows = later.first_row;
+      joined_matrices.insert(product.weights.data + PackedBytes(before));
+      multiplied->insert(product.weights.data + PackedBytes(before));
+    }
+  }
   Product changed = product;
   if (fault == Fault::kLastTokenLost && product.tokens > 1) --changed.tokens;
   if (fault == Fault::kLongProduct && product.tokens > 48) --changed.tokens;

@@ -65,16 +65,18 @@ class Matrix {
     return std::span(values_).subspan(row * packed_.shape.columns, packed_.shape.columns);
   }
 
-  // Multiplies the listed tokens of `inputs`. Returns [token][row], with zeros for the others.
+  // Multiplies the listed tokens of `inputs`. Returns [token][row], with zeros for the others and
+  // for rows that are `joined`.
   std::vector<float> Times(const std::vector<float>& inputs, const std::vector<int32_t>& tokens,
-                           int32_t threads) const {
+                           int32_t threads, std::span<const JoinedOutputs> joined = {}) const {
     const auto [format, rows, columns] = packed_.shape;
     std::vector<float> outputs(inputs.size() / columns * rows);
     const int32_t* gather = tokens.empty() ? nullptr : tokens.data();
     const Product product{packed_,
                           gather ? std::ssize(tokens) : std::ssize(inputs) / columns,
                           {inputs.data(), columns, gather},
-                          {outputs.data(), rows, gather}};
+                          {outputs.data(), rows, gather},
+                          joined};
     const Buffer scratch(ProductScratchBytes(columns, threads));
     Poison(scratch.bytes());
     Team team(threads);
@@ -230,6 +232,32 @@ TEST_P(ProductTest, BitsDoNotDependOnOtherTokensOrThreads) {
         std::copy_n(&whole[token * shape.rows], shape.rows, &expected[token * shape.rows]);
       }
       EXPECT_TRUE(SameBits(matrix.Times(inputs, tokens, 1 + count % 4), expected)) << count;
+    }
+  });
+}
+
+// One token takes four panels at a time, and then two, of which the second may be missing.
+TEST_P(ProductTest, JoinedMatricesPutTheSameBitsInTheirOwnPlaces) {
+  constexpr int64_t kRows = 5 * kJoinedRows + 7;
+  const WeightShape shape = Shape(kRows, 32);
+  const Matrix matrix(shape);
+  const std::vector<float> all = RandomFloats(7 * shape.columns, 2);
+  ForEachTarget([&] {
+    const std::vector<float> whole = matrix.Times(all, AllTokens(), 1);
+    for (const auto& [tokens, threads] : {std::pair{1, 1}, {1, 2}, {2, 2}, {7, 3}}) {
+      std::vector<float> second(tokens * kRows);
+      std::vector<float> third(tokens * kRows);
+      const JoinedOutputs joined[] = {{kJoinedRows, {&second[kJoinedRows], kRows}},
+                                      {3 * kJoinedRows, {&third[3 * kJoinedRows], kRows}}};
+      std::vector<float> outputs = matrix.Times({all.begin(), all.begin() + tokens * shape.columns},
+                                                AllTokens(), threads, joined);
+      for (int64_t i = 0; i < tokens * kRows; ++i) {
+        if (i % kRows < kJoinedRows) continue;
+        ASSERT_EQ(outputs[i], 0) << i;
+        outputs[i] = i % kRows < 3 * kJoinedRows ? second[i] : third[i];
+      }
+      EXPECT_TRUE(SameBits(outputs, std::vector(whole.begin(), whole.begin() + tokens * kRows)))
+          << tokens << " tokens, " << threads << " threads";
     }
   });
 }
