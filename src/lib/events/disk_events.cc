@@ -13,6 +13,7 @@ namespace {
 
 // A record expires with the oldest of its blocks, so it takes only those of about one age.
 constexpr std::chrono::seconds kMaxAgeSpread{5};
+constexpr int kSavesAtExit = 3;
 
 }  // namespace
 
@@ -145,9 +146,12 @@ void DiskEvents::Save() {
 }
 
 void DiskEvents::SaveAtExit() {
-  Poll();
-  Save();
-  tier_.writer.Drain();
+  // On a full disk, one record may evict another.
+  for (int round = 0; round < kSavesAtExit; ++round) {
+    Poll();
+    Save();
+    tier_.writer.Drain();
+  }
 }
 
 void DiskEvents::CollectLostRecords() {

@@ -97,7 +97,7 @@ PrefixNode* PrefixTree::Add(PrefixNode& parent, const Digest& key, std::span<con
   return node;
 }
 
-PrefixNode* PrefixTree::Insert(PrefixNode node) {
+PrefixNode* PrefixTree::Insert(PrefixNode&& node) {
   const uint64_t hash = node.hash();
   const auto [entry, is_new] = nodes_.try_emplace(hash, std::move(node));
   released_.push_back(hash);

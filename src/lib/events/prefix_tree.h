@@ -97,7 +97,7 @@ class PrefixTree {
   void Prune(int64_t ticket, int64_t done);
 
  private:
-  PrefixNode* Insert(PrefixNode node);
+  PrefixNode* Insert(PrefixNode&& node);
   void Evaluate(PrefixNode& top);
   MediaSet EndAt(const PrefixNode& node) const;
   void SetEnd(PrefixNode& node, MediaSet end);

@@ -8,7 +8,9 @@ namespace kvkeep {
 void AnnouncedBlocks::Apply(const KvEvent& event) {
   if (event.kind == KvEvent::Kind::kRemoved) {
     for (const uint64_t hash : event.block_hashes) {
-      if ((blocks_.at(hash).media &= ~BitOf(event.medium)) == 0) blocks_.erase(hash);
+      MediaSet& media = blocks_.at(hash).media;
+      media &= ~BitOf(event.medium);
+      if (media == 0) blocks_.erase(hash);
     }
     return;
   }
