@@ -53,7 +53,9 @@ inline constexpr float kLeastScale = 0x1p-40F;
 
 // Rounds up, and to no less than kLeastScale.
 KVKEEP_HOST_DEVICE inline ScaleBits EncodeScale(float scale) {
-  return (std::bit_cast<uint32_t>(scale > kLeastScale ? scale : kLeastScale) + 0xFFFF) >> 16;
+  // A copy, since bit_cast takes a reference, and device code may have none to a host constant.
+  const float raised = scale > kLeastScale ? scale : kLeastScale;
+  return (std::bit_cast<uint32_t>(raised) + 0xFFFF) >> 16;
 }
 
 // E4M3, to the nearest. It saturates, so the code for NaN is never made.
