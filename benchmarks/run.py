@@ -1,7 +1,7 @@
 """End-to-end benchmarks on SmolLM2-135M. Run them on an idle machine.
 
-See docs/internals/measurements.md. The gate's and the Store's are apart: `./dev bench NAME --help`
-for `gate`, `store` and `store-faults`.
+See docs/internals/measurements.md. Some are apart: `./dev bench NAME --help` for `fleet`, `gate`,
+`store` and `store-faults`.
 """
 
 import argparse
@@ -61,8 +61,9 @@ SCENARIOS = {
         *NEED_TEXT,
     ]
 }
-# These need no GGUF model, and have flags of their own. The last mounts a disk that only it sees.
+# These need no download, and have flags of their own. The last mounts a disk that only it sees.
 PROGRAMS = {
+    "fleet": [sys.executable, "-m", "fleet"],
     "gate": [sys.executable, "-m", "gate"],
     "store": [sys.executable, "-m", "stores.speed"],
     "store-faults": [
@@ -106,7 +107,8 @@ def in_shape(setting: Setting, name: str) -> Setting:
 def main() -> None:
     if sys.argv[1:] and sys.argv[1] in PROGRAMS:
         command = [*PROGRAMS[sys.argv[1]], *sys.argv[2:]]
-        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": str(Path(__file__).parent)})
+        path = os.pathsep.join(str(BUILD.parent / name) for name in ("benchmarks", "deploy"))
+        os.execvpe(command[0], command, os.environ | {"PYTHONPATH": path})
 
     parser = argparse.ArgumentParser(
         prog="./dev bench",

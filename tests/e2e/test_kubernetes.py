@@ -1,100 +1,38 @@
-"""The containers of deploy/'s manifests, as processes on loopback. Kubernetes itself is not run."""
+"""The containers of deploy/'s chart and manifest, as processes. Kubernetes itself is not run.
+
+tests/engines/test_chart.py has what needs the router, or Kubernetes's schemas.
+"""
 
 import functools
-import itertools
 import json
 import os
-import re
-from pathlib import Path
+import subprocess
 
 import pytest
-import yaml
-from harness import cached, pool, tokens
+from harness import cached, tokens
+from manifests import EVERYTHING, SECRETS, STORE, Pod, Release, chart, helm_template, relocate
 from store_client import Client
-from valkey import Valkey
 
-DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
-OBJECTS = {
-    (found["kind"], found["metadata"]["name"]): found
-    for manifest in DEPLOY.glob("kubernetes*.yml")
-    for found in yaml.safe_load_all(manifest.read_text())
-}
-SECRET = {"api-key": "secret", "cache-key": "0123456789abcdef" * 4, "valkey-password": "f00d"}
 PROMPT = tokens(1, 1001)
 
 
-class Pod:
-    """A workload's container, with its variables expanded as Kubernetes does."""
-
-    def __init__(self, kind, name):
-        self.spec = OBJECTS[kind, name]["spec"]["template"]["spec"]
-        [self.container] = self.spec["containers"]
-        self.variables = {}
-        for entry in self.container.get("env", []):
-            field = entry.get("valueFrom", {}).get("secretKeyRef", {}).get("key")
-            self.variables[entry["name"]] = SECRET[field] if field else self.expand(entry["value"])
-        self.arguments = [self.expand(word) for word in self.container["args"]]
-
-    def expand(self, text):
-        return re.sub(r"\$\((\w+)\)", lambda name: self.variables[name[1]], text)
-
-    def mount(self, root):
-        """Makes a folder for each volume, and returns them by their paths in the container."""
-        volumes = {volume["name"]: volume for volume in self.spec["volumes"]}
-        folders = {}
-        for mount in self.container["volumeMounts"]:
-            volume = volumes[mount["name"]]
-            claim = volume.get("persistentVolumeClaim", {}).get("claimName")
-            shared = claim or volume.get("hostPath", {}).get("path", "").replace("/", "-")
-            folder = root.parent / shared if shared else root / mount["name"]
-            folder.mkdir(parents=True, exist_ok=True)
-            for item in volume.get("secret", {}).get("items", []):
-                (folder / item["path"]).write_text(SECRET[item["key"]])
-            folders[mount["mountPath"]] = str(folder)
-        return folders
-
-
-def relocate(text, places):
-    return re.sub("|".join(places), lambda place: places[place[0]], text)
-
-
 @pytest.fixture
-def valkey():
-    flags = Pod("StatefulSet", "kvkeep-valkey").arguments
-    with Valkey(*flags, password=SECRET["valkey-password"]) as server:
-        yield server
+def release(tmp_path):
+    with Release(tmp_path) as started:
+        started.valkey = started.start_valkey()
+        yield started
 
 
-@pytest.fixture
-def start_pod(serve, valkey, tmp_path):
-    """Pods have nothing in common but what the manifest gives them."""
-    roots = (tmp_path / f"pod{i}" for i in itertools.count())
-    [port] = OBJECTS["Service", "kvkeep-valkey"]["spec"]["ports"]
-
-    def start():
-        pod, root = Pod("Deployment", "kvkeep"), next(roots)
-        places = pod.mount(root) | {f"kvkeep-valkey:{port['port']}": f"127.0.0.1:{valkey.port}"}
-        here = functools.partial(relocate, places=places)
-        variables = {name: here(value) for name, value in pod.variables.items()}
-        variables |= {"HOME": str(root), "PATH": os.environ["PATH"]}
-        # Of a repeated flag, the last counts.
-        local = "--host", "127.0.0.1", "--port", 0, *pool(2048), "--cache-timeout", "1m"
-        server = serve(*map(here, pod.arguments[2:]), *local, env=variables)
-        return server.as_caller(SECRET["api-key"])
-
-    return start
-
-
-def test_its_flags_and_probes_work(start_pod):
-    stranger = start_pod().as_caller("no key")
+def test_its_flags_and_probes_work(release):
+    stranger = release.start_replica(0).as_caller("no key")
     assert stranger.get("/v1/models")[0] == 401
+    container = Pod(release.objects["StatefulSet", "kvkeep"]).container
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
-        path = Pod("Deployment", "kvkeep").container[probe]["httpGet"]["path"]
-        assert stranger.get(path)[0] == 200
+        assert stranger.get(container[probe]["httpGet"]["path"])[0] == 200
 
 
-def test_one_erasure_reaches_every_pod(start_pod):
-    pods = [start_pod() for _ in range(3)]
+def test_one_erasure_reaches_every_pod(release):
+    pods = [release.start_replica(number) for number in range(3)]
     for number, pod in enumerate(pods):
         assert [cached(pod.complete(tokens(number, 101), 1)) for _ in range(2)] == [0, 96]
     assert pods[0].erase()[0] == 200
@@ -102,31 +40,92 @@ def test_one_erasure_reaches_every_pod(start_pod):
         assert cached(pod.complete(tokens(number, 101), 1)) == 0
 
 
-def test_an_erasure_outlives_its_pod_while_valkey_is_away(start_pod, valkey):
-    assert OBJECTS["PersistentVolumeClaim", "kvkeep-state"]["spec"]["accessModes"] == [
-        "ReadWriteMany"
-    ]
-    first = start_pod()
+def test_an_erasure_outlives_its_pod_while_valkey_is_away(release):
+    claim = release.objects["PersistentVolumeClaim", "kvkeep-state"]
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+    first = release.start_replica(0)
     first.complete(PROMPT, 1)
     first.wait_until_written()
-    assert cached(start_pod().complete(PROMPT, 1)) == 992
-    valkey.call("SAVE")
-    valkey.kill()
+    assert cached(release.start_replica(1).complete(PROMPT, 1)) == 992
+    save = ["valkey-cli", "-e", "-p", str(release.ports["kvkeep-valkey", 6379]), "SAVE"]
+    assert subprocess.run(save, capture_output=True).returncode != 0
+    login = {"REDISCLI_AUTH": SECRETS["kvkeep"]["valkey-password"]}
+    subprocess.run(save, env=os.environ | login, check=True)
+    release.valkey.kill()
+    release.valkey.wait()
     assert first.erase()[0] == 202
     first.kill()
-    valkey.restart()
-    assert cached(start_pod().complete(PROMPT, 1)) == 0
+    release.start_valkey()
+    assert cached(release.start_replica(2).complete(PROMPT, 1)) == 0
+
+
+def test_only_the_router_reaches_events_and_only_replicas_reach_valkey():
+    objects = chart(**EVERYTHING)
+    pods = {
+        name: found["spec"]["template"]
+        for (kind, name), found in objects.items()
+        if kind in ("StatefulSet", "Deployment")
+    }
+
+    def selected(selector):
+        wanted = selector["matchLabels"].items()
+        return [name for name, pod in pods.items() if wanted <= pod["metadata"]["labels"].items()]
+
+    callers = {}
+    for policy in (found["spec"] for key, found in objects.items() if key[0] == "NetworkPolicy"):
+        [name] = selected(policy["podSelector"])
+        for rule in policy["ingress"]:
+            peers = [
+                selected(p["podSelector"]) if "podSelector" in p else p
+                for p in rule.get("from", ["all"])
+            ]
+            callers |= {(name, port["port"]): peers for port in rule["ports"]}
+    assert callers == {
+        ("kvkeep", 8000): ["all"],
+        ("kvkeep", 5557): [["kvkeep-router"]],
+        ("kvkeep", 5558): [["kvkeep-router"]],
+        ("kvkeep-valkey", 6379): [["kvkeep"]],
+        ("kvkeep-router", 8000): EVERYTHING["router"]["allowFrom"],
+    }
+
+    for (kind, name), service in objects.items():
+        if kind == "Service":
+            selector = dict(service["spec"]["selector"])
+            assert selector.pop("statefulset.kubernetes.io/pod-name", name) == name
+            [target] = selected({"matchLabels": selector})
+            ports = {
+                p["name"]: p["containerPort"]
+                for p in pods[target]["spec"]["containers"][0]["ports"]
+            }
+            assert all(ports[p["targetPort"]] == p["port"] for p in service["spec"]["ports"])
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"replica": 2}, "replica"),
+        ({"replicas": 0}, "replicas"),
+        ({"tenantsSecret": "tenants"}, "needs router.allowFrom"),
+        ({"extraArgs": ["--block-size=32"]}, "--block-size cannot be in extraArgs"),
+        ({"autoscaling": {"enabled": True}}, "needs podMonitor.enabled"),
+        ({"ingress": {"host": "llm.example"}}, "needs ingress.tlsSecret"),
+    ],
+)
+def test_values_that_cannot_work_or_are_not_safe_are_refused(values, cause):
+    done = helm_template(values)
+    assert done.returncode != 0
+    assert cause in done.stderr
 
 
 def test_an_engines_pod_finds_its_nodes_store_also_after_an_update(start_store, socket_path):
     node = socket_path.parent
-    engine = Pod("Deployment", "vllm")
+    engine = Pod(STORE["Deployment", "vllm"])
     config = json.loads(engine.arguments[engine.arguments.index("--kv-transfer-config") + 1])
     [tier] = config["kv_connector_extra_config"]["secondary_tiers"]
     socket = relocate(tier["socket"], engine.mount(node / "engine"))
 
     def start(name):
-        pod = Pod("DaemonSet", "kvkeep-store")
+        pod = Pod(STORE["DaemonSet", "kvkeep-store"])
         here = functools.partial(relocate, places=pod.mount(node / name))
         variables = {name: here(value) for name, value in pod.variables.items()}
         local = "--host", "127.0.0.1", "--port", 0, "--ram-cache", "4MiB"
@@ -147,11 +146,11 @@ def test_an_engines_pod_finds_its_nodes_store_also_after_an_update(start_store, 
 
 
 def test_the_stores_group_folders_and_memory_agree_with_its_flags():
-    pod = Pod("DaemonSet", "kvkeep-store")
+    pod = Pod(STORE["DaemonSet", "kvkeep-store"])
     flags = dict(word.split("=") for word in pod.arguments[1:])
     user, group = (pod.spec["securityContext"][name] for name in ("runAsUser", "runAsGroup"))
     assert flags["--socket-group"] == str(group)
-    assert group in Pod("Deployment", "vllm").spec["securityContext"]["supplementalGroups"]
+    assert group in Pod(STORE["Deployment", "vllm"]).spec["securityContext"]["supplementalGroups"]
     [init] = pod.spec["initContainers"]
     assert init["volumeMounts"] == pod.container["volumeMounts"]
     folders = [mount["mountPath"] for mount in init["volumeMounts"]]

@@ -97,7 +97,7 @@ def test_the_page_and_deploy_name_only_metrics_and_labels_that_are_exported(serv
         scrapes = "".join(program.get("/metrics")[1] for program in (server, gate, store))
     exported = re.findall(r"^([\w:]+)(\{.*})? \S+$", scrapes, re.M)
     named = set()
-    for file in [*PAGE_FILES, *(ROOT / "deploy").glob("*.*")]:
+    for file in [*PAGE_FILES, *(ROOT / "deploy").glob("*.*"), *ROOT.glob("deploy/helm/*/*.yaml")]:
         text = file.read_text().replace('\\"', '"')
         for name, selector in re.findall(r"\b((?:vllm:|kvkeep_)\w+)(\{.*?})?", text):
             labels = re.findall(r'\b(?:class|state|reason|call|outcome)="\w+"', selector)

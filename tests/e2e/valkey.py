@@ -28,7 +28,7 @@ def _program(name):
     return shutil.which(name, path=path) or name
 
 
-def _free_port():
+def free_port():
     with socket.create_server((HOST, 0)) as listener:
         return listener.getsockname()[1]
 
@@ -55,7 +55,7 @@ class Valkey(contextlib.AbstractContextManager):
 
     def __init__(self, *flags, password=None, tls=None):
         self.password = password
-        self.port = _free_port()
+        self.port = free_port()
         self.url = _url(self.port, password, tls)
         self._folder = tempfile.TemporaryDirectory(prefix="kvkeep-valkey-")
         self._socket = Path(self._folder.name, "socket")
@@ -118,7 +118,7 @@ class Cluster(contextlib.AbstractContextManager):
     def __init__(self, password=None, tls=None):
         flags = ["--cluster-enabled", "yes", "--cluster-require-full-coverage", "no"]
         flags += ["--cluster-allow-replica-migration", "no", "--cluster-ping-interval", 100]
-        bus_ports = [_free_port() for _ in range(3)]
+        bus_ports = [free_port() for _ in range(3)]
         with contextlib.ExitStack() as stack:
             self.nodes = [
                 stack.enter_context(

@@ -9,3 +9,7 @@ prefix=${1:?usage: install.sh PREFIX}
 
 # vLLM's CUDA kernels and its Rust front end, 330 MiB, are never loaded here.
 find "$prefix"/lib/python3.13/site-packages/vllm -type f -size +4M -delete
+
+# The router in front of a fleet, and Kubernetes's schemas for its chart.
+"$prefix/bin/python" -m pip install --quiet --root-user-action=ignore --no-warn-conflicts \
+  vllm-router==0.1.17 kubernetes-validate==1.37.0

@@ -31,6 +31,7 @@ RUN_ELSEWHERE = {
     "pip install .": ("tests/package/test_wheel.py", '"pip", "install"'),
     "vllm serve": ("tests/engines/test_manual_commands.py", "vllm serve"),
     "python -m sglang.launch_server": ("tests/engines/test_manual_commands.py", "launch_server"),
+    "python3 deploy/run_fleet.py": ("tests/engines/test_fleet.py", "run_fleet.py"),
     "generate.py": ("tests/package/test_install.py", "generate.py"),
     "config.toml": ("tests/clients/test_coding_agents.py", "config.toml"),
     "evaluate.sh": ("tests/clients/test_lm_eval.py", "evaluate.sh"),

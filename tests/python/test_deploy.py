@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 import yaml
+from manifests import EVERYTHING, chart
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
-OBJECTS = {o["kind"]: o for o in yaml.safe_load_all((DEPLOY / "kubernetes.yml").read_text())}
-TRIGGERS = {t["name"]: t["metadata"] for t in OBJECTS["ScaledObject"]["spec"]["triggers"]}
 HPA_TOLERANCE = 1.1
 
 
@@ -68,27 +67,43 @@ def test_a_dashboards_queries_are_valid_and_follow_its_variables(
     promtool("check", "rules", tmp_path / "rules.yml")
 
 
-def test_the_autoscaler_acts_before_the_watermark_and_before_90_percent():
-    [container] = OBJECTS["Deployment"]["spec"]["template"]["spec"]["containers"]
+@pytest.fixture(scope="module")
+def objects():
+    return chart(**EVERYTHING)
+
+
+@pytest.fixture(scope="module")
+def triggers(objects):
+    return {t["name"]: t["metadata"] for t in objects["ScaledObject", "kvkeep"]["spec"]["triggers"]}
+
+
+def test_the_autoscaler_acts_before_the_watermark_and_before_90_percent(objects, triggers):
+    [container] = objects["StatefulSet", "kvkeep"]["spec"]["template"]["spec"]["containers"]
     flags = dict(word.split("=") for word in container["args"] if word.startswith("--"))
-    acts_at = float(TRIGGERS["kv-memory"]["threshold"]) * HPA_TOLERANCE
+    acts_at = float(triggers["kv-memory"]["threshold"]) * HPA_TOLERANCE
     assert acts_at < float(flags["--admission-watermark"]) < 0.9
 
 
-def test_the_autoscalers_queries_add_up_pods_and_leave_out_the_background_queue(promtool, tmp_path):
+def test_the_autoscalers_queries_add_up_pods_and_leave_out_the_background_queue(
+    promtool, tmp_path, triggers
+):
+    def pod(name, namespace="llm"):
+        return f'job="kvkeep",namespace="{namespace}",pod="{name}"'
+
     series = {
-        'vllm:kv_cache_usage_perc{job="kvkeep",pod="a"}': 0.75,
-        'vllm:kv_cache_usage_perc{job="kvkeep",pod="b"}': 0.5,
-        'vllm:kv_cache_usage_perc{job="other",pod="c"}': 1,
-        'kvkeep_requests_waiting{job="kvkeep",pod="a",class="interactive"}': 1,
-        'kvkeep_requests_waiting{job="kvkeep",pod="b",class="interactive"}': 2,
-        'kvkeep_requests_waiting{job="kvkeep",pod="b",class="background"}': 500,
+        f"vllm:kv_cache_usage_perc{{{pod('kvkeep-0')}}}": 0.75,
+        f"vllm:kv_cache_usage_perc{{{pod('kvkeep-1')}}}": 0.5,
+        f"vllm:kv_cache_usage_perc{{{pod('kvkeep-large-0')}}}": 1,
+        f"vllm:kv_cache_usage_perc{{{pod('kvkeep-0', 'other')}}}": 1,
+        f'kvkeep_requests_waiting{{{pod("kvkeep-0")},class="interactive"}}': 1,
+        f'kvkeep_requests_waiting{{{pod("kvkeep-1")},class="interactive"}}': 2,
+        f'kvkeep_requests_waiting{{{pod("kvkeep-1")},class="background"}}': 500,
     }
     case = {
         "interval": "10s",
         "input_series": [{"series": name, "values": f"{v}x12"} for name, v in series.items()],
         "promql_expr_test": [
-            {"expr": TRIGGERS[name]["query"], "eval_time": "2m", "exp_samples": [{"value": value}]}
+            {"expr": triggers[name]["query"], "eval_time": "2m", "exp_samples": [{"value": value}]}
             for name, value in {"kv-memory": 1.25, "waiting": 3}.items()
         ],
     }
