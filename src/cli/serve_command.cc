@@ -248,8 +248,7 @@ Status Serve(const ServeFlags& flags) {
   if (!listener) return Fail(listener.error());
   const auto log = flags.request_log.empty()
                        ? std::unique_ptr<RequestLog>()
-                       : RequestLog::Open(flags.request_log, flags.block_tokens,
-                                          !flags.tiers.store_socket.empty());
+                       : RequestLog::Open(flags.request_log, !flags.tiers.store_socket.empty());
   if (!log) return Fail(log.error());
   options.report_block_ids = *log != nullptr;
 

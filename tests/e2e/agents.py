@@ -55,9 +55,11 @@ class ScriptedServer(Server):
             model = make_models.Builder(folder / "model.gguf", "llama")
             make_models.dense(model)
             model.write()
+        self.request_log = folder / "requests.jsonl"
         super().__init__(
             TEMPLATES / template,
             context,
+            self.request_log,
             model=folder / "model.gguf",
             defaults=(),
             stdin=subprocess.PIPE,

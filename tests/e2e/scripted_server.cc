@@ -1,5 +1,5 @@
-// scripted_server MODEL TEMPLATE CONTEXT: the real routes and engine, on a model that says what it
-// is told to. Each line of standard input is the token ids of one reply. MODEL gives only its
+// scripted_server MODEL TEMPLATE CONTEXT LOG: the real routes and engine, on a model that says what
+// it is told to. Each line of standard input is the token ids of one reply. MODEL gives only its
 // vocabulary.
 #include <iostream>
 #include <sstream>
@@ -12,6 +12,7 @@
 #include "server/generation/response_store.h"
 #include "server/http/http_server.h"
 #include "server/llama/model.h"
+#include "server/monitor/request_log.h"
 #include "server/monitor/request_metrics.h"
 #include "support/fake_executor.h"
 
@@ -53,7 +54,8 @@ class ScriptedExecutor final : public Executor {
   std::vector<float> logits_;
 };
 
-void ServeScript(const char* model_file, const char* template_file, int32_t max_model_len) {
+void ServeScript(const char* model_file, const char* template_file, int32_t max_model_len,
+                 const char* log_file) {
   const std::unique_ptr<Model> model = Model::Load(model_file).value();
   const Vocabulary& vocabulary = model->vocabulary();
   ScriptedExecutor executor(vocabulary.size(), max_model_len);
@@ -63,8 +65,10 @@ void ServeScript(const char* model_file, const char* template_file, int32_t max_
   const Tenants tenants = Tenants::Load("", "").value();
   RequestMetrics metrics(tenants, engine->max_model_len());
   ResponseStore responses(16 << 20, {}, std::bind_front(&Engine::ErasureEpoch, engine.get()));
+  const auto log = RequestLog::Open(log_file, /*has_store=*/false).value();
   ServedModel served{"test", vocabulary, prompts, *engine, tenants, metrics};
   served.response_store = &responses;
+  served.log = log.get();
   const auto server = HttpServer::Bind("127.0.0.1", 0, {}).value();
   server->Serve(MakeService(served));
   const std::jthread engine_thread([&](const std::stop_token& stop) { engine->Run(stop); });
@@ -77,6 +81,6 @@ void ServeScript(const char* model_file, const char* template_file, int32_t max_
 
 // NOLINTNEXTLINE(bugprone-exception-escape): a failure to start should end it, with the message.
 int main(int argc, char** argv) {
-  if (argc != 4) return 2;
-  kvkeep::ServeScript(argv[1], argv[2], std::stoi(argv[3]));
+  if (argc != 5) return 2;
+  kvkeep::ServeScript(argv[1], argv[2], std::stoi(argv[3]), argv[4]);
 }

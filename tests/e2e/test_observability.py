@@ -68,12 +68,14 @@ def test_the_log_has_a_line_of_counts_for_each_request_and_no_text(tmp_path):
         "tenant": "default",
         "priority": 1,
         "finish_reason": "length",
+        "ends_in_tool_call": False,
         "prompt_tokens": 1001,
         "cached_tokens": 992,
         "cached_tokens_by_tier": {"response": 0, "pool": 512, "ram": 480, "disk": 0, "remote": 0},
         "completion_tokens": 3,
         "preemptions": 0,
         "block_size": 16,
+        "block_bytes": 8192,
         "prompts": [{"prompt_tokens": 1001, "completion_tokens": 3, "block_ids": first}],
     }
 

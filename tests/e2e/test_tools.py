@@ -14,7 +14,7 @@ from agents import (
     anthropic_tools,
     openai_tools,
 )
-from harness import BLOCK, CHAT, Server, cached, user
+from harness import BLOCK, CHAT, Server, cached, user, wait_for
 
 WEATHER = ("weather", {"city": 'Zü"}<'})
 ADD = ("add", {"z": 40, "a": 2})
@@ -77,6 +77,42 @@ def test_a_tool_loop_completes_and_each_reply_that_is_sent_back_is_a_hit(scripte
     scripted.say('{"answer": 42} <tool')
     turn = agent.step()
     assert (turn.text, turn.calls, turn.wants_results) == ('{"answer": 42} <tool', [], False)
+
+
+def logged_ending(server, reply_id):
+    def find():
+        lines = map(json.loads, server.request_log.read_text().split("\n")[:-1])
+        return [line for line in lines if reply_id.startswith(line["id"])]
+
+    (line,) = wait_for(find)
+    return line["finish_reason"], line["ends_in_tool_call"]
+
+
+def test_the_request_log_tells_a_reply_that_ends_in_a_call_under_each_api(scripted):
+    tools = [{"type": "function", **tool["function"]} for tool in openai_tools()]
+    for route, body in [
+        (CHAT, {"messages": user("Go"), "tools": openai_tools()}),
+        (MESSAGES, {"messages": user("Go"), "tools": anthropic_tools(), "max_tokens": 200}),
+        ("/v1/responses", {"input": "Go", "tools": tools}),
+    ]:
+        for script, is_call in [(scripted.form(ADD), True), ("It is 42.", False)]:
+            scripted.say(script)
+            reply = scripted.post(route, **body, temperature=0)
+            assert logged_ending(scripted, reply["id"]) == ("stop", is_call), route
+
+
+def test_a_call_counts_only_if_it_is_whole_when_the_reply_ends(scripted):
+    call = scripted.form(ADD)
+    for script, stop, is_call in [
+        (call, [call + "!"], True),  # All of it is held back to the end, as it may be the stop.
+        (call, ["40"], False),
+        (scripted.form(ADD, WEATHER), ["weather"], False),
+    ]:
+        scripted.say([bytes([byte]) for byte in script.encode()])
+        body = {"messages": user("Go"), "tools": openai_tools(), "stop": stop, "temperature": 0}
+        reply = scripted.post(CHAT, **body)
+        assert (reply["choices"][0]["finish_reason"] == "tool_calls") == is_call
+        assert logged_ending(scripted, reply["id"]) == ("stop", is_call), script
 
 
 def ask(server, script, **extra):

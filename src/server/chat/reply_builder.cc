@@ -11,6 +11,7 @@ void ReplyPart::Append(ReplyPart next) {
   std::ranges::move(next.tokens, std::back_inserter(tokens));
   outcome = std::move(next.outcome);
   stop_string = std::move(next.stop_string);
+  ends_in_call = next.ends_in_call;
   prompt_scores = std::move(next.prompt_scores);
   cached_tokens = std::max(cached_tokens, next.cached_tokens);
   reasoning_tokens += next.reasoning_tokens;
@@ -52,10 +53,7 @@ ReplyPart ReplyBuilder::Add(Sample sample) {
   const bool was_reasoning = parser_.is_reasoning();
   part.spans = hidden ? parser_.AppendHidden(piece) : parser_.Append(text_.Append(piece));
   if (was_reasoning || parser_.is_reasoning()) part.reasoning_tokens = 1;
-  for (const ReplySpan& span : part.spans) {
-    is_in_call_ = span.kind != ReplySpan::Kind::kRetraction &&
-                  (is_in_call_ || span.kind == ReplySpan::Kind::kCall);
-  }
+  CountCalls(part.spans);
   if (parser_.too_deep()) CutShort();
   return part;
 }
@@ -64,11 +62,24 @@ bool ReplyBuilder::ended() const {
   return saw_end_token_ || cut_short_ || !parser_.stop_string().empty() || parser_.complete();
 }
 
+void ReplyBuilder::Close() {
+  last_spans_ = parser_.Finish(text_.Flush(), cut_short_);
+  CountCalls(*last_spans_);
+  ends_in_call_ = calls_ > 0 && !cut_short_ && parser_.stop_string().empty();
+}
+
 ReplyPart ReplyBuilder::Finish(Outcome outcome) {
   if (cut_short_ && outcome.reason == FinishReason::kStop) outcome.reason = FinishReason::kLength;
-  return {.spans = parser_.Finish(text_.Flush(), outcome.reason != FinishReason::kStop),
+  const bool is_whole = outcome.reason == FinishReason::kStop;
+  return {.spans = last_spans_ ? std::move(*last_spans_) : parser_.Finish(text_.Flush(), !is_whole),
           .outcome = std::move(outcome),
-          .stop_string = parser_.stop_string()};
+          .stop_string = parser_.stop_string(),
+          .ends_in_call = is_whole && ends_in_call_};
+}
+
+void ReplyBuilder::CountCalls(const std::vector<ReplySpan>& spans) {
+  calls_ += std::ranges::count(spans, ReplySpan::Kind::kCall, &ReplySpan::kind) -
+            std::ranges::count(spans, ReplySpan::Kind::kRetraction, &ReplySpan::kind);
 }
 
 }  // namespace kvkeep

@@ -44,6 +44,7 @@ struct ReplyPart {
   std::string stop_string;       // With the outcome, if one ended the reply.
   int32_t cached_tokens = 0;     // Of the prompt. A stream may need it before the outcome.
   int32_t reasoning_tokens = 0;  // Of this stretch, with the marks around the reasoning.
+  bool ends_in_call = false;     // With the outcome: the client is to run a tool.
   bool only_echoes = false;      // It repeats some of the prompt, and has no generated token.
   std::shared_ptr<const ScoredPrompt> prompt_scores;  // With the outcome, if they are asked for.
 
@@ -66,13 +67,16 @@ class ReplyBuilder {
   // The reply cannot go on, though it is not whole.
   void CutShort() { cut_short_ = true; }
   bool ended() const;
-  bool is_in_call() const {
-    return is_in_call_;
-  }  // Its last call has begun, and not been retracted.
+  // For a reply that has ended, and will be finished as such. Only now does the parser tell whether
+  // the last call is whole, and give one that it had held back.
+  void Close();
+  bool ends_in_call() const { return ends_in_call_; }  // Once it is closed.
   bool CanEndReasoning() const { return parser_.is_reasoning() && text_.is_whole(); }
   ReplyPart Finish(Outcome outcome);
 
  private:
+  void CountCalls(const std::vector<ReplySpan>& spans);
+
   const Vocabulary& vocabulary_;
   const std::vector<Token> stop_tokens_;
   const bool ignore_eos_;
@@ -84,7 +88,9 @@ class ReplyBuilder {
   int64_t tokens_before_stops_;
   bool saw_end_token_ = false;
   bool cut_short_ = false;
-  bool is_in_call_ = false;
+  int64_t calls_ = 0;  // Begun, and not retracted.
+  bool ends_in_call_ = false;
+  std::optional<std::vector<ReplySpan>> last_spans_;  // From Close.
 };
 
 }  // namespace kvkeep

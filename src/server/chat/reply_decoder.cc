@@ -60,7 +60,9 @@ Decoder::Choice ReplyDecoder::Take(std::span<const float> logits, Token token) {
   ++tokens_;
   if (constraint_) constraint_->Accept(token);
   Report(builder_.Add(sampler_.Take(logits, token)));
-  return {.token = token, .stop = builder_.ended()};
+  if (!builder_.ended()) return {.token = token};
+  builder_.Close();
+  return {.token = token, .stop = true};
 }
 
 void ReplyDecoder::Report(ReplyPart part) const {

@@ -24,7 +24,7 @@ class ReplyDecoder final : public Decoder {
   // A slow grammar's choice sleeps, and a compute thread that sleeps seems to have lost its core.
   bool is_concurrent() const override { return !constraint_ || !constraint_->is_slow(); }
   ReplyEnding ending() const override {
-    return builder_.is_in_call() ? ReplyEnding::kToolCall : ReplyEnding::kUnknown;
+    return builder_.ends_in_call() ? ReplyEnding::kToolCall : ReplyEnding::kUnknown;
   }
   void Finish(const Outcome& outcome) override;
 

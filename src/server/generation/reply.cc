@@ -83,6 +83,7 @@ void ReplyWriter::Deliver(size_t choice, ReplyPart part) {
   // A last part has no token of its own, unless it is all that a choice is sent in.
   if (first || !(part.outcome || part.only_echoes)) TimeToken(choice);
   if (part.outcome) Count(choice, *part.outcome);
+  if (choice == 0) record_.ends_in_call = part.ends_in_call;
   if (stream_) {
     if (record_.from_response_cache) part.cached_tokens = record_.prompt_tokens;
     responder_.Relay(format_->Events(choice, part, first));
@@ -169,7 +170,7 @@ void ReplyWriter::Record() {
   ended_ = true;
   record_.ended_after = Elapsed();
   model_.metrics.ObserveEnd(record_);
-  if (model_.log != nullptr) model_.log->Write(record_);
+  if (model_.log != nullptr) model_.log->Write(record_, model_.engine.layout());
 }
 
 }  // namespace kvkeep

@@ -45,9 +45,8 @@ Json PromptsOf(const RequestRecord& record) {
 }  // namespace
 
 Result<std::unique_ptr<RequestLog>> RequestLog::Open(const std::filesystem::path& file,
-                                                     int32_t block_tokens, bool has_store) {
+                                                     bool has_store) {
   std::unique_ptr<RequestLog> log(new RequestLog);
-  log->block_tokens_ = block_tokens;
   log->has_store_ = has_store;
   log->thread_ = std::make_shared<spdlog::details::thread_pool>(kMaxUnwrittenLines, 1);
   try {
@@ -62,7 +61,7 @@ Result<std::unique_ptr<RequestLog>> RequestLog::Open(const std::filesystem::path
   return log;
 }
 
-void RequestLog::Write(const RequestRecord& record) const {
+void RequestLog::Write(const RequestRecord& record, const Layout& layout) const {
   const Seconds now = std::chrono::system_clock::now().time_since_epoch();
   logger_->info(
       ToText({{"version", kFormatVersion},
@@ -73,6 +72,7 @@ void RequestLog::Write(const RequestRecord& record) const {
               {"priority", record.priority},
               // The reasons are in order of gravity, and the gravest stands for all choices.
               {"finish_reason", NameOf(std::ranges::max(record.reasons))},
+              {"ends_in_tool_call", record.ends_in_call},
               {"prompt_tokens", record.prompt_tokens},
               {"cached_tokens", record.cached_tokens},
               {"cached_tokens_by_tier", CachedByTier(record, has_store_)},
@@ -81,7 +81,9 @@ void RequestLog::Write(const RequestRecord& record) const {
               {"queue_seconds", ToJson(record.admitted_after)},
               {"ttft_seconds", ToJson(record.first_token_after)},
               {"total_seconds", ToJson(record.ended_after)},
-              {"block_size", block_tokens_},
+              {"block_size", layout.block_tokens()},
+              // Checkpoints take room as well, so no count of blocks follows from a size.
+              {"block_bytes", layout.has_state() ? Json() : Json(layout.RowBytes())},
               {"prompts", PromptsOf(record)}}));
 }
 

@@ -5,10 +5,10 @@
 #include <spdlog/async_logger.h>
 #include <spdlog/details/thread_pool.h>
 
-#include <cstdint>
 #include <filesystem>
 #include <memory>
 
+#include "kvkeep/layout.h"
 #include "kvkeep/result.h"
 #include "server/monitor/request_record.h"
 
@@ -18,14 +18,13 @@ class RequestLog {
  public:
   // Appends to the file. With `has_store`, each line's tiers include "store".
   static Result<std::unique_ptr<RequestLog>> Open(const std::filesystem::path& file,
-                                                  int32_t block_tokens, bool has_store);
+                                                  bool has_store);
 
-  void Write(const RequestRecord& record) const;
+  void Write(const RequestRecord& record, const Layout& layout) const;
 
  private:
   RequestLog() = default;
 
-  int32_t block_tokens_ = 0;
   bool has_store_ = false;
   // The logger does not own its thread, which writes what is left when it is destroyed.
   std::shared_ptr<spdlog::details::thread_pool> thread_;

@@ -29,6 +29,7 @@ struct RequestRecord {
 
   // Of each choice if all were completed; otherwise the one reason why not.
   std::vector<FinishReason> reasons;
+  bool ends_in_call = false;  // Of the first choice.
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
   std::map<std::string, int64_t> restored_tokens;  // By tier. Other cached tokens were in the pool.
