@@ -8,9 +8,11 @@
 #include <chrono>
 #include <cmath>
 #include <filesystem>
+#include <functional>
 #include <iostream>
 #include <memory>
 #include <optional>
+#include <span>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -19,6 +21,8 @@
 #include "cli/output.h"
 #include "cli/sizing_flags.h"
 #include "lib/base/strings.h"
+#include "lib/base/units.h"
+#include "lib/plan/restore.h"
 #include "tools/plan/find_spec.h"
 #include "tools/replay/report.h"
 
@@ -26,6 +30,7 @@ namespace kvkeep {
 namespace {
 
 constexpr int64_t kMaxCapacityBlocks = int64_t{1} << 40;
+constexpr size_t kMaxTierCombinations = 1024;
 constexpr int32_t kMaxTraceBlockTokens = 1 << 20;
 constexpr double kMaxPrice = 1e12;
 
@@ -45,12 +50,21 @@ struct SimulationFlags {
 struct ReplayFlags {
   std::string trace;
   std::string capacities;
+  std::string ram_blocks;
+  std::string disk_blocks;
   std::string policies;
   int32_t block_tokens = 0;
   bool json = false;
   std::string html;
   Prices prices{-1, -1, -1};  // Negative where it was not given.
   SimulationFlags simulation;
+};
+
+// The sizes to try, in the trace's blocks. Each is empty where its flag was not given.
+struct BlockCounts {
+  std::vector<int64_t> pool;
+  std::vector<int64_t> ram;
+  std::vector<int64_t> disk;
 };
 
 // Items with commas between, each once. `parse` returns nothing for one that is not `expected`.
@@ -85,6 +99,20 @@ std::optional<ReplayPolicy> ParseReplayPolicy(std::string_view text) {
   return static_cast<ReplayPolicy>(name - kReplayPolicyNames.begin());
 }
 
+Result<BlockCounts> ReadBlockCounts(const ReplayFlags& flags) {
+  const auto parse = [](const char* flag, const std::string& list) {
+    return ParseFlagList(flag, list, ParseCapacity,
+                         "a count from 1 to 2^40, with no thousands separator");
+  };
+  const std::array lists = {parse("--capacity-blocks", flags.capacities),
+                            parse("--ram-blocks", flags.ram_blocks),
+                            parse("--disk-blocks", flags.disk_blocks)};
+  for (const auto& list : lists) {
+    if (!list) return Fail(list.error());
+  }
+  return BlockCounts{*lists[0], *lists[1], *lists[2]};
+}
+
 // Nothing if no price was given.
 Result<std::optional<Prices>> ReadPrices(const Prices& given) {
   if (std::max({given.input, given.cached, given.output}) < 0) return std::nullopt;
@@ -114,8 +142,7 @@ Result<std::array<sim::Speed, 2>> ReadSpeeds(const std::vector<double>& numbers)
 bool AsksForTimes(const SimulationFlags& flags, const sim::DeploymentOptions& options) {
   const sim::DeploymentOptions defaults;
   const plan::PlanOptions& sizing = options.sizing;
-  return !sizing.hardware.gpu.empty() || sizing.ram_cache_bytes > 0 ||
-         sizing.disk_cache_bytes > 0 || options.speeds || options.replicas > 0 ||
+  return !sizing.hardware.gpu.empty() || options.speeds || options.replicas > 0 ||
          options.max_num_seqs != defaults.max_num_seqs ||
          options.rate_scale != defaults.rate_scale || flags.ttft_target.count() > 0 ||
          flags.shared_bytes || flags.ram_rate || flags.disk_rate || flags.shared_rate;
@@ -147,11 +174,11 @@ Result<std::optional<plan::ModelSpec>> FindModelIfNamed(const SimulationFlags& f
   if (!flags.model.empty()) return FindSpec(flags.model);
   const plan::PlanOptions defaults;
   const plan::PlanOptions& sizing = options.sizing;
-  if (AsksForTimes(flags, options) || sizing.hardware != defaults.hardware ||
+  const plan::HardwareOptions only_a_pool{.kv_cache_bytes = sizing.hardware.kv_cache_bytes};
+  if (AsksForTimes(flags, options) || sizing.hardware != only_a_pool ||
       sizing.format != defaults.format || sizing.step_tokens != defaults.step_tokens ||
       flags.block_tokens > 0) {
-    return UsageError(
-        "the flags for hardware, tiers, scheduling, replicas and a target need --model");
+    return UsageError("the flags for hardware, scheduling, replicas and a target need --model");
   }
   return std::nullopt;
 }
@@ -165,13 +192,125 @@ Result<sim::Study> StudyOf(const Trace& trace, const plan::ModelSpec& model,
   });
 }
 
-// `policies` and `capacities` are empty where their flags were not given.
+// What one of the trace's blocks takes in all layers. 0 if neither a model nor the trace tells.
+Result<int64_t> BlockBytesOf(const Trace& trace, const std::optional<plan::ModelSpec>& model,
+                             const plan::PlanOptions& sizing) {
+  if (!model) return trace.block_bytes;
+  return plan::MakePlan(*model, {.format = sizing.format, .block_tokens = sizing.block_tokens})
+      .map([&](const plan::Plan& plan) {
+        const Layout layout = plan::FootprintOf(plan, sizing.format, 1)->layout();
+        return layout.RowBytes() * trace.block_tokens / layout.block_tokens();
+      });
+}
+
+// The pool that the flags for hardware give, as if all replicas were one. 0 if there are none.
+Result<int64_t> PoolBytesOf(const std::optional<plan::ModelSpec>& model,
+                            const plan::PlanOptions& sizing,
+                            const std::optional<sim::Study>& study) {
+  if (study) {
+    const sim::Deployment& deployment = study->deployment;
+    return deployment.pool_bytes / deployment.pool_row_bytes * deployment.layout.RowBytes() *
+           deployment.replicas;
+  }
+  if (!model || sizing.hardware == plan::HardwareOptions{}) {
+    return sizing.hardware.kv_cache_bytes.value_or(0);
+  }
+  return sim::MakePool(*model, sizing).map([](const sim::Pool& pool) {
+    return pool.card_bytes * pool.cards;
+  });
+}
+
+// Where a tier is given in bytes, makes that its one count of blocks.
+Status CountBlocks(std::string_view flag, int64_t bytes, int64_t block_bytes,
+                   std::vector<int64_t>& counts) {
+  if (bytes == 0) return {};
+  if (!counts.empty()) {
+    return UsageError(fmt::format("{} gives a size that is also given in blocks", flag));
+  }
+  if (block_bytes == 0) {
+    return UsageError(fmt::format(
+        "{} needs --model, since the trace does not say how many bytes a block takes; or give "
+        "--capacity-blocks, --ram-blocks and --disk-blocks",
+        flag));
+  }
+  if (bytes < block_bytes) {
+    return UsageError(
+        fmt::format("{} is less than one block, of {}", flag, FormatByteSize(block_bytes)));
+  }
+  counts = {std::min(bytes / block_bytes, kMaxCapacityBlocks)};
+  return {};
+}
+
+// Each pool with each RAM and each disk.
+Result<std::vector<ByTier>> CombineSizes(const Trace& trace, BlockCounts counts) {
+  const bool has_tiers = !counts.ram.empty() || !counts.disk.empty();
+  if (counts.pool.empty()) counts.pool = DefaultCapacities(trace);
+  if (counts.ram.empty()) counts.ram = {0};
+  if (counts.disk.empty()) counts.disk = {0};
+  if (has_tiers &&
+      counts.pool.size() * counts.ram.size() * counts.disk.size() > kMaxTierCombinations) {
+    return UsageError(fmt::format(
+        "--capacity-blocks, --ram-blocks and --disk-blocks make more than {} combinations",
+        kMaxTierCombinations));
+  }
+  std::vector<ByTier> sizes;
+  for (const int64_t pool : counts.pool) {
+    for (const int64_t ram : counts.ram) {
+      for (const int64_t disk : counts.disk) sizes.push_back({pool, ram, disk});
+    }
+  }
+  return sizes;
+}
+
+// For a model without recurrent state, or none. The report has its study by now, if it gets one.
+Status AddHitRates(const std::optional<plan::ModelSpec>& model, const plan::PlanOptions& sizing,
+                   std::span<const ReplayPolicy> policies, BlockCounts counts,
+                   ReplayReport& report) {
+  const Result<int64_t> block_bytes = BlockBytesOf(report.trace, model, sizing);
+  if (!block_bytes) return Fail(block_bytes.error());
+  Result<int64_t> pool_bytes = PoolBytesOf(model, sizing, report.study);
+  if (!pool_bytes) return Fail(pool_bytes.error());
+  // Beside a simulation of one pool, the table shows what others would do.
+  const bool has_tiers = sizing.ram_cache_bytes > 0 || sizing.disk_cache_bytes > 0;
+  if (report.study && (!has_tiers || !counts.pool.empty())) pool_bytes = 0;
+  for (const Status& counted :
+       {CountBlocks("--kv-cache-memory", *pool_bytes, *block_bytes, counts.pool),
+        CountBlocks("--ram-cache", sizing.ram_cache_bytes, *block_bytes, counts.ram),
+        CountBlocks("--disk-cache-size", sizing.disk_cache_bytes, *block_bytes, counts.disk)}) {
+    if (!counted) return counted;
+  }
+  report.block_bytes = *block_bytes;
+  report.is_cost_of_model = model && model->weights;
+  PrefillCost cost = TypicalPrefillCost;
+  if (report.is_cost_of_model) cost = std::bind_front(plan::PrefillFlops, std::cref(*model));
+  return CombineSizes(report.trace, std::move(counts)).map([&](const std::vector<ByTier>& sizes) {
+    report.rates = ReplayHitRates(report.trace, policies, sizes, cost);
+  });
+}
+
+Status AddCheckpointRates(const plan::ModelSpec& model, const plan::PlanOptions& sizing,
+                          std::span<const ReplayPolicy> policies, const BlockCounts& counts,
+                          ReplayReport& report) {
+  if (!counts.pool.empty() || !counts.ram.empty() || !counts.disk.empty()) {
+    return UsageError(
+        "--capacity-blocks, --ram-blocks and --disk-blocks cannot count a recurrent model's "
+        "checkpoints: give its pool with --kv-cache-memory");
+  }
+  report.rates = ReplayHitRates(report.trace, policies, {});
+  return sim::MakePool(model, sizing)
+      .and_then(
+          [&](const sim::Pool& pool) { return ReplayCheckpoints(report.trace, pool, policies); })
+      .map([&](const CheckpointRates& rates) { report.checkpoints = rates; });
+}
+
+// `policies` is empty if its flag was not given.
 Result<ReplayReport> ReportOn(const Trace& trace, const SimulationFlags& flags,
-                              std::vector<ReplayPolicy> policies, std::vector<int64_t> capacities) {
+                              std::vector<ReplayPolicy> policies, const BlockCounts& counts) {
   const Result<sim::DeploymentOptions> options = DeploymentOptionsOf(flags, trace);
   if (!options) return Fail(options.error());
   const Result<std::optional<plan::ModelSpec>> model = FindModelIfNamed(flags, *options);
   if (!model) return Fail(model.error());
+  const plan::PlanOptions& sizing = options->sizing;
   const bool has_state = *model && (*model)->is_recurrent();
   if (policies.empty()) {
     policies = {ReplayPolicy::kLru, ReplayPolicy::kDefault};
@@ -180,35 +319,27 @@ Result<ReplayReport> ReportOn(const Trace& trace, const SimulationFlags& flags,
 
   ReplayReport report{.trace = trace};
   if (has_state) {
-    if (!capacities.empty()) {
-      return UsageError(
-          "--capacity-blocks cannot count a recurrent model's checkpoints: give its pool with "
-          "--kv-cache-memory");
-    }
-    const auto rates = sim::MakePool(**model, options->sizing).and_then([&](const sim::Pool& pool) {
-      return ReplayCheckpoints(trace, pool, policies);
-    });
-    if (!rates) return Fail(rates.error());
-    report.checkpoints = *rates;
-  } else if (capacities.empty()) {
-    capacities = DefaultCapacities(trace);
+    const Status added = AddCheckpointRates(**model, sizing, policies, counts, report);
+    if (!added) return Fail(added.error());
   }
-  if (*model && (!has_state || AsksForTimes(flags, *options))) {
+  // Checkpoints are replayed in steps but with no tiers, and blocks the other way round.
+  const bool is_unheeded = has_state ? sizing.ram_cache_bytes > 0 || sizing.disk_cache_bytes > 0
+                                     : sizing.step_tokens != plan::PlanOptions().step_tokens;
+  if (*model && (is_unheeded || AsksForTimes(flags, *options))) {
     Result<sim::Study> study = StudyOf(trace, **model, flags, *options);
     if (!study) return Fail(study.error());
     report.study = std::move(*study);
   }
-  report.rates = ReplayHitRates(trace, policies, capacities);
-  return report;
+  if (has_state) return report;
+  return AddHitRates(*model, sizing, policies, counts, report).map([&] { return report; });
 }
 
 Status Replay(const ReplayFlags& flags) {
   const auto policies =
       ParseFlagList("--policy", flags.policies, ParseReplayPolicy, "lru, default or optimal");
   if (!policies) return Fail(policies.error());
-  const auto capacities = ParseFlagList("--capacity-blocks", flags.capacities, ParseCapacity,
-                                        "a count from 1 to 2^40, with no thousands separator");
-  if (!capacities) return Fail(capacities.error());
+  const Result<BlockCounts> counts = ReadBlockCounts(flags);
+  if (!counts) return Fail(counts.error());
   const Result<std::optional<Prices>> prices = ReadPrices(flags.prices);
   if (!prices) return Fail(prices.error());
   Status writable = CheckHtmlFile(flags.html, {flags.trace}, "the trace");
@@ -218,7 +349,7 @@ Status Replay(const ReplayFlags& flags) {
                                   : ReadTrace(flags.trace, flags.block_tokens);
   if (!trace) return Fail(trace.error());
 
-  Result<ReplayReport> report = ReportOn(*trace, flags.simulation, *policies, *capacities);
+  Result<ReplayReport> report = ReportOn(*trace, flags.simulation, *policies, *counts);
   if (!report) return Fail(report.error());
   report->prices = *prices;
   Status printed = Print(flags.json ? report->JsonText() : report->Text());
@@ -240,7 +371,8 @@ std::vector<Argument> PriceArguments(Prices& given) {
 std::vector<Argument> SimulationArguments(SimulationFlags& flags) {
   return Concatenate(
       {{{"--model", &flags.model,
-         std::string("Simulate serving this model, and its checkpoints if it is recurrent. ") +
+         std::string("The model, for its bytes, its compute and any checkpoints. With --gpu or "
+                     "--speed, serving it is simulated. ") +
              kSpecHelp}},
        flags.sizing.Arguments(),
        {{"--speed", &flags.speeds,
@@ -278,8 +410,12 @@ Command ReplayCommand() {
           {{{"TRACE", &flags->trace,
              "JSON lines in Mooncake's format, or a --request-log; - is standard input"},
             {"--capacity-blocks", &flags->capacities,
-             "Cache sizes in the trace's blocks, with commas between (default: eight that suit "
+             "Sizes of the pool in the trace's blocks, with commas between (default: eight that "
+             "suit "
              "the trace)"},
+            {"--ram-blocks", &flags->ram_blocks,
+             "The same for a RAM cache below it (default: none)"},
+            {"--disk-blocks", &flags->disk_blocks, "The same for a disk cache (default: none)"},
             {"--policy", &flags->policies,
              "Eviction policies, with commas between: lru, default or optimal (default: all that "
              "apply)"},

@@ -36,6 +36,29 @@ def test_hit_rates_are_given_for_each_size_and_policy(trace):
     ]
 
 
+def test_tiers_are_given_in_blocks_or_in_a_models_bytes(trace):
+    sizes = ["--capacity-blocks", 2, "--ram-blocks", "2,4", "--disk-blocks", 6]
+    lru, optimal, larger, _ = results(trace, *sizes, "--policy", "lru,optimal")
+    assert lru["hit_tokens_by_tier"] == {"pool": 0, "ram": 0, "disk": 3000}
+    assert larger["hit_tokens_by_tier"] == {"pool": 0, "ram": 3000, "disk": 0}
+    assert (lru["disk_written_blocks"], lru["disk_written_bytes"]) == (6, None)
+    assert (optimal["compute_saved"], optimal["hit_tokens_by_tier"]) == (0.5, None)
+
+    # One of the trace's blocks takes 64 MiB in this model.
+    sizes = ["--kv-cache-memory", "128MiB", "--ram-cache", "128MiB", "--disk-cache-size", "384MiB"]
+    sizes += ["--model", "llama-3-8b", "--policy", "lru"]
+    assert results(trace, *sizes) == [lru | {"disk_written_bytes": 384 << 20}]
+    simulated = run("replay", trace, *sizes, "--gpu", "H100").stdout
+    assert all(text in simulated for text in ("2 + 2 + 6 blocks", "384 MiB", "Simulated serving"))
+    for flags, cause in [
+        (["--ram-cache", "1GiB"], "--ram-cache needs --model"),
+        ([*sizes, "--disk-blocks", 6], "also given in blocks"),
+        (["--model", "llama-3-8b", "--ram-cache", "1MiB"], "less than one block"),
+    ]:
+        result = run("replay", trace, *flags)
+        assert result.returncode == 1 and cause in result.stderr
+
+
 def test_the_page_has_a_chart_and_the_name_stays_text(trace, tmp_path):
     page = tmp_path / "page.html"
     assert "never evicts hits 50.0%" in run("replay", trace, "--html", page).stdout
@@ -73,6 +96,7 @@ def test_bad_flags_are_named_and_the_trace_is_left_whole(trace):
         ("--policy", "fifo"),
         ("--capacity-blocks", "4,000"),
         ("--capacity-blocks", "1.5"),
+        ("--disk-blocks", "0"),
         ("--html", trace),
     ]:
         result = run("replay", trace, flag, value)
@@ -88,6 +112,7 @@ def test_a_request_log_replays_to_the_hits_that_the_server_had(tmp_path):
         server.stop()
     assert hits == [0, 304, 0, 320, 0]
     assert {r["hit_tokens"] for r in results(log, "--capacity-blocks", 256)} == {sum(hits)}
+    assert results(log, *pool(4096)) == results(log, "--capacity-blocks", 256)
 
 
 def test_a_hybrids_request_log_replays_to_the_hits_that_the_server_had(tmp_path):

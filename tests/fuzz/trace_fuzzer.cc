@@ -32,7 +32,8 @@ void CheckTrace(const Trace& trace, int64_t capacity_blocks) {
 
   constexpr std::array kPolicies = {ReplayPolicy::kLru, ReplayPolicy::kDefault,
                                     ReplayPolicy::kOptimal};
-  const HitRates rates = ReplayHitRates(trace, kPolicies, {&capacity_blocks, 1});
+  const HitRates rates = ReplayHitRates(
+      trace, kPolicies, std::array<ByTier, 2>{{{capacity_blocks}, {capacity_blocks, 2, 3}}});
   KVKEEP_CHECK(rates.unlimited_hit_tokens <= rates.input_tokens);
   for (const HitRate& rate : rates.results) {
     KVKEEP_CHECK(rate.hit_tokens >= 0 && rate.hit_tokens <= rates.unlimited_hit_tokens);

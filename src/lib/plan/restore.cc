@@ -10,18 +10,6 @@ namespace {
 // A prefill expands a latent into each head's key and value, of 192 and 128 in DeepSeek's family.
 constexpr int32_t kExpandedLatentDims = 320;
 
-double PrefillFlops(const ModelSpec& model, int32_t tokens) {
-  double flops = 2.0 * static_cast<double>(model.weights->active_parameters) * tokens;
-  // Sparse attention sees few keys. To leave it out errs in favour of recomputing.
-  if (!model.side_caches.empty()) return flops;
-  for (const LayerShape& layer : model.layers) {
-    const int32_t dims = layer.key_dim + layer.value_dim;
-    flops += 2.0 * model.query_heads * PairsBefore(layer.span, tokens) *
-             (layer.value_in_key ? std::min(dims, kExpandedLatentDims) : dims);
-  }
-  return flops;
-}
-
 class RestoreTimer {
  public:
   explicit RestoreTimer(const Plan& plan)
@@ -100,6 +88,18 @@ class RestoreTimer {
 }  // namespace
 
 RestoreEstimate EstimateRestore(const Plan& plan) { return RestoreTimer(plan).Estimate(); }
+
+double PrefillFlops(const ModelSpec& model, int32_t tokens) {
+  double flops = 2.0 * static_cast<double>(model.weights->active_parameters) * tokens;
+  // Sparse attention sees few keys. To leave it out errs in favour of recomputing.
+  if (!model.side_caches.empty()) return flops;
+  for (const LayerShape& layer : model.layers) {
+    const int32_t dims = layer.key_dim + layer.value_dim;
+    flops += 2.0 * model.query_heads * PairsBefore(layer.span, tokens) *
+             (layer.value_in_key ? std::min(dims, kExpandedLatentDims) : dims);
+  }
+  return flops;
+}
 
 double PairsBefore(AttentionSpan span, int32_t end) {
   const auto triangle = [](double side) { return side * (side + 1) / 2; };

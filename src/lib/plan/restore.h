@@ -40,6 +40,9 @@ struct RestoreEstimate {
 
 RestoreEstimate EstimateRestore(const Plan& plan);
 
+// To compute a prompt of so many tokens. The model's weights must be known.
+double PrefillFlops(const ModelSpec& model, int32_t tokens);
+
 // The keys that all queries before `end` see together.
 double PairsBefore(AttentionSpan span, int32_t end);
 

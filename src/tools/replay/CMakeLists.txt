@@ -1,5 +1,5 @@
 # Traces and their hit rates need only the pool. Checkpoints and the simulation need more.
-kvkeep_library(replay SOURCES hit_rates.cc trace.cc trace_line.cc
+kvkeep_library(replay SOURCES disk_order.cc hit_rates.cc trace.cc trace_line.cc
   PUBLIC kvkeep_cache kvkeep_json
   PRIVATE Boost::headers)
 

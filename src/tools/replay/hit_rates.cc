@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include <memory>
+#include <ranges>
 #include <set>
 #include <tuple>
 #include <utility>
@@ -12,6 +13,7 @@
 #include "lib/base/id_list.h"
 #include "lib/cache/block_pool.h"
 #include "lib/cache/eviction_policy.h"
+#include "tools/replay/disk_order.h"
 
 namespace kvkeep {
 namespace {
@@ -53,12 +55,6 @@ class OptimalPolicy final : public EvictionPolicy {
   std::vector<Order::iterator> entries_;  // [block]
 };
 
-std::unique_ptr<EvictionPolicy> MakeReplayPolicy(ReplayPolicy policy, const Trace& trace,
-                                                 const std::shared_ptr<TierPolicy>& learned) {
-  if (policy == ReplayPolicy::kOptimal) return std::make_unique<OptimalPolicy>(trace);
-  return learned ? MakeLearnedPolicy(learned, CacheTier::kPool) : MakeLruPolicy();
-}
-
 // A block's number stands for its whole prefix already, so it needs no hashing.
 BlockKey KeyOfTraceBlock(TraceBlock block) {
   BlockKey key{};
@@ -66,70 +62,159 @@ BlockKey KeyOfTraceBlock(TraceBlock block) {
   return key;
 }
 
-// Of a request that finds the blocks that `has` accepts.
-template <typename Has>
-int64_t HitTokensOf(const Trace& trace, const TraceRequest& request, const Has& has) {
-  int64_t blocks = std::ranges::find_if_not(request.blocks, has) - request.blocks.begin();
+// A pool, RAM and a disk, in which each of the trace's blocks takes one byte.
+class ReplayedTiers {
+ public:
+  // The pool has room for every block, so a request always fits; its capacity is applied after it.
+  ReplayedTiers(const Trace& trace, ReplayPolicy policy, ByTier capacity)
+      : trace_(trace),
+        capacity_(policy == ReplayPolicy::kOptimal ? ByTier{.pool = capacity.total()} : capacity),
+        pool_({1}, static_cast<int64_t>(trace.num_blocks), memory_),
+        ram_({1}, capacity_.ram, memory_) {
+    if (capacity_.ram > 0) {
+      pool_.set_listener([this](BlockId id, RemovalCause) {
+        BlockLease copy = ram_.Allocate(0);
+        ram_.Publish(copy, pool_.key(id), {});
+      });
+    }
+    if (policy == ReplayPolicy::kOptimal) pool_.set_policy(std::make_unique<OptimalPolicy>(trace));
+    if (policy != ReplayPolicy::kDefault) return;
+    policy_ = std::make_shared<TierPolicy>();
+    policy_->set_doubling_depth(static_cast<double>(kDoublingDepthTokens) / trace.block_tokens);
+    pool_.set_policy(MakeLearnedPolicy(policy_, CacheTier::kPool));
+    ram_.set_policy(MakeLearnedPolicy(policy_, CacheTier::kRam));
+    disk_.set_policy(policy_);
+  }
+
+  int64_t written_blocks() const { return written_blocks_; }
+
+  // Adds the tokens that hit to the fastest tier that has each, and returns their count.
+  int32_t CountHits(const TraceRequest& request, ByTier& tokens) const {
+    int32_t hit_tokens = 0;
+    for (int64_t blocks = 0; const TraceBlock block : request.blocks) {
+      const BlockKey key = KeyOfTraceBlock(block);
+      const bool in_pool = pool_.Find(key).has_value();
+      const bool in_ram = !in_pool && ram_.Find(key).has_value();
+      if (!in_pool && !in_ram && !disk_.Has(block)) break;
+      const int32_t before = std::exchange(hit_tokens, HitTokensOf(trace_, request, ++blocks));
+      int64_t& lower = in_ram ? tokens.ram : tokens.disk;
+      (in_pool ? tokens.pool : lower) += hit_tokens - before;
+    }
+    return hit_tokens;
+  }
+
+  void Serve(const TraceRequest& request) {
+    const std::vector<uint64_t> keys(request.blocks.begin(), request.blocks.end());
+    if (policy_) Announce(request, keys);
+    BringIntoPool(request.blocks);
+    if (capacity_.disk > 0) {
+      WriteThrough(request.blocks, policy_ ? policy_->CountWorthWriting(keys) : keys.size());
+    }
+    pool_.EvictDownTo(capacity_.pool);
+  }
+
+ private:
+  // A request log's blocks go on into the reply, which nobody has asked for yet.
+  void Announce(const TraceRequest& request, std::span<const uint64_t> keys) {
+    const size_t asked = trace_.from_request_log
+                             ? EndOfFullBlocks(trace_, request) / trace_.block_tokens
+                             : keys.size();
+    const Instant now(std::chrono::round<Instant::duration>(Seconds(request.arrival_seconds)));
+    policy_->Use(keys.first(asked), KeySpan::kWhole, now);
+    policy_->Renew(keys, now, {request.ending, request.output_tokens});
+  }
+
+  void BringIntoPool(std::span<const TraceBlock> blocks) {
+    std::vector<BlockLease> table;
+    table.reserve(blocks.size());
+    for (const TraceBlock block : blocks) {
+      const BlockKey key = KeyOfTraceBlock(block);
+      if (const std::optional<BlockId> id = pool_.Find(key)) {
+        table.push_back(pool_.Acquire(*id));
+        continue;
+      }
+      pool_.Publish(table.emplace_back(pool_.Allocate(0)), key, {});
+      if (const std::optional<BlockId> id = ram_.Find(key)) ram_.Drop(*id);
+    }
+    // Tail first, as a sequence releases them, so that the policy sees one chain.
+    const BlockPool::ChainRelease chain(pool_);
+    while (!table.empty()) table.pop_back();
+  }
+
+  // The disk gets the first `count` of the blocks, and hears that all of them are in use.
+  void WriteThrough(std::span<const TraceBlock> blocks, size_t count) {
+    TouchOnDisk(blocks);
+    for (const TraceBlock block : blocks.first(std::min<size_t>(count, capacity_.disk))) {
+      if (disk_.Has(block)) continue;
+      if (disk_.size() == capacity_.disk) disk_.Evict();
+      disk_.Add(block, block);
+      ++written_blocks_;
+    }
+    TouchOnDisk(blocks);
+  }
+
+  // Backwards, so that a prompt's head outlasts its tail.
+  void TouchOnDisk(std::span<const TraceBlock> blocks) {
+    for (const TraceBlock block : std::views::reverse(blocks)) {
+      if (disk_.Has(block)) disk_.Touch(block);
+    }
+  }
+
+  const Trace& trace_;
+  const ByTier capacity_;
+  std::shared_ptr<TierPolicy> policy_;  // Only for kDefault.
+  NoBlockMemory memory_;
+  BlockPool pool_;
+  BlockPool ram_;
+  DiskOrder disk_;
+  int64_t written_blocks_ = 0;
+};
+
+}  // namespace
+
+double TypicalPrefillCost(int32_t tokens) {
+  return tokens * (1 + tokens / (2.0 * kDoublingDepthTokens));
+}
+
+int32_t HitTokensOf(const Trace& trace, const TraceRequest& request, int64_t blocks) {
   // A server computes a prompt's last token, and so the whole block that holds it.
   if (trace.from_request_log) {
     blocks = std::min<int64_t>(blocks, std::max(request.input_tokens - 1, 0) / trace.block_tokens);
   }
-  return std::min<int64_t>(blocks * trace.block_tokens, request.input_tokens);
+  return static_cast<int32_t>(std::min<int64_t>(blocks * trace.block_tokens, request.input_tokens));
 }
 
-}  // namespace
-
-int64_t ReplayHitTokens(const Trace& trace, ReplayPolicy policy, int64_t capacity_blocks) {
-  // The pool has room for every block, so a request always fits; the capacity is applied after it.
-  NoBlockMemory memory;
-  const auto learned = policy == ReplayPolicy::kDefault ? std::make_shared<TierPolicy>() : nullptr;
-  if (learned)
-    learned->set_doubling_depth(static_cast<double>(kDoublingDepthTokens) / trace.block_tokens);
-  BlockPool pool({1}, static_cast<int64_t>(trace.num_blocks), memory,
-                 MakeReplayPolicy(policy, trace, learned));
-  int64_t hit_tokens = 0;
-  std::vector<BlockLease> table;
+HitRate ReplayHitRate(const Trace& trace, ReplayPolicy policy, ByTier capacity_blocks,
+                      const PrefillCost& cost) {
+  HitRate rate{.policy = policy, .capacity_blocks = capacity_blocks};
+  ReplayedTiers tiers(trace, policy, capacity_blocks);
+  double saved = 0;
+  double whole = 0;
   for (const TraceRequest& request : trace.requests) {
-    hit_tokens += HitTokensOf(trace, request, [&](TraceBlock block) {
-      return pool.Find(KeyOfTraceBlock(block)).has_value();
-    });
-    if (learned) {
-      const std::vector<uint64_t> keys(request.blocks.begin(), request.blocks.end());
-      const Instant now(std::chrono::round<Instant::duration>(Seconds(request.arrival_seconds)));
-      learned->Use(keys, KeySpan::kWhole, now);
-      learned->Renew(keys, now, {request.ending, request.output_tokens});
-    }
-    for (const TraceBlock block : request.blocks) {
-      const BlockKey key = KeyOfTraceBlock(block);
-      if (const std::optional<BlockId> id = pool.Find(key)) {
-        table.push_back(pool.Acquire(*id));
-      } else {
-        pool.Publish(table.emplace_back(pool.Allocate(0)), key, {});
-      }
-    }
-    {
-      // Tail first, as a sequence releases them, so that the policy sees one chain.
-      const BlockPool::ChainRelease chain(pool);
-      while (!table.empty()) table.pop_back();
-    }
-    pool.EvictDownTo(capacity_blocks);
+    saved += cost(tiers.CountHits(request, rate.tier_hit_tokens));
+    whole += cost(request.input_tokens);
+    tiers.Serve(request);
   }
-  return hit_tokens;
+  rate.hit_tokens = rate.tier_hit_tokens.total();
+  rate.compute_saved = whole > 0 ? saved / whole : 0;
+  rate.written_blocks = tiers.written_blocks();
+  return rate;
 }
 
 HitRates ReplayHitRates(const Trace& trace, std::span<const ReplayPolicy> policies,
-                        std::span<const int64_t> capacities) {
+                        std::span<const ByTier> capacities, const PrefillCost& cost) {
   HitRates rates{.policies = {policies.begin(), policies.end()}};
   std::vector<bool> seen(trace.num_blocks);
   for (const TraceRequest& request : trace.requests) {
+    const auto unseen =
+        std::ranges::find_if(request.blocks, [&](TraceBlock block) { return !seen[block]; });
     rates.input_tokens += request.input_tokens;
-    rates.unlimited_hit_tokens +=
-        HitTokensOf(trace, request, [&](TraceBlock block) -> bool { return seen[block]; });
+    rates.unlimited_hit_tokens += HitTokensOf(trace, request, unseen - request.blocks.begin());
     for (const TraceBlock block : request.blocks) seen[block] = true;
   }
-  for (const int64_t capacity : capacities) {
+  for (const ByTier& capacity : capacities) {
     for (const ReplayPolicy policy : policies) {
-      rates.results.push_back({policy, capacity, ReplayHitTokens(trace, policy, capacity)});
+      rates.results.push_back(ReplayHitRate(trace, policy, capacity, cost));
     }
   }
   return rates;

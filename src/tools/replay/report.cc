@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
 
 #include "lib/base/units.h"
 #include "lib/json/json.h"
+#include "lib/policy/tier_policy.h"
 #include "tools/bench/run.h"
 #include "tools/report/page.h"
 #include "tools/report/text.h"
@@ -70,54 +72,138 @@ std::string TraceSummary(const Trace& trace, const HitRates& rates) {
   return text + fmt::format(" Lines left out for lack of block ids: {}.", trace.skipped_lines);
 }
 
-report::Table HitRateTable(const Trace& trace, const HitRates& rates) {
-  report::Table table{.header = {"Blocks", "Tokens"}, .note = "Hit tokens over all input tokens."};
-  for (const ReplayPolicy policy : rates.policies) {
-    table.header.push_back(PolicyName(policy));
-    if (policy == ReplayPolicy::kOptimal) table.note += " Optimal knows the future: it is a bound.";
-  }
+bool HasTiers(const HitRates& rates) {
+  return std::ranges::any_of(rates.results, [](const HitRate& result) {
+    return result.capacity_blocks.total() > result.capacity_blocks.pool;
+  });
+}
+
+Row CountCells(const ByTier& counts) {
+  return {FormatCount(counts.pool), FormatCount(counts.ram), FormatCount(counts.disk)};
+}
+
+std::string LabelOf(const HitRate& result) {
+  const ByTier& blocks = result.capacity_blocks;
+  const Row cells = CountCells(blocks);
+  const std::string sizes = blocks.total() > blocks.pool
+                                ? fmt::format("{} + {} + {}", cells[0], cells[1], cells[2])
+                                : cells[0];
+  return fmt::format("{} blocks, {}", sizes, PolicyName(result.policy));
+}
+
+// A row for each capacity, and a column for each policy.
+report::Table ShareTable(const ReplayReport& replay, std::string note,
+                         const std::function<double(const HitRate&)>& share_of) {
+  const HitRates& rates = replay.rates;
+  const bool has_tiers = HasTiers(rates);
+  report::Table table{
+      .header = has_tiers ? Row{"Pool, blocks", "RAM", "Disk"} : Row{"Blocks", "Tokens"},
+      .note = std::move(note)};
+  for (const ReplayPolicy policy : rates.policies) table.header.push_back(PolicyName(policy));
   for (const HitRate& result : rates.results) {
+    const ByTier& blocks = result.capacity_blocks;
     if (result.policy == rates.policies.front()) {
-      table.rows.push_back({FormatCount(result.capacity_blocks),
-                            FormatCount(result.capacity_blocks * trace.block_tokens)});
+      table.rows.push_back(has_tiers ? CountCells(blocks)
+                                     : Row{FormatCount(blocks.pool),
+                                           FormatCount(blocks.pool * replay.trace.block_tokens)});
     }
-    table.rows.back().push_back(FormatPercent(rates.ShareOf(result.hit_tokens)));
+    table.rows.back().push_back(FormatPercent(share_of(result)));
   }
   return table;
 }
 
-Json HitRatesJson(const Trace& trace, const HitRates& rates) {
-  auto results = Json::array();
-  for (const HitRate& result : rates.results) {
-    results.push_back({{"policy", PolicyName(result.policy)},
-                       {"capacity_blocks", result.capacity_blocks},
-                       {"hit_rate", rates.ShareOf(result.hit_tokens)},
-                       {"hit_tokens", result.hit_tokens}});
+report::Table HitRateTable(const ReplayReport& replay) {
+  std::string note = "Hit tokens over all input tokens.";
+  if (std::ranges::count(replay.rates.policies, ReplayPolicy::kOptimal) > 0) {
+    note += HasTiers(replay.rates)
+                ? " Optimal knows the future, and has all tiers as one cache: it is a bound."
+                : " Optimal knows the future: it is a bound.";
   }
+  return ShareTable(replay, note,
+                    [&](const HitRate& result) { return replay.rates.ShareOf(result.hit_tokens); });
+}
+
+report::Table ComputeTable(const ReplayReport& replay) {
+  return ShareTable(replay,
+                    replay.is_cost_of_model
+                        ? "By the model's arithmetic for each token, which grows with its depth."
+                        : fmt::format("A token at a depth of {} is taken to cost twice the first.",
+                                      FormatCount(kDoublingDepthTokens)),
+                    &HitRate::compute_saved);
+}
+
+// Nothing if a block's bytes are not known.
+std::optional<int64_t> WrittenBytes(const ReplayReport& replay, const HitRate& result) {
+  if (replay.block_bytes == 0) return std::nullopt;
+  return std::min(result.written_blocks, INT64_MAX / replay.block_bytes) * replay.block_bytes;
+}
+
+report::Table TierTable(const ReplayReport& replay) {
+  report::Table table{.header = {"", "Hits in the pool", "RAM", "Disk", "Blocks written to disk"}};
+  if (replay.block_bytes > 0) table.header.emplace_back("Bytes");
+  for (const HitRate& result : replay.rates.results) {
+    if (result.policy == ReplayPolicy::kOptimal) continue;
+    Row& row = table.rows.emplace_back(1, LabelOf(result));
+    const ByTier& hits = result.tier_hit_tokens;
+    for (const int64_t tokens : {hits.pool, hits.ram, hits.disk}) {
+      row.push_back(FormatPercent(replay.rates.ShareOf(tokens)));
+    }
+    row.push_back(FormatCount(result.written_blocks));
+    if (const auto bytes = WrittenBytes(replay, result)) row.push_back(FormatByteSize(*bytes));
+  }
+  return table;
+}
+
+Json HitRateJson(const ReplayReport& replay, const HitRate& result) {
+  const auto by_tier = [&](Json value) {
+    return result.policy == ReplayPolicy::kOptimal ? Json() : std::move(value);
+  };
+  const ByTier& hits = result.tier_hit_tokens;
+  return {{"policy", PolicyName(result.policy)},
+          {"capacity_blocks", result.capacity_blocks.pool},
+          {"ram_blocks", result.capacity_blocks.ram},
+          {"disk_blocks", result.capacity_blocks.disk},
+          {"hit_rate", replay.rates.ShareOf(result.hit_tokens)},
+          {"hit_tokens", result.hit_tokens},
+          {"hit_tokens_by_tier",
+           by_tier({{"pool", hits.pool}, {"ram", hits.ram}, {"disk", hits.disk}})},
+          {"compute_saved", result.compute_saved},
+          {"disk_written_blocks", by_tier(result.written_blocks)},
+          {"disk_written_bytes", by_tier(OrNull(WrittenBytes(replay, result)))}};
+}
+
+Json HitRatesJson(const ReplayReport& replay) {
+  const Trace& trace = replay.trace;
+  const HitRates& rates = replay.rates;
+  auto results = Json::array();
+  for (const HitRate& result : rates.results) results.push_back(HitRateJson(replay, result));
   return {{"version", kReplayJsonVersion},
           {"trace",
            {{"requests", trace.requests.size()},
             {"skipped_lines", trace.skipped_lines},
             {"input_tokens", rates.input_tokens},
             {"block_size", trace.block_tokens},
+            {"block_bytes", replay.block_bytes > 0 ? Json(replay.block_bytes) : Json()},
             {"distinct_blocks", trace.num_blocks},
             {"unlimited_hit_rate", rates.ShareOf(rates.unlimited_hit_tokens)}}},
           {"results", results}};
 }
 
 report::LineChart HitRateChart(const Trace& trace, const HitRates& rates) {
-  report::LineChart chart{.title = "Hit rate against capacity",
-                          .x = {fmt::format("Capacity, in blocks of {} tokens", trace.block_tokens),
-                                report::Spacing::kLog},
-                          .y = {"Input tokens that hit, %"}};
+  report::LineChart chart{
+      .title = "Hit rate against capacity",
+      .x = {fmt::format("Capacity{}, in blocks of {} tokens",
+                        HasTiers(rates) ? " of all tiers" : "", trace.block_tokens),
+            report::Spacing::kLog},
+      .y = {"Input tokens that hit, %"}};
   for (const ReplayPolicy policy : rates.policies) {
     report::Series series{.name = PolicyName(policy),
                           .color = static_cast<size_t>(policy),
                           .is_secondary = policy == ReplayPolicy::kOptimal};
     for (const HitRate& result : rates.results) {
       if (result.policy != policy) continue;
-      series.points.push_back(
-          {static_cast<double>(result.capacity_blocks), 100 * rates.ShareOf(result.hit_tokens)});
+      series.points.push_back({static_cast<double>(result.capacity_blocks.total()),
+                               100 * rates.ShareOf(result.hit_tokens)});
     }
     std::ranges::sort(series.points, {}, &report::Point::x);
     chart.series.push_back(series);
@@ -301,9 +387,8 @@ std::vector<NamedTokens> TokensByResult(const ReplayReport& replay) {
   std::vector<NamedTokens> rows;
   rows.reserve(replay.rates.results.size());
   for (const HitRate& result : replay.rates.results) {
-    rows.push_back({fmt::format("{} blocks, {}", FormatCount(result.capacity_blocks),
-                                PolicyName(result.policy)),
-                    {replay.rates.input_tokens, result.hit_tokens, output_tokens}});
+    rows.push_back(
+        {LabelOf(result), {replay.rates.input_tokens, result.hit_tokens, output_tokens}});
   }
   if (!replay.checkpoints) return rows;
   for (const CheckpointRate& result : replay.checkpoints->results) {
@@ -315,12 +400,16 @@ std::vector<NamedTokens> TokensByResult(const ReplayReport& replay) {
 
 report::Table FirstTable(const ReplayReport& replay) {
   return replay.checkpoints ? CheckpointTable(replay.rates, *replay.checkpoints)
-                            : HitRateTable(replay.trace, replay.rates);
+                            : HitRateTable(replay);
 }
 
 // Those after the hit rates. Whatever comes from a simulation says so in its title.
 std::vector<report::TitledTable> FurtherTables(const ReplayReport& replay) {
   std::vector<report::TitledTable> tables;
+  if (!replay.checkpoints) tables.push_back({"Prefill compute saved", ComputeTable(replay)});
+  if (report::Table tiers = TierTable(replay); HasTiers(replay.rates) && !tiers.rows.empty()) {
+    tables.push_back({"By tier", std::move(tiers)});
+  }
   const std::optional<Prices>& prices = replay.prices;
   if (prices) tables.push_back({"Cost", BillTable(TokensByResult(replay), *prices)});
   if (!replay.study) return tables;
@@ -358,7 +447,7 @@ std::string ReplayReport::Text() const {
 }
 
 std::string ReplayReport::JsonText() const {
-  Json json = HitRatesJson(trace, rates);
+  Json json = HitRatesJson(*this);
   if (checkpoints) AddCheckpointsJson(rates, *checkpoints, json);
   if (prices) {
     for (size_t index = 0; const NamedTokens& row : TokensByResult(*this)) {

@@ -34,6 +34,8 @@ struct ReplayReport {
   std::optional<CheckpointRates> checkpoints;
   std::optional<Prices> prices;
   std::optional<sim::Study> study;
+  int64_t block_bytes = 0;        // Of one of the trace's blocks, if that is known.
+  bool is_cost_of_model = false;  // Or else the rates' compute is by TypicalPrefillCost.
 
   std::string Text() const;
   std::string JsonText() const;

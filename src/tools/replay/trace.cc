@@ -89,6 +89,8 @@ class TraceBuilder {
                               line.block_tokens, trace_.block_tokens));
     }
     trace_.block_tokens = line.block_tokens;
+    const bool agrees = trace_.requests.empty() || line.block_bytes == trace_.block_bytes;
+    trace_.block_bytes = agrees ? line.block_bytes : 0;
     for (const TraceLine::Prompt& prompt : line.prompts) {
       trace_.requests.push_back({.arrival_seconds = line.seconds,
                                  .input_tokens = prompt.input_tokens,

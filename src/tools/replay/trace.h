@@ -38,6 +38,7 @@ struct TraceRequest {
 
 struct Trace {
   int32_t block_tokens = 0;
+  int64_t block_bytes = 0;  // If it is a request log whose lines all state the same.
   bool from_request_log = false;
   size_t num_blocks = 0;  // Distinct ones.
   // Never empty. A request log's are in order of arrival, and others in the order of their file.

@@ -17,6 +17,7 @@ using LineJson = nlohmann::json;
 constexpr int kNewestLogVersion = 1;
 constexpr int kMaxLineDepth = 32;
 constexpr double kMaxTimestamp = 1e15;
+constexpr double kMaxBlockBytes = 0x1p36;
 
 // Reads members, and keeps the first fault among them.
 class Members {
@@ -79,6 +80,14 @@ class Members {
   Status status_;
 };
 
+bool HasValue(const LineJson& json, const char* name) {
+  return json.contains(name) && !json[name].is_null();
+}
+
+bool HasMember(const LineJson& json, const char* name, const LineJson& value) {
+  return json.contains(name) && json[name] == value;
+}
+
 TraceLine ReadMooncakeLine(const LineJson& json, Members& members) {
   // Alibaba's Bailian traces have the same members and more, but count in seconds.
   const double units_per_second = json.contains("parent_chat_id") ? 1 : 1000;
@@ -99,7 +108,10 @@ TraceLine ReadLogLine(const LineJson& json, Members& members) {
   line.seconds = members.Number(json, "received_at", 0, kMaxTimestamp);
   line.block_tokens = members.Integer(json, "block_size", 1);
   line.priority = members.Integer(json, "priority", INT32_MIN);
-  if (json.contains("ttft_seconds") && !json["ttft_seconds"].is_null()) {
+  if (HasValue(json, "block_bytes")) {
+    line.block_bytes = std::llround(members.Number(json, "block_bytes", 1, kMaxBlockBytes));
+  }
+  if (HasValue(json, "ttft_seconds")) {
     line.ttft_seconds = members.Number(json, "ttft_seconds", 0, kMaxTimestamp);
   }
   for (const LineJson& prompt : members.Array(json, "prompts")) {
@@ -147,8 +159,10 @@ Result<TraceLine> ParseTraceLine(std::string_view text) {
   const bool from_log = json->contains("received_at") && !json->contains("hash_ids");
   TraceLine line = from_log ? ReadLogLine(*json, members) : ReadMooncakeLine(*json, members);
   if (!members.status()) return Fail(members.status().error());
-  const auto reason = json->find("finish_reason");
-  if (reason != json->end() && *reason == "tool_calls") line.ending = ReplyEnding::kToolCall;
+  if (HasMember(*json, "finish_reason", "tool_calls") ||
+      HasMember(*json, "ends_in_tool_call", true)) {
+    line.ending = ReplyEnding::kToolCall;
+  }
   return line;
 }
 

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "kvkeep/reply_ending.h"
 #include "kvkeep/result.h"
 
 namespace kvkeep {
@@ -21,6 +22,7 @@ struct TraceLine {
   double seconds = 0;
   std::vector<Prompt> prompts;  // None if there is nothing to replay.
   int32_t block_tokens = 0;     // 0 if the line does not say.
+  int64_t block_bytes = 0;      // Likewise.
   ReplyEnding ending = ReplyEnding::kUnknown;
   int32_t priority = 0;
   std::optional<double> ttft_seconds;

@@ -54,7 +54,11 @@ class Traffic {
   }
 
   int64_t HitTokens(ReplayPolicy policy, int64_t capacity) const {
-    return ReplayHitTokens(trace_, policy, capacity);
+    return Replayed(policy, {capacity}).hit_tokens;
+  }
+
+  HitRate Replayed(ReplayPolicy policy, ByTier capacity) const {
+    return ReplayHitRate(trace_, policy, capacity);
   }
 
   // 0 is LRU, and 1 is optimal.
@@ -78,6 +82,44 @@ TEST(HitRates, LruAndOptimalKeepHeadsAndDifferOnACycle) {
   EXPECT_EQ(traffic.HitTokens(ReplayPolicy::kOptimal, 3), 3);
   EXPECT_EQ(traffic.HitTokens(ReplayPolicy::kOptimal, 4), 4);
   EXPECT_EQ(traffic.HitTokens(ReplayPolicy::kDefault, 6), 6);
+}
+
+TEST(HitRates, RamAddsToThePoolAndADiskHoldsThePoolsBlocksToo) {
+  Traffic traffic;
+  traffic.Recent(300);
+  const auto lru = [&](ByTier capacity) { return traffic.Replayed(ReplayPolicy::kLru, capacity); };
+  const HitRate with_ram = lru({50, 150, 0});
+  EXPECT_EQ(with_ram.tier_hit_tokens.pool, lru({50}).hit_tokens);
+  EXPECT_EQ(with_ram.hit_tokens, lru({200}).hit_tokens);
+  EXPECT_EQ(with_ram.written_blocks, 0);
+
+  const HitRate with_disk = lru({50, 150, 400});
+  EXPECT_EQ(with_disk.tier_hit_tokens.ram, with_ram.tier_hit_tokens.ram);
+  EXPECT_EQ(with_disk.hit_tokens, lru({400}).hit_tokens);
+  EXPECT_GT(with_disk.tier_hit_tokens.disk, 0);
+  EXPECT_EQ(with_disk.written_blocks, int64_t{300} * 20 - with_disk.hit_tokens);
+  EXPECT_EQ(traffic.Replayed(ReplayPolicy::kOptimal, {50, 150, 400}).hit_tokens,
+            traffic.HitTokens(ReplayPolicy::kOptimal, 600));
+}
+
+TEST(HitRates, ADeepTokenSavesMoreComputeThanTheFirst) {
+  const TraceRequest first{.input_tokens = 32768, .blocks = {0}};
+  const TraceRequest second{.input_tokens = 65536, .blocks = {0, 1}};
+  const Trace trace{.block_tokens = 32768, .num_blocks = 2, .requests = {first, second, second}};
+  // The two blocks cost 1.5 and 2.5 times what their tokens would at the start.
+  EXPECT_DOUBLE_EQ(ReplayHitRate(trace, ReplayPolicy::kLru, {1}).compute_saved, 3 / 9.5);
+  EXPECT_DOUBLE_EQ(ReplayHitRate(trace, ReplayPolicy::kLru, {2}).compute_saved, 5.5 / 9.5);
+}
+
+TEST(LearnedPolicy, WritesAllToADiskWithRoomAndUnderHalfOfLrusBlocksToAFullOne) {
+  Traffic traffic;
+  traffic.Loop(1000);
+  const HitRate lru = traffic.Replayed(ReplayPolicy::kLru, {15, 60, 240});
+  const HitRate learned = traffic.Replayed(ReplayPolicy::kDefault, {15, 60, 240});
+  EXPECT_LT(2 * learned.written_blocks, lru.written_blocks);
+  EXPECT_GT(learned.hit_tokens, 2 * lru.hit_tokens);
+  EXPECT_EQ(traffic.Replayed(ReplayPolicy::kDefault, {15, 60, 1 << 20}).written_blocks,
+            traffic.Replayed(ReplayPolicy::kLru, {15, 60, 1 << 20}).written_blocks);
 }
 
 TEST(LearnedPolicy, KeepsPartOfALoopThatDoesNotFit) {

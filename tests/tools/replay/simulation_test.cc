@@ -178,6 +178,13 @@ TEST(SimulateTest, RoutingByPrefixAndASharedTierComputeEachDocumentOnce) {
   EXPECT_EQ(DocumentsHit(Played(trace, deployment)), 20);
 }
 
+// Under LRU, a loop that is longer than the disk would have no hit.
+TEST(SimulateTest, TheDiskKeepsPartOfALoopThatDoesNotFit) {
+  Deployment deployment = Smol(kDocumentTokens + 32);
+  deployment.disk_bytes = kSmolTokenBytes * 5 * kDocumentTokens;
+  EXPECT_GT(DocumentsHit(Played(Revisits(8, 96), deployment)), 25);
+}
+
 TEST(SimulateTest, OnePopularPrefixIsSpreadOverTheReplicas) {
   const Trace trace = Revisits(1, 1);
   Router router(Routing::kPrefixAware, 2, trace);

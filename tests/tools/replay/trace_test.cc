@@ -62,7 +62,24 @@ TEST(Trace, ReadsARequestLogInOrderOfArrival) {
   EXPECT_EQ(trace.requests[1].priority, 1);
   EXPECT_EQ(trace.requests[1].recorded_ttft_seconds, 0.25);
   // The block that holds the last prompt token is computed again.
-  EXPECT_EQ(ReplayHitTokens(trace, ReplayPolicy::kLru, 10), 16);
+  EXPECT_EQ(ReplayHitRate(trace, ReplayPolicy::kLru, {10}).hit_tokens, 16);
+}
+
+TEST(Trace, KeepsHowEachReplyEndedAndTheBytesOfABlock) {
+  const auto line = [](const std::string& members) {
+    return R"({"version":1,"received_at":1,"block_size":16,"priority":0,"finish_reason":"stop",)" +
+           members +
+           R"("prompts":[{"prompt_tokens":17,"completion_tokens":1,"block_ids":[1]}]})"
+           "\n";
+  };
+  const std::string call = line(R"("ends_in_tool_call":true,"block_bytes":8192,)");
+  const Trace trace =
+      ReadText(call + line(R"("ends_in_tool_call":false,"block_bytes":8192,)")).value();
+  EXPECT_EQ(trace.requests[0].ending, ReplyEnding::kToolCall);
+  EXPECT_EQ(trace.requests[1].ending, ReplyEnding::kUnknown);
+  EXPECT_EQ(trace.block_bytes, 8192);
+  EXPECT_EQ(ReadText(line("") + call).value().block_bytes, 0);
+  EXPECT_EQ(ReadText(call + line(R"("block_bytes":null,)")).value().block_bytes, 0);
 }
 
 TEST(Trace, AByteOrderMarkCarriageReturnsAndBlankLinesChangeNothing) {
@@ -155,7 +172,7 @@ TEST(Trace, AMutatedTraceIsRefusedOrReplaysWithinBounds) {
     ++read;
     const HitRates rates =
         ReplayHitRates(*trace, std::array{ReplayPolicy::kDefault, ReplayPolicy::kOptimal},
-                       std::array<int64_t, 1>{2});
+                       std::array{ByTier{2, 1, 3}});
     EXPECT_LE(rates.results[0].hit_tokens, rates.unlimited_hit_tokens) << text;
     EXPECT_LE(rates.unlimited_hit_tokens, rates.input_tokens) << text;
     EXPECT_THAT((ReplayReport{*trace, rates}.Text()), testing::Not(HasSubstr("nan"))) << text;

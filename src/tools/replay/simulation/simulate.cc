@@ -107,8 +107,12 @@ class TracePlayer {
     }
 
     Choice Next(std::span<const float> /*logits*/) override {
-      return {.token = TokenAt(player_.trace_, *player_.arrivals_[index_], position_++)};
+      const TraceRequest& request = *player_.arrivals_[index_];
+      const Token token = TokenAt(player_.trace_, request, position_++);
+      return {.token = token, .stop = position_ - request.input_tokens >= request.output_tokens};
     }
+
+    ReplyEnding ending() const override { return player_.arrivals_[index_]->ending; }
 
     void Finish(const Outcome& outcome) override {
       if (outcome.reason != FinishReason::kCancelled) player_.RecordEnd(replica_, outcome);

@@ -3,13 +3,14 @@
 #include <algorithm>
 #include <deque>
 #include <functional>
-#include <list>
 #include <map>
 #include <ranges>
 #include <string>
 #include <unordered_map>
 #include <utility>
 #include <vector>
+
+#include "tools/replay/disk_order.h"
 
 namespace kvkeep::sim {
 
@@ -20,8 +21,10 @@ struct StoreContents {
   };
 
   int64_t spare_bytes = 0;
-  std::list<Item> items;  // The most recently used first.
-  std::unordered_map<Digest, std::list<Item>::iterator, DigestHash> by_id;
+  std::deque<Item> items;  // [slot]
+  std::vector<uint32_t> free_slots;
+  std::unordered_map<Digest, uint32_t, DigestHash> by_id;
+  DiskOrder order;  // Of the slots.
   std::map<Digest, std::string> secrets;
 };
 
@@ -39,7 +42,7 @@ class TimedStore final : public BlockStore {
     // In reverse, so that a prefix's head is the last of it to be evicted.
     for (const BlockName& name : std::views::reverse(names)) {
       if (const auto entry = contents_->by_id.find(name.id); entry != contents_->by_id.end()) {
-        contents_->items.splice(contents_->items.begin(), contents_->items, entry->second);
+        contents_->order.Touch(entry->second);
       }
     }
     return Peek(names, deadline);
@@ -55,8 +58,9 @@ class TimedStore final : public BlockStore {
               const std::function<void(size_t, const StoredBlock&)>& found) override {
     for (size_t i = 0; i < names.size(); ++i) {
       if (const auto entry = contents_->by_id.find(names[i].id); entry != contents_->by_id.end()) {
-        io_.Spend(byte_time_ * entry->second->bytes.size());
-        found(i, entry->second->block);
+        const StoredBlock& block = contents_->items[entry->second].block;
+        io_.Spend(byte_time_ * block.payload.size());
+        found(i, block);
       }
     }
     return {};
@@ -64,18 +68,31 @@ class TimedStore final : public BlockStore {
 
   Status Write(std::span<const StoredBlock> blocks, int64_t /*quota_bytes*/,
                Deadline /*deadline*/) override {
+    // Room is made for the whole batch first, since the policy cannot tell what the new blocks are.
+    std::vector<const StoredBlock*> missing;
+    int64_t bytes = 0;
     for (const StoredBlock& block : blocks) {
       if (contents_->by_id.contains(block.name.id)) continue;
-      contents_->items.push_front({block, {block.payload.begin(), block.payload.end()}});
-      contents_->items.front().block.payload = contents_->items.front().bytes;
-      contents_->by_id[block.name.id] = contents_->items.begin();
-      contents_->spare_bytes -= std::ssize(block.payload);
+      missing.push_back(&block);
+      bytes += std::ssize(block.payload);
     }
-    for (; contents_->spare_bytes < 0; contents_->items.pop_back()) {
-      contents_->spare_bytes += std::ssize(contents_->items.back().bytes);
-      contents_->by_id.erase(contents_->items.back().block.name.id);
+    while (contents_->spare_bytes < bytes && contents_->order.size() > 0) Evict();
+    for (const StoredBlock* block : missing) {
+      if (std::ssize(block->payload) <= contents_->spare_bytes) Add(*block);
     }
     return {};
+  }
+
+  void EvictBy(const std::shared_ptr<TierPolicy>& policy) override {
+    contents_->order.set_policy(policy);
+  }
+
+  void SetKeys(std::span<const BlockName> names, std::span<const Digest> keys) override {
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (const auto entry = contents_->by_id.find(names[i].id); entry != contents_->by_id.end()) {
+        contents_->order.SetKey(entry->second, DigestHash()(keys[i]));
+      }
+    }
   }
 
   Result<std::vector<std::string>> GetSecrets(std::span<const Digest> names,
@@ -104,6 +121,29 @@ class TimedStore final : public BlockStore {
   BlockStoreStats stats() const override { return {}; }
 
  private:
+  void Add(const StoredBlock& block) {
+    std::vector<uint32_t>& free_slots = contents_->free_slots;
+    if (free_slots.empty()) {
+      free_slots.push_back(static_cast<uint32_t>(contents_->items.size()));
+      contents_->items.emplace_back();
+    }
+    const uint32_t slot = free_slots.back();
+    if (!contents_->by_id.emplace(block.name.id, slot).second) return;
+    free_slots.pop_back();
+    StoreContents::Item& item = contents_->items[slot];
+    item = {block, {block.payload.begin(), block.payload.end()}};
+    item.block.payload = item.bytes;
+    contents_->order.Add(slot, DigestHash()(block.name.id));
+    contents_->spare_bytes -= std::ssize(item.bytes);
+  }
+
+  void Evict() {
+    const uint32_t slot = contents_->free_slots.emplace_back(contents_->order.Evict());
+    const StoreContents::Item item = std::exchange(contents_->items[slot], {});
+    contents_->by_id.erase(item.block.name.id);
+    contents_->spare_bytes += std::ssize(item.bytes);
+  }
+
   const std::shared_ptr<StoreContents> contents_;
   TimedIo& io_;
   const Seconds byte_time_;

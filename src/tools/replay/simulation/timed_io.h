@@ -44,8 +44,8 @@ struct StoreContents;
 
 std::shared_ptr<StoreContents> MakeStoreContents(int64_t capacity_bytes);
 
-// Stands in for a disk or a Valkey: it keeps the most recently used blocks in memory. It must not
-// outlive `io`.
+// Stands in for a disk or a Valkey: it keeps its blocks in memory, and evicts as they do. It must
+// not outlive `io`.
 std::unique_ptr<BlockStore> OpenTimedStore(std::shared_ptr<StoreContents> contents, TimedIo& io,
                                            int64_t read_bytes_per_second);
 
