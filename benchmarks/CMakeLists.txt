@@ -13,6 +13,10 @@ if(KVKEEP_BUILD_PROGRAM)
   target_link_libraries(kernels_benchmark
     PRIVATE kvkeep_matmul kvkeep_scan kvkeep_highway benchmark::benchmark)
 
+  kvkeep_program(eviction_benchmark
+    SOURCES eviction_baselines.cc eviction_benchmark.cc
+    LIBRARIES kvkeep_host kvkeep_replay)
+
   kvkeep_program(overheads_benchmark
     SOURCES overheads_benchmark.cc
     LIBRARIES kvkeep_engine kvkeep_llama)

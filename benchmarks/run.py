@@ -25,7 +25,11 @@ import pressure
 import serving
 import simulation
 import tiering
+<<<<<<< HEAD
 import tls
+=======
+import traces
+>>>>>>> 2d5d63f (Benchmark eviction beside published policies, in tiers and on a real server)
 from setting import BUILD, MIB, MODEL, Setting, pull
 
 NEED_TEXT = [*kv_quality.SCENARIOS, bounded.planted]
@@ -58,6 +62,7 @@ SCENARIOS = {
         isolation.scaling,
         bounded.sliding,
         simulation.simulated,
+        traces.replayed,
         *NEED_TEXT,
     ]
 }
@@ -132,13 +137,16 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, metavar="FILE", help="where load draws its SVG")
     parser.add_argument("--folder", default=BUILD, help="on the disk to measure (default: build)")
     parser.add_argument("--text", type=Path, help="planted and the quality scenarios need it")
+    parser.add_argument("--trace", type=Path, help="in Mooncake's format; replayed needs it")
     parser.add_argument("--llama-perplexity", metavar="PROGRAM", help="their baseline")
     flags = parser.parse_args()
     if flags.rounds < 1:
         parser.error("--rounds must be at least 1")
     possible = [n for n, run in SCENARIOS.items() if flags.text or run not in NEED_TEXT]
+    if not flags.trace:
+        possible.remove("replayed")
     if not set(flags.scenarios) <= set(possible):
-        parser.error("planted and the quality scenarios need --text")
+        parser.error("planted and the quality scenarios need --text, and replayed needs --trace")
 
     model = pull(MODEL)
     with tempfile.TemporaryDirectory(dir=flags.folder) as scratch:
@@ -147,7 +155,7 @@ def main() -> None:
         setting = Setting(model, flags.threads, {}, Path(scratch))
         setting.text, setting.llama_perplexity = flags.text, flags.llama_perplexity
         setting.rounds, setting.chart = flags.rounds, flags.chart
-        setting.instruction_set = flags.instruction_set
+        setting.instruction_set, setting.trace = flags.instruction_set, flags.trace
         if flags.shape:
             setting = in_shape(setting, flags.shape)
         serving.machine(setting)

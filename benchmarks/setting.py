@@ -29,6 +29,7 @@ class Setting:
     peers: dict[str, str]  # Commands by label.
     scratch: Path
     text: Path | None = None
+    trace: Path | None = None
     llama_perplexity: str | None = None
     rounds: int = 5
     chart: Path | None = None
