@@ -27,6 +27,14 @@ int64_t ConvertedBytes(ggml_type type, int64_t columns) {
   return GGML_PAD(ggml_row_size(Traits(type).vec_dot_type, columns), 64);
 }
 
+// Whether more rows can lie at the matrix's end. MXFP4 may be padded there to a whole cache line,
+// which 64 times as many rows never are.
+bool CanBeContinued(const kernels::WeightShape& shape) {
+  return shape.rows % kernels::kJoinedRows == 0 &&
+         kernels::PackedBytes({shape.format, 64 * shape.rows, shape.columns}) ==
+             64 * kernels::PackedBytes(shape);
+}
+
 // For types with no tuned kernel. ggml picks among several kernels by the batch size; its dot
 // product of one row with one input always adds in the same order.
 void MultiplyByRows(const TensorView& matrices, ggml_type type, const std::byte* rows,
@@ -96,8 +104,7 @@ std::optional<kernels::PackedWeights> Products::Join(
     }
     if (!whole) {
       whole = packed[0];
-    } else if (packed[0].shape.format == whole->shape.format &&
-               whole->shape.rows % kernels::kJoinedRows == 0 &&
+    } else if (packed[0].shape.format == whole->shape.format && CanBeContinued(whole->shape) &&
                packed[0].data == whole->data + kernels::PackedBytes(whole->shape)) {
       whole->shape.rows += packed[0].shape.rows;
     } else {
