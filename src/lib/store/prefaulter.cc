@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <span>
 #include <stop_token>
+#include <system_error>
 
 namespace kvkeep {
 namespace {
@@ -50,7 +51,7 @@ void Prefaulter::Finish() {
 void Prefaulter::Start() {
   const auto is_due = [](const Run& run) { return run.next < run.end; };
   if (std::ranges::none_of(runs_, is_due)) return;
-  thread_ = std::jthread([this, is_due](const std::stop_token& stop) {
+  const auto populate = [this, is_due](const std::stop_token& stop) {
     for (size_t turn = 0; !stop.stop_requested() && std::ranges::any_of(runs_, is_due); ++turn) {
       Run& run = runs_[turn % runs_.size()];
       if (!is_due(run)) continue;
@@ -58,7 +59,13 @@ void Prefaulter::Start() {
       if (madvise(run.next, step_end - run.next, kPopulateWrite) != 0) return;
       run.next = step_end;
     }
-  });
+  };
+  try {
+    thread_ = std::jthread(populate);
+  } catch (const std::system_error&) {
+    // As at a limit on processes. Pages then come when they are first written.
+    for (Run& run : runs_) run.end = std::min(run.end, StepBefore(run.next));
+  }
 }
 
 void Prefaulter::KeepUnusedWithin(int64_t bytes) {

@@ -55,7 +55,8 @@ TEST(Prefault, AStartMakesAsMuchOfThePoolResidentAsTheDiskHolds) {
       EXPECT_TRUE(BecomesResident(executor.Mebibytes(0, 6)));
       EXPECT_EQ(ResidentBytes(executor.Mebibytes(10, 32)), 0);
     } else {
-      EXPECT_EQ(ResidentBytes(executor.Mebibytes(2, 32)), 0);
+      // The first block may reach into a second huge page.
+      EXPECT_EQ(ResidentBytes(executor.Mebibytes(4, 32)), 0);
       ask(8 * 64 + 1);
     }
   }

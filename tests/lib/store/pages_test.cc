@@ -1,8 +1,11 @@
 #include "lib/store/pages.h"
 
 #include <gmock/gmock.h>
+#include <pthread.h>
 
 #include <algorithm>
+#include <system_error>
+#include <thread>
 #include <vector>
 
 #include "support/resident.h"
@@ -56,7 +59,8 @@ TEST(Pages, PrefaultedPagesYieldTheBudgetToAnotherClassAndNoByteIsLost) {
   BlockLease used = pool.Allocate(0);
   pages.At({0, 0}).back() = std::byte{7};
   ASSERT_TRUE(BecomesResident(slots(0, kSlots - 1)));
-  EXPECT_EQ(ResidentBytes(slots(1, kSlots)), 0);
+  // Where mappings are not aligned, two of them may share a huge page.
+  EXPECT_EQ(ResidentBytes(slots(1, kSlots - 1).subspan(kLarge)), 0);
 
   std::vector<BlockLease> others;
   for (int32_t count = 1; count < kSlots; ++count) {
@@ -70,6 +74,25 @@ TEST(Pages, PrefaultedPagesYieldTheBudgetToAnotherClassAndNoByteIsLost) {
   used.Reset();
   others.push_back(pool.Allocate(1));
   EXPECT_LT(ResidentBytes(slots(0, kSlots)), kLarge);
+}
+
+TEST(Pages, ThePoolWorksWhenThereIsNoThreadToPrefaultIt) {
+  constexpr int64_t kLarge = int64_t{8} << 20;
+  Pages pages(PageArena::Create({kLarge, kLarge}, 4 * kLarge).value());
+  BlockPool pool({kLarge, kLarge}, 4 * kLarge, pages);
+  pthread_attr_t usual;
+  pthread_attr_t impossible;
+  ASSERT_EQ(pthread_getattr_default_np(&usual), 0);
+  pthread_attr_init(&impossible);
+  pthread_attr_setstacksize(&impossible, size_t{1} << 60);
+  pthread_setattr_default_np(&impossible);
+  EXPECT_THROW(std::jthread([] {}), std::system_error);
+
+  EXPECT_NO_THROW(pages.Prefault({4 * kLarge, 0}));
+  EXPECT_NO_THROW(pool.Allocate(1).Reset());
+  pthread_setattr_default_np(&usual);
+  pthread_attr_destroy(&impossible);
+  pthread_attr_destroy(&usual);
 }
 
 TEST(Pages, AnImpossibleBudgetIsAnError) {
