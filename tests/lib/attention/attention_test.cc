@@ -290,12 +290,12 @@ TEST(Attention, AScoreThatOverflowsGivesNan) {
 }
 
 // Sequences decode on a tree of pages: a trunk, two limbs, and a twig each, with a few outsiders.
-TEST(Attention, SequencesThatShareBlocksGetTheSameBitsInFewerTasks) {
+void ExpectSharersToGetTheSameBits(int32_t dim) {
   constexpr int32_t kHeads = 10;
-  constexpr int64_t kDim = 32;
-  constexpr int64_t kBlockBytes = kDim * 16 * 2 * 4;
+  const int64_t row_floats = int64_t{kHeads} * dim;
+  const int64_t block_bytes = int64_t{dim} * 16 * 2 * 4;
   std::vector<hwy::float16_t> pool;
-  for (const float x : RandomFloats(400 * kBlockBytes / 2, 6)) pool.push_back(hwy::F16FromF32(x));
+  for (const float x : RandomFloats(400 * block_bytes / 2, 6)) pool.push_back(hwy::F16FromF32(x));
   std::vector<std::vector<std::byte*>> tables(23);
   std::vector<PagedSequence> sequences;
   int32_t rows = 0;
@@ -303,22 +303,22 @@ TEST(Attention, SequencesThatShareBlocksGetTheSameBitsInFewerTasks) {
     for (int32_t block = 0; block < 60 + i; ++block) {
       const int32_t branch = i % 11 == 5 || block >= 52 ? 3 + i : block >= 20 ? 1 + i % 2 : 0;
       tables[i].push_back(reinterpret_cast<std::byte*>(pool.data()) +
-                          (block + 12 * branch) * kBlockBytes);
+                          (block + 12 * branch) * block_bytes);
     }
     const int32_t tokens = i == 7 ? 3 : 1;
     sequences.push_back({tables[i], i == 9 ? 700 : 945 + 16 * i, tokens, rows});
     rows += tokens;
   }
-  const std::vector<float> queries = RandomFloats(rows * kDim * kHeads, 7);
-  const PagedLayer layer{16, 0, 2, kDim, kDim};
+  const std::vector<float> queries = RandomFloats(rows * row_floats, 7);
+  const PagedLayer layer{16, 0, 2, dim, dim};
   const Buffer scratch(AttentionScratchBytes(layer, kHeads, 2000, 5));
   const auto run = [&](std::span<const PagedSequence> step, int32_t threads) {
     std::vector<float> outputs(queries.size());
     const Attention attention{.layer = layer,
                               .heads = kHeads,
                               .sequences = step,
-                              .queries = {queries.data(), kHeads * kDim, kDim},
-                              .outputs = {outputs.data(), kHeads * kDim, kDim}};
+                              .queries = {queries.data(), row_floats, dim},
+                              .outputs = {outputs.data(), row_floats, dim}};
     Team team(threads);
     Attend(attention, scratch.bytes(), team);
     return std::pair(outputs, AttentionPlan(attention, scratch.bytes(), 1).tasks());
@@ -331,6 +331,11 @@ TEST(Attention, SequencesThatShareBlocksGetTheSameBitsInFewerTasks) {
       EXPECT_TRUE(SameBits(run(grouped, threads).first, expected));
     EXPECT_LE(run(grouped, 1).second, tasks / 3);
   });
+}
+
+TEST(Attention, SequencesThatShareBlocksGetTheSameBitsInFewerTasks) {
+  ExpectSharersToGetTheSameBits(32);
+  ExpectSharersToGetTheSameBits(64);  // Each reads its own blocks directly, and shared ones not.
 }
 
 TEST(AttentionPlan, SplitsOneLongDecodeAmongAllThreadsButNotABatchOfThem) {
