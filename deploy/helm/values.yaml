@@ -26,7 +26,7 @@ state:
   existingClaim: ""
 
 valkey:
-  image: registry.example.com/valkey:9.1 # Any with valkey-server and sh.
+  image: registry.example.com/valkey:9.1 # Any with sh, and valkey-server 9.1 or later.
   maxMemory: 8gb
   resources:
     limits: {memory: 10Gi}

@@ -105,6 +105,7 @@ def test_only_the_router_reaches_events_and_only_replicas_reach_valkey():
     [
         ({"replica": 2}, "replica"),
         ({"replicas": 0}, "replicas"),
+        ({"modelsClaim": None}, "modelsClaim"),
         ({"tenantsSecret": "tenants"}, "needs router.allowFrom"),
         ({"extraArgs": ["--block-size=32"]}, "--block-size cannot be in extraArgs"),
         ({"autoscaling": {"enabled": True}}, "needs podMonitor.enabled"),

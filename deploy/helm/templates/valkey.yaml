@@ -43,6 +43,8 @@ spec:
             - /etc/kvkeep/tls/tls.crt
             - --tls-key-file
             - /etc/kvkeep/tls/tls.key
+            - --tls-auto-reload-interval # Seconds. Replicas also take up a renewed certificate.
+            - "60"
             - --tls-auth-clients
             - "no"
             {{- else }}
