@@ -131,7 +131,7 @@ Result<std::shared_ptr<SSL_CTX>> MakeSsl(TlsContext::Role role, const TlsFiles& 
   SSL_CTX* ssl = owner.get();
   if (ssl == nullptr) return Fail(ErrorCode::kInternal, "cannot set up TLS: " + TakeTlsError());
   SSL_CTX_set_min_proto_version(ssl, TLS1_2_VERSION);
-  SSL_CTX_set_cipher_list(ssl, "ECDHE+AESGCM:ECDHE+CHACHA20");  // Those of TLS 1.2.
+  SSL_CTX_set_cipher_list(ssl, "ECDHE+AESGCM+AES128:ECDHE+AESGCM:ECDHE+CHACHA20");  // TLS 1.2.
   // A resumed session would outlast its certificate, and its peer would not be checked.
   SSL_CTX_set_options(ssl, SSL_OP_NO_RENEGOTIATION | SSL_OP_NO_TICKET);
   SSL_CTX_set_num_tickets(ssl, 0);

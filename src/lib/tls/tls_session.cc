@@ -91,11 +91,19 @@ TlsSession::TlsSession(const TlsContext& context, std::vector<std::string> hosts
 TlsSession::~TlsSession() { SSL_free(ssl_); }
 
 Status TlsSession::Receive(std::string_view received, std::string& plain, std::string& wire) {
+  const auto append = [&](std::string_view record) {
+    plain += record;
+    return Status();
+  };
+  return Receive(received, append, wire);
+}
+
+Status TlsSession::Receive(std::string_view received, const Sink& sink, std::string& wire) {
   ERR_clear_error();
   received_ = received;
   wire_ = &wire;
   Status status = established_ ? Status() : Handshake();
-  if (status && established_) status = Decrypt(plain);
+  if (status && established_) status = Decrypt(sink);
   received_ = {};
   return status;
 }
@@ -114,11 +122,12 @@ Status TlsSession::Handshake() {
   return {};
 }
 
-Status TlsSession::Decrypt(std::string& plain) {
+Status TlsSession::Decrypt(const Sink& sink) {
+  static_assert(kMaxRecordBytes >= SSL3_RT_MAX_PACKET_SIZE);
   std::array<char, SSL3_RT_MAX_PLAIN_LENGTH> record;
   size_t size = 0;
   while (SSL_read_ex(ssl_, record.data(), record.size(), &size) == 1) {
-    plain.append(record.data(), size);
+    if (Status taken = sink({record.data(), size}); !taken) return taken;
   }
   const int error = SSL_get_error(ssl_, 0);
   peer_finished_ = error == SSL_ERROR_ZERO_RETURN;

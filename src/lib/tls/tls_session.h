@@ -2,6 +2,8 @@
 // one thread at a time. A failure is final, but may leave an alert in `wire` that is worth sending.
 #pragma once
 
+#include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -19,6 +21,12 @@ inline bool BeginsTlsHandshake(std::string_view bytes) { return bytes.starts_wit
 
 class TlsSession {
  public:
+  // The most that a session holds of what it has received: a record that is not yet whole.
+  static constexpr size_t kMaxRecordBytes = 18 << 10;
+
+  // Takes one record's bytes, which last only for the call. It must not use the session.
+  using Sink = std::function<Status(std::string_view)>;
+
   // A client takes a certificate for any of `hosts`, which are names or addresses, and asks for the
   // first. It begins with a Receive of nothing. `context` must outlive the session.
   explicit TlsSession(const TlsContext& context, std::vector<std::string> hosts = {});
@@ -29,6 +37,8 @@ class TlsSession {
   // Takes all of `received`. Appends what it decrypts to `plain`, and what must be sent to `wire`.
   // Before is_established() this may take milliseconds.
   Status Receive(std::string_view received, std::string& plain, std::string& wire);
+  // The same with one copy fewer. It stops at the sink's first failure, and returns that.
+  Status Receive(std::string_view received, const Sink& sink, std::string& wire);
 
   // These are for an established session.
   Status Send(std::string_view plain, std::string& wire);
@@ -44,7 +54,7 @@ class TlsSession {
   class Transport;
 
   Status Handshake();
-  Status Decrypt(std::string& plain);
+  Status Decrypt(const Sink& sink);
   Status Failure() const;
 
   const TlsContext& context_;

@@ -111,6 +111,8 @@ class Transfer {
     const TlsFiles& pem = current->pem;
     set(CURLOPT_SSLCERT_BLOB, pem.certificate);
     set(CURLOPT_SSLKEY_BLOB, pem.key.empty() ? pem.certificate : pem.key);
+    // Or a libcurl that was built with the system's folder of CAs would trust those as well.
+    if (!pem.ca.empty()) curl_easy_setopt(easy_, CURLOPT_CAPATH, nullptr);
     if (pem.ca.size() <= kMaxCaTextBytes) return set(CURLOPT_CAINFO_BLOB, pem.ca);
     curl_easy_setopt(easy_, CURLOPT_CAINFO, call_.tls->paths().ca.c_str());
     curl_easy_setopt(easy_, CURLOPT_CA_CACHE_TIMEOUT, kCaCacheSeconds);

@@ -20,6 +20,7 @@ namespace {
 
 constexpr size_t kReceiveBytes = 128 << 10;
 constexpr size_t kEncryptBytes = 128 << 10;
+constexpr size_t kRecordBytes = 16 << 10;
 
 tl::unexpected<Error> SystemFailure(std::string_view action, int error) {
   return Fail(ErrorCode::kUnavailable,
@@ -139,7 +140,7 @@ Status Connection::FinishConnecting() {
   setsockopt(socket_, SOL_SOCKET, SO_KEEPALIVE, &on, sizeof on);
   setsockopt(socket_, IPPROTO_TCP, TCP_KEEPIDLE, &idle_seconds, sizeof idle_seconds);
   state_ = State::kOpen;
-  return tls_ ? tls_->Receive({}, plain_, wire_) : Status();
+  return tls_ ? tls_->Receive({}, TlsSession::Sink(), wire_) : Status();
 }
 
 Status Connection::Receive(const ReplyParser::Handler& handler) {
@@ -148,12 +149,25 @@ Status Connection::Receive(const ReplyParser::Handler& handler) {
   if (size < 0) return Fail(WithHint(SystemFailure("receive", errno).value()));
   if (size == 0) return Fail(WithHint({ErrorCode::kUnavailable, "closed the connection"}));
   const std::string_view bytes(receive_buffer_.data(), size);
-  plain_.clear();
-  if (Status decrypted = tls_ ? tls_->Receive(bytes, plain_, wire_) : Status(); !decrypted) {
-    return Fail(WithHint(decrypted.error()));
-  }
+  const auto feed = [&](std::string_view plain) {
+    has_received_ = true;
+    return Feed(plain, handler);
+  };
+  if (!tls_) return feed(bytes);
+  if (Status fed = tls_->Receive(bytes, feed, wire_); !fed) return Fail(WithHint(fed.error()));
   has_received_ = true;
-  return Feed(tls_ ? plain_ : bytes, handler);
+  SetLowWaterMark();
+  return {};
+}
+
+// A server writes each record by itself, and to be woken for one costs more than to decrypt it. So
+// the socket is readable only when a good part has come of what is sure to.
+void Connection::SetLowWaterMark() {
+  const auto to_come = static_cast<int64_t>(parser_.awaited_bytes()) -
+                       static_cast<int64_t>(TlsSession::kMaxRecordBytes);
+  const auto bytes = static_cast<int>(std::clamp<int64_t>(to_come, 1, kReceiveBytes));
+  if (std::exchange(low_water_bytes_, bytes) == bytes) return;
+  setsockopt(socket_, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
 }
 
 // A wrong scheme shows only as a failure before the first good bytes.
@@ -197,15 +211,18 @@ Status Connection::Transmit(std::deque<std::string_view>& queue) {
   return sent;
 }
 
-// Commands are gathered, since each record has a cost of its own.
+// Small pieces are gathered, since each record has a cost of its own. Payloads are not copied.
 Status Connection::Encrypt(std::deque<std::string_view>& queue) {
-  plain_.clear();
-  while (!queue.empty() && plain_.size() < kEncryptBytes) {
-    const std::string_view piece = queue.front().substr(0, kEncryptBytes - plain_.size());
-    plain_ += piece;
+  std::string gathered;
+  while (!queue.empty() && wire_.size() < kEncryptBytes) {
+    const std::string_view piece = queue.front().substr(0, kRecordBytes - gathered.size());
     DropFront(queue, piece.size());
+    const std::string_view record = piece.size() == kRecordBytes ? piece : gathered.append(piece);
+    if (record.size() < kRecordBytes && !queue.empty()) continue;
+    if (Status sent = tls_->Send(record, wire_); !sent) return sent;
+    gathered.clear();
   }
-  return tls_->Send(plain_, wire_);
+  return {};
 }
 
 Status Connection::SendSome(std::deque<std::string_view>& queue) {

@@ -54,6 +54,7 @@ class Connection {
   Status ConnectToNextAddress(int last_error);
   Status FinishConnecting();
   Status Receive(const ReplyParser::Handler& handler);
+  void SetLowWaterMark();
   Status FinishLoginStep(const Reply& reply);
   Status Feed(std::string_view bytes, const ReplyParser::Handler& handler);
   Status Transmit(std::deque<std::string_view>& queue);
@@ -79,8 +80,8 @@ class Connection {
   bool has_received_ = false;
 
   std::optional<TlsSession> tls_;
-  std::string plain_;  // Scratch, in either direction.
-  std::string wire_;   // Encrypted, and not yet sent.
+  std::string wire_;  // Encrypted, and not yet sent.
+  int low_water_bytes_ = 1;
 };
 
 // The error for a server's error reply, or for a reply of an unexpected kind.

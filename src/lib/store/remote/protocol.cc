@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <hiredis/hiredis.h>
 
+#include <charconv>
 #include <iterator>
 #include <utility>
 
@@ -138,5 +139,16 @@ Status ReplyParser::Drain() {
 }
 
 bool ReplyParser::between_replies() const { return fed_bytes_ == 0; }
+
+// hiredis consumes each line as soon as it is whole, but for a string's size, which waits for the
+// string.
+size_t ReplyParser::awaited_bytes() const {
+  const std::string_view unread(reader_->buf + reader_->pos, reader_->len - reader_->pos);
+  uint32_t size = 0;
+  const auto [stop, error] = std::from_chars(unread.begin(), unread.end(), size);
+  const std::string_view rest(stop, unread.end());
+  if (error != std::errc() || !rest.starts_with("\r\n")) return 0;
+  return size_t{size} + 4 - rest.size();  // A line break on either side.
+}
 
 }  // namespace kvkeep::remote

@@ -87,6 +87,10 @@ class ReplyParser {
 
   bool between_replies() const;
 
+  // How many more bytes the string that is being read has. 0 if none is, or its size is yet to
+  // come.
+  size_t awaited_bytes() const;
+
  private:
   struct Builder;  // The functions that hiredis calls.
 

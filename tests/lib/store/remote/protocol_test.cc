@@ -95,6 +95,17 @@ TEST(ReplyParser, GivesTheSameRepliesHoweverTheBytesAreCut) {
   }
 }
 
+// To claim more than is sure to come would leave a connection waiting for ever.
+TEST(ReplyParser, AwaitsOnlyTheRestOfAStringWhoseSizeItKnows) {
+  ReplyParser parser;
+  std::string awaited;
+  for (const char& byte : std::string_view(":12\r\n*2\r\n$4\r\n99\r\n\r\n+77\r\n")) {
+    EXPECT_TRUE(parser.Feed({&byte, 1}, [](const Reply&) {}));
+    awaited += std::to_string(parser.awaited_bytes());
+  }
+  EXPECT_EQ(awaited, "000000000000654321000000");
+}
+
 TEST(ReplyParser, SurvivesDamagedReplies) {
   std::minstd_rand random(1);  // NOLINT(bugprone-random-generator-seed)
   constexpr std::string_view kAlphabet = "+-:$*%~>|#,_(=!0129\r\n";
