@@ -13,6 +13,7 @@ class SignalThread {
   static constexpr int kTick = -1;
 
   // SIGHUP from a terminal that has closed is given as SIGINT, unless `nohup` started the process.
+  // One that has outlived its terminal, in the background, can still be told to reload.
   explicit SignalThread(std::function<void(int signal)> handler);
   ~SignalThread();
 

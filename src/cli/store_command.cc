@@ -5,6 +5,7 @@
 
 #include <charconv>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -77,22 +78,17 @@ Result<std::unique_ptr<Listener>> ClaimPort(ListenFlags flags) {
 }
 
 // Returns after a signal, with the socket closed.
-Status ServeTiers(HostTiers& tiers, const TierFlags& flags, SocketServerOptions options,
-                  Listener& listener) {
+Status ServeTiers(HostTiers& tiers, SocketServerOptions options, Listener& listener,
+                  std::function<void()> on_reload) {
   StoreMetrics metrics;
   const std::filesystem::path path = options.path;
   options.on_call = [&metrics](const ServedCall& call) { metrics.Observe(call); };
   const auto socket = SocketServer::Start(tiers, std::move(options));
   if (!socket) return Fail(socket.error());
   const StoreParts parts{tiers, **socket, path, metrics, listener.tenants()};
-  const auto on_reload = [&] {
-    for (const Tenant& tenant : parts.tenants.all()) {
-      tiers.SetQuota(tenant.name, tenant.cache_quota_bytes);
-    }
-    RecheckRemoteCertificates(flags);
-  };
   listener.Serve(MakeStoreService(parts),
-                 fmt::format("a store on {}, with its page and metrics", path.string()), on_reload);
+                 fmt::format("a store on {}, with its page and metrics", path.string()),
+                 std::move(on_reload));
   return {};
 }
 
@@ -103,14 +99,26 @@ Status RunStore(const StoreFlags& flags) {
   if (!group) return Fail(group.error());
   const auto listener = ClaimPort(flags.listen);
   if (!listener) return Fail(listener.error());
-  for (const Tenant& tenant : (*listener)->tenants().all()) {
-    options->cache_quota_bytes[tenant.name] = tenant.cache_quota_bytes;
-  }
+  auto quotas = options->cache_quota_bytes;
+  const auto read_quotas = [&] {
+    // An engine may go on writing for a tenant that has left the file, which then has no quota.
+    for (auto& [name, bytes] : quotas) bytes = 0;
+    for (const Tenant& each : (*listener)->tenants().all()) {
+      quotas[each.name] = each.cache_quota_bytes;
+    }
+  };
+  read_quotas();
+  options->cache_quota_bytes = quotas;
   // Destroying them writes out what is queued.
   const auto tiers = HostTiers::Open(*options, KeyUse::kAlways);
   if (!tiers) return Fail(tiers.error());
   LogTiers(options->tiers);
-  return ServeTiers(**tiers, flags.tiers, {.path = flags.socket, .group = *group}, **listener)
+  const auto on_reload = [&] {
+    read_quotas();
+    for (const auto& [name, bytes] : quotas) (*tiers)->SetQuota(name, bytes);
+    RecheckRemoteCertificates(flags.tiers);
+  };
+  return ServeTiers(**tiers, {.path = flags.socket, .group = *group}, **listener, on_reload)
       .and_then([&] { return (*tiers)->FinishErasures(); });
 }
 

@@ -47,8 +47,7 @@ std::vector<Argument> CommonTierArguments(TierFlags& flags, std::string ram_help
        "The most bytes written to it in a second (default: no limit)"},
       {"--remote-cache", &flags.remote_url,
        "Valkey or Redis, as redis://[[user]:password@]host[:port][/db], or rediss:// for TLS, "
-       "which "
-       "takes ?ssl_ca_certs=FILE&ssl_certfile=FILE&ssl_keyfile=FILE",
+       "which takes ?ssl_ca_certs=FILE&ssl_certfile=FILE&ssl_keyfile=FILE",
        "KVKEEP_REMOTE_CACHE"},
       {"--cache-key-file", &flags.key_file,
        "The key that encrypts disk and remote blocks (default: one made in kvkeep's state folder)"},

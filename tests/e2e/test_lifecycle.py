@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import resource
 import signal
 import socket
@@ -162,15 +163,54 @@ def test_the_shutdown_delay_ends_and_ctrl_c_has_none(start_store, number, delay)
     start_store("--ram-cache", "16MiB", "--shutdown-delay", delay).stop(number)
 
 
-def test_closing_its_terminal_stops_a_server(start_store):
-    ours, its = pty.openpty()
-    name = os.ttyname(its)
+def open_terminal():
+    """Popen's options for a session that has it, and a function that closes it."""
+    ends = pty.openpty()
+    name = os.ttyname(ends[1])
 
     def take_terminal():
         signal.signal(signal.SIGHUP, signal.SIG_DFL)
         os.open(name, os.O_RDWR)
 
-    store = start_store("--ram-cache", "16MiB", start_new_session=True, preexec_fn=take_terminal)
-    os.close(its)
-    os.close(ours)
+    return {"start_new_session": True, "preexec_fn": take_terminal}, lambda: [*map(os.close, ends)]
+
+
+def test_closing_its_terminal_stops_a_server(start_store):
+    session, close_terminal = open_terminal()
+    store = start_store("--ram-cache", "16MiB", **session)
+    close_terminal()
     assert store.process.wait(PATIENCE_S) == 0
+
+
+@pytest.mark.parametrize(
+    ("job", "last_words", "outcome"),
+    [
+        ("", "kill -HUP $!", "Finishing"),
+        ("nohup", "kill -HUP $!", "Reloaded"),
+        ("", ":", "Reloaded"),
+    ],
+)
+def test_a_job_ends_with_its_terminal_only_if_its_shell_says_so(
+    socket_path, tmp_path, job, last_words, outcome
+):
+    session, close_terminal = open_terminal()
+    log = tmp_path / "log"
+    script = f'set -m; {job} "$@" >&2 & trap "" HUP; echo $!; read; {last_words}'
+    words = PROGRAM, "store", "--socket", socket_path, "--port", "0", "--ram-cache", "16MiB"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log.open("w")}
+    with (
+        pipes["stderr"],
+        subprocess.Popen(["bash", "-c", script, "-", *words], **pipes, **session) as shell,
+    ):
+        store = int(shell.stdout.readline())
+        try:
+            wait_for(lambda: "Serving" in log.read_text())
+            close_terminal()
+            shell.stdin.close()
+            shell.wait(PATIENCE_S)
+            if last_words == ":":  # An operator who has logged in anew.
+                os.kill(store, signal.SIGHUP)
+            assert wait_for(lambda: re.search("Finishing|Reloaded", log.read_text()))[0] == outcome
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(store, signal.SIGKILL)

@@ -51,10 +51,13 @@ def test_keys_are_added_replaced_and_revoked_and_a_bad_file_changes_nothing(serv
     kept.connection.request("GET", "/v1/models", headers={"x-api-key": "b"})
     assert kept.result()[0] == 401
     assert [cached(server.as_caller(key).complete(prompt, 1)) for key in ("new", "c")] == [BLOCK, 0]
-    for text, fault in ('{"tenants": [', "JSON"), ('{"tenants": []}', "must not be empty"):
+    for text, fault in ('{"tenants": [', "JSON"), ("{}", "is required"):
         flags[1].write_text(text)
         assert fault in server.reload().partition("Keeping the old tenants")[2]
         assert statuses(server, *keys) == expected
+    write_tenants()
+    server.reload()
+    assert statuses(server, "c", "root") == [401, 200]
 
 
 @pytest.mark.parametrize("behind_gate", [False, True])
@@ -87,6 +90,29 @@ def test_a_revoked_key_loses_its_requests_and_others_keep_theirs(
         assert next(going)
         for connection in slow, *streams:
             connection.close()
+
+
+def test_a_revoked_stream_with_no_chunks_does_not_look_whole(serve, endless_model, write_tenants):
+    server = serve(*write_tenants(a={}, b={}), model=endless_model)
+    body = json.dumps(ENDLESS | {"stream": True})
+    head = f"POST {COMPLETIONS} HTTP/1.0\r\nx-api-key: a\r\nContent-Length: {len(body)}\r\n\r\n"
+    with server.connect() as client, client.makefile("rb") as reply:
+        client.sendall((head + body).encode())
+        assert reply.readline().split()[1] == b"200"
+        write_tenants(b={})
+        server.reload()
+        with pytest.raises(ConnectionResetError):
+            reply.read()
+
+
+def test_erasing_all_reaches_the_replies_of_a_tenant_that_has_left(serve, write_tenants):
+    server = serve(*write_tenants(a={}, b={"admin": True}), "--response-cache", "1MiB")
+    server.as_caller("a").complete("Hi", 1)
+    write_tenants(b={"admin": True})
+    server.reload()
+    assert server.metrics()["kvkeep_response_cache_bytes"] > 0
+    assert server.as_caller("b").post("/reset_prefix_cache?reset_external=true")["success"]
+    assert server.metrics()["kvkeep_response_cache_bytes"] == 0
 
 
 def test_a_quota_and_an_admins_right_change(serve, write_tenants):
@@ -147,3 +173,6 @@ def test_a_store_takes_new_keys_and_quotas_and_its_gate_a_new_tenant(
         assert gate.as_caller("b").complete("Hi", 1)["choices"]
         assert upstream.last_body()["kv_transfer_params"]
         assert [server.as_caller("b").erase()[0] for server in (store, gate)] == [200, 200]
+    write_tenants(b={})
+    store.reload()
+    assert client.write(["three"], [bytes(8192)], owner="a").result()[0].name == "OK"

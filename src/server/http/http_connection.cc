@@ -377,13 +377,15 @@ void HttpConnection::SendStreamBytes(std::string_view bytes) {
 }
 
 // A broken stream lacks its last chunk. HTTP/1.0 has no chunks, so there the connection is reset.
+bool HttpConnection::MarkStreamBroken() {
+  error_code error;
+  return framing_.http11 || !socket_.set_option(asio::socket_base::linger(true, 0), error);
+}
+
 void HttpConnection::EndStream(bool is_whole) {
   if (is_whole) return Complete(FormatStreamEnd(framing_));
   framing_.keep_alive = false;
-  error_code error;
-  if (!framing_.http11 && socket_.set_option(asio::socket_base::linger(true, 0), error)) {
-    return Close();
-  }
+  if (!MarkStreamBroken()) return Close();
   Complete("", /*is_whole=*/false);
 }
 
@@ -496,9 +498,11 @@ void HttpConnection::Abandon() {
 }
 
 void HttpConnection::Close() {
-  if (std::exchange(state_, State::kClosed) == State::kClosed) return;
+  const State last = std::exchange(state_, State::kClosed);
+  if (last == State::kClosed) return;
   if (handshake_job_) context_.handshakes->Cancel({}, *handshake_job_);
   error_code error;
+  if (last == State::kStreaming) std::ignore = MarkStreamBroken();
   std::ignore = socket_.close(error);  // The descriptor is released even on failure.
   timer_.cancel();
   ReleaseBody();

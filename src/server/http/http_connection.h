@@ -158,6 +158,7 @@ class HttpConnection : public std::enable_shared_from_this<HttpConnection> {
   void Send(HttpResponse response);
   void BeginStream(int status, HttpHeaders headers, bool is_event_stream);
   void SendStreamBytes(std::string_view bytes);
+  bool MarkStreamBroken();
   void EndStream(bool is_whole);
   bool IsBetweenEvents() const;
   void Complete(std::string last_bytes, bool is_whole = true);

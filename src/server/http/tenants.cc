@@ -135,8 +135,8 @@ Status Tenants::Table::AddFromJson(std::string_view text) {
   root.RejectOtherKeys({"tenants"});
   const Field list = root["tenants"];
   const size_t count = list.Required().ArraySize(kMaxTenants);
-  // An empty list must not leave the server open to all.
-  if (count == 0) list.Reject("must not be empty");
+  // Nobody could call the server. But beside --api-key, the file's last key can be revoked.
+  if (count == 0 && tenants.empty()) list.Reject("must not be empty without --api-key");
   for (size_t i = 0; i < count; ++i) {
     const Field entry = list[i];
     entry.Required().RejectOtherKeys(

@@ -37,6 +37,9 @@ Status ServeEraseCache(const ServedModel& model, const std::string& tenant,
 Status ServeResetPrefixCache(const ServedModel& model, const Call& call) {
   const Result<bool> erases_all = AsksToEraseAll(call.request);
   if (!erases_all) return Fail(erases_all.error());
+  // Those of tenants that have left the file too.
+  if (model.response_cache != nullptr) model.response_cache->Clear();
+  if (model.word_memos != nullptr) model.word_memos->Clear();
   if (*erases_all) {
     for (const Tenant& tenant : model.tenants.all()) EraseOutsideEngine(model, tenant.name);
     model.engine.EraseAll([responder = call.responder](const ErasureReport& report) {
@@ -44,8 +47,6 @@ Status ServeResetPrefixCache(const ServedModel& model, const Call& call) {
     });
     return {};
   }
-  if (model.response_cache != nullptr) model.response_cache->Clear();
-  if (model.word_memos != nullptr) model.word_memos->Clear();
   for (const Tenant& tenant : model.tenants.all()) EraseStoredResponses(model, tenant.name);
   model.engine.ResetPrefixCache(
       [responder = call.responder] { responder.Send(JsonResponse({{"success", true}})); });
