@@ -144,7 +144,8 @@ class PagedCache {
   Result<PagedStep> BeginStep(std::span<const StepPart> parts, void* stream = nullptr);
 
   // Waits until the slow tiers have every committed block, and have finished every erasure. Fails
-  // with kUnavailable at the timeout.
+  // with kUnavailable at the timeout. A full disk chooses among a sequence's blocks when it is
+  // freed.
   Status Flush(std::chrono::milliseconds timeout = std::chrono::seconds(30));
 
   // Erases a tenant's blocks in every tier, for good, within five seconds. Its sequences go on, but

@@ -115,14 +115,19 @@ class Store {
   // Cancels operations under way. Tiers in this process then write out what they have taken.
   virtual ~Store() = default;
 
-  // These three return at once, and fail only for a bad argument. Give a prompt's keys in order:
+  // These four return at once, and fail only for a bad argument. Give a prompt's keys in order:
   // the first is kept longest. Each buffer is of its value's size, from 1 byte up, and must last
   // and be left alone until the operation is done.
+
+  // Eviction takes a look-up for a request's arrival, so make one for each, of its whole prompt.
   virtual Result<StoreOperation> LookUp(const StoreScope& scope, std::vector<std::string> keys) = 0;
   virtual Result<StoreOperation> Read(const StoreScope& scope, std::vector<std::string> keys,
                                       std::vector<std::span<std::byte>> buffers) = 0;
   virtual Result<StoreOperation> Write(const StoreScope& scope, std::vector<std::string> keys,
                                        std::vector<std::span<const std::byte>> values) = 0;
+  // Says that a request is done with these keys, as a read or a write does, and that each follows
+  // the one before. It is no new request. kOk means only that the store has heard.
+  virtual Result<StoreOperation> Renew(const StoreScope& scope, std::vector<std::string> keys) = 0;
 
   virtual StoreStats stats() const = 0;  // It never waits.
 

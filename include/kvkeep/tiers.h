@@ -57,6 +57,7 @@ struct TierStats {
   int64_t errors = 0;
 
   int64_t pending_erasures = 0;  // Above 0 while the tier has an erasure to finish.
+  int64_t declined_blocks = 0;   // A total: not worth a write to a disk that was full or behind.
 };
 
 // The tenant's blocks can no longer be used by this engine, whatever the lists say. An erased tier

@@ -128,7 +128,8 @@ class PagedCache:
         return Step(self._native.begin_step(ids, stream), shares, self._gpu)
 
     def flush(self, timeout_seconds: float = 30) -> None:
-        """Waits until the slow tiers have every block and erasure, or raises UnavailableError."""
+        """Waits until the slow tiers have every block and erasure, or raises UnavailableError.
+        A full disk chooses among a sequence's blocks when it is freed."""
         try:
             self._native.flush(timeout_seconds)
         finally:

@@ -118,6 +118,7 @@ class Store:
         namespace: Key = b"",
         token: str | None = None,
     ) -> Operation:
+        """Eviction takes it for a request's arrival, so make one for each, of its whole prompt."""
         return self._started(self._native.lookup((owner, namespace, token), keys))
 
     def read(
@@ -141,6 +142,18 @@ class Store:
         token: str | None = None,
     ) -> Operation:
         return self._started(self._native.write((owner, namespace, token), keys, values))
+
+    def renew(
+        self,
+        keys: Iterable[Key],
+        *,
+        owner: str = "default",
+        namespace: Key = b"",
+        token: str | None = None,
+    ) -> Operation:
+        """Says that a request is done with these keys, as a read or a write does, and that each
+        follows the one before. It is no new request. OK means only that the store has heard."""
+        return self._started(self._native.renew((owner, namespace, token), keys))
 
     def stats(self) -> StoreStats:
         """It never waits, unlike the next four, which raise UnavailableError with no store."""

@@ -46,6 +46,7 @@ class TierStats:
     errors: int
 
     pending_erasures: int = 0  # Above 0 while the tier has an erasure to finish.
+    declined_blocks: int = 0  # A total: not worth a write to a disk that was full or behind.
 
 
 @dataclass(frozen=True)

@@ -135,9 +135,10 @@ std::vector<std::string> KeysOf(nb::handle iterable) {
   return keys;
 }
 
-OperationPointer LookUp(BoundStore& self, const nb::tuple& scope, nb::handle keys) {
+template <auto Method>
+OperationPointer CallOnKeys(BoundStore& self, const nb::tuple& scope, nb::handle keys) {
   auto bound = std::make_shared<BoundOperation>();
-  bound->operation = OrRaise(self.Open()->LookUp(ScopeOf(scope), KeysOf(keys)));
+  bound->operation = OrRaise(((*self.Open()).*Method)(ScopeOf(scope), KeysOf(keys)));
   return self.Keep(std::move(bound));
 }
 
@@ -187,7 +188,8 @@ void BindStore(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def("open_store", OpenStore);
   nb::class_<BoundStore>(module, "Store")
-      .def("lookup", LookUp, nb::arg(), any)
+      .def("lookup", CallOnKeys<&Store::LookUp>, nb::arg(), any)
+      .def("renew", CallOnKeys<&Store::Renew>, nb::arg(), any)
       .def("read", Read, nb::arg(), any, any)
       .def("write", Write, nb::arg(), any, any)
       .def("stats",

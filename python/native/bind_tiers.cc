@@ -64,6 +64,7 @@ nb::dict TierStatsOf(const std::vector<TierStats>& tiers) {
     record["evicted_blocks"] = tier.evicted_blocks;
     record["errors"] = tier.errors;
     record["pending_erasures"] = tier.pending_erasures;
+    record["declined_blocks"] = tier.declined_blocks;
     records[tier.name.c_str()] = record;
   }
   return records;

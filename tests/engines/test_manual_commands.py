@@ -43,4 +43,5 @@ def test_sglang_finds_the_back_end():
     extra = json.loads(args.hicache_storage_backend_extra_config)
     names = [extra.pop(name) for name in ("module_path", "class_name", "backend_name")]
     assert StorageBackendFactory._load_backend_class(*names) is KvkeepStorage
+    assert extra.pop("hicache_storage_pass_prefix_keys") is True
     assert StoreOptions.parse(extra).disk_cache == "kv"

@@ -49,6 +49,26 @@ def test_a_prompt_hits_after_a_restart(sglang, options):
     assert rank.backend.batch_get_v1.called == (not options)
 
 
+def test_prefix_keys_tie_new_pages_to_their_conversation(sglang):
+    rank = sglang.rank()
+    assert rank.back_up(PROMPT[: 3 * PAGE]) == 3 * PAGE
+    keys = rank.keys()
+    store = rank.backend._client._store = Mock(wraps=rank.backend._client._store)
+
+    def pages_given_to(method):
+        return [key.partition("/")[0] for key in method.call_args.args[0]]
+
+    after_two = HiCacheStorageExtraInfo(prefix_keys=keys[:2])
+    assert rank.backend.batch_exists(keys[2:], after_two) == 1
+    assert pages_given_to(store.lookup) == keys[1:]
+
+    after_three = HiCacheStorageExtraInfo(prefix_keys=keys[:3])
+    assert rank.backend.batch_set_v1(keys[3:], slots(rank.pool, 0), after_three) == [True]
+    assert pages_given_to(store.renew) == keys
+    assert rank.backend.batch_exists(keys[2:], after_two) == 2
+    assert rank.backend.batch_exists(keys, HiCacheStorageExtraInfo(prefix_keys=["lost"])) == 4
+
+
 def test_the_documented_flags_pass_through_sglangs_own_parser(sglang, tmp_path):
     adapter = save_tiny_llama(tmp_path / "adapter")
     flags = [

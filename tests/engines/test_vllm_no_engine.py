@@ -74,7 +74,9 @@ def test_a_request_hits_what_it_missed_and_then_stored(tiny_llama, disk):
     with contextlib.closing(Driver(manager(tiny_llama, disk))) as driver:
         context = begin(driver, "request")
         wait_for(
-            lambda: driver.step() or driver.manager.lookup(KEYS[0], context) is LookupResult.MISS
+            lambda: (
+                not driver.step() and driver.manager.lookup(KEYS[0], context) is LookupResult.MISS
+            )
         )
         driver.compute(KEYS, context)
         assert driver.restore(KEYS, context) == 1

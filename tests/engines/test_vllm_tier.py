@@ -7,6 +7,7 @@ from harness import wait_for
 from vllm_core import CHUNK_BYTES, CHUNKS, prompt
 
 from kvkeep.errors import InvalidArgumentError, UnavailableError, UnsupportedError
+from kvkeep.store import Store
 
 A, B, C = map(prompt, range(3))
 
@@ -62,6 +63,33 @@ def test_a_prompt_that_came_in_parts_loses_its_end_first(start_core, tiny_llama,
         wait_for(lambda: not core.step())  # Until the tier has renewed the start, too.
     core.finish(context)
     assert 40 <= core.hits(tokens) < 100
+
+
+@pytest.mark.parametrize("asks", [True, False], ids=["asks about its end", "asks nothing"])
+def test_the_store_sees_a_request_once_and_whole(start_core, tiny_llama, disk, monkeypatch, asks):
+    core = start_core(tiny_llama, disk)
+    calls = []
+
+    def recorded(method):
+        def record(store, keys, *buffers, **scope):
+            calls.append((method.__name__, [key[:-2] for key in keys]))
+            return method(store, keys, *buffers, **scope)
+
+        return record
+
+    for method in (Store.lookup, Store.write, Store.renew):
+        monkeypatch.setattr(Store, method.__name__, recorded(method))
+    keys, context = core.begin(A)
+    if asks:  # Backwards, as for a sliding window.
+        for key in reversed(keys[-5:]):
+            core.manager.lookup(key, context)
+        core.step()
+    for part in (keys[:10], keys[10:]):
+        core.compute(part, context)
+        wait_for(lambda: not core.step())
+    core.finish(context)
+    writes = [("write", keys[:10]), ("write", keys[10:])]
+    assert calls == [("lookup", keys), *writes, ("renew", keys), ("renew", keys)]
 
 
 def test_engines_share_a_daemon_also_after_its_restart(start_core, tiny_llama, daemon):

@@ -37,6 +37,8 @@ def test_any_contiguous_buffer_is_written_and_read_in_place(tiers):
         assert read.done() and read.seconds > 0
         assert store.stats().reads[Outcome.OK] == store.tier_stats()["disk"].hit_blocks == 2
         assert not any(store.lookup(["é"], namespace="m").result())
+        assert store.renew(["é", "c"], owner="ann", namespace="m").result() == [Outcome.OK] * 2
+        assert store.tier_stats()["disk"].declined_blocks == 0
 
 
 def test_a_write_that_is_forgotten_keeps_its_value_and_ends_before_the_close(tiers):

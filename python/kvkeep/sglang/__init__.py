@@ -2,7 +2,8 @@
 
     --enable-hierarchical-cache --hicache-storage-backend dynamic
     --hicache-storage-backend-extra-config '{"backend_name": "kvkeep",
-        "module_path": "kvkeep.sglang", "class_name": "KvkeepStorage", "socket": "PATH"}'
+        "module_path": "kvkeep.sglang", "class_name": "KvkeepStorage", "socket": "PATH",
+        "hicache_storage_pass_prefix_keys": true}'
 
 `disk_cache` and `disk_cache_size` may take the place of `socket`.
 """

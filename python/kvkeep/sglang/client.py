@@ -18,6 +18,7 @@ OWNER = "sglang"  # Not "default", or SGLang's clear would erase the other engin
 _SCHEDULER_SECONDS = 0.02  # The longest that the scheduler's thread waits for the store.
 _POLL_SECONDS = 0.0002
 _RETRY_SECONDS = 1
+_MAX_RENEWED_VALUES = 1 << 16  # Of a prefix.
 
 
 class PageClient:
@@ -33,23 +34,39 @@ class PageClient:
         self._eraser: threading.Thread | None = None
 
     def lookup(
-        self, namespace: bytes, keys: Sequence[str], values_per_page: int, *, is_scheduler: bool
+        self,
+        namespace: bytes,
+        keys: Sequence[str],
+        values_per_page: int,
+        *,
+        prefix: Sequence[str],
+        is_scheduler: bool,
     ) -> list[bool]:
+        """`prefix` is the pages before these. By its last, the store knows the conversation."""
         if not keys or not self._is_usable():
             return [False] * len(keys)
+        parent = _value_keys(prefix[-1:], values_per_page)[-1:]
         operation = self._store.lookup(
-            _value_keys(keys, values_per_page), owner=OWNER, namespace=namespace
+            parent + _value_keys(keys, values_per_page), owner=OWNER, namespace=namespace
         )
         if is_scheduler:
             _end_within(operation, _SCHEDULER_SECONDS)
-        return self._whole_pages("lookup", operation.result(), values_per_page)
+        return self._whole_pages("lookup", operation.result()[len(parent) :], values_per_page)
 
     def read(self, namespace: bytes, keys: Sequence[str], pages: list[Values]) -> list[bool]:
         return self._move("read", namespace, keys, pages)
 
-    def write(self, namespace: bytes, keys: Sequence[str], pages: list[Values]) -> list[bool]:
+    def write(
+        self, namespace: bytes, keys: Sequence[str], pages: list[Values], prefix: Sequence[str] = ()
+    ) -> list[bool]:
+        """The store first hears that they follow `prefix`, so that it judges them as its end."""
         if self._clears_done != self._clears:  # The erasure would take these pages too.
             self._erase()
+        if prefix and keys and self._is_usable():
+            values_per_page = len(pages[0])
+            chain = [*prefix[-max(1, _MAX_RENEWED_VALUES // values_per_page) :], *keys]
+            values = _value_keys(chain, values_per_page)
+            self._store.renew(values, owner=OWNER, namespace=namespace).result()
         return self._move("write", namespace, keys, pages)
 
     def clear(self) -> None:

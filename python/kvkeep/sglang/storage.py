@@ -101,7 +101,7 @@ class KvkeepStorage(hicache_storage.HiCacheStorage):
     def batch_set_v1(
         self, keys: list[str], host_indices: torch.Tensor, extra_info: Any = None
     ) -> list[bool]:
-        return self._write(_KV, keys, host_indices)
+        return self._write(_KV, keys, host_indices, extra_info)
 
     def batch_get_v2(
         self, transfers: Sequence[Any], extra_info: Any = None
@@ -116,7 +116,8 @@ class KvkeepStorage(hicache_storage.HiCacheStorage):
     ) -> dict[str, list[bool]]:
         results: dict[str, list[bool]] = {each.name: [] for each in transfers}
         for each in transfers:
-            results[each.name] += self._write(each.name, each.keys or [], each.host_indices)
+            keys = each.keys or []
+            results[each.name] += self._write(each.name, keys, each.host_indices, extra_info)
         return results
 
     # Pages as tensors.
@@ -198,7 +199,11 @@ class KvkeepStorage(hicache_storage.HiCacheStorage):
         details = (extra_info and extra_info.extra_info) or {}
         is_scheduler = details.get("request_id") == _SCHEDULER_REQUEST
         return self._client.lookup(
-            pool.namespace, keys, pool.pages.values_per_page, is_scheduler=is_scheduler
+            pool.namespace,
+            keys,
+            pool.pages.values_per_page,
+            prefix=_prefix_of(extra_info),
+            is_scheduler=is_scheduler,
         )
 
     def _read(self, name: str, keys: list[str], indices: torch.Tensor | None) -> list[bool]:
@@ -212,11 +217,16 @@ class KvkeepStorage(hicache_storage.HiCacheStorage):
                 commit(page)
         return hits
 
-    def _write(self, name: str, keys: list[str], indices: torch.Tensor | None) -> list[bool]:
+    def _write(
+        self, name: str, keys: list[str], indices: torch.Tensor | None, extra_info: Any
+    ) -> list[bool]:
         pool = self._pool(name)
         if not _has_slots(pool.pages, keys, indices):
             return [False] * len(keys)
-        return self._client.write(pool.namespace, keys, pool.pages.sources(indices))
+        prefix = _prefix_of(extra_info)
+        if len(keys) == hicache_storage.STORAGE_BATCH_SIZE:  # The last batch renews all of it.
+            prefix = prefix[-1:]
+        return self._client.write(pool.namespace, keys, pool.pages.sources(indices), prefix)
 
 
 def _check_key_scheme(config: hicache_storage.HiCacheStorageConfig) -> None:
@@ -230,6 +240,11 @@ def _check_key_scheme(config: hicache_storage.HiCacheStorageConfig) -> None:
 def _has_slots(pages: PoolPages, keys: list[str], indices: torch.Tensor | None) -> bool:
     """A side pool that could not allocate comes with no slots, which SGLang takes as a miss."""
     return indices is not None and 0 < len(indices) == len(keys) * pages.slots_per_page
+
+
+def _prefix_of(extra_info: Any) -> list[str]:
+    """The keys before a call's. SGLang gives them with `hicache_storage_pass_prefix_keys`."""
+    return (extra_info and extra_info.prefix_keys) or []
 
 
 def _leading(present: list[bool]) -> int:

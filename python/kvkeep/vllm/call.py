@@ -1,4 +1,4 @@
-"""A look-up, read or write of vLLM's chunks, which is polled and never waited for."""
+"""A look-up, read, write or renewal of vLLM's chunks, which is polled and never waited for."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ UNAVAILABLE = "unavailable"
 UNIDENTIFIED = "unidentified"  # The request has no namespace.
 
 _NAMES = {outcome: outcome.name.lower() for outcome in Outcome}
-_PATIENCE_SECONDS = 10  # For the namespace and the token. The store bounds its own part.
+_PATIENCE_SECONDS = 10  # For what a call waits to begin. The store bounds its own part.
 
 _T = TypeVar("_T")
 
@@ -46,7 +46,7 @@ class Chunks:
 
 
 class Call:
-    """It begins once its namespace and token are known."""
+    """It begins once its namespace and token are known, and the call `after` is done."""
 
     def __init__(
         self,
@@ -55,10 +55,12 @@ class Call:
         begin: Callable[..., Operation],
         namespace: Future[bytes | None],
         token: Future[str | None],
+        after: "Call | None" = None,
     ) -> None:
         self.keys = keys
         self._parts = parts
         self._begin, self._namespace, self._token = begin, namespace, token
+        self._after = after
         self._operation: Operation | None = None
         self._deadline = time.monotonic() + _PATIENCE_SECONDS
         self._outcomes: list[str] | None = None
@@ -77,7 +79,8 @@ class Call:
         return self._operation.seconds if self._operation else None
 
     def _try_to_begin(self) -> None:
-        if not (self._namespace.done() and self._token.done()):
+        is_next = self._after is None or self._after.poll() is not None
+        if not (is_next and self._namespace.done() and self._token.done()):
             if time.monotonic() > self._deadline:
                 self._outcomes = [UNAVAILABLE] * len(self.keys)
         elif self._namespace.exception() or self._namespace.result() is None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -41,12 +42,14 @@ _log = init_logger("vllm.kvkeep")
 
 @dataclass
 class _RequestState:
+    context: ReqContext  # The latest.
     request: Request | None
     read_token: Future[str | None]
     write_token: Future[str | None]
     # vLLM asks about each key at every step until the request runs. The store is asked once.
     answers: dict[bytes, LookupResult] = field(default_factory=dict)
-    lookups: list[Call] = field(default_factory=list)
+    lookups: list[tuple[Call, list[bytes]]] = field(default_factory=list)  # And vLLM's keys in it.
+    arrival: Call | None = None  # The look-up of its whole prompt.
     stored: list[bytes] = field(default_factory=list)  # In the prompt's order.
 
 
@@ -96,7 +99,7 @@ class KvkeepTier(SecondaryTierManager):
         self._unasked: dict[str, list[bytes]] = {}  # This step's new keys, by request.
         self._jobs: list[_Job] = []
         self._finished: list[JobResult] = []
-        self._renewals: list[Call] = []
+        self._notes: list[Call] = []  # Calls that tell eviction of requests, until they are done.
         _log.info(
             "kvkeep keeps chunks of %d bytes at %s, in the namespace %s",
             self.block_size_bytes,
@@ -111,7 +114,9 @@ class KvkeepTier(SecondaryTierManager):
         return SecondaryTierRequestContext(policy=OffloadPolicy.REQUEST_LEVEL)
 
     def on_request_finished(self, req_context: ReqContext) -> None:
-        self._requests.pop(req_context.req_id, None)
+        state = self._requests.pop(req_context.req_id, None)
+        if state and state.arrival:
+            self._renew(state, req_context.get_prefix_keys(None))
         self._unasked.pop(req_context.req_id, None)
 
     def lookup(self, key: bytes, req_context: ReqContext) -> LookupResult:
@@ -131,8 +136,16 @@ class KvkeepTier(SecondaryTierManager):
                 state.answers, state.lookups = {}, []
         for request_id, keys in self._unasked.items():
             state = self._requests[request_id]
-            state.lookups.append(self._call(self._store.lookup, state, state.read_token, keys))
+            if state.arrival is None:
+                call = self._arrive(state, keys)
+            else:  # vLLM goes through one group of layers after another, and some backwards.
+                keys.sort(key=functools.partial(_position, state.context))
+                call = self._call(self._store.lookup, state, state.read_token, keys)
+            state.lookups.append((call, keys))
         self._unasked.clear()
+        for request_id in context.new_req_ids:  # vLLM may have all that it needs.
+            if (state := self._requests.get(request_id)) and state.arrival is None:
+                self._arrive(state)
 
     def submit_load(self, job_metadata: TransferJob) -> None:
         if job_metadata.materialize():
@@ -149,7 +162,7 @@ class KvkeepTier(SecondaryTierManager):
         return finished
 
     def has_pending_work(self) -> bool:
-        return bool(self._jobs or self._renewals)
+        return bool(self._jobs or self._notes)
 
     def drain_jobs(self) -> None:
         self._collect_jobs()
@@ -182,10 +195,13 @@ class KvkeepTier(SecondaryTierManager):
     def _state(self, context: ReqContext) -> _RequestState:
         if context.req_id not in self._requests:
             self._requests[context.req_id] = _RequestState(
+                context,
                 self._identity.request(context.req_id),
                 *self._owners.tokens(context.kv_transfer_params),
             )
-        return self._requests[context.req_id]
+        state = self._requests[context.req_id]
+        state.context = context
+        return state
 
     def _call(
         self,
@@ -197,10 +213,23 @@ class KvkeepTier(SecondaryTierManager):
     ) -> Call:
         begin = functools.partial(method, self._chunks.keys(keys), *buffers)
         namespace = self._identity.namespace_of(state.request)
-        return Call(keys, self._chunks.parts, begin, namespace, token)
+        return Call(keys, self._chunks.parts, begin, namespace, token, after=state.arrival)
+
+    def _arrive(self, state: _RequestState, asked: Sequence[bytes] = ()) -> Call:
+        """vLLM asks only about what it lacks. The store must see the whole prompt, in order and
+        before any other call, to know which conversation has come back."""
+        keys = list(dict.fromkeys([*state.context.get_prefix_keys(None), *asked]))
+        state.arrival = self._call(self._store.lookup, state, state.read_token, keys)
+        self._notes.append(state.arrival)
+        return state.arrival
+
+    def _renew(self, state: _RequestState, keys: Sequence[bytes]) -> None:
+        self._notes.append(self._call(self._store.renew, state, state.read_token, list(keys)))
 
     def _submit(self, job: TransferJob, is_load: bool) -> None:
         state = self._state(job.req_context)
+        if state.arrival is None:
+            self._arrive(state)
         method = self._store.read if is_load else self._store.write
         token = state.read_token if is_load else state.write_token
         buffers = self._chunks.buffers([int(row) for row in job.chunk_ids])
@@ -208,10 +237,14 @@ class KvkeepTier(SecondaryTierManager):
         self._jobs.append(_Job(job.job_id, is_load, state, call))
 
     def _collect_answers(self, state: _RequestState) -> None:
-        while state.lookups and (outcomes := state.lookups[0].poll()) is not None:
-            self._metrics.count_lookup(outcomes)
-            for key, outcome in zip(state.lookups.pop(0).keys, outcomes, strict=True):
-                state.answers[key] = LookupResult.HIT if outcome == OK else LookupResult.MISS
+        while state.lookups and (outcomes := state.lookups[0][0].poll()) is not None:
+            call, asked = state.lookups.pop(0)
+            by_key = dict(zip(call.keys, outcomes, strict=True))
+            self._metrics.count_lookup(by_key[key] for key in asked)
+            for key in asked:
+                if state.answers[key] is LookupResult.RETRY:  # A job may have said since.
+                    is_hit = by_key[key] == OK
+                    state.answers[key] = LookupResult.HIT if is_hit else LookupResult.MISS
 
     def _collect_jobs(self) -> None:
         running = []
@@ -221,7 +254,7 @@ class KvkeepTier(SecondaryTierManager):
             else:
                 self._finished.append(self._result_of(job, outcomes))
         self._jobs = running
-        self._renewals = [call for call in self._renewals if call.poll() is None]
+        self._notes = [call for call in self._notes if call.poll() is None]
 
     def _result_of(self, job: _Job, outcomes: list[str]) -> JobResult:
         by_key = dict(zip(job.call.keys, outcomes, strict=True))
@@ -233,7 +266,11 @@ class KvkeepTier(SecondaryTierManager):
         else:
             self._metrics.count_write(outcomes)
             job.state.answers |= dict.fromkeys(job.state.answers.keys() & good, LookupResult.HIT)
-            self._renew(job.state, good)
+            # A long prompt comes in several jobs, which would leave its start the first to make
+            # room in a quota, and the rest of no use.
+            job.state.stored += good
+            if 0 < len(good) < len(job.state.stored):
+                self._renew(job.state, job.state.stored)
         return JobResult(
             job.id,
             success=len(good) == len(by_key),
@@ -242,11 +279,6 @@ class KvkeepTier(SecondaryTierManager):
             transfer_bytes=len(good) * self.block_size_bytes,
         )
 
-    def _renew(self, state: _RequestState, keys: list[bytes]) -> None:
-        """A long prompt comes in several jobs, which would leave its start the first to be evicted,
-        and the rest of no use. A look-up of all of it, in order, makes the start the last."""
-        is_continued = bool(state.stored and keys)
-        state.stored += keys
-        if is_continued:
-            call = self._call(self._store.lookup, state, state.read_token, list(state.stored))
-            self._renewals.append(call)
+
+def _position(context: ReqContext, key: bytes) -> float:
+    return context.get_offload_key_position(key) or math.inf

@@ -39,7 +39,7 @@ struct HostStats {
   int64_t damaged = 0;      // A reader found it so, and it was dropped.
   int64_t writes_taken = 0;
   int64_t written_bytes = 0;   // Of those.
-  int64_t writes_present = 0;  // Every tier had it already.
+  int64_t writes_present = 0;  // Every tier had it already, or declined it.
   int64_t writes_refused = 0;  // Its owner was erased, or no tier takes its size.
   int64_t writes_failed = 0;   // No tier had room in time.
   int64_t refused_tokens = 0;  // Calls with one that was forged or outdated.
@@ -53,6 +53,7 @@ class HostTiers final : public SealedTiers {
     Arena::Block unfilled;  // Null if there is nothing to fill. Reset it to withdraw the block.
     RamTier::Block filled;  // What RAM has already.
     std::vector<StoreTier*> lacking;
+    bool is_declined = false;  // By the disk.
     StoreOutcome outcome = StoreOutcome::kOk;
   };
 
@@ -114,6 +115,7 @@ class HostTiers final : public SealedTiers {
   bool FetchFrom(size_t tier, std::span<const BlockName> names, Deadline deadline,
                  std::span<RamTier::Block> blocks);
   size_t BeginWrite(std::span<const BlockName> names, int64_t block_bytes);
+  void WriteDeclined(std::span<const BlockName> names, std::span<const uint64_t> keys);
   bool Keep(RamTier::Block block, const Owners::Current& current);
   bool Queue(StoreTier& tier, const RamTier::Block& block, const Owners::Current& current,
              const WaitingLine::Place* place, Deadline deadline);

@@ -152,6 +152,24 @@ size_t HostTiers::BeginWrite(std::span<const BlockName> names, int64_t block_byt
   return policy_->CountWorthWriting(keys);
 }
 
+// A conversation that has come back may be worth what the disk declined of it. Its engine need not
+// offer that again, and the rest is of no use without it.
+void HostTiers::WriteDeclined(std::span<const BlockName> names, std::span<const uint64_t> keys) {
+  if (ram_.capacity_bytes() == 0 || tiers_.empty() || !tiers_.front()->is_local()) return;
+  StoreTier& disk = *tiers_.front();
+  for (const BlockName& name : names.first(policy_->CountWorthWriting(keys))) {
+    const std::optional<RamTier::Declined> declined = ram_.TakeDeclined(name);
+    if (!declined || disk.reader.Contains({&name, 1}, Deadline::max(), Recency::kKeep).front()) {
+      continue;
+    }
+    const auto current = owners_.Find(name.owner, declined->quota_bytes);
+    if (!current) return;
+    if (Queue(disk, declined->block, *current, /*place=*/nullptr, Deadline::min())) continue;
+    ram_.MarkDeclined(name, declined->quota_bytes);  // For the next renewal.
+    return;
+  }
+}
+
 bool HostTiers::Keep(RamTier::Block block, const Owners::Current& current) {
   const BlockName name = block->name;
   const bool kept = ram_.Put(std::move(block), current.quota_bytes);
@@ -196,7 +214,6 @@ std::vector<HostTiers::Reservation> HostTiers::Reserve(std::span<const NewBlock>
   if (!IsCurrent(names)) return {blocks.size(), {.outcome = StoreOutcome::kRefused}};
   std::vector<Reservation> reservations(blocks.size());
   std::vector<bool> stored(blocks.size());
-  std::vector<bool> declined(blocks.size());  // By the disk.
   const size_t worth_writing = BeginWrite(names, blocks.front().bytes);
   for (StoreTier* tier : tiers_) {
     const std::vector<bool> present = tier->reader.Contains(names, Soon(deadline), Recency::kRenew);
@@ -204,7 +221,7 @@ std::vector<HostTiers::Reservation> HostTiers::Reserve(std::span<const NewBlock>
       stored[i] = stored[i] || present[i];
       if (present[i] || !CanHold(*tier, blocks[i].bytes)) continue;
       if (tier->is_local() && i >= worth_writing) {
-        declined[i] = true;
+        reservations[i].is_declined = true;
       } else {
         reservations[i].lacking.push_back(tier);
       }
@@ -218,7 +235,8 @@ std::vector<HostTiers::Reservation> HostTiers::Reserve(std::span<const NewBlock>
     reservation.filled = std::move(in_ram[i]);
     if (reservation.filled || (stored[i] && reservation.lacking.empty())) continue;
     // With no other tier for it, it is as if the disk had taken it and evicted it at once.
-    if (declined[i] && reservation.lacking.empty() && bytes > ram_.capacity_bytes()) continue;
+    if (reservation.is_declined && reservation.lacking.empty() && bytes > ram_.capacity_bytes())
+      continue;
     if (!IsPayloadSize(bytes) || (reservation.lacking.empty() && bytes > ram_.capacity_bytes())) {
       reservation.outcome = StoreOutcome::kRefused;
       continue;
@@ -238,15 +256,17 @@ std::vector<StoreOutcome> HostTiers::Commit(std::vector<Reservation> reservation
   std::vector<StoreOutcome> outcomes;
   int64_t taken = 0;
   int64_t taken_bytes = 0;
+  const int64_t declined = std::ranges::count(reservations, true, &Reservation::is_declined);
   // For the whole batch, or a large value could get in between each two of its blocks.
   const WaitingLine::Place place(writers_, deadline);
-  for (auto& [unfilled, filled, lacking, outcome] : reservations) {
+  for (auto& [unfilled, filled, lacking, is_declined, outcome] : reservations) {
     const bool is_new = unfilled != nullptr;
     const RamTier::Block block = is_new ? std::move(unfilled) : std::move(filled);
     const auto current = block ? owners_.Find(block->name.owner, quota_bytes) : std::nullopt;
     if (block && !current) outcome = StoreOutcome::kRefused;
     if (current) {
       const bool in_ram = !is_new || Keep(block, *current);
+      if (is_declined) ram_.MarkDeclined(block->name, quota_bytes);
       bool placed = is_new && in_ram;
       for (StoreTier* tier : lacking) {
         // A limit on the disk's wear is no reason to hold up the tiers beside it.
@@ -262,6 +282,7 @@ std::vector<StoreOutcome> HostTiers::Commit(std::vector<Reservation> reservation
     outcomes.push_back(outcome);
   }
   const std::scoped_lock lock(stats_mutex_);
+  if (declined > 0) stats_.tiers[1].declined_blocks += declined;
   stats_.writes_taken += taken;
   stats_.written_bytes += taken_bytes;
   stats_.writes_present += std::ranges::count(outcomes, StoreOutcome::kOk) - taken;
@@ -307,7 +328,9 @@ bool HostTiers::IsStalled(size_t tier) {
 
 Status HostTiers::Renew(std::span<const BlockName> names, Deadline deadline) {
   if (!IsCurrent(names)) return {};
-  policy_->Renew(PolicyKeys(names), context().now());
+  const std::vector<uint64_t> keys = PolicyKeys(names);
+  policy_->Renew(keys, context().now());
+  WriteDeclined(names, keys);
   ram_.Contains(names, Recency::kRenew);
   for (StoreTier* tier : tiers_) {
     if (IsStaged(*tier, names.back())) {

@@ -1,6 +1,7 @@
 #include "lib/host/ram_tier.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace kvkeep {
 
@@ -67,6 +68,20 @@ std::vector<RamTier::Block> RamTier::Find(std::span<const BlockName> names) {
       blocks[i] = entry->block;
   }
   return blocks;
+}
+
+void RamTier::MarkDeclined(const BlockName& name, int64_t quota_bytes) {
+  const std::scoped_lock lock(mutex_);
+  Entry* entry = FindVisible(name, WallTime::min(), Recency::kKeep);
+  if (entry != nullptr) entry->declined_quota_bytes = quota_bytes;
+}
+
+std::optional<RamTier::Declined> RamTier::TakeDeclined(const BlockName& name) {
+  const std::scoped_lock lock(mutex_);
+  Entry* entry = FindVisible(name, Cutoff(), Recency::kKeep);
+  if (entry == nullptr) return std::nullopt;
+  const std::optional<int64_t> quota_bytes = std::exchange(entry->declined_quota_bytes, {});
+  return quota_bytes ? std::optional(Declined{entry->block, *quota_bytes}) : std::nullopt;
 }
 
 void RamTier::Remove(const BlockName& name) {

@@ -45,6 +45,14 @@ class RamTier {
   std::vector<bool> Contains(std::span<const BlockName> names, Recency recency);
   std::vector<Block> Find(std::span<const BlockName> names);
 
+  // A block that the disk has declined keeps the quota of its write, until it is taken once.
+  struct Declined {
+    Block block;
+    int64_t quota_bytes = 0;
+  };
+  void MarkDeclined(const BlockName& name, int64_t quota_bytes);
+  std::optional<Declined> TakeDeclined(const BlockName& name);
+
   void Remove(const BlockName& name);
   void RemoveOwner(const OwnerTag& owner);
   void Expire();
@@ -62,6 +70,7 @@ class RamTier {
     Block block;
     Owned* owned = nullptr;
     KeyId key_id = kNoId;
+    std::optional<int64_t> declined_quota_bytes;
     Order::iterator in_owner;
   };
 

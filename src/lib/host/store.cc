@@ -70,6 +70,15 @@ size_t ThreadsToRead(std::span<const std::span<std::byte>> buffers) {
   return threads;
 }
 
+std::vector<BlockName> NamesOf(const ValueCipher& cipher, const State& state, State::Batch batch) {
+  std::vector<BlockName> names;
+  names.reserve(batch.size());
+  for (const std::string& key : state.keys().subspan(batch.begin, batch.size())) {
+    names.push_back(cipher.NameOf(key));
+  }
+  return names;
+}
+
 // One kind of call, and its threads.
 struct CallLane {
   explicit CallLane(int threads) : queue(MakeThreadPool(threads)) {}
@@ -92,7 +101,7 @@ class ThreadedStore final : public Store {
 
   ~ThreadedStore() override {
     closing_ = true;
-    for (CallLane* lane : {&lookups_, &reads_, &writes_}) lane->queue->Drain();
+    for (CallLane* lane : {&lookups_, &reads_, &writes_, &renewals_}) lane->queue->Drain();
   }
 
   Result<StoreOperation> LookUp(const StoreScope& scope, std::vector<std::string> keys) override {
@@ -128,6 +137,15 @@ class ThreadedStore final : public Store {
       write_ = {.called_at = called_at};
       while (RunBatch(writes_, *state, kBatchKeys, &ThreadedStore::WriteBatch)) {
       }
+    });
+    return StoreOperation(state);
+  }
+
+  Result<StoreOperation> Renew(const StoreScope& scope, std::vector<std::string> keys) override {
+    if (Status valid = CheckKeys(scope, keys); !valid) return Fail(valid.error());
+    const auto state = MakeState(renewals_, scope, std::move(keys), {});
+    renewals_.queue->Post([this, state] {
+      RunBatch(renewals_, *state, kMaxStoreBatchKeys, &ThreadedStore::RenewBatch);
     });
     return StoreOperation(state);
   }
@@ -203,12 +221,12 @@ class ThreadedStore final : public Store {
       }
       if (!status) Report(status.error(), end);
     }
-    if (state.Settle(batch, outcomes) && &lane != &lookups_) Renew(lane, state);
+    if (state.Settle(batch, outcomes) && batch.bytes > 0) RenewMoved(lane, state);
     return true;
   }
 
   // Batches go head first, so without this a prompt's head would be its first part to be evicted.
-  void Renew(CallLane& lane, State& state) {
+  void RenewMoved(CallLane& lane, State& state) {
     const Instant now = std::chrono::steady_clock::now();
     const auto outcomes = state.outcomes();
     if (lane.backoff.active(now) || outcomes.front() != StoreOutcome::kOk ||
@@ -236,11 +254,7 @@ class ThreadedStore final : public Store {
       return {};
     }
     const ValueCipher cipher((*grant)->secret, scope.name_space);
-    std::vector<BlockName> names;
-    names.reserve(batch.size());
-    for (const std::string& key : state.keys().subspan(batch.begin, batch.size())) {
-      names.push_back(cipher.NameOf(key));
-    }
+    const std::vector<BlockName> names = NamesOf(cipher, state, batch);
     return (this->*step)({state, batch, **grant, cipher, names, deadline, outcomes});
   }
 
@@ -252,7 +266,20 @@ class ThreadedStore final : public Store {
     });
   }
 
-  Status RenewBatch(const Job& job) { return tiers_->Renew(job.names, job.deadline); }
+  Status RenewBatch(const Job& job) {
+    return tiers_->Renew(job.names, job.deadline).map([&] {
+      std::ranges::fill(job.outcomes, StoreOutcome::kOk);
+    });
+  }
+
+  // Eviction would otherwise judge each batch of a write as a short prompt of its own.
+  Status LinkBatches(const Job& job) {
+    const size_t keys = job.state.keys().size();
+    if (job.batch.size() == keys || job.batch.end <= write_.linked_keys) return {};
+    const size_t begin = std::max<size_t>(write_.linked_keys, 1) - 1;
+    write_.linked_keys = std::min(begin + kLookupBatchKeys, keys);
+    return tiers_->Renew(NamesOf(job.cipher, job.state, {begin, write_.linked_keys}), job.deadline);
+  }
 
   Status ReadBatch(const Job& job) {
     FetchSlots::Slot slot = fetch_slots_.Acquire(job.deadline);
@@ -300,6 +327,7 @@ class ThreadedStore final : public Store {
       }
     }
     if (blocks.empty()) return {};
+    if (Status linked = LinkBatches(job); !linked) return linked;
     const auto seal = [&](size_t i, std::span<std::byte> payload) {
       std::optional<Seal> sealed;
       job.state.Use(job.batch.begin + i, [&](std::span<std::byte> value) {
@@ -331,10 +359,12 @@ class ThreadedStore final : public Store {
     std::optional<int64_t> epoch;  // At its first batch.
     bool erased_in_queue = false;
     int64_t bytes = 0;
+    size_t linked_keys = 0;
   } write_;
   CallLane lookups_{kLookupThreads};  // These come last, so that their tasks end first.
   CallLane reads_{kStoreReadThreads};
   CallLane writes_{1};
+  CallLane renewals_{1};
 };
 
 Result<std::unique_ptr<SealedTiers>> ConnectToDaemon(const StoreOptions& options) {

@@ -19,7 +19,10 @@ bool SeesAll(const Layout& layout) {
 
 Eviction::Eviction(const ModelInfo& info, const KvManagerOptions& options,
                    const TierBackends& backends, KvCache& cache, Tiers& tiers)
-    : tiers_(tiers), num_groups_(info.layout.num_groups()), sees_all_(SeesAll(info.layout)) {
+    : pool_(cache.pool()),
+      tiers_(tiers),
+      num_groups_(info.layout.num_groups()),
+      sees_all_(SeesAll(info.layout)) {
   if (options.evict_by_lru) return;
   const Layout& layout = info.layout;
   const size_t evicted_keys = options.history.evicted_keys;
@@ -53,6 +56,7 @@ void Eviction::Begin(const SequenceGroup& group, Instant now) {
 
 void Eviction::End(SequenceGroup& group, ReplyEnding ending, Instant now) {
   if (!policy_) return;
+  const bool is_preempted = ending == ReplyEnding::kPreempted;
   // The first branch comes last, since only that one goes to the tiers.
   std::vector<std::pair<int32_t, BlockKey>> keys;
   for (size_t branch = group.branches().size(); branch-- > 0;) {
@@ -61,13 +65,25 @@ void Eviction::End(SequenceGroup& group, ReplyEnding ending, Instant now) {
     for (int32_t layers = 0; sequence.tail_key() && layers < num_groups_; ++layers) {
       keys.emplace_back(sequence.num_reusable_blocks(), GroupKey(*sequence.tail_key(), layers));
     }
-    policy_->Renew(HashesOf(keys), now, {ending, group.generated_tokens()});
+    // A request that is swapped out is still under way, now with its reply so far.
+    if (is_preempted) {
+      policy_->Use(HashesOf(keys), KeySpan::kWhole, now);
+    } else {
+      policy_->Renew(HashesOf(keys), now, {ending, group.generated_tokens()});
+    }
   }
-  if (!group.tier_state().awaits_disk) return;
-  // A request that is swapped out is sure to come back.
-  if (ending != ReplyEnding::kPreempted) keys.resize(policy_->CountWorthWriting(hashes_));
-  for (const auto& [index, key] : keys)
-    tiers_.QueueWriteTo(*tiers_.disk(), group.tier_state(), key, index);
+  TierState& state = group.tier_state();
+  if (!state.awaits_disk) return;
+  SlowTier& disk = *tiers_.disk();
+  size_t worth_writing = is_preempted ? keys.size() : policy_->CountWorthWriting(hashes_);
+  for (const auto& [index, key] : keys) {
+    if (worth_writing > 0) {
+      --worth_writing;
+      tiers_.QueueWriteTo(disk, state, key, index);
+    } else if (pool_.Find(key) && !disk.Has(state, key, Recency::kKeep)) {
+      ++disk.stats.declined_blocks;
+    }
+  }
 }
 
 void Eviction::Poll(Instant now) {

@@ -31,6 +31,7 @@ class Eviction {
  private:
   std::span<const uint64_t> HashesOf(std::span<const std::pair<int32_t, BlockKey>> keys);
 
+  const BlockPool& pool_;
   Tiers& tiers_;
   const int32_t num_groups_;
   const bool sees_all_;  // Every layer, all earlier tokens.

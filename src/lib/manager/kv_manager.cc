@@ -176,8 +176,7 @@ void KvManager::Free(const SequenceGroup& group, ReplyEnding ending) {
   restorer_.Abandon(own);
   eviction_.End(own, ending, now_);
   tiers_.Touch(group);
-  // A prompt is written from its head, which would otherwise be the first to make room in a quota.
-  if (group.tier_state().owner->cache_owner().quota_bytes > 0) lookups_.Renew(group);
+  lookups_.Renew(group);
   own.sequence().HoldResumePoints();
   if (events_) events_->End(group.id());
   groups_.erase(group.id());

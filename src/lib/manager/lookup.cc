@@ -76,9 +76,12 @@ std::optional<CacheScope> Lookups::ScopeOf(const TierState& state,
 
 void Lookups::Renew(const SequenceGroup& group) {
   if (remote_ == nullptr || !remote_->reader.usable()) return;
+  // A prompt is written from its head, which would otherwise be the first to make room in a quota.
+  const bool has_quota = group.tier_state().owner->cache_owner().quota_bytes > 0;
+  if (!has_quota && !remote_->link.store().follows_requests()) return;
   queue_->Post([this, owner = group.tier_state().owner, keys = group.sequence().BlockKeys(),
                 deadline = context_.now() + timeout_] {
-    if (context_.now() < deadline) remote_->reader.Contains(*owner, keys, deadline);
+    if (context_.now() < deadline) remote_->reader.Renew(*owner, keys, deadline);
   });
 }
 

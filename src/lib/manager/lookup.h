@@ -62,7 +62,8 @@ class Lookups {
   // Nothing if prefix caching is off.
   std::optional<CacheScope> ScopeOf(const TierState& state, std::string_view cache_salt) const;
 
-  // Has the remote tier count a group's blocks as used, the first as the latest. It does not wait.
+  // Tells the remote tier that a group is done, where that changes what it evicts. It does not
+  // wait.
   void Renew(const SequenceGroup& group);
 
  private:

@@ -71,7 +71,7 @@ struct SlowTier : StoreTier {
   bool Has(const TierState& state, const BlockKey& key, Recency recency = Recency::kRenew);
 
   WriteBehind write_behind;
-  TierStats stats;  // Only the figures of loads.
+  TierStats stats;  // Only the figures of loads, and of declined blocks.
   const int64_t block_header_bytes;
   bool is_short = false;  // As TierPolicy::IsDiskShort, when the last request came.
   // The pace of the last load that was slow enough to matter, and until when it is believed.

@@ -29,7 +29,10 @@ void RequestHistory::Use(std::span<const uint64_t> hashes, KeySpan span, bool is
     const uint32_t past = tree_.run_of(chain_[known_end - 1]);
     traits.branches = notes_[past].taken < tree_.node(past).size;
   }
-  traits.added_blocks = static_cast<int32_t>(chain_.size() - known_end) + 1;
+  // What the request's earlier look-ups added counts too.
+  const size_t added_before = std::max(traits.added_blocks, 1) - 1;
+  traits.added_blocks =
+      static_cast<int32_t>(chain_.size() - known_end + std::min(added_before, known_end)) + 1;
   traits.prompt_blocks = static_cast<int32_t>(chain_.size());
   CutShared(body_begin);
   pieces_.push_back({chain_.size() - (adds_blocks ? 1 : 0), traits});

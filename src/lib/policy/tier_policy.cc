@@ -25,6 +25,9 @@ constexpr int32_t kBackloggedRequests = 256;
 // The disk has room again when it has lost this part of what it held.
 constexpr int64_t kDiskRoomShare = 16;
 
+// A read with no look-up counts again when it has grown by this part.
+constexpr uint32_t kStepsOfRead = 16;
+
 // The ranks of runs that go only if no other is found.
 constexpr float kNeverEvicted = std::numeric_limits<float>::max();
 constexpr float kUnranked = kNeverEvicted / 2;
@@ -45,9 +48,15 @@ void TierPolicy::UseUnannounced(std::span<const uint64_t> keys, Instant now) {
   const std::scoped_lock lock(mutex_);
   if (keys.empty()) return;
   const KeyId first = tree_.Find(keys.front());
-  if (first != kNoId && tree_.is_known(first) && !history_.was_looked_up(tree_.run_of(first))) {
-    UseLocked(keys, KeySpan::kPart, /*is_lookup=*/false, now);
-  }
+  if (first == kNoId || !tree_.is_known(first)) return;
+  const uint32_t run = tree_.run_of(first);
+  if (history_.was_looked_up(run) || !tree_.runs().is_waiting(run)) return;
+  // Each part of a long read costs as much as all before it, so they count in steps that grow.
+  const KeyId parent = tree_.ParentOf(run);
+  const bool is_short_step =
+      parent != kNoId && !tree_.runs().is_waiting(tree_.run_of(parent)) &&
+      tree_.depth(first) + keys.size() < tree_.depth(parent) + tree_.depth(parent) / kStepsOfRead;
+  if (!is_short_step) UseLocked(keys, KeySpan::kPart, /*is_lookup=*/false, now);
 }
 
 void TierPolicy::Renew(std::span<const uint64_t> keys, Instant now, ReplyTraits reply) {

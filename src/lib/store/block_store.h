@@ -89,6 +89,14 @@ class BlockStore {
   // The same answer, but it marks nothing.
   virtual Result<std::vector<bool>> Peek(std::span<const BlockName> names, Deadline deadline) = 0;
 
+  // Whether it takes each call of Contains for a request, which is under way until its Renew.
+  virtual bool follows_requests() const { return false; }
+  // Marks the blocks as Contains does, for a request that is done with them.
+  virtual Status Renew(std::span<const BlockName> names, Deadline deadline) {
+    const Result<std::vector<bool>> present = Contains(names, deadline);
+    return present ? Status() : Fail(present.error());
+  }
+
   // Calls `found(i, block)` for each of `names` that it has, as soon as it has it. The payload
   // lasts only for that call. An absent block is no error.
   virtual Status Read(std::span<const BlockName> names, Deadline deadline,

@@ -50,6 +50,15 @@ std::vector<bool> TierReader::Contains(std::span<const BlockName> names, Deadlin
   return found;
 }
 
+void TierReader::Renew(const Owner& owner, std::span<const BlockKey> keys, Deadline deadline) {
+  if (keys.empty() || !usable()) return;
+  std::vector<BlockName> names;
+  names.reserve(keys.size());
+  for (const BlockKey& key : keys) names.push_back(owner.NameOf(key));
+  const Status renewed = link_.store().Renew(names, deadline);
+  if (!renewed) Failed(renewed.error());
+}
+
 void TierReader::AddStored(std::span<const BlockName> names, Deadline deadline, Recency recency,
                            std::vector<bool>& found) {
   const Result<std::vector<bool>> stored = recency == Recency::kRenew

@@ -33,6 +33,9 @@ class TierReader {
   // The same for blocks that are staged or stored under their names.
   std::vector<bool> Contains(std::span<const BlockName> names, Deadline deadline, Recency recency);
 
+  // As in BlockStore. A fault is reported.
+  void Renew(const Owner& owner, std::span<const BlockKey> keys, Deadline deadline);
+
   // As in BlockStore, on the caller's thread. False after a fault, which is reported.
   bool ReadInto(std::span<const BlockName> names, Deadline deadline,
                 const std::function<std::span<std::byte>(size_t, size_t)>& place,

@@ -41,6 +41,8 @@ std::vector<prometheus::MetricFamily> CollectTiers(std::span<const TierStats> ti
       ByTier(tiers, "written_bytes_total", "Blocks written.", &TierStats::written_bytes),
       ByTier(tiers, "unwritten_total", "Blocks lost to a fault, or evicted before their turn.",
              &TierStats::unwritten_blocks),
+      ByTier(tiers, "declined_total", "Blocks not worth a write to a disk that was full or behind.",
+             &TierStats::declined_blocks),
       ByTier(tiers, "evictions_total", "Blocks evicted for room.", &TierStats::evicted_blocks),
       ByTier(tiers, "errors_total", "Failed or late calls, and damaged blocks.",
              &TierStats::errors),

@@ -107,7 +107,8 @@ void AddHiCache(const Replica& replica, const EngineFootprint& card, std::option
   if (tiers.has_store()) {
     Json backend = {{"backend_name", "kvkeep"},
                     {"module_path", "kvkeep.sglang"},
-                    {"class_name", "KvkeepStorage"}};
+                    {"class_name", "KvkeepStorage"},
+                    {"hicache_storage_pass_prefix_keys", true}};
     backend.update(replica.StoreOptions(tiers.socket, tiers.directory));
     script.Flag("--hicache-storage-backend dynamic --hicache-storage-backend-extra-config {}",
                 ShellWord(ToText(backend)));

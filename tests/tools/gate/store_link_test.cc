@@ -22,6 +22,9 @@ class FakeStore : public Store {
                                std::vector<std::span<const std::byte>>) override {
     return Absent();
   }
+  Result<StoreOperation> Renew(const StoreScope&, std::vector<std::string>) override {
+    return Absent();
+  }
   StoreStats stats() const override { return {}; }
   Status Flush() override { return {}; }
   Result<std::vector<TierStats>> GetTierStats() override { return Absent(); }

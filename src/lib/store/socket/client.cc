@@ -132,7 +132,8 @@ Status Client::Renew(std::span<const BlockName> names, Deadline deadline) {
   while (status && !names.empty()) {
     const auto last = names.last(std::min(names.size(), kMaxNamesInCall));
     status = Converse(Call::kRenew, deadline, [&](Encoder& out) { out.AddList(last); }, {});
-    names = names.first(names.size() - last.size());
+    // The parts overlap by a name, so that the daemon learns that they are one chain.
+    names = names.first(last.size() < names.size() ? names.size() - last.size() + 1 : 0);
   }
   return status;
 }

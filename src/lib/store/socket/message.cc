@@ -32,6 +32,8 @@ Encoder& Encoder::AddTierStats(std::span<const TierStats> tiers) {
     AddText(tier.name).Add(tier.load_seconds);
     for (const auto count : kTierCounts) Add(tier.*count);
   }
+  // Last, since a peer of an earlier release neither sends nor reads these.
+  for (const TierStats& tier : tiers) Add(tier.declined_blocks);
   return *this;
 }
 
@@ -60,6 +62,8 @@ std::vector<TierStats> Decoder::TakeTierStats() {
     tier.load_seconds = Take<double>();
     for (const auto count : kTierCounts) tier.*count = Take<int64_t>();
   }
+  if (position_ == bytes_.size()) return tiers;
+  for (TierStats& tier : tiers) tier.declined_blocks = Take<int64_t>();
   return tiers;
 }
 

@@ -40,6 +40,12 @@ class SocketStore final : public BlockStore {
     return client_.Contains(names, Recency::kKeep, deadline);
   }
 
+  bool follows_requests() const override { return true; }
+
+  Status Renew(std::span<const BlockName> names, Deadline deadline) override {
+    return client_.Renew(names, deadline);
+  }
+
   Status Read(std::span<const BlockName> names, Deadline deadline,
               const SealedTiers::Found& found) override {
     return client_.Read(names, deadline, found);
