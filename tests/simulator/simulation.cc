@@ -15,6 +15,10 @@ Simulation::Simulation(uint32_t seed, Coverage& coverage)
   for (auto* storage : {&tiers_.disk, &tiers_.remote}) {
     if (Below(2) == 0) *storage = std::make_shared<FakeStorage>();
   }
+  if (tiers_.disk && seed % 3 == 0) {
+    tiers_.disk->max_blocks = 10 + seed % 100;
+    disk_was_damaged_ = true;  // It may evict the tokens of blocks that it keeps.
+  }
 }
 
 Layout Simulation::ChooseLayout() {
@@ -107,6 +111,7 @@ void Simulation::NoteHit(int32_t cached_tokens) {
 void Simulation::NoteTiers(const std::vector<TierStats>& tiers) {
   for (const TierStats& tier : tiers) {
     Note("hits in " + tier.name, tier.hit_blocks);
+    if (tier.name == "disk") coverage_["evictions from a full disk"] += tier.evicted_blocks;
     if (tier.name != "ram") Note("misses in " + tier.name, tier.missed_blocks);
   }
 }

@@ -33,9 +33,9 @@ void RunSeeds(void (*simulate)(uint32_t, Coverage&), uint32_t default_seeds,
   }
 }
 
-TEST(Simulator, EngineKeepsEveryPromise) { RunSeeds(SimulateEngine, 400, 51); }
+TEST(Simulator, EngineKeepsEveryPromise) { RunSeeds(SimulateEngine, 400, 52); }
 
-TEST(Simulator, PagedCacheKeepsEveryPromise) { RunSeeds(SimulatePagedCache, 100, 29); }
+TEST(Simulator, PagedCacheKeepsEveryPromise) { RunSeeds(SimulatePagedCache, 100, 30); }
 
 }  // namespace
 }  // namespace kvkeep

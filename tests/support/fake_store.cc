@@ -1,7 +1,10 @@
 #include "support/fake_store.h"
 
+#include <algorithm>
 #include <set>
 #include <utility>
+
+#include "lib/policy/tier_policy.h"
 
 namespace kvkeep {
 namespace {
@@ -55,6 +58,13 @@ class FakeStore final : public BlockStore {
     });
   }
 
+  bool follows_requests() const override { return storage_->follows_requests; }
+
+  Status Renew(std::span<const BlockName> names, Deadline deadline) override {
+    storage_->blocks_renewed += std::ssize(names);
+    return BlockStore::Renew(names, deadline);
+  }
+
   Status Read(std::span<const BlockName> names, Deadline /*deadline*/,
               const std::function<void(size_t, const StoredBlock&)>& found) override {
     return Up().map([&] {
@@ -73,6 +83,7 @@ class FakeStore final : public BlockStore {
     return Up().map([&] {
       for (const StoredBlock& block : blocks) {
         ++storage_->blocks_offered;
+        if (!storage_->blocks.contains(block.name.id)) MakeRoomFor(block.name.id);
         if (storage_->watcher && !storage_->blocks.contains(block.name.id)) {
           storage_->watcher(block.name, block.used_at, /*stored=*/true);
         }
@@ -114,7 +125,7 @@ class FakeStore final : public BlockStore {
     });
   }
 
-  BlockStoreStats stats() const override { return {}; }
+  BlockStoreStats stats() const override { return {.evicted_blocks = evicted_blocks_}; }
 
   void Watch(const BlockWatcher& watcher) override {
     storage_->watcher = watcher;
@@ -123,11 +134,66 @@ class FakeStore final : public BlockStore {
       watcher({entry.owner, id}, entry.used_at, true);
   }
 
+  void EvictBy(const std::shared_ptr<TierPolicy>& policy) override {
+    if (storage_->max_blocks == SIZE_MAX) return;
+    policy_ = policy;
+    std::map<int64_t, Digest> by_serial;  // Names are random, so their order follows no seed.
+    for (const auto& [id, entry] : storage_->blocks) by_serial[entry.serial] = id;
+    for (const auto& [serial, id] : by_serial) Enrol(id, DigestHash()(id));
+  }
+
+  void SetKeys(std::span<const BlockName> names, std::span<const Digest> keys) override {
+    for (size_t i = 0; i < names.size(); ++i) {
+      if (!key_ids_.contains(names[i].id)) continue;
+      Withdraw(names[i].id);
+      Enrol(names[i].id, DigestHash()(keys[i]));
+    }
+  }
+
  private:
+  void MakeRoomFor(const Digest& id) {
+    auto& blocks = storage_->blocks;
+    std::map<KeyId, Digest> removed;
+    for (const auto& [name, held] : key_ids_) {
+      if (!blocks.contains(name)) removed[held] = name;
+    }
+    for (const auto& [held, name] : removed) Withdraw(name);
+    if (blocks.size() >= storage_->max_blocks) {
+      const auto serial_of = [](const auto& block) { return block.second.serial; };
+      Digest victim = std::ranges::min_element(blocks, {}, serial_of)->first;
+      if (policy_) {
+        const KeyId chosen = policy_->DiskVictim(key_ids_.at(victim));
+        victim = std::ranges::find(key_ids_, chosen, &KeyIds::value_type::second)->first;
+        Withdraw(victim);
+      }
+      ++evicted_blocks_;
+      const int64_t serial = blocks.at(victim).serial;
+      storage_->RemoveIf([&](const FakeStorage::Entry& entry) { return entry.serial == serial; });
+    }
+    if (!policy_) return;
+    Enrol(id, DigestHash()(id));
+    policy_->NoteWrite();
+  }
+
+  void Enrol(const Digest& id, uint64_t key) {
+    const KeyId held = key_ids_[id] = policy_->Hold(CacheTier::kDisk, key);
+    policy_->AddCandidates(CacheTier::kDisk, {&held, 1});
+  }
+
+  void Withdraw(const Digest& id) {
+    const KeyId held = key_ids_.extract(id).mapped();
+    policy_->RemoveCandidate(CacheTier::kDisk, held);
+    policy_->Release(CacheTier::kDisk, held);
+  }
+
   Status Up() const { return storage_->down ? Fail(ErrorCode::kUnavailable, "down") : Status(); }
 
   const std::shared_ptr<FakeStorage> storage_;
   const std::string numerics_id_;
+  std::shared_ptr<TierPolicy> policy_;  // Null without a limit.
+  using KeyIds = std::map<Digest, KeyId>;
+  KeyIds key_ids_;
+  int64_t evicted_blocks_ = 0;
 };
 
 }  // namespace

@@ -31,6 +31,11 @@ struct FakeStorage {
   std::map<Digest, std::string> secrets;
   BlockWatcher watcher;
 
+  // With a limit it evicts as a disk does, by the policy or else the oldest, and a test must leave
+  // `blocks` alone.
+  size_t max_blocks = SIZE_MAX;
+  bool follows_requests = false;
+
   bool down = false;                // Every call fails.
   bool full = false;                // Writes of blocks fail.
   bool reads_find_nothing = false;  // Though Contains says that the blocks are there.
@@ -41,6 +46,7 @@ struct FakeStorage {
   int64_t blocks_read = 0;
   int64_t blocks_asked = 0;
   int64_t blocks_touched = 0;  // Those of them that were asked about as a use.
+  int64_t blocks_renewed = 0;
 };
 
 std::unique_ptr<BlockStore> OpenFakeStore(std::shared_ptr<FakeStorage> storage,

@@ -120,5 +120,16 @@ TEST(FullDisk, OnlyALongRunSavesWhatItLearned) {
   }
 }
 
+TEST(FullDisk, AStoreThatFollowsRequestsHearsOfTheEndOfEach) {
+  for (const bool follows : {false, true}) {
+    const FakeTiers tiers{.remote = std::make_shared<FakeStorage>()};
+    tiers.remote->follows_requests = follows;
+    FakeEngine fake({.kv_cache_bytes = BytesFor(256)}, tiers);
+    for (int turn = 0; turn < 2; ++turn) fake.Ask(Prompt(1, 100));  // The second writes nothing.
+    fake.RunFor(std::chrono::milliseconds(10));
+    EXPECT_EQ(tiers.remote->blocks_renewed, follows ? 2 * 6 : 0);
+  }
+}
+
 }  // namespace
 }  // namespace kvkeep
