@@ -13,7 +13,8 @@ compile="aarch64-linux-gnu-g++ -std=c++20 -O2 -ffp-contract=off -DFMT_HEADER_ONL
   -DHWY_DISABLED_TARGETS='(HWY_NEON|HWY_NEON_BF16|HWY_ALL_SVE)' \
   -Iinclude -Isrc -Itests -isystem '$out/env/include' -I$gtest -I$gtest/include"
 rm -f "$out"/*.o
-printf '%s\n' src/lib/{attention,layout,memory,team}/*.cc src/server/matmul/*.cc src/lib/base/check.cc \
+printf '%s\n' src/lib/{attention,layout,memory,team}/*.cc src/server/matmul/*.cc \
+  src/lib/base/{check,descriptor,strings}.cc \
   tests/{lib/attention,server/matmul}/*.cc "$gtest"/src/gtest{-all,_main}.cc |
   xargs -P "$(nproc)" -I @ sh -c "$compile -c @ -o '$out'/\$(basename @).o"
 aarch64-linux-gnu-g++ -pthread "$out"/*.o -L"$out/env/lib" -Wl,-rpath,"$out/env/lib" -lhwy \
