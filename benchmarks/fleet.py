@@ -171,6 +171,7 @@ class Trial:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         flags = ["--threads=1", f"--kv-cache-memory={self.pool_bytes}"]
         flags += [
+            "--cache-timeout=1m",  # Or a busy machine would turn Valkey's hits into misses.
             "--served-model-name=replica-{replica}",
             f"--request-log={folder}/{{replica}}.jsonl",
         ]

@@ -323,6 +323,8 @@ def main() -> None:
     try:
         with running_fleet(options) as fleet:
             say(f"The API key is in {fleet.key_file}")
+            if options.tenants:
+                say("Warning: with tenants, any local user can add a replica to the router")
             say(f"Serving at http://{HOST}:{options.port}")
             restart_forever(fleet)
     except KeyboardInterrupt:

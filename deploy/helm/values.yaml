@@ -14,13 +14,14 @@ resources:
 nodeSelector: {}
 tolerations: []
 
-secret: kvkeep # With `api-key`, `cache-key` and `valkey-password`.
+secret: kvkeep # With `api-key`, `cache-key` and `valkey-password`, which is letters and digits.
 tenantsSecret: "" # With `tenants.json`. It needs `router.allowFrom`.
 # With `tls.crt`, `tls.key` and `ca.crt`, as cert-manager makes it, for the replicas and Valkey.
 # The certificate must name RELEASE-valkey, and RELEASE-0, RELEASE-1 and so on.
 tlsSecret: ""
 
-# The record of erasures, which all replicas share. The class must allow ReadWriteMany.
+# The record of erasures, which all replicas share. The class must allow ReadWriteMany, and user
+# 1000 must be able to write to the volume.
 state:
   storageClass: ""
   existingClaim: ""

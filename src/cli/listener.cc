@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <system_error>
 #include <utility>
 
 #include "cli/resources.h"
@@ -42,9 +43,16 @@ Result<std::shared_ptr<TlsContext>> LoadServerTls(const TlsFiles& files) {
   return TlsContext::Load(TlsContext::Role::kServer, files);
 }
 
+// With its links followed. Empty if there is no such file.
+std::filesystem::path TargetOf(const std::filesystem::path& file) {
+  std::error_code ignored;
+  return std::filesystem::canonical(file, ignored);
+}
+
 }  // namespace
 
 Result<std::unique_ptr<Listener>> Listener::Start(const ListenFlags& flags, int32_t max_requests) {
+  std::filesystem::path tenants_target = TargetOf(flags.tenants_file);
   Result<Tenants> tenants = Tenants::Load(flags.api_key, flags.tenants_file);
   if (!tenants) return Fail(tenants.error());
   const Result<std::shared_ptr<TlsContext>> tls = LoadServerTls(flags.tls);
@@ -69,14 +77,17 @@ Result<std::unique_ptr<Listener>> Listener::Start(const ListenFlags& flags, int3
   if (!policy) return Fail(policy.error());
   (*server)->set_origin_policy(std::move(*policy));
   if (*tls) (*server)->set_tls(*tls);
-  std::unique_ptr<Listener> listener(new Listener(flags, std::move(*tenants), std::move(*server)));
+  std::unique_ptr<Listener> listener(
+      new Listener(flags, std::move(*tenants), std::move(tenants_target), std::move(*server)));
   listener->KeepRenewed(*tls);
   return listener;
 }
 
-Listener::Listener(const ListenFlags& flags, Tenants tenants, std::unique_ptr<HttpServer> server)
+Listener::Listener(const ListenFlags& flags, Tenants tenants, std::filesystem::path tenants_target,
+                   std::unique_ptr<HttpServer> server)
     : tenants_(std::move(tenants)),
-      has_tenants_file_(!flags.tenants_file.empty()),
+      tenants_file_(flags.tenants_file),
+      tenants_target_(std::move(tenants_target)),
       server_(std::move(server)),
       shutdown_delay_(ShutdownDelay(flags, server_->is_loopback())),
       signals_([this](int signal) { OnSignal(signal); }),
@@ -107,16 +118,24 @@ void Listener::Serve(HttpService service, const std::string& description,
 void Listener::Reload() {
   RenewCertificates(/*was_asked=*/true);
   const std::scoped_lock lock(mutex_);
+  tenants_target_ = TargetOf(tenants_file_);
   const Status reloaded = tenants_.Reload();
   has_reloaded_ = true;
   if (on_reload_) on_reload_();
   if (!reloaded) return spdlog::error("Keeping the old tenants: {}", reloaded.error().message);
   const size_t count = tenants_.all().size();
   server_->RecheckCallers(count > 1);
-  spdlog::info("Reloaded{}", has_tenants_file_ ? fmt::format("; tenants: {}", count) : "");
+  spdlog::info("Reloaded{}", tenants_file_.empty() ? "" : fmt::format("; tenants: {}", count));
 }
 
-// Unasked too, since whatever renews a certificate in Kubernetes sends no signal.
+// Kubernetes updates a Secret's files by turning a link, and sends no signal. A tenants file that
+// is edited in place may be half done, so that waits for one.
+void Listener::OnTick() {
+  const std::filesystem::path target = TargetOf(tenants_file_);
+  if (!target.empty() && target != tenants_target_) return Reload();
+  RenewCertificates(/*was_asked=*/false);
+}
+
 void Listener::RenewCertificates(bool was_asked) {
   const std::scoped_lock lock(mutex_);
   for (auto& [tls, last_fault] : renewed_) {
@@ -132,7 +151,7 @@ void Listener::RenewCertificates(bool was_asked) {
 }
 
 void Listener::OnSignal(int signal) {
-  if (signal == SignalThread::kTick) return RenewCertificates(/*was_asked=*/false);
+  if (signal == SignalThread::kTick) return OnTick();
   if (signal == SIGHUP) return Reload();
   const Phase phase = phase_.exchange(Phase::kStopping);
   if (phase == Phase::kStarting) DieOf(signal);

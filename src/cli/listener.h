@@ -5,6 +5,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -34,7 +35,7 @@ class Listener {
 
   // Logs `description` with the URL, and returns once a signal has drained the server. Before this
   // call a signal ends the process. So does a second one, even while the caller flushes its tiers.
-  // `on_reload` runs on another thread after each SIGHUP, and at once if there has been one.
+  // `on_reload` runs on another thread after each reload, and at once if there has been one.
   void Serve(HttpService service, const std::string& description, std::function<void()> on_reload);
 
  private:
@@ -45,13 +46,16 @@ class Listener {
     std::string last_fault;  // So that a fault that lasts is logged once.
   };
 
-  Listener(const ListenFlags& flags, Tenants tenants, std::unique_ptr<HttpServer> server);
+  Listener(const ListenFlags& flags, Tenants tenants, std::filesystem::path tenants_target,
+           std::unique_ptr<HttpServer> server);
   void OnSignal(int signal);
+  void OnTick();
   void Reload();
   void RenewCertificates(bool was_asked);
 
   Tenants tenants_;
-  const bool has_tenants_file_;
+  const std::filesystem::path tenants_file_;
+  std::filesystem::path tenants_target_;  // Where that led when it was last read.
   const std::unique_ptr<HttpServer> server_;
   const std::chrono::seconds shutdown_delay_;
   std::atomic<Phase> phase_ = Phase::kStarting;

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 from harness import Server, pool, wait_for
-from valkey import HOST, free_port
+from valkey import HOST
 
 DEPLOY = Path(__file__).resolve().parents[2] / "deploy"
 SECRETS = {
@@ -104,12 +104,19 @@ class Release(contextlib.ExitStack):
         self.objects, self.secrets = chart(**values), secrets
         self.roots = (folder / f"pod{i}" for i in itertools.count())
         self.ports = {
-            (name, port["port"]): free_port()
+            (name, port["port"]): self._reserve_port()
             for (kind, name), service in self.objects.items()
             if kind == "Service"
             for port in service["spec"]["ports"]
         }
         self.addresses = {f"{n}:{port}": f"localhost:{at}" for (n, port), at in self.ports.items()}
+
+    def _reserve_port(self):
+        """A pod can listen on it, also after a restart, but the kernel gives it to nobody else."""
+        holder = self.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((HOST, 0))
+        return holder.getsockname()[1]
 
     def _place(self, kind, name, own_places):
         """Its command, its arguments and its variables, as they must be here."""
@@ -148,7 +155,7 @@ class Release(contextlib.ExitStack):
 
     def start_router(self, python):
         """Returns its port, and that of its metrics."""
-        port, metrics_port = self.ports["kvkeep", 8000], free_port()
+        port, metrics_port = self.ports["kvkeep", 8000], self._reserve_port()
         command, words, variables = self._place("Deployment", "kvkeep-router", {})
         local = "--host", HOST, "--port", str(port), "--prometheus-port", str(metrics_port)
         self._start([python, *command[1:], *words, *local], variables, port)

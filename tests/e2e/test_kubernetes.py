@@ -59,6 +59,16 @@ def test_an_erasure_outlives_its_pod_while_valkey_is_away(release):
     assert cached(release.start_replica(2).complete(PROMPT, 1)) == 0
 
 
+def test_valkey_refuses_a_password_that_is_empty_or_that_a_url_cannot_hold():
+    pod = Pod(chart()["StatefulSet", "kvkeep-valkey"])
+    for password in ("", "base/64=", 'a"b', "line\n"):
+        variables = os.environ | {"VALKEY_PASSWORD": password}
+        command = [*pod.command, "--port", "0"]  # With which it would not listen.
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
+        assert done.returncode == 1
+        assert "valkey-password must be" in done.stderr
+
+
 def test_only_the_router_reaches_events_and_only_replicas_reach_valkey():
     objects = chart(**EVERYTHING)
     pods = {
@@ -108,6 +118,7 @@ def test_only_the_router_reaches_events_and_only_replicas_reach_valkey():
         ({"modelsClaim": None}, "modelsClaim"),
         ({"tenantsSecret": "tenants"}, "needs router.allowFrom"),
         ({"extraArgs": ["--block-size=32"]}, "--block-size cannot be in extraArgs"),
+        ({"extraArgs": ["--ssl-ca-certs", "ca.crt"]}, "--ssl-ca-certs cannot be in extraArgs"),
         ({"autoscaling": {"enabled": True}}, "needs podMonitor.enabled"),
         ({"ingress": {"host": "llm.example"}}, "needs ingress.tlsSecret"),
     ],

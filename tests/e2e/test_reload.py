@@ -15,6 +15,7 @@ from harness import (
     WAITING,
     cached,
     tokens,
+    wait_for,
 )
 from kv_subscriber import Subscriber, events_flag
 
@@ -58,6 +59,24 @@ def test_keys_are_added_replaced_and_revoked_and_a_bad_file_changes_nothing(serv
     write_tenants()
     server.reload()
     assert statuses(server, "c", "root") == [401, 200]
+
+
+@pytest.mark.bulk
+def test_a_link_that_is_turned_as_in_kubernetes_needs_no_signal(
+    start_store, write_tenants, tmp_path
+):
+    for name in ("old", "new"):
+        (tmp_path / name).mkdir()
+        write_tenants(**{name: {}})[1].rename(tmp_path / name / "tenants.json")
+    (tmp_path / "..data").symlink_to("old")
+    (tmp_path / "tenants.json").symlink_to("..data/tenants.json")
+    store = start_store("--ram-cache", "4MiB", "--tenants", tmp_path / "tenants.json")
+    callers = [store.as_caller(key) for key in ("old", "new")]
+    assert [each.call("DELETE", "/v1/cache").result()[0] for each in callers] == [200, 401]
+    (tmp_path / "next").symlink_to("new")
+    (tmp_path / "next").replace(tmp_path / "..data")
+    wait_for(lambda: "Reloaded" in store.log())
+    assert [each.call("DELETE", "/v1/cache").result()[0] for each in callers] == [401, 200]
 
 
 @pytest.mark.parametrize("behind_gate", [False, True])

@@ -56,14 +56,15 @@ def test_the_router_finds_a_chats_replica_and_valkey_outlives_that(tmp_path, is_
             replica.address = "localhost", replica.address[1]
             replica.tls = authority.client() if is_private else None
         home = replicas[1]
-        body = {"messages": user("My number is 1. " * 100), "max_tokens": 1}
+        body = {"model": "test", "messages": user("My number is 1. " * 100), "max_tokens": 1}
         home.post(CHAT, **body)
         port, metrics_port = release.start_router(sys.executable)
         wait_until_heard(lambda probe: home.post(COMPLETIONS, **probe), port, key, metrics_port)
 
         assert post(port, "wrong", CHAT, body)[0] == 401
+        before = replicas[0].wait_until_idle()["vllm:prompt_tokens_total"]
         assert [post(port, key, CHAT, body)[0] for _ in range(6)] == [200] * 6
-        assert replicas[0].wait_until_idle()["vllm:prompt_tokens_total"] < 500
+        assert replicas[0].wait_until_idle()["vllm:prompt_tokens_total"] == before
 
         home.wait_until_written()
         home.kill()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -81,7 +82,8 @@ def failure_of(words):
 
 def test_the_script_serves_those_with_its_key_restarts_a_replica_and_stops(tmp_path):
     folder, port = tmp_path / "fleet", free_ports(5)
-    words = command(folder, port, "--", "--kv-cache-memory", "4MiB", *TOOL_TEMPLATE)
+    flags = "--kv-cache-memory", "4MiB", "--cache-timeout", "1m", *TOOL_TEMPLATE
+    words = command(folder, port, "--", *flags)
     with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as script:
         try:
             assert f"Serving at http://{HOST}:{port}\n" in iter(script.stderr.readline, "")
@@ -129,3 +131,18 @@ def test_a_script_that_cannot_start_says_why_and_leaves_nothing_running(tmp_path
     assert "missing.gguf" in error
     assert not any(map(accepts, range(port, port + 5)))
     assert "--api-key cannot be" in failure_of(command(tmp_path, port, "--", "--api-key=a"))
+
+
+def test_a_router_that_still_waits_for_its_replicas_can_be_stopped():
+    with socket.create_server((HOST, 0)) as silent:
+        silent.settimeout(PATIENCE_S)
+        words = [sys.executable, DEPLOY / "helm/files/router.py", "--host", HOST]
+        words += ["--port", str(port := free_ports(2)), "--prometheus-port", str(port + 1)]
+        words += ["--worker-urls", f"http://{HOST}:{silent.getsockname()[1]}"]
+        with subprocess.Popen(words) as router:
+            try:
+                silent.accept()[0].close()
+                router.send_signal(signal.SIGINT)
+                assert router.wait(PATIENCE_S) == -signal.SIGINT
+            finally:
+                router.kill()

@@ -7,6 +7,7 @@ import hmac
 import http.server
 import importlib.metadata
 import os
+import signal
 import sys
 import threading
 
@@ -36,7 +37,10 @@ def start_key_check(key: str) -> str:
         def log_message(self, *_: object) -> None:
             pass
 
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    class Server(http.server.ThreadingHTTPServer):
+        request_queue_size = 1024  # The router takes one failed check for a wrong key, for good.
+
+    with Server(("127.0.0.1", 0), Handler) as server:
         ends_with_parent, kept_open = os.pipe()
         # A thread would not do: the router never lets go of Python's lock.
         if os.fork() == 0:
@@ -48,6 +52,8 @@ def start_key_check(key: str) -> str:
 
 
 def main() -> None:
+    # While the router waits for a replica it has no handler of its own, and Python's cannot run.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         found = importlib.metadata.version("vllm-router")
     except importlib.metadata.PackageNotFoundError:

@@ -5,7 +5,7 @@
 {{- fail "The release's name must begin with a letter, and have at most 40 letters, digits and hyphens" }}
 {{- end }}
 {{- range .Values.extraArgs }}
-{{- if regexMatch "^--(block-size|tenants|api-key|host|port|ssl-certfile)(=|$)" . }}
+{{- if regexMatch "^--(block-size|tenants|api-key|host|port|ssl-[a-z-]+|kv-events-config)(=|$)" . }}
 {{- fail (printf "%s cannot be in extraArgs, since the router must know of it: see values.yaml" (splitList "=" . | first)) }}
 {{- end }}
 {{- end }}

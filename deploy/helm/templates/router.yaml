@@ -16,6 +16,7 @@ spec:
     spec:
       {{- include "kvkeep.pod" . | nindent 6 }}
       terminationGracePeriodSeconds: 300
+      shareProcessNamespace: true # As process 1 it would ignore SIGTERM while it waits for a replica.
       containers:
         - name: router
           image: {{ .Values.router.image | quote }}

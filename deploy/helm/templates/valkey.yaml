@@ -23,6 +23,10 @@ spec:
             - sh
             - -c
             - |
+              case $VALKEY_PASSWORD in "" | *[!A-Za-z0-9._~-]*)
+                echo "valkey-password must be letters, digits and ._~- since it goes into a URL" >&2
+                exit 1
+              esac
               exec valkey-server - "$@" <<END
               requirepass "$VALKEY_PASSWORD"
               END
