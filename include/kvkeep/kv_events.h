@@ -2,7 +2,7 @@
 // Plain values, and the interface that receives them.
 //
 // A block here stands for all layer groups' blocks of its tokens. It is stored only while a hit can
-// pass through it, so its parent is always stored before it, and removed after it.
+// pass through it, so its parent is always stored before it, and never removed in an earlier batch.
 #pragma once
 
 #include <cstdint>

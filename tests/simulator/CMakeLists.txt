@@ -51,7 +51,9 @@ plant_bug(erasure_spares_pool lib/manager/kv_manager.cc
   "cache_.pool().DropOwner(owner_id)" "" ${both})
 plant_bug(nothing_expires lib/manager/kv_manager.cc
   "now_ - ttl_" "Instant::min()" ${both})
-# A PagedCache has no beam searches, no bounds and no drafts.
+# A PagedCache has no events, no beam searches, no bounds and no drafts.
+plant_bug(eviction_is_not_announced lib/cache/block_pool.cc
+  "key_watcher_(key(id), /*present=*/false)" "(void)id" Engine)
 plant_bug(wrong_draft_is_kept lib/engine/choices.cc
   " || choice->token != draft[accepted]" "" Engine)
 plant_bug(stale_fork lib/manager/sequence_group.cc

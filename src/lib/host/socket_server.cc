@@ -82,16 +82,11 @@ Status SocketServer::Listen() {
   const auto failure = [&](std::string_view action) {
     return FailToDo(ErrorCode::kIo, fmt::format("{} {}", action, path));
   };
-  const auto make = [] {
-    return Descriptor(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  };
-  // Only a socket that nobody listens on is ours to replace.
-  if (connect(make().get(), generic, sizeof address) == 0 ||
-      (errno != ECONNREFUSED && errno != ENOENT)) {
+  if (ipc::IsInUse(address)) {
     return Fail(ErrorCode::kUnavailable, fmt::format("another program is using {}", path));
   }
   unlink(path);
-  Descriptor listener = make();
+  Descriptor listener(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
   if (bind(listener.get(), generic, sizeof address) != 0) return failure("make the socket");
   listener_ = std::move(listener);
   // Nobody can connect before listen, so the socket is never more open than this.

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <iterator>
 #include <utility>
 
 #include "server/publisher/event_encoding.h"
@@ -14,11 +15,16 @@
 namespace kvkeep {
 namespace {
 
-// However often peers come, snapshots take a twentieth of a core at most.
-constexpr int kPauseForEachSnapshotSecond = 20;
 constexpr std::chrono::milliseconds kLongestWait{1000};
 
 Instant SteadyNow() { return std::chrono::steady_clock::now(); }
+
+// For work that began at `start` and has just ended. However often peers ask for it, it takes a
+// twentieth of a core at most.
+Instant NextTurn(Instant start, std::chrono::milliseconds least_pause) {
+  const Instant end = SteadyNow();
+  return end + std::max<Instant::duration>(least_pause, 20 * (end - start));
+}
 
 }  // namespace
 
@@ -63,10 +69,13 @@ std::shared_ptr<const std::set<std::string>> KvEventPublisher::tenants() {
 
 void KvEventPublisher::Publish(KvEventBatch batch) {
   std::unique_lock lock(mutex_);
-  has_room_.wait(lock, [&] {
-    return config_.max_queue_size == 0 || std::ssize(queue_) < config_.max_queue_size;
-  });
-  queue_.push_back(std::move(batch));
+  if (config_.max_queue_size == 0 || std::ssize(queue_) < config_.max_queue_size) {
+    queue_.emplace_back();
+  }
+  KvEventBatch& last = queue_.back();
+  std::ranges::move(batch.events, std::back_inserter(last.events));
+  last.erases = last.erases || batch.erases;
+  last.resets = last.resets || batch.resets;
   lock.unlock();
   eventfd_write(wake_.get(), 1);
 }
@@ -77,13 +86,16 @@ void KvEventPublisher::Run(const std::stop_token& stop) {
   sigfillset(&signals);
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   while (!stop.stop_requested()) {
-    const auto until_snapshot = std::chrono::ceil<std::chrono::milliseconds>(
-        std::clamp<Instant::duration>(next_snapshot_ - SteadyNow(), {}, kLongestWait));
-    sockets_->Wait(wake_.get(), wants_snapshot_ ? until_snapshot : kLongestWait);
+    const Instant now = SteadyNow();
+    const bool may_replay = now >= next_replay_;
+    Instant until = now + kLongestWait;
+    if (wants_snapshot_) until = std::clamp(next_snapshot_, now, until);
+    if (!may_replay) until = std::min(until, next_replay_);
+    sockets_->Wait(wake_.get(), std::chrono::ceil<std::chrono::milliseconds>(until - now),
+                   may_replay);
     SendQueued();
-    const EventSockets::Asked asked = sockets_->AnswerPeers([this] { SendQueued(); });
-    stats_.replays += asked.replays;
-    wants_snapshot_ = wants_snapshot_ || asked.snapshot;
+    if (sockets_->TakeSubscriptions()) wants_snapshot_ = true;
+    if (may_replay) AnswerReplay();
     if (wants_snapshot_ && SteadyNow() >= next_snapshot_) SendSnapshot();
     DropPeersIfOverflowing();
     stats_.blocks = announced_.size();
@@ -98,7 +110,6 @@ void KvEventPublisher::SendQueued() {
   std::unique_lock lock(mutex_);
   const std::vector<KvEventBatch> batches = std::exchange(queue_, {});
   lock.unlock();
-  has_room_.notify_all();
   for (const KvEventBatch& batch : batches) {
     for (const KvEvent& event : batch.events) announced_.Apply(event);
     Send(EncodeKvEvents(batch.events));
@@ -109,6 +120,16 @@ void KvEventPublisher::SendQueued() {
   if (limits_.ttl.count() > 0) sockets_->ForgetSentBefore(SteadyNow() - limits_.ttl);
 }
 
+void KvEventPublisher::AnswerReplay() {
+  const auto request = sockets_->TakeReplayRequest();
+  if (!request) return;
+  SendQueued();  // Or the replay might have what was erased before the request.
+  const Instant start = SteadyNow();
+  if (!sockets_->Replay(*request)) wants_snapshot_ = true;
+  ++stats_.replays;
+  next_replay_ = NextTurn(start, limits_.replay_interval);
+}
+
 void KvEventPublisher::SendSnapshot() {
   const Instant start = SteadyNow();
   // It clears twice. A router takes the first batch after a restart for a repeat, if its number is
@@ -117,9 +138,7 @@ void KvEventPublisher::SendSnapshot() {
   Send(EncodeKvEvents(announced_.Snapshot(), /*clears=*/true));
   ++stats_.snapshots;
   wants_snapshot_ = false;
-  const Instant end = SteadyNow();
-  next_snapshot_ = end + std::max<Instant::duration>(limits_.snapshot_interval,
-                                                     kPauseForEachSnapshotSecond * (end - start));
+  next_snapshot_ = NextTurn(start, limits_.snapshot_interval);
 }
 
 void KvEventPublisher::Send(std::vector<std::string> payloads) {
@@ -138,7 +157,7 @@ void KvEventPublisher::DropPeersIfOverflowing() {
   const bool overflows = sockets_->held_bytes() > limit;
   if (overflows) {
     ++stats_.overflows;
-    spdlog::warn("A subscriber has stopped reading KV events, so all must connect again");
+    spdlog::warn("A peer has stopped reading KV events, so all must connect again");
   } else if (sockets_->is_open()) {
     return;
   }

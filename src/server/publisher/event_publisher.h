@@ -6,7 +6,6 @@
 #pragma once
 
 #include <chrono>
-#include <condition_variable>
 #include <cstdint>
 #include <memory>
 #include <mutex>
@@ -31,7 +30,9 @@ struct KvEventLimits {
   int64_t buffer_bytes = int64_t{64} << 20;
   // When peers' queues hold this, beyond the buffer and two snapshots, every peer is dropped.
   int64_t queued_bytes = int64_t{128} << 20;
-  std::chrono::milliseconds snapshot_interval{1000};  // The least.
+  // The least time between two.
+  std::chrono::milliseconds snapshot_interval{1000};
+  std::chrono::milliseconds replay_interval{1};
 };
 
 struct KvEventStats {
@@ -56,7 +57,7 @@ class KvEventPublisher final : public KvEventSink {
   void set_tenants(std::set<std::string> tenants);
   std::shared_ptr<const std::set<std::string>> tenants() override;
 
-  // As in vLLM, it waits while `max_queue_size` batches do. No peer can cause that.
+  // It never waits, since peers can keep the thread busy. Beyond `max_queue_size`, batches join.
   void Publish(KvEventBatch batch) override;
 
  private:
@@ -65,6 +66,7 @@ class KvEventPublisher final : public KvEventSink {
 
   void Run(const std::stop_token& stop);
   void SendQueued();
+  void AnswerReplay();
   void SendSnapshot();
   void Send(std::vector<std::string> payloads);
   void DropPeersIfOverflowing();
@@ -73,8 +75,7 @@ class KvEventPublisher final : public KvEventSink {
   const KvEventLimits limits_;
   const Descriptor wake_;
 
-  mutable std::mutex mutex_;  // For the next four.
-  std::condition_variable has_room_;
+  mutable std::mutex mutex_;  // For the next three.
   std::vector<KvEventBatch> queue_;
   std::shared_ptr<const std::set<std::string>> tenants_;
   KvEventStats shown_stats_;
@@ -85,6 +86,7 @@ class KvEventPublisher final : public KvEventSink {
   KvEventStats stats_;
   bool wants_snapshot_ = false;
   Instant next_snapshot_;
+  Instant next_replay_;
   int64_t largest_burst_bytes_ = 0;
   std::jthread thread_;  // Last, so that it ends first.
 };

@@ -6,10 +6,9 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
-#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
-#include <vector>
 #include <zmq.hpp>
 
 #include "lib/base/instant.h"
@@ -19,10 +18,9 @@ namespace kvkeep {
 
 class EventSockets {
  public:
-  // What peers have asked for.
-  struct Asked {
-    bool snapshot = false;  // One has subscribed, or lacks what the buffer no longer has.
-    int64_t replays = 0;
+  struct ReplayRequest {
+    std::string peer;
+    uint64_t first = 0;
   };
 
   EventSockets(KvEventsConfig config, int64_t buffer_bytes)
@@ -38,12 +36,19 @@ class EventSockets {
   void Send(std::string payload, Instant now);
   void ForgetSentBefore(Instant time);
 
-  // Returns when a peer has something to say, `descriptor` can be read, or the time is up.
-  void Wait(int descriptor, std::chrono::milliseconds timeout);
-  // Calls `catch_up` between a request and its replay, which so has nothing erased before it.
-  Asked AnswerPeers(const std::function<void()>& catch_up);
+  // Returns when a peer subscribes, or asks for a replay if `for_replays`; when `descriptor` can be
+  // read; or when the time is up.
+  void Wait(int descriptor, std::chrono::milliseconds timeout, bool for_replays);
 
-  // Of the payloads that are in the buffer, or wait for any peer.
+  // Whether a peer has subscribed to the topic since the last call.
+  bool TakeSubscriptions();
+
+  // As in vLLM, a malformed one gets no answer.
+  std::optional<ReplayRequest> TakeReplayRequest();
+  // False if the buffer no longer has all that is asked for.
+  bool Replay(const ReplayRequest& request);
+
+  // Of the payloads that are in the buffer or wait for any peer, and of replays' other frames.
   int64_t held_bytes() const { return held_bytes_; }
 
  private:
@@ -58,8 +63,8 @@ class EventSockets {
     Instant at;
   };
 
-  // False if the buffer no longer has them all.
-  bool Replay(const zmq::message_t& peer, uint64_t first);
+  // A message that counts in `held_bytes`, with `extra_bytes`, for as long as any queue has it.
+  zmq::message_t Hold(std::string bytes, int64_t extra_bytes);
   void ForgetOldest();
 
   KvEventsConfig config_;

@@ -43,10 +43,9 @@ EventEndpoint ReadIpcEndpoint(const Field& field, const std::string& text, std::
 // connection to 0.0.0.0 is never what is meant, so that binds too.
 EventEndpoint ReadEndpoint(const Field& field, const std::string& text,
                            const std::string& listen_host, bool always_binds) {
-  constexpr std::string_view kIpc = "ipc://";
   constexpr std::string_view kTcp = "tcp://";
-  if (text.starts_with(kIpc)) {
-    return ReadIpcEndpoint(field, text, std::string_view(text).substr(kIpc.size()));
+  if (text.starts_with(kIpcScheme)) {
+    return ReadIpcEndpoint(field, text, std::string_view(text).substr(kIpcScheme.size()));
   }
   const size_t colon = text.rfind(':');
   uint16_t port = 0;
@@ -60,6 +59,7 @@ EventEndpoint ReadEndpoint(const Field& field, const std::string& text,
   std::string host = ToLower(text.substr(kTcp.size(), colon - kTcp.size()));
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   if (!always_binds && host != "*" && host != "0.0.0.0" && host.find("::") == std::string::npos) {
+    if (port == 0) field.Reject("connects to a subscriber, so it needs a port: tcp://*:0 listens");
     return {.address = text, .binds = false, .is_local = IsLoopbackHost(host)};
   }
   host = NumericHost(host == "*" ? listen_host : host);

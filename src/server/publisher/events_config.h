@@ -10,6 +10,8 @@
 
 namespace kvkeep {
 
+inline constexpr std::string_view kIpcScheme = "ipc://";
+
 struct EventEndpoint {
   std::string address;  // As ZeroMQ takes it. Empty is none.
   bool binds = true;

@@ -35,6 +35,12 @@ Result<sockaddr_un> AddressOf(const std::filesystem::path& path) {
   return address;
 }
 
+bool IsInUse(const sockaddr_un& address) {
+  const Descriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  return connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0 ||
+         (errno != ECONNREFUSED && errno != ENOENT);
+}
+
 // A message is its length in four bytes, and then its fields.
 Status Channel::Send(const Encoder& message, Deadline deadline, const Descriptor* attached) {
   const auto length = static_cast<uint32_t>(message.bytes().size());

@@ -17,6 +17,9 @@ namespace kvkeep::ipc {
 // Fails if the path is too long for a socket.
 Result<sockaddr_un> AddressOf(const std::filesystem::path& path);
 
+// Only a socket that nobody listens on is ours to replace.
+bool IsInUse(const sockaddr_un& address);
+
 class Channel {
  public:
   Channel() = default;
