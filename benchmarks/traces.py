@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from servers import Server, percentile, prompt
+from servers import Server, percentile, prompt, wait_until
 from setting import BUILD, Setting, output_of, print_table
 
 # Hits depend on nothing that a model computes, so this is the tests' smallest.
@@ -88,6 +88,8 @@ def replayed(setting: Setting) -> None:
     )
     with tiny.kvkeep(POOL_BLOCKS * BLOCK_TOKENS, *flags, warm_up=False) as server:
         seconds = _play(server, lines)
+        # A disk that has made room for a batch, and not yet written it, would seem smaller.
+        wait_until(lambda: server.metrics()("kvkeep_tier_pending_blocks", "disk") == 0)
         metrics = server.metrics()
 
     def on_disk(figure: str) -> int:
