@@ -7,8 +7,7 @@ namespace kvkeep {
 
 enum class ReplyEnding : uint8_t {
   kUnknown,
-  kToolCall,   // The client will run a tool, and send its result.
-  kPreempted,  // The engine's own: the request goes on when there is room.
+  kToolCall,  // The client will run a tool, and send its result.
 };
 
 }  // namespace kvkeep

@@ -54,31 +54,41 @@ void Eviction::Begin(const SequenceGroup& group, Instant now) {
   if (SlowTier* disk = tiers_.disk()) disk->is_short = policy_->IsDiskShort();
 }
 
-void Eviction::End(SequenceGroup& group, ReplyEnding ending, Instant now) {
+void Eviction::Suspend(SequenceGroup& group, Instant now) {
   if (!policy_) return;
-  const bool is_preempted = ending == ReplyEnding::kPreempted;
   // The first branch comes last, since only that one goes to the tiers.
-  std::vector<std::pair<int32_t, BlockKey>> keys;
+  IndexedKeys keys;
   for (size_t branch = group.branches().size(); branch-- > 0;) {
     const Sequence& sequence = group.branches()[branch];
     keys = sequence.UsefulKeys();
     for (int32_t layers = 0; sequence.tail_key() && layers < num_groups_; ++layers) {
       keys.emplace_back(sequence.num_reusable_blocks(), GroupKey(*sequence.tail_key(), layers));
     }
-    // A request that is swapped out is still under way, now with its reply so far.
-    if (is_preempted) {
-      policy_->Use(HashesOf(keys), KeySpan::kWhole, now);
-    } else {
-      policy_->Renew(HashesOf(keys), now, {ending, group.generated_tokens()});
-    }
+    policy_->Use(HashesOf(keys), KeySpan::kWhole, now);
+  }
+  if (group.tier_state().awaits_disk) WriteFirst(group.tier_state(), keys, keys.size());
+}
+
+void Eviction::End(SequenceGroup& group, ReplyEnding ending, Instant now) {
+  if (!policy_) return;
+  IndexedKeys keys;
+  for (size_t branch = group.branches().size(); branch-- > 0;) {
+    keys = group.branches()[branch].UsefulKeys();
+    policy_->Renew(HashesOf(keys), now, {ending, group.generated_tokens()});
   }
   TierState& state = group.tier_state();
   if (!state.awaits_disk) return;
+  const int32_t retained_blocks = state.retained_tokens / group.sequence().block_tokens();
+  const size_t retained =
+      std::ranges::count_if(keys, [&](const auto& key) { return key.first < retained_blocks; });
+  WriteFirst(state, keys, std::max(retained, policy_->CountWorthWriting(hashes_)));
+}
+
+void Eviction::WriteFirst(TierState& state, const IndexedKeys& keys, size_t count) {
   SlowTier& disk = *tiers_.disk();
-  size_t worth_writing = is_preempted ? keys.size() : policy_->CountWorthWriting(hashes_);
   for (const auto& [index, key] : keys) {
-    if (worth_writing > 0) {
-      --worth_writing;
+    if (count > 0) {
+      --count;
       tiers_.QueueWriteTo(disk, state, key, index);
     } else if (pool_.Find(key) && !disk.Has(state, key, Recency::kKeep)) {
       ++disk.stats.declined_blocks;
@@ -94,7 +104,7 @@ void Eviction::Poll(Instant now) {
   if (std::exchange(lost_writes_, lost_writes) < lost_writes) policy_->NoteLostWrite();
 }
 
-std::span<const uint64_t> Eviction::HashesOf(std::span<const std::pair<int32_t, BlockKey>> keys) {
+std::span<const uint64_t> Eviction::HashesOf(const IndexedKeys& keys) {
   hashes_.clear();
   for (const auto& [index, key] : keys) hashes_.push_back(DigestHash()(key));
   return hashes_;

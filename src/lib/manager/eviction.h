@@ -23,13 +23,17 @@ class Eviction {
            KvCache& cache, Tiers& tiers);
 
   void Begin(const SequenceGroup& group, Instant now);
-  // The group has let go of its blocks, or is about to.
+  // It is swapped out, and still under way, now with its reply so far.
+  void Suspend(SequenceGroup& group, Instant now);
   void End(SequenceGroup& group, ReplyEnding ending, Instant now);
 
   void Poll(Instant now);
 
  private:
-  std::span<const uint64_t> HashesOf(std::span<const std::pair<int32_t, BlockKey>> keys);
+  using IndexedKeys = std::vector<std::pair<int32_t, BlockKey>>;
+
+  std::span<const uint64_t> HashesOf(const IndexedKeys& keys);
+  void WriteFirst(TierState& state, const IndexedKeys& keys, size_t count);
 
   const BlockPool& pool_;
   Tiers& tiers_;

@@ -159,12 +159,13 @@ void KvManager::SwapOut(const SequenceGroup& group) {
   if (const std::optional<Digest>& tail = group.sequence().tail_key()) {
     tiers_.QueueWrites(state, {&*tail, 1}, std::ssize(keys));
   }
-  eviction_.End(own, ReplyEnding::kPreempted, now_);
+  eviction_.Suspend(own, now_);
 }
 
 int32_t KvManager::Retain(const SequenceGroup& group, const CacheRetention& retention) {
   if (retention.time.count() <= 0 || retention.tokens <= 0) return 0;
   CheckpointEnd(Mutable(group));
+  Mutable(group).tier_state().retained_tokens = retention.tokens;
   return Mutable(group).sequence().RetainPrefix(group.prompt_tokens(), retention.tokens,
                                                 now_ + std::min(retention.time, kMaxDuration));
 }

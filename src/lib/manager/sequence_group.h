@@ -45,7 +45,9 @@ struct TierState {
   std::optional<int32_t> stuck_at_tokens;
   std::map<int32_t, std::string_view> restored_from;  // The tier, by the index of the block.
   bool swapped_out = false;                           // And nothing has come from a tier since.
-  bool awaits_disk = false;      // The disk was short, so its end decides what is written there.
+  bool awaits_disk = false;  // The disk was short, so its end decides what is written there.
+  int32_t retained_tokens =
+      0;  // As its request asked. A short disk takes those whatever they are worth.
   int32_t attention_blocks = 0;  // Explainer::AttentionPrefix, when the prompt came.
   int32_t unscored_hit = 0;  // The tokens that a prompt would have hit then, were it not scored.
 };

@@ -13,7 +13,6 @@ namespace {
 enum Feature {
   kConstant,
   kToolCall,
-  kPreempted,
   kBranches,
   kTurns,
   kGap,
@@ -91,7 +90,6 @@ ReuseModel::ReuseModel() : weights_(RowOf(kGroups, kFineAge)) {
     slope[kMeanGap].mean = 0.2F;
     level[kToolCall] = {0.5F, 0.3F};
     slope[kToolCall] = {-0.5F, 0.3F};
-    level[kPreempted] = {2, 0.3F};
   }
   SetPace();
 }
@@ -112,7 +110,6 @@ ReuseModel::Features ReuseModel::Describe(const RunTraits& traits, bool typical)
   };
   values[kConstant] = 1;
   values[kToolCall] = traits.ending == ReplyEnding::kToolCall ? 1 : 0;
-  values[kPreempted] = traits.ending == ReplyEnding::kPreempted ? 1 : 0;
   values[kBranches] = traits.branches ? 1 : 0;
   set(kTurns, static_cast<float>(traits.turns));
   set(kGap, traits.gap);

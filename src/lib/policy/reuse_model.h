@@ -44,7 +44,7 @@ struct RunTraits {
 
 class ReuseModel {
  public:
-  static constexpr int kFeatures = 13;
+  static constexpr int kFeatures = 12;
 
   // Traits, as the regression takes them.
   struct Features {

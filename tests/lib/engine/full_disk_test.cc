@@ -41,11 +41,12 @@ class Flood {
   }
 
   // Returns whether all of it hit that can.
-  bool Ask(uint32_t seed) {
+  bool Ask(uint32_t seed, CacheRetention retention = {}) {
     const auto reply = std::make_shared<Reply>();
     EXPECT_TRUE(engine_->Submit({.prompt = Prompt(seed, kPromptTokens),
                                  .max_tokens = 1,
-                                 .decoder = std::make_unique<GreedyDecoder>(reply)}));
+                                 .decoder = std::make_unique<GreedyDecoder>(reply),
+                                 .retention = retention}));
     for (int idle_steps = 0; idle_steps < 2;) {
       if (!engine_->Step(Engine::Clock::now())) std::this_thread::sleep_for(kPause);
       idle_steps = reply->outcome && disk().pending_blocks == 0 ? idle_steps + 1 : 0;
@@ -98,7 +99,12 @@ TEST(FullDisk, KeepsChatsThroughAFloodAndWritesLessThanLru) {
     EXPECT_LT(learned.written_bytes, lru.written_bytes * 2 / 3);
     EXPECT_GT(learned.declined_blocks, 0);
 
+    // A one-off prompt is written all the same, if it is retained.
+    flood.Ask(1'000'000);
+    flood.Ask(1'000'001, {.time = std::chrono::hours(1)});
     flood.Restart();
+    EXPECT_TRUE(flood.Ask(1'000'001));
+    EXPECT_FALSE(flood.Ask(1'000'000));
     for (int chat = 0; chat < Flood::kChats; ++chat) EXPECT_TRUE(flood.Ask(chat));
   }
 }
