@@ -109,6 +109,7 @@ class HostTiers final : public SealedTiers {
 
   const TierContext& context() const { return secrets_.context(); }
   std::vector<StoreTier*> OpenStoreTiers(TierBackends& backends);
+  Instant PolicyTime() const { return Instant(std::chrono::milliseconds(lookups_)); }
   Deadline Soon(Deadline deadline) const;
   bool IsCurrent(std::span<const BlockName> names);
 
@@ -131,6 +132,9 @@ class HostTiers final : public SealedTiers {
   const bool has_write_rate_;
   const std::unique_ptr<Arena> arena_;  // Before all that holds its blocks.
   const std::shared_ptr<TierPolicy> policy_ = std::make_shared<TierPolicy>();
+  // The policy's clock. A store sees neither replies nor its engines' queues, so seconds tell it no
+  // more than this does, and they depend on its own speed.
+  std::atomic<int64_t> lookups_ = 0;
   LearnedState learned_;
   RamTier ram_;
 

@@ -48,8 +48,8 @@ Result<std::vector<bool>> HostTiers::Contains(std::span<const BlockName> names, 
                                               Deadline deadline) {
   std::vector<bool> present(names.size());
   if (IsCurrent(names)) {
-    if (recency == Recency::kRenew)
-      policy_->Use(PolicyKeys(names), KeySpan::kPart, context().now());
+    if (recency == Recency::kRenew) ++lookups_;
+    policy_->Use(PolicyKeys(names), KeySpan::kPart, PolicyTime());
     present = ram_.Contains(names, recency);
     const bool all_in_ram = std::find(present.begin(), present.end(), false) == present.end();
     // Each tier hears of all of them, or it would evict what is most used above it.
@@ -85,7 +85,7 @@ Status HostTiers::Fetch(std::span<const BlockName> names, Deadline deadline,
   bool complete = true;
   if (IsCurrent(names)) {
     const Instant start = context().now();
-    policy_->UseUnannounced(PolicyKeys(names), start);
+    policy_->UseUnannounced(PolicyKeys(names), PolicyTime());
     std::ranges::move(ram_.Find(names), blocks.begin());
     CountLoad(0, blocks, start);
     for (size_t tier = 0; tier < tiers_.size() && missing() > 0; ++tier) {
@@ -148,7 +148,7 @@ size_t HostTiers::BeginWrite(std::span<const BlockName> names, int64_t block_byt
   policy_->set_doubling_depth(kDoublingDepthTokens * kTokenBytes /
                               static_cast<double>(std::max<int64_t>(block_bytes, 1)));
   const std::vector<uint64_t> keys = PolicyKeys(names);
-  policy_->Renew(keys, context().now());
+  policy_->Renew(keys, PolicyTime());
   return policy_->CountWorthWriting(keys);
 }
 
@@ -329,7 +329,7 @@ bool HostTiers::IsStalled(size_t tier) {
 Status HostTiers::Renew(std::span<const BlockName> names, Deadline deadline) {
   if (!IsCurrent(names)) return {};
   const std::vector<uint64_t> keys = PolicyKeys(names);
-  policy_->Renew(keys, context().now());
+  policy_->Renew(keys, PolicyTime());
   WriteDeclined(names, keys);
   ram_.Contains(names, Recency::kRenew);
   for (StoreTier* tier : tiers_) {

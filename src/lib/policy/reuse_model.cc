@@ -189,7 +189,8 @@ void ReuseModel::ForEachHorizon(const Features& features, double age, int bands,
                             first_band_ + kBandsInUse - 1);
   float survival = 1;
   float uses = 0;
-  float time = 0;
+  // Room that is taken for a moment still costs another block its place.
+  auto time = static_cast<float>(pace_ / 32);
   for (int band = first; band <= last; ++band) {
     const double begin = BandBegin(band);
     const double end = BandBegin(band + 1);

@@ -228,7 +228,13 @@ float TierPolicy::Rank(CacheTier tier, uint32_t run) {
   const bool is_on_disk = tier != CacheTier::kDisk && tree_.is_held(deepest, CacheTier::kDisk);
   // What the pool evicts goes to RAM, if there is any.
   const bool is_last_memory = tier == CacheTier::kRam || tree_.held_keys(CacheTier::kRam) == 0;
-  return Worth(run) * CostAt(depth) * (is_on_disk && is_last_memory ? kDiskReadCost : 1);
+  if (!is_on_disk || !is_last_memory) return Worth(run) * CostAt(depth);
+  // A request under way can have it from the disk, so it is worth no more than a good run that
+  // waits.
+  const float most = tree_.runs().is_waiting(run)
+                         ? kUnranked
+                         : static_cast<float>(0.5 / tree_.runs().model().pace());
+  return std::min(Worth(run), most) * CostAt(depth) * kDiskReadCost;
 }
 
 // A block stays for as long as one that follows it does.
