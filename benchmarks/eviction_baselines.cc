@@ -211,7 +211,8 @@ class Lhd final : public BaselineCache {
   Lhd(int64_t capacity, size_t num_blocks, int ages_per_turnover)
       : capacity_(capacity),
         age_unit_(std::max<int64_t>(capacity / ages_per_turnover, 1)),
-        blocks_(num_blocks) {
+        blocks_(num_blocks),
+        next_(num_blocks, kNoNext) {
     for (AgeClass& each : classes_) {
       for (int age = 0; age < kAges; ++age) each[age].density = 1.0 / (age + 1);  // As LRU.
     }
@@ -226,8 +227,11 @@ class Lhd final : public BaselineCache {
       block.age_class = std::bit_width(static_cast<unsigned>(AgeOf(block) + 1));
     } else {
       block.age_class = 0;
+      const size_t place = std::ssize(resident_) < capacity_ ? resident_.size() : Evict();
+      resident_.resize(std::max(resident_.size(), place + 1));
+      resident_[place] = id;
+      block.place = place;
       block.is_resident = true;
-      (std::ssize(resident_) < capacity_ ? resident_.emplace_back() : Evict()) = id;
     }
     block.used_at = ++now_;
     // A few stay whatever their rank, or nothing would be learned of old ages.
@@ -237,7 +241,10 @@ class Lhd final : public BaselineCache {
     if (now_ % kAccessesPerUpdate == 0) UpdateDensities();
   }
 
+  void Link(uint32_t block, uint32_t next) override { next_[block] = next; }
+
  private:
+  static constexpr uint32_t kNoNext = UINT32_MAX;
   static constexpr int kAges = 2047;
   static constexpr int kClasses = 12;
   static constexpr int kSamples = 64;
@@ -246,6 +253,7 @@ class Lhd final : public BaselineCache {
 
   struct Block {
     int64_t used_at = 0;
+    size_t place = 0;   // In resident_.
     int age_class = 0;  // 0 until it is hit.
     bool is_resident = false;
     bool is_explorer = false;
@@ -271,7 +279,7 @@ class Lhd final : public BaselineCache {
   }
 
   // Returns the place that it had.
-  uint32_t& Evict() {
+  size_t Evict() {
     size_t victim = 0;
     std::pair<double, int64_t> lowest(INFINITY, 0);
     for (int sample = 0; sample < kSamples; ++sample) {
@@ -281,11 +289,15 @@ class Lhd final : public BaselineCache {
         victim = place;
       }
     }
+    // A sample's victim would leave a hole in its prefix, so the end of that goes in its place.
+    for (uint32_t id = next_[resident_[victim]]; id != kNoNext && Has(id); id = next_[id]) {
+      victim = blocks_[id].place;
+    }
     Block& block = blocks_[resident_[victim]];
     ++CountsOf(block).evictions;
     explorers_ -= block.is_explorer ? 1 : 0;
     block = {};
-    return resident_[victim];
+    return victim;
   }
 
   void UpdateDensities() {
@@ -306,6 +318,7 @@ class Lhd final : public BaselineCache {
   const int64_t capacity_;
   const int64_t age_unit_;
   std::vector<Block> blocks_;
+  std::vector<uint32_t> next_;  // [block]
   std::vector<uint32_t> resident_;
   std::array<AgeClass, kClasses> classes_;
   int64_t now_ = 0;

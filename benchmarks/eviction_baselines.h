@@ -18,6 +18,8 @@ class BaselineCache {
   virtual bool Has(uint32_t block) const = 0;
   // A block that is absent comes in, in place of another if the cache is full.
   virtual void Access(uint32_t block) = 0;
+  // The latest prompt that has `block` has `next` after it.
+  virtual void Link(uint32_t /*block*/, uint32_t /*next*/) {}
 };
 
 struct Baseline {

@@ -85,6 +85,7 @@ int64_t BaselineHitTokens(const Trace& trace, BaselineCache& cache, bool tail_fi
   for (const TraceRequest& request : trace.requests) {
     std::vector<TraceBlock> blocks = request.blocks;
     tokens += HitTokensOf(trace, request, std::ranges::find_if_not(blocks, has) - blocks.begin());
+    for (size_t i = 1; i < blocks.size(); ++i) cache.Link(blocks[i - 1], blocks[i]);
     if (tail_first) std::ranges::reverse(blocks);
     if (hits_first) std::ranges::stable_partition(blocks, has);
     for (const TraceBlock block : blocks) cache.Access(block);
@@ -146,8 +147,7 @@ void CompareTiers(std::span<const Case> cases) {
   AddGains(CaseTable("Pool, RAM and disk of 1:4:16", cases), cases, learned, lru);
 }
 
-// For each request a look-up, a read of the hit and a write of the rest, with no pause. So the
-// store learns neither the trace's times nor how a reply ended.
+// For each request a look-up, a read of the hit and a write of the rest, with no pause.
 int64_t StoreHitTokens(const Trace& trace, Store& store, bool has_disk) {
   std::vector<std::byte> bytes;
   int64_t tokens = 0;

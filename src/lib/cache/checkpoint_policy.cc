@@ -96,7 +96,7 @@ class CheckpointPolicy final : public EvictionPolicy {
   }
 
   // An evicted checkpoint stays as a ghost, so that what is learnt does not depend on what was
-  // kept. An erased one must leave no trace.
+  // kept. An erased one does not.
   void Unpublish(BlockId id, RemovalCause cause) override {
     Block& block = blocks_[Index(id)];
     tier_policy_->Release(CacheTier::kPool, block.held);

@@ -48,8 +48,10 @@ Result<std::vector<bool>> HostTiers::Contains(std::span<const BlockName> names, 
                                               Deadline deadline) {
   std::vector<bool> present(names.size());
   if (IsCurrent(names)) {
-    if (recency == Recency::kRenew) ++lookups_;
-    policy_->Use(PolicyKeys(names), KeySpan::kPart, PolicyTime());
+    if (recency == Recency::kRenew) {
+      ++lookups_;
+      policy_->Use(PolicyKeys(names), KeySpan::kPart, PolicyTime());
+    }
     present = ram_.Contains(names, recency);
     const bool all_in_ram = std::find(present.begin(), present.end(), false) == present.end();
     // Each tier hears of all of them, or it would evict what is most used above it.

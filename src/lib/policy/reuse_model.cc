@@ -223,7 +223,8 @@ float ReuseModel::Profit(const Features& features, double age, float rent) const
 
 // The header, floats in the machine's byte order, and a digest of both.
 std::string ReuseModel::Save() const {
-  if (gaps_seen_ < kMinSavedGaps) return {};
+  const auto is_sound = [](Weight weight) { return std::isfinite(weight.mean + weight.variance); };
+  if (gaps_seen_ < kMinSavedGaps || !std::ranges::all_of(weights_, is_sound)) return {};
   std::string bytes(kSavedHeader);
   const auto append = [&](const auto& values) {
     const auto raw = std::as_bytes(std::span(values));

@@ -16,6 +16,13 @@ constexpr size_t kKeysPerSample = 16;
 // How many keys ahead the index is fetched.
 constexpr size_t kPrefetchKeys = 8;
 
+// Null if the run has none, or if its id has been given to another key.
+template <typename Key>
+Key* ParentKey(std::vector<Key>& keys, const RunTree::Node& node) {
+  const bool is_there = node.parent != kNoId && keys[node.parent].hash == node.parent_hash;
+  return is_there ? &keys[node.parent] : nullptr;
+}
+
 }  // namespace
 
 RunTree::RunTree(size_t min_keys) : min_keys_(min_keys), nodes_(kExpectedRun + 1) {
@@ -68,7 +75,9 @@ void RunTree::SetParent(uint32_t run, KeyId parent) {
   Node& node = nodes_[run];
   for (size_t tier = 0; tier < kCacheTiers; ++tier) {
     if (node.candidates[tier] == 0) continue;
-    if (node.parent != kNoId) --keys_[node.parent].branches[tier];
+    if (Key* before = ParentKey(keys_, node); before != nullptr && before->branches[tier] > 0) {
+      --before->branches[tier];
+    }
     if (parent != kNoId) ++keys_[parent].branches[tier];
   }
   node.parent = parent;
@@ -146,8 +155,7 @@ KeyId RunTree::Add(uint64_t hash, bool is_indexed) {
   const KeyId id = free_keys_.back();
   free_keys_.pop_back();
   Key& key = GrowTo(keys_, id);
-  key.hash = hash;
-  key.is_indexed = is_indexed;
+  key = {.hash = hash, .is_indexed = is_indexed};
   if (is_indexed) index_.Insert(hash, id);
   return id;
 }
@@ -187,7 +195,7 @@ void RunTree::Count(size_t tier, KeyId id) {
   if (node.candidates[tier]++ == 0) {
     deepest = id;
     queues_[tier].Insert(run_of(id));
-    if (node.parent != kNoId) ++keys_[node.parent].branches[tier];
+    if (Key* parent = ParentKey(keys_, node)) ++parent->branches[tier];
   } else if (static_cast<int32_t>(depth(id) - depth(deepest)) > 0) {
     deepest = id;
   }
@@ -198,11 +206,11 @@ void RunTree::Uncount(size_t tier, KeyId id) {
   KeyId& deepest = node.deepest_candidate[tier];
   if (--node.candidates[tier] == 0) {
     queues_[tier].Remove(run_of(id));
-    if (node.parent == kNoId) return;
-    Key& parent = keys_[node.parent];
-    if (--parent.branches[tier] == 0 && parent.run != kNoId &&
-        (parent.candidate_in >> tier & 1) != 0) {
-      queues_[tier].Nominate(parent.run);
+    Key* parent = ParentKey(keys_, node);
+    if (parent == nullptr || parent->branches[tier] == 0) return;
+    if (--parent->branches[tier] == 0 && parent->run != kNoId &&
+        (parent->candidate_in >> tier & 1) != 0) {
+      queues_[tier].Nominate(parent->run);
     }
   } else if (deepest == id) {
     do {

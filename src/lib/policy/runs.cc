@@ -20,7 +20,9 @@ constexpr int kObservedAmongMany = 8;
 void Runs::Advance(Instant now) {
   const auto elapsed = now > latest_ ? now - latest_ : Instant::duration(0);
   now_ += std::chrono::duration_cast<std::chrono::microseconds>(elapsed).count() + 1;
-  if (now > latest_ || latest_ == Instant::max()) latest_ = now;
+  // Callers' times may cross by a little. A long step back, as where two traces are joined, is a
+  // new start.
+  if (now > latest_ || now + std::chrono::minutes(1) < latest_) latest_ = now;
 }
 
 uint32_t Runs::Open(const RunTraits& traits) {

@@ -32,16 +32,31 @@ constexpr uint32_t kStepsOfRead = 16;
 constexpr float kNeverEvicted = std::numeric_limits<float>::max();
 constexpr float kUnranked = kNeverEvicted / 2;
 
+// Each part of a long prompt costs as much as all before it, so parts count in steps that grow.
+// This one has only known keys, and ends little past what its request has already asked for.
+bool IsShortStep(const RunTree& tree, std::span<const uint64_t> keys) {
+  const KeyId first = tree.Find(keys.front());
+  const KeyId last = tree.Find(keys.back());
+  if (first == kNoId || last == kNoId || !tree.is_known(first) || !tree.is_known(last))
+    return false;
+  const KeyId parent = tree.ParentOf(tree.run_of(first));
+  return parent != kNoId && !tree.runs().is_waiting(tree.run_of(parent)) &&
+         tree.depth(first) + keys.size() < tree.depth(parent) + tree.depth(parent) / kStepsOfRead;
+}
+
 }  // namespace
 
 void TierPolicy::set_doubling_depth(double keys) {
   const std::scoped_lock lock(mutex_);
-  doubling_depth_ = keys;
+  // A store gives one for each write, so no one size of value decides.
+  doubling_depth_ =
+      doubling_depth_ > 0 ? doubling_depth_ * std::pow(keys / doubling_depth_, 1.0 / 64) : keys;
 }
 
 void TierPolicy::Use(std::span<const uint64_t> keys, KeySpan span, Instant now) {
   const std::scoped_lock lock(mutex_);
-  if (!keys.empty()) UseLocked(keys, span, /*is_lookup=*/true, now);
+  if (keys.empty() || (span == KeySpan::kPart && IsShortStep(tree_, keys))) return;
+  UseLocked(keys, span, /*is_lookup=*/true, now);
 }
 
 void TierPolicy::UseUnannounced(std::span<const uint64_t> keys, Instant now) {
@@ -51,12 +66,7 @@ void TierPolicy::UseUnannounced(std::span<const uint64_t> keys, Instant now) {
   if (first == kNoId || !tree_.is_known(first)) return;
   const uint32_t run = tree_.run_of(first);
   if (history_.was_looked_up(run) || !tree_.runs().is_waiting(run)) return;
-  // Each part of a long read costs as much as all before it, so they count in steps that grow.
-  const KeyId parent = tree_.ParentOf(run);
-  const bool is_short_step =
-      parent != kNoId && !tree_.runs().is_waiting(tree_.run_of(parent)) &&
-      tree_.depth(first) + keys.size() < tree_.depth(parent) + tree_.depth(parent) / kStepsOfRead;
-  if (!is_short_step) UseLocked(keys, KeySpan::kPart, /*is_lookup=*/false, now);
+  if (!IsShortStep(tree_, keys)) UseLocked(keys, KeySpan::kPart, /*is_lookup=*/false, now);
 }
 
 void TierPolicy::Renew(std::span<const uint64_t> keys, Instant now, ReplyTraits reply) {
@@ -75,12 +85,21 @@ bool TierPolicy::Knows(uint64_t key) const {
 
 KeyId TierPolicy::Hold(CacheTier tier, uint64_t key) {
   const std::scoped_lock lock(mutex_);
+  // A disk that holds more than when it was full has gained room, or has smaller blocks now.
+  if (tree_.held_keys(CacheTier::kDisk) - full_disk_keys_ > full_disk_keys_ / kDiskRoomShare) {
+    full_disk_keys_ = INT64_MAX;
+  }
   return tree_.Hold(tier, key);
 }
 
 void TierPolicy::Release(CacheTier tier, KeyId id) {
   const std::scoped_lock lock(mutex_);
+  const uint32_t run = tree_.is_known(id) ? tree_.run_of(id) : kNoId;
   tree_.Release(tier, id);
+  // What goes for a quota, its age or an erasure would have gone under LRU too.
+  if (run != kNoId && !tree_.is_held(id) && run != victim_runs_[static_cast<size_t>(tier)]) {
+    shadow_.Take(run, 1);
+  }
 }
 
 void TierPolicy::AddCandidates(CacheTier tier, std::span<const KeyId> ids) {

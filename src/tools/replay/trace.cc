@@ -20,6 +20,7 @@ namespace {
 
 constexpr int32_t kMooncakeBlockTokens = 512;
 constexpr int32_t kMaxInferredBlockTokens = 1 << 16;
+constexpr double kMaxTraceSeconds = 100 * 365.25 * 86400;  // Well within what an Instant holds.
 constexpr TraceBlock kNoTraceBlock = UINT32_MAX;
 
 // With or without an id for the part-filled block.
@@ -117,7 +118,12 @@ class TraceBuilder {
     if (*from_request_log_) std::ranges::stable_sort(requests, {}, &TraceRequest::arrival_seconds);
     const double first =
         std::ranges::min_element(requests, {}, &TraceRequest::arrival_seconds)->arrival_seconds;
-    for (TraceRequest& request : requests) request.arrival_seconds -= first;
+    for (TraceRequest& request : requests) {
+      request.arrival_seconds -= first;
+      if (request.arrival_seconds <= kMaxTraceSeconds) continue;
+      return Fail(ErrorCode::kInvalidArgument,
+                  "lasts over 100 years: a 'timestamp' must be in milliseconds");
+    }
     trace_.from_request_log = *from_request_log_;
     trace_.num_blocks = numbers_.size();
     return std::move(trace_);

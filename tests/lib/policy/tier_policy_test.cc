@@ -248,6 +248,34 @@ TEST(TierPolicy, PrefersTheDeeperOfTwoConversationsThatAreAlike) {
   }
 }
 
+TEST(TierPolicy, HasRoomAgainOnceTheDiskHoldsMoreThanWhenItWasFull) {
+  KeyTiers tiers;
+  tiers.Put(CacheTier::kDisk, tiers.Extend({}, 100));
+  tiers.Evict(CacheTier::kDisk);
+  EXPECT_TRUE(tiers.policy.IsDiskShort());
+  tiers.Put(CacheTier::kDisk, tiers.Extend({}, 20));
+  EXPECT_FALSE(tiers.policy.IsDiskShort());
+}
+
+// LRU would have lost to the quota too, so that is no reason to fall back on it.
+TEST(TierPolicy, KeepsPartOfALoopBesideATenantThatIsOverItsQuota) {
+  KeyTiers tiers;
+  std::vector<PolicyKeys> loop(30);
+  for (PolicyKeys& prompt : loop) prompt = tiers.Extend({}, 10);
+  const PolicyKeys over_quota = tiers.Extend({}, 30);
+  int hits = 0;
+  for (size_t turn = 0; turn < 600; ++turn) {
+    hits += tiers.Has(CacheTier::kRam, loop[turn % loop.size()].back()) ? 1 : 0;
+    for (const PolicyKeys& prompt : {loop[turn % loop.size()], over_quota}) {
+      tiers.Ask(prompt);
+      tiers.Put(CacheTier::kRam, prompt);
+    }
+    for (const uint64_t key : std::span(over_quota).subspan(10)) tiers.Drop(CacheTier::kRam, key);
+    tiers.EvictDownTo(CacheTier::kRam, 200);
+  }
+  EXPECT_GT(hits, 250);  // LRU has none.
+}
+
 TEST(TierPolicy, WritesEverythingUntilTheDiskIsShort) {
   enum class Disk { kRoomy, kFull, kEmptied, kBehind };
   for (const Disk disk : {Disk::kRoomy, Disk::kFull, Disk::kEmptied, Disk::kBehind}) {
