@@ -25,11 +25,8 @@ import pressure
 import serving
 import simulation
 import tiering
-<<<<<<< HEAD
 import tls
-=======
 import traces
->>>>>>> 2d5d63f (Benchmark eviction beside published policies, in tiers and on a real server)
 from setting import BUILD, MIB, MODEL, Setting, pull
 
 NEED_TEXT = [*kv_quality.SCENARIOS, bounded.planted]

@@ -90,9 +90,8 @@ class RunTree {
     uint64_t hash = 0;
     uint32_t run = kNoId;
     uint32_t depth = 0;
-    // These counts outlast the key, so a run whose parent is forgotten does no harm.
-    std::array<int32_t, kCacheTiers> branches{};
-    uint8_t held_by = 0;  // A bit for each tier.
+    std::array<int32_t, kCacheTiers> branches{};  // The runs after it that have candidates.
+    uint8_t held_by = 0;                          // A bit for each tier.
     uint8_t candidate_in = 0;
     bool is_indexed = false;
   };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "lib/base/check.h"
 
@@ -134,7 +135,7 @@ KeyId TierPolicy::Victim(CacheTier tier) {
 
 KeyId TierPolicy::DiskVictim(KeyId least_recent) {
   const std::scoped_lock lock(mutex_);
-  full_disk_keys_ = tree_.held_keys(CacheTier::kDisk);
+  if (!std::exchange(is_disk_evicting_, true)) full_disk_keys_ = tree_.held_keys(CacheTier::kDisk);
   is_disk_shedding_unknown_ = !tree_.is_known(least_recent);
   if (is_disk_shedding_unknown_ || ActsAsLru()) return least_recent;
   const KeyId victim = VictimLocked(CacheTier::kDisk);
@@ -149,6 +150,7 @@ bool TierPolicy::IsDiskShort() const {
 void TierPolicy::NoteWrite() {
   const std::scoped_lock lock(mutex_);
   shadow_.CountWrite();
+  is_disk_evicting_ = false;
 }
 
 void TierPolicy::NoteLostWrite() {

@@ -93,7 +93,8 @@ class TierPolicy {
   RequestHistory history_{tree_, shadow_};
   double doubling_depth_ = 0;
   std::array<uint32_t, kCacheTiers> victim_runs_{kNoId, kNoId, kNoId};  // Until a rank changes.
-  int64_t full_disk_keys_ = INT64_MAX;  // What it held when it last evicted.
+  int64_t full_disk_keys_ = INT64_MAX;  // What it held when it last began to evict.
+  bool is_disk_evicting_ = false;
   bool is_disk_shedding_unknown_ = false;
   int32_t requests_since_lost_write_ = INT32_MAX;
 };

@@ -251,7 +251,8 @@ TEST(TierPolicy, PrefersTheDeeperOfTwoConversationsThatAreAlike) {
 TEST(TierPolicy, HasRoomAgainOnceTheDiskHoldsMoreThanWhenItWasFull) {
   KeyTiers tiers;
   tiers.Put(CacheTier::kDisk, tiers.Extend({}, 100));
-  tiers.Evict(CacheTier::kDisk);
+  tiers.EvictDownTo(CacheTier::kDisk, 50);  // For one large write.
+  tiers.Put(CacheTier::kDisk, tiers.Extend({}, 50));
   EXPECT_TRUE(tiers.policy.IsDiskShort());
   tiers.Put(CacheTier::kDisk, tiers.Extend({}, 20));
   EXPECT_FALSE(tiers.policy.IsDiskShort());
