@@ -247,9 +247,7 @@ float TierPolicy::Rank(CacheTier tier, uint32_t run) {
   const KeyId deepest = node.deepest_candidate[static_cast<size_t>(tier)];
   const double depth = tree_.depth(deepest) - node.candidates[static_cast<size_t>(tier)] / 2.0;
   const bool is_on_disk = tier != CacheTier::kDisk && tree_.is_held(deepest, CacheTier::kDisk);
-  // What the pool evicts goes to RAM, if there is any.
-  const bool is_last_memory = tier == CacheTier::kRam || tree_.held_keys(CacheTier::kRam) == 0;
-  if (!is_on_disk || !is_last_memory) return Worth(run) * CostAt(depth);
+  if (!is_on_disk) return Worth(run) * CostAt(depth);
   // A request under way can have it from the disk, so it is worth no more than a good run that
   // waits.
   const float most = tree_.runs().is_waiting(run)
