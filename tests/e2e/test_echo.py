@@ -97,7 +97,8 @@ def test_what_a_tokenizer_adds_is_not_in_the_text(serve, sentencepiece_model):
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
 def test_a_stream_adds_up_to_the_whole_reply(server, max_tokens):
-    body = {"prompt": [tokens(1, 200), tokens(2, 1)], "max_tokens": max_tokens} | ECHO | GREEDY
+    # The long prompt is last, since what comes before the last is submitted is sent as one part.
+    body = {"prompt": [tokens(2, 1), tokens(1, 200)], "max_tokens": max_tokens} | ECHO | GREEDY
     chunks = [chunk["choices"][0] for chunk in server.stream(COMPLETIONS, **body)]
     for whole in server.post(COMPLETIONS, **body)["choices"]:
         own = [chunk for chunk in chunks if chunk["index"] == whole["index"]]

@@ -3,6 +3,7 @@
 import dataclasses
 
 import msgspec
+import vllm_cpu_shim  # noqa: F401
 from harness import Server, pool, tokens
 from kv_subscriber import Subscriber, events_flag
 from vllm.config.kv_events import KVEventsConfig

@@ -118,6 +118,11 @@ class HostTiers final : public SealedTiers {
   size_t BeginWrite(std::span<const BlockName> names, int64_t block_bytes);
   void WriteDeclined(std::span<const BlockName> names, std::span<const uint64_t> keys);
   bool Keep(RamTier::Block block, const Owners::Current& current);
+  std::vector<bool> FindLacking(std::span<const NewBlock> blocks, std::span<const BlockName> names,
+                                Deadline deadline, std::span<Reservation> reservations);
+  bool QueueForAll(std::span<StoreTier* const> tiers, const RamTier::Block& block,
+                   const Owners::Current& current, bool in_ram, const WaitingLine::Place& place,
+                   Deadline deadline);
   bool Queue(StoreTier& tier, const RamTier::Block& block, const Owners::Current& current,
              const WaitingLine::Place* place, Deadline deadline);
   bool IsStalled(size_t tier);

@@ -209,12 +209,10 @@ Result<std::vector<StoreOutcome>> HostTiers::Write(std::span<const NewBlock> blo
   return Commit(std::move(reservations), quota_bytes, deadline);
 }
 
-std::vector<HostTiers::Reservation> HostTiers::Reserve(std::span<const NewBlock> blocks,
-                                                       Deadline deadline) {
-  std::vector<BlockName> names(blocks.size());
-  std::ranges::transform(blocks, names.begin(), &NewBlock::name);
-  if (!IsCurrent(names)) return {blocks.size(), {.outcome = StoreOutcome::kRefused}};
-  std::vector<Reservation> reservations(blocks.size());
+// Notes the tiers below RAM that should get each block. Returns whether any has it.
+std::vector<bool> HostTiers::FindLacking(std::span<const NewBlock> blocks,
+                                         std::span<const BlockName> names, Deadline deadline,
+                                         std::span<Reservation> reservations) {
   std::vector<bool> stored(blocks.size());
   const size_t worth_writing = BeginWrite(names, blocks.front().bytes);
   for (StoreTier* tier : tiers_) {
@@ -229,6 +227,16 @@ std::vector<HostTiers::Reservation> HostTiers::Reserve(std::span<const NewBlock>
       }
     }
   }
+  return stored;
+}
+
+std::vector<HostTiers::Reservation> HostTiers::Reserve(std::span<const NewBlock> blocks,
+                                                       Deadline deadline) {
+  std::vector<BlockName> names(blocks.size());
+  std::ranges::transform(blocks, names.begin(), &NewBlock::name);
+  if (!IsCurrent(names)) return {blocks.size(), {.outcome = StoreOutcome::kRefused}};
+  std::vector<Reservation> reservations(blocks.size());
+  const std::vector<bool> stored = FindLacking(blocks, names, deadline, reservations);
   std::vector<RamTier::Block> in_ram = ram_.Find(names);
   bool holds_blocks = AnyBlock(in_ram);
   for (size_t i = 0; i < blocks.size(); ++i) {
@@ -269,13 +277,8 @@ std::vector<StoreOutcome> HostTiers::Commit(std::vector<Reservation> reservation
     if (current) {
       const bool in_ram = !is_new || Keep(block, *current);
       if (is_declined) ram_.MarkDeclined(block->name, quota_bytes);
-      bool placed = is_new && in_ram;
-      for (StoreTier* tier : lacking) {
-        // A limit on the disk's wear is no reason to hold up the tiers beside it.
-        const bool waits = !(has_write_rate_ && tier->is_local() && (in_ram || lacking.size() > 1));
-        placed = Queue(*tier, block, *current, waits ? &place : nullptr, deadline) || placed;
-      }
-      if (placed) {
+      const bool is_queued = QueueForAll(lacking, block, *current, in_ram, place, deadline);
+      if (is_queued || (is_new && in_ram)) {
         outcome = StoreOutcome::kOk;
         ++taken;
         taken_bytes += std::ssize(block->payload);
@@ -291,6 +294,19 @@ std::vector<StoreOutcome> HostTiers::Commit(std::vector<Reservation> reservation
   stats_.writes_refused += std::ranges::count(outcomes, StoreOutcome::kRefused);
   stats_.writes_failed += std::ranges::count(outcomes, StoreOutcome::kUnavailable);
   return outcomes;
+}
+
+// Returns whether any of the tiers took it.
+bool HostTiers::QueueForAll(std::span<StoreTier* const> tiers, const RamTier::Block& block,
+                            const Owners::Current& current, bool in_ram,
+                            const WaitingLine::Place& place, Deadline deadline) {
+  bool is_queued = false;
+  for (StoreTier* tier : tiers) {
+    // A limit on the disk's wear is no reason to hold up the tiers beside it.
+    const bool waits = !(has_write_rate_ && tier->is_local() && (in_ram || tiers.size() > 1));
+    is_queued = Queue(*tier, block, current, waits ? &place : nullptr, deadline) || is_queued;
+  }
+  return is_queued;
 }
 
 // A writer with a `place` waits for a slow tier, since a prompt is of no use past a hole.

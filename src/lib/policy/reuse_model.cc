@@ -249,8 +249,7 @@ bool ReuseModel::Load(std::string_view bytes) {
   }
   bytes.remove_prefix(kSavedHeader.size());
   const auto take = [&](auto values) {
-    std::memcpy(values.data(), bytes.data(), values.size_bytes());
-    bytes.remove_prefix(values.size_bytes());
+    bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(values.data()), values.size_bytes()));
   };
   take(std::span(&log_pace_, 1));
   take(std::span(&gaps_seen_, 1));
