@@ -168,7 +168,7 @@ HWY_NOINLINE void SumDirectly(const DirectProduct& product, const Prefetches& pr
     DirectTile<kRows> tile;
     const Half* low = values + d;
     HWY_UNROLL(8)
-    for (int pair = 0; pair < kTilePairs; ++pair, low += dim, next += 2 * kTileWidth) {
+    for (int pair = 0; pair < kTilePairs; ++pair, low += dim, next += ptrdiff_t{2} * kTileWidth) {
       ahead.StepPaced(pair % kDirectSteps);
       hwy::Prefetch(next);  // It is in the second-level cache, since its magnitudes were taken.
       asm("" : "+r"(low));  // Or GCC keeps each token's address, on the stack.
