@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <utility>
 #include <vector>
 
@@ -14,9 +15,20 @@ namespace kvkeep {
 
 inline constexpr uint32_t kNoId = UINT32_MAX;
 
+// For the whole huge pages in a large table, where a read would otherwise miss the TLB too.
+void AdviseHugePages(void* table, size_t bytes);
+
 // The element at `index`, which is made if the vector is too short.
 template <typename T>
 T& GrowTo(std::vector<T>& values, size_t index) {
+  if (index >= values.capacity()) {
+    std::vector<T> larger;
+    larger.reserve(2 * index + 1);
+    AdviseHugePages(larger.data(), larger.capacity() * sizeof(T));
+    larger.insert(larger.end(), std::move_iterator(values.begin()),
+                  std::move_iterator(values.end()));
+    values = std::move(larger);
+  }
   if (index >= values.size()) values.resize(index + 1);
   return values[index];
 }

@@ -259,7 +259,7 @@ void BlockPool::AddResidentSlot(int32_t size_class) {
 
   if (sizes.free_discarded.empty()) {
     sizes.free_resident.push_back(static_cast<BlockId>(blocks_.size()));
-    blocks_.push_back({.place = {size_class, sizes.slots++}});
+    GrowTo(blocks_, blocks_.size()).place = {size_class, sizes.slots++};
   } else {
     sizes.free_resident.push_back(Pop(sizes.free_discarded));
   }
