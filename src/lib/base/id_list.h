@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -23,7 +22,7 @@ template <typename T>
 T& GrowTo(std::vector<T>& values, size_t index) {
   if (index >= values.capacity()) {
     std::vector<T> larger;
-    larger.reserve(2 * index + 1);
+    larger.reserve(std::max(2 * values.size(), index + 1));
     AdviseHugePages(larger.data(), larger.capacity() * sizeof(T));
     larger.insert(larger.end(), std::move_iterator(values.begin()),
                   std::move_iterator(values.end()));
@@ -63,8 +62,7 @@ class IdList {
 };
 
 // A hash table, whose keys lie with the caller. It probes linearly, so a call misses the CPU's
-// caches about once. Its shards grow one at a time, so no insertion stalls a step to rehash
-// millions of ids.
+// caches about once.
 class IdIndex {
  public:
   size_t size() const { return size_; }
@@ -72,23 +70,16 @@ class IdIndex {
   // The id with this hash that `matches` accepts, or kNoId.
   template <typename Matches>
   uint32_t Find(uint64_t hash, const Matches& matches) const {
-    const auto [shard, tag] = Split(hash);
-    const Shard& in = shards_[shard];
-    if (in.slots.empty()) return kNoId;
-    size_t at = in.Wrap(tag);
-    while (in.slots[at].id != kNoId &&
-           (in.slots[at].tag != tag || IsLeaving(hash, in.slots[at].id) ||
-            !matches(in.slots[at].id))) {
-      at = in.Wrap(at + 1);
+    const uint32_t tag = TagOf(hash);
+    for (size_t at = Wrap(tag);; at = Wrap(at + 1)) {
+      const Slot slot = slots_[at];
+      if (slot.id == kNoId || (slot.tag == tag && !IsLeaving(hash, slot.id) && matches(slot.id))) {
+        return slot.id;
+      }
     }
-    return in.slots[at].id;
   }
 
-  void Prefetch(uint64_t hash) const {
-    const auto [shard, tag] = Split(hash);
-    const Shard& in = shards_[shard];
-    if (!in.slots.empty()) __builtin_prefetch(&in.slots[in.Wrap(tag)]);
-  }
+  void Prefetch(uint64_t hash) const { __builtin_prefetch(&slots_[Wrap(TagOf(hash))]); }
 
   void Insert(uint64_t hash, uint32_t id) {
     ++size_;
@@ -96,15 +87,14 @@ class IdIndex {
       *left = {};
       return;
     }
-    const auto [shard, tag] = Split(hash);
-    Shard& in = shards_[shard];
-    if (2 * ++in.size > in.slots.size()) {
-      for (const Slot slot :
-           std::exchange(in.slots, std::vector<Slot>(std::bit_ceil(2 * in.size)))) {
-        if (slot.id != kNoId) in.Place(slot);
+    if (2 * size_ > slots_.size()) {
+      const std::vector<Slot> smaller = std::exchange(slots_, {});
+      GrowTo(slots_, 2 * smaller.size() - 1);
+      for (const Slot slot : smaller) {
+        if (slot.id != kNoId) Place(slot);
       }
     }
-    in.Place({tag, id});
+    Place({TagOf(hash), id});
   }
 
   // Its slot is cleared a few removals later, by when that has been fetched.
@@ -116,24 +106,9 @@ class IdIndex {
   }
 
  private:
-  static constexpr int kShardBits = 8;
-
   struct Slot {
     uint32_t tag = 0;
     uint32_t id = kNoId;
-  };
-
-  struct Shard {
-    size_t Wrap(size_t at) const { return at & (slots.size() - 1); }
-
-    void Place(Slot slot) {
-      size_t at = Wrap(slot.tag);
-      while (slots[at].id != kNoId) at = Wrap(at + 1);
-      slots[at] = slot;
-    }
-
-    std::vector<Slot> slots;  // None, or a power of two that is at least twice the size.
-    size_t size = 0;
   };
 
   struct Leaver {
@@ -147,28 +122,32 @@ class IdIndex {
     return std::ranges::find(leaving_, Leaver{hash, id}) != leaving_.end();
   }
 
+  void Place(Slot slot) {
+    size_t at = Wrap(slot.tag);
+    while (slots_[at].id != kNoId) at = Wrap(at + 1);
+    slots_[at] = slot;
+  }
+
   void Erase(uint64_t hash, uint32_t id) {
-    const auto [shard, tag] = Split(hash);
-    Shard& in = shards_[shard];
-    size_t hole = in.Wrap(tag);
-    while (in.slots[hole].id != id || in.slots[hole].tag != tag) hole = in.Wrap(hole + 1);
+    const uint32_t tag = TagOf(hash);
+    size_t hole = Wrap(tag);
+    while (slots_[hole].id != id || slots_[hole].tag != tag) hole = Wrap(hole + 1);
     // A later slot moves into the hole, unless that is before where its search begins.
-    for (size_t at = in.Wrap(hole + 1); in.slots[at].id != kNoId; at = in.Wrap(at + 1)) {
-      if (in.Wrap(at - in.slots[at].tag) >= in.Wrap(at - hole)) {
-        in.slots[hole] = in.slots[at];
+    for (size_t at = Wrap(hole + 1); slots_[at].id != kNoId; at = Wrap(at + 1)) {
+      if (Wrap(at - slots_[at].tag) >= Wrap(at - hole)) {
+        slots_[hole] = slots_[at];
         hole = at;
       }
     }
-    in.slots[hole] = {};
-    --in.size;
+    slots_[hole] = {};
   }
 
-  static std::pair<size_t, uint32_t> Split(uint64_t hash) {
-    const uint64_t mixed = (hash ^ hash >> 32) * 0x9E3779B97F4A7C15;
-    return {mixed >> (64 - kShardBits), static_cast<uint32_t>(mixed >> (32 - kShardBits))};
-  }
+  static uint32_t TagOf(uint64_t hash) { return (hash ^ hash >> 32) * 0x9E3779B97F4A7C15 >> 32; }
+  size_t Wrap(size_t at) const { return at & (slots_.size() - 1); }
 
-  std::vector<Shard> shards_ = std::vector<Shard>(size_t{1} << kShardBits);
+  // A power of two, and at least twice the size. So some are vacant even beside those that are
+  // leaving.
+  std::vector<Slot> slots_ = std::vector<Slot>(16);
   size_t size_ = 0;
   std::array<Leaver, 4> leaving_{};
   size_t removals_ = 0;

@@ -13,7 +13,7 @@ namespace {
 // Among many runs, each waits long, and can do with fewer visits.
 constexpr size_t kFewRuns = 65536;
 constexpr int kObservedAmongFew = 32;
-constexpr int kObservedAmongMany = 8;
+constexpr int kObservedAmongMany = 4;
 
 }  // namespace
 
