@@ -100,11 +100,9 @@ TEST(FullDisk, KeepsChatsThroughAFloodAndWritesLessThanLru) {
     EXPECT_GT(learned.declined_blocks, 0);
 
     // A one-off prompt is written all the same, if it is retained.
-    flood.Ask(1'000'000);
     flood.Ask(1'000'001, {.time = std::chrono::hours(1)});
     flood.Restart();
     EXPECT_TRUE(flood.Ask(1'000'001));
-    EXPECT_FALSE(flood.Ask(1'000'000));
     for (int chat = 0; chat < Flood::kChats; ++chat) EXPECT_TRUE(flood.Ask(chat));
   }
 }

@@ -278,33 +278,35 @@ TEST(TierPolicy, KeepsPartOfALoopBesideATenantThatIsOverItsQuota) {
 }
 
 TEST(TierPolicy, WritesEverythingUntilTheDiskIsShort) {
-  enum class Disk { kRoomy, kFull, kEmptied, kBehind };
-  for (const Disk disk : {Disk::kRoomy, Disk::kFull, Disk::kEmptied, Disk::kBehind}) {
+  enum class Disk { kRoomy, kFull, kBehind };
+  for (const Disk disk : {Disk::kRoomy, Disk::kFull, Disk::kBehind}) {
     SCOPED_TRACE(static_cast<int>(disk));
     KeyTiers tiers;
     const auto count_written = [&](ReplyEnding ending) {
       const PolicyKeys prompt = tiers.Extend({}, 4);
       tiers.Ask(prompt, ending);
       const size_t count = tiers.policy.CountWorthWriting(prompt);
+      tiers.EvictDownTo(CacheTier::kDisk, disk == Disk::kFull ? 100 - count : SIZE_MAX);
       tiers.Put(CacheTier::kDisk, std::span(prompt).first(count));
-      if (disk == Disk::kFull || disk == Disk::kEmptied) tiers.EvictDownTo(CacheTier::kDisk, 100);
       if (ending == ReplyEnding::kToolCall) tiers.Ask(prompt);
       return count;
     };
-    for (int request = 1; request <= 600; ++request) {
-      const size_t count =
-          count_written(request % 6 == 0 ? ReplyEnding::kToolCall : ReplyEnding::kUnknown);
+    // Of 200 prompts that do not come back and 40 that do, once the price has settled.
+    std::array<size_t, 2> written{};
+    for (int request = 1; request <= 840; ++request) {
+      const bool returns = request % 6 == 0;
+      const size_t count = count_written(returns ? ReplyEnding::kToolCall : ReplyEnding::kUnknown);
       if (disk == Disk::kBehind && count > 0 && request % 6 == 3) tiers.policy.NoteLostWrite();
+      if (request > 600) written[returns ? 1 : 0] += count;
     }
-    if (disk == Disk::kEmptied) {
-      while (tiers.held(CacheTier::kDisk).size() > 50) {
-        tiers.Drop(CacheTier::kDisk, tiers.held(CacheTier::kDisk).begin()->first);
-      }
+    EXPECT_GE(written[1], 3U * 40);
+    EXPECT_EQ(written[0] == 800, disk == Disk::kRoomy);
+    EXPECT_EQ(written[0] < 500, disk != Disk::kRoomy);
+    if (disk != Disk::kFull) continue;
+    while (tiers.held(CacheTier::kDisk).size() > 50) {
+      tiers.Drop(CacheTier::kDisk, tiers.held(CacheTier::kDisk).begin()->first);
     }
-    if (disk == Disk::kBehind) tiers.policy.NoteLostWrite();
-    const bool is_short = disk == Disk::kFull || disk == Disk::kBehind;
-    EXPECT_EQ(count_written(ReplyEnding::kUnknown), is_short ? 0 : 4);
-    EXPECT_GE(count_written(ReplyEnding::kToolCall), 3);
+    EXPECT_FALSE(tiers.policy.IsDiskShort());
   }
 }
 
