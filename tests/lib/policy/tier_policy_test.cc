@@ -248,6 +248,16 @@ TEST(TierPolicy, PrefersTheDeeperOfTwoConversationsThatAreAlike) {
   }
 }
 
+TEST(TierPolicy, HasRoomAgainOnceTheDiskIsErased) {
+  KeyTiers tiers;
+  const PolicyKeys keys = tiers.Extend({}, 100);
+  tiers.Put(CacheTier::kDisk, keys);
+  tiers.Evict(CacheTier::kDisk);
+  EXPECT_TRUE(tiers.policy.IsDiskShort());
+  for (const uint64_t key : std::span(keys).last(50)) tiers.Drop(CacheTier::kDisk, key);
+  EXPECT_FALSE(tiers.policy.IsDiskShort());
+}
+
 TEST(TierPolicy, HasRoomAgainOnceTheDiskHoldsMoreThanWhenItWasFull) {
   KeyTiers tiers;
   tiers.Put(CacheTier::kDisk, tiers.Extend({}, 100));
@@ -302,11 +312,6 @@ TEST(TierPolicy, WritesEverythingUntilTheDiskIsShort) {
     EXPECT_GE(written[1], 3U * 40);
     EXPECT_EQ(written[0] == 800, disk == Disk::kRoomy);
     EXPECT_EQ(written[0] < 500, disk != Disk::kRoomy);
-    if (disk != Disk::kFull) continue;
-    while (tiers.held(CacheTier::kDisk).size() > 50) {
-      tiers.Drop(CacheTier::kDisk, tiers.held(CacheTier::kDisk).begin()->first);
-    }
-    EXPECT_FALSE(tiers.policy.IsDiskShort());
   }
 }
 
