@@ -23,7 +23,7 @@ T& GrowTo(std::vector<T>& values, size_t index) {
   if (index >= values.capacity()) {
     std::vector<T> larger;
     larger.reserve(std::max(2 * values.size(), index + 1));
-    AdviseHugePages(larger.data(), larger.capacity() * sizeof(T));
+    AdviseHugePages(static_cast<void*>(larger.data()), larger.capacity() * sizeof(T));
     larger.insert(larger.end(), std::move_iterator(values.begin()),
                   std::move_iterator(values.end()));
     values = std::move(larger);
